@@ -1,0 +1,1 @@
+"""Small tools that every layer uses. Importing them does not import TensorFlow."""

@@ -1,0 +1,24 @@
+"""Settings that TensorFlow reads once, when it loads."""
+
+import os
+import platform
+
+
+def set_tensorflow_defaults() -> None:
+    """Sets the environment variables that the user has not."""
+    # Model Garden and Horovod are written for Keras 2.
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        # TensorFlow leaves oneDNN off on AVX2-only processors, where it nearly doubles the speed.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    # Without this, TensorFlow's gs:// client asks the Compute Engine metadata host for credentials.
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+
+
+def usable_cores() -> int:
+    """The number of cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

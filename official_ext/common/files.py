@@ -1,0 +1,112 @@
+"""Atomic writes, and text and JSON files."""
+
+import codecs
+import contextlib
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from official_ext.common.errors import UserError
+
+PathLike = str | os.PathLike[str]
+PARTIAL_PREFIX = ".partial-"
+
+
+def is_remote(path: PathLike) -> bool:
+    """Whether only `tf.io.gfile` can open the path, as with gs://bucket/name."""
+    return "://" in os.fspath(path)
+
+
+def partial_name(path: Path) -> Path:
+    """A new hidden name beside `path`, under which it is written before it is put in place."""
+    return path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}-{path.name[-100:]}")
+
+
+def remove(path: Path) -> None:
+    """Deletes a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Deletes what killed writers left in a folder. The caller must be its only writer."""
+    for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+        remove(leftover)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic_path(path: PathLike) -> Iterator[Path]:
+    """Yields a name to write a file under; it becomes `path` only if the block ends well."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(target)
+    try:
+        yield partial
+        flush_to_disk(partial)
+        os.replace(partial, target)
+    finally:
+        remove(partial)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_text(path: PathLike, max_bytes: int) -> str:
+    """Reads a user's text file: UTF-8, or UTF-16 with a byte-order mark. Lines end in a bare newline."""
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                raise UserError(f"{path}: larger than the limit of {max_bytes:,} bytes for such a file.")
+            data = file.read(max_bytes)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's types: arrays become lists, and a number that is not finite becomes None."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "numpy"):
+        return plain(value.numpy())
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_text(path, json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: PathLike) -> Any:
+    """Reads a JSON file that this package wrote."""
+    try:
+        return json.loads(Path(path).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot be read ({error}). Restore it from a copy.") from None

@@ -1,0 +1,1 @@
+"""One reader a format. Each turns a location into a `Source`, without decoding an image."""

@@ -1,0 +1,169 @@
+"""What a reader is asked, and what it answers.
+
+An example is a dict of NumPy arrays. Only `image` is required. These keys have a fixed meaning:
+
+    image     [height, width, 3] uint8, upright; for rasters [height, width, bands] float32, NaN in gaps
+    label     [] int64, an index into the classes
+    mask      [height, width] int16 (int32 if need be), a class index or UNLABELLED for each pixel
+    boxes     [n, 4] float32: top, left, bottom, right, as fractions of the image
+    classes   [n] int64, each box's index into the classes
+    is_crowd  [n] bool
+    area      [n] float32, in pixels of the original image
+"""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from official_ext.common.errors import UserError
+
+Example = dict[str, np.ndarray]
+
+UNLABELLED = -1
+SPLITS = ("train", "validation", "test")
+DEMO = "demo"
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Something wrong with a file; the message gives the cause and the mend."""
+
+    file: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}"
+
+
+class BadFileError(UserError):
+    """Raised by `Item.load` for a file that cannot be used."""
+
+    def __init__(self, file: object, message: str) -> None:
+        self.problem = Problem(str(file), message)
+        super().__init__(str(self.problem))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Item:
+    """One example, not yet decoded.
+
+    Attributes:
+        name: How messages and reports name it: a path, with `#number` for a record in a file.
+        load: Decodes it, or raises BadFileError. It is called from several threads.
+        group: Items of one group, such as a scene's patches, are held out together.
+    """
+
+    name: str
+    load: Callable[[], Example]
+    group: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The examples of one split.
+
+    Attributes:
+        items: Lists the items, in the same order on every call and machine. It is not called when
+            the cache is warm, so slow work belongs in it. It may raise BadFileError.
+        files: Every file that the items read, in a fixed order. A change to one renews the cache.
+        settings: Whatever else alters the items, as JSON. It holds no absolute path, because a run
+            resumes only where the files' contents and these settings are unchanged.
+        seekable: False where an item holds its bytes, so that a list of them would fill the memory.
+    """
+
+    items: Callable[[], Iterable[Item]]
+    files: Sequence[str] = ()
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    seekable: bool = True
+
+    @classmethod
+    def generated(
+        cls, name: str, count: int, make: Callable[[np.random.Generator], Example], seed: int
+    ) -> "Split":
+        """`count` examples, each made by `make` from its own generator. Change `name` when `make` changes."""
+
+        def load(index: int) -> Example:
+            return make(np.random.default_rng([seed, index]))
+
+        def items() -> Iterator[Item]:
+            return (Item(f"{name}#{index}", functools.partial(load, index)) for index in range(count))
+
+        return cls(items, settings={"generated": name, "count": count, "seed": seed})
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A data set as a reader found it.
+
+    Attributes:
+        layout: Its format, in words for the user.
+        splits: Those of SPLITS that exist. Data with no splits is all `train`.
+        classes: Names in index order. None leaves them to be found from the labels' values.
+        class_ids: The user's own id for each class, where the format has ids.
+        problems: What is wrong before any decoding, such as an image with no mask, by split. The
+            key "" holds those of no one split. The items concerned are left out of the split.
+        warnings: What the user should know, though nothing needs mending.
+    """
+
+    layout: str
+    splits: Mapping[str, Split]
+    classes: Sequence[str] | None = None
+    class_ids: Sequence[int | str] | None = None
+    problems: Mapping[str, Sequence[Problem]] = dataclasses.field(default_factory=dict)
+    warnings: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitLocation:
+    """Where the config says that one split is: files, folders and globs, or a TFDS data set."""
+
+    input_path: tuple[str, ...] = ()
+    tfds_name: str = ""
+    tfds_split: str = ""
+    tfds_data_dir: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a reader is to read.
+
+    Attributes:
+        location: `--data`: a folder, a data YAML, or DEMO. If it is empty, `splits` is read.
+        splits: The config's locations, for `train` and perhaps `validation`.
+        classes: The names that the config gives, or that a run was trained on. Labels are mapped onto
+            them by name; a label with another name is a problem. Formats without names take them as they are.
+        demo_examples: The size of DEMO's training split; its validation split is a quarter of that.
+    """
+
+    location: str = ""
+    splits: Mapping[str, SplitLocation] = dataclasses.field(default_factory=dict)
+    classes: tuple[str, ...] | None = None
+    demo_examples: int = 256
+
+
+_notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.ContextVar(
+    "notes", default=None
+)
+
+
+def note(what: str, count: int = 1) -> None:
+    """Counts something that `Item.load` put right, such as "boxes clipped to the image"."""
+    counter = _notes.get()
+    if counter is not None and count:
+        counter[what] += int(count)
+
+
+@contextlib.contextmanager
+def collecting_notes() -> Iterator[collections.Counter[str]]:
+    counter: collections.Counter[str] = collections.Counter()
+    token = _notes.set(counter)
+    try:
+        yield counter
+    finally:
+        _notes.reset(token)

@@ -1,0 +1,1 @@
+"""Sweeps: each trial is an ordinary run."""

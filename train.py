@@ -1,0 +1,8 @@
+"""Trains an experiment; the same as `official-ext train`."""
+
+import sys
+
+from official_ext import cli
+
+if __name__ == "__main__":
+    sys.exit(cli.main(["train", *sys.argv[1:]]))
