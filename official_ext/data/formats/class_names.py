@@ -1,0 +1,79 @@
+"""Class names: reading them from a data set's files, and mapping them onto a run's."""
+
+import collections
+import csv
+import re
+from collections.abc import Iterable, Sequence
+
+from official_ext.common.errors import UserError, suggest
+from official_ext.data.formats import folders
+
+MAX_CLASSES = 100_000
+Color = tuple[int, int, int]
+
+_NAME_FILES = ("classes.txt", "class_names.txt", "classes.names", "obj.names", "_darknet.labels")
+
+
+def clean(name: object) -> str:
+    return folders.normal(str(name)).strip()
+
+
+def checked(names: Iterable[object], origin: str) -> tuple[str, ...]:
+    """The names as text. A blank or repeated one is refused."""
+    result = tuple(clean(name) for name in names)
+    if len(result) > MAX_CLASSES:
+        raise UserError(f"{origin}: more than the limit of {MAX_CLASSES:,} classes.")
+    for name, count in collections.Counter(result).items():
+        if not name or count > 1:
+            raise UserError(
+                f"{origin}: the class name '{name}' is blank or repeated. Give each its own name."
+            )
+    return result
+
+
+def indices(classes: Sequence[str]) -> dict[str, int]:
+    return {clean(name): index for index, name in enumerate(classes)}
+
+
+def unknown(name: str, classes: Iterable[str]) -> str:
+    """The message for a label that is not among the classes."""
+    names = list(classes)
+    hint = suggest(name, names)
+    return f"the class '{name}' is not one of the {len(names)} classes. " + (
+        hint if len(hint) < 300 else "Correct it, or add it to the classes."
+    )
+
+
+def find_names(*places: str) -> tuple[str, ...] | None:
+    """The names in the first `classes.txt`, or file of that kind, that one of the folders holds."""
+    for folder in places:
+        if path := folders.child(folder, *_NAME_FILES):
+            return checked(folders.read_lines(path), path) or None
+    return None
+
+
+def read_color_map(path: str) -> tuple[tuple[str, ...], tuple[Color, ...]]:
+    """Reads CVAT's `labelmap.txt` (name:r,g,b::) or a `class_dict.csv` (name,r,g,b)."""
+    names, colors = [], []
+    for number, line in enumerate(folders.read_lines(path)):
+        match = re.fullmatch(
+            r'"?(.+?)"?\s*[:,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})(?::.*)?', line
+        )
+        if match:
+            names.append(match[1])
+            colors.append((int(match[2]), int(match[3]), int(match[4])))
+        elif re.fullmatch(r"[^:]+::.*", line):
+            names.append(line.split(":")[0])
+        elif folders.suffix(path) == ".txt" and ":" not in line:
+            names.append(line)
+        elif number or folders.suffix(path) != ".csv":
+            raise UserError(f"{path}: '{line[:80]}' is not a class name followed by red, green and blue.")
+    return checked(names, path), tuple(colors) if len(colors) == len(names) else ()
+
+
+def read_value_table(path: str) -> tuple[str, ...]:
+    """Reads Roboflow's `_classes.csv`: a header, then `value, name` for the values 0, 1, 2, ..."""
+    rows = list(csv.reader(folders.read_lines(path)[1:], skipinitialspace=True))
+    if any(len(row) != 2 or row[0].strip() != str(index) for index, row in enumerate(rows)):
+        raise UserError(f"{path}: expected a header, then 'value, name' lines for the values 0, 1, 2, ...")
+    return checked((row[1] for row in rows), path)

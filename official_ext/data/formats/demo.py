@@ -1,0 +1,153 @@
+"""`--data=demo`: generated shapes on textured backgrounds, for every job."""
+
+import colorsys
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+from official_ext.data.source import Example, Request, Source, Split
+
+SHAPES = ("circle", "square", "triangle", "star")
+LAND_COVER = ("water", "trees", "crops", "built")
+# Raise this with any change to the pictures: it renews the cache.
+_VERSION = 1
+_OVERSAMPLING = 3
+# The radii of each shape's corners, going round.
+_OUTLINES = ((1.0,) * 40, (1.15,) * 4, (1.2,) * 3, (1.2, 0.6) * 5)
+
+
+def _smooth_noise(random: np.random.Generator, height: int, width: int, cells: int) -> np.ndarray:
+    coarse = Image.fromarray(random.standard_normal((cells, cells)).astype(np.float32))
+    return np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
+
+
+def _background(random: np.random.Generator) -> np.ndarray:
+    height, width = random.integers(96, 161, 2).tolist()
+    tint = np.array(colorsys.hsv_to_rgb(random.random(), random.uniform(0.05, 0.2), random.uniform(0.3, 0.6)))
+    texture = 14 * _smooth_noise(random, height, width, 4) + 6 * _smooth_noise(random, height, width, 20)
+    return 255 * tint + texture[..., None]
+
+
+def _paint(
+    random: np.random.Generator, canvas: np.ndarray, kind: int, kinds: int, circle: tuple[float, float, float]
+) -> np.ndarray:
+    """Paints a shape of one of `kinds` kinds, each with its own hue, and returns where it is."""
+    height, width = canvas.shape[:2]
+    y, x, radius = circle
+    radii = np.array(_OUTLINES[kind % len(_OUTLINES)]) * radius / 1.2
+    angles = random.uniform(0, 2 * math.pi) + np.linspace(0, 2 * math.pi, len(radii), endpoint=False)
+    corners = np.stack([x + radii * np.cos(angles), y + radii * np.sin(angles)], axis=1) * _OVERSAMPLING
+    stencil = Image.new("L", (width * _OVERSAMPLING, height * _OVERSAMPLING))
+    ImageDraw.Draw(stencil).polygon(corners.ravel().tolist(), fill=255)
+    cover = np.asarray(stencil.reduce(_OVERSAMPLING))[..., None] / 255
+    hue = (kind + random.uniform(-0.12, 0.12)) / kinds % 1
+    color = 255 * np.array(colorsys.hsv_to_rgb(hue, random.uniform(0.6, 0.85), random.uniform(0.8, 0.95)))
+    canvas += cover * (color + 8 * _smooth_noise(random, height, width, 6)[..., None] - canvas)
+    return cover[..., 0] > 0.5
+
+
+def _places(
+    random: np.random.Generator, canvas: np.ndarray, count: int, sizes: tuple[float, float]
+) -> list[tuple[float, float, float]]:
+    """Up to `count` circles, at least one, that lie inside the picture and barely touch."""
+    height, width = canvas.shape[:2]
+    circles: list[tuple[float, float, float]] = []
+    for _ in range(10 * count):
+        radius = random.uniform(*sizes) * min(height, width)
+        y, x = random.uniform(radius, height - radius), random.uniform(radius, width - radius)
+        if len(circles) < count and all(math.hypot(y - v, x - u) > 0.9 * (radius + r) for v, u, r in circles):
+            circles.append((y, x, radius))
+    return circles
+
+
+def _finish(random: np.random.Generator, canvas: np.ndarray) -> np.ndarray:
+    return np.clip(canvas + random.normal(0, 2.5, canvas.shape), 0, 255).astype(np.uint8)
+
+
+def _classified(classes: Sequence[str], random: np.random.Generator) -> Example:
+    canvas, kind = _background(random), int(random.integers(len(classes)))
+    _paint(random, canvas, kind, len(classes), _places(random, canvas, 1, (0.32, 0.46))[0])
+    return {"image": _finish(random, canvas), "label": np.array(kind, np.int64)}
+
+
+def _segmented(classes: Sequence[str], random: np.random.Generator) -> Example:
+    canvas = _background(random)
+    background = classes.index("background") if "background" in classes else 0
+    border = classes.index("border") if "border" in classes[1:] and len(classes) > 2 else None
+    objects = [index for index in range(len(classes)) if index not in (background, border)] or [background]
+    kinds = len(objects) if len(objects) > 1 else len(SHAPES)
+    mask = np.full(canvas.shape[:2], background, np.int16)
+    for circle in _places(random, canvas, int(random.integers(2, 5)), (0.18, 0.34)):
+        kind = int(random.integers(kinds))
+        inside = _paint(random, canvas, kind, kinds, circle)
+        if border is not None:
+            rim = (
+                np.asarray(Image.fromarray(inside.astype(np.uint8)).filter(ImageFilter.MaxFilter(9))) > inside
+            )
+            canvas[rim] = 0.3 * canvas[rim] + 170
+            mask[rim] = border
+        mask[inside] = objects[kind % len(objects)]
+    return {"image": _finish(random, canvas), "mask": mask}
+
+
+def _boxed(classes: Sequence[str], random: np.random.Generator) -> Example:
+    canvas = _background(random)
+    corners, kinds = [], []
+    for circle in _places(random, canvas, int(random.integers(1, 6)), (0.12, 0.3)):
+        kinds.append(int(random.integers(len(classes))))
+        rows, columns = np.nonzero(_paint(random, canvas, kinds[-1], len(classes), circle))
+        corners.append((rows.min(), columns.min(), rows.max() + 1, columns.max() + 1))
+    pixels = np.array(corners, np.float32)
+    return {
+        "image": _finish(random, canvas),
+        "boxes": pixels / np.array(canvas.shape[:2] * 2, np.float32),
+        "classes": np.array(kinds, np.int64),
+        "is_crowd": np.zeros(len(kinds), bool),
+        "area": (pixels[:, 2] - pixels[:, 0]) * (pixels[:, 3] - pixels[:, 1]),
+    }
+
+
+def _land(bands: int, classes: Sequence[str], random: np.random.Generator) -> Example:
+    size = 32
+    spectra = np.random.default_rng(0).uniform(300, 4000, (len(classes), bands))
+    mask = np.argmax([_smooth_noise(random, size, size, 3) for _ in classes], axis=0)
+    light = 1 + 0.1 * _smooth_noise(random, size, size, 4)[..., None]
+    image = spectra[mask] * light * random.lognormal(0, 0.15, (size, size, bands))
+    return {"image": image.astype(np.float32), "mask": mask.astype(np.int16)}
+
+
+def _source(
+    job: str,
+    request: Request,
+    default: Sequence[str],
+    make: Callable[[Sequence[str], np.random.Generator], Example],
+) -> Source:
+    classes = tuple(request.classes or default)
+    counts = {"train": request.demo_examples, "validation": max(1, request.demo_examples // 4)}
+    splits = {}
+    for seed, (split, count) in enumerate(counts.items()):
+        made = Split.generated(f"demo/{job}/{split}", count, functools.partial(make, classes), seed)
+        splits[split] = Split(
+            made.items, settings={**made.settings, "classes": list(classes), "version": _VERSION}
+        )
+    return Source("generated demo data", splits, classes)
+
+
+def classification(request: Request) -> Source:
+    return _source("classification", request, SHAPES, _classified)
+
+
+def segmentation(request: Request, binary: bool) -> Source:
+    default = ("background", "foreground") if binary else ("background", *SHAPES[:3])
+    return _source("segmentation", request, default, _segmented)
+
+
+def detection(request: Request) -> Source:
+    return _source("detection", request, SHAPES[:3], _boxed)
+
+
+def rasters(request: Request, bands: int) -> Source:
+    return _source(f"{bands}-band rasters", request, LAND_COVER, functools.partial(_land, bands))

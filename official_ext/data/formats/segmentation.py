@@ -1,0 +1,116 @@
+"""Reads images with masks."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+
+from official_ext.data.formats import class_names, data_yaml, demo, folders, pairs
+from official_ext.data.formats.masks import MaskDecoder, MaskOptions
+from official_ext.data.source import DEMO, UNLABELLED, Item, Request, Source, Split
+
+__all__ = ["MaskOptions", "read"]
+
+PET_CLASSES = ("pet", "background", "border")
+BINARY_CLASSES = ("background", "foreground")
+_LAYOUTS = (
+    "images/ and masks/, each with or without split folders such as train/ and val/",
+    "<split>/images/ and <split>/masks/",
+    "Pascal VOC: JPEGImages/ and SegmentationClass/",
+    "Oxford-IIIT Pet: images/ and annotations/trimaps/",
+    "a data YAML",
+    "TFRecord files",
+)
+
+
+def _classes(request: Request, options: MaskOptions, names: Sequence[str] | None) -> Sequence[str] | None:
+    if options.binary:
+        return request.classes or (names if names and len(names) == 2 else BINARY_CLASSES)
+    return request.classes or names
+
+
+def _trimap_decoder(request: Request, options: MaskOptions) -> tuple[MaskDecoder, Sequence[str]]:
+    zero = "the value 0 is not a trimap's (1 pet, 2 background, 3 border). Correct the mask."
+    if options.binary:
+        return MaskDecoder(MaskOptions(), (zero, 1, 0, UNLABELLED)), request.classes or ("background", "pet")
+    classes = request.classes or PET_CLASSES
+    order = map(classes.index, PET_CLASSES) if set(PET_CLASSES) <= set(classes) else range(3)
+    return MaskDecoder(MaskOptions(), (zero, *order)), classes
+
+
+def _source(found: pairs.Paired, decoder: MaskDecoder, classes: Sequence[str] | None) -> Source:
+    def items(split: pairs.Pairs) -> Iterator[Item]:
+        return (Item(image, functools.partial(decoder.load, image, mask)) for image, mask in split.pairs)
+
+    splits = {
+        name: Split(functools.partial(items, split), split.files, decoder.settings)
+        for name, split in found.splits.items()
+    }
+    return Source(found.layout, splits, classes, problems=found.problems, warnings=found.warnings)
+
+
+def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) -> pairs.Paired:
+    """Pairs from folders that may hold more images than the lists in `lists` name."""
+    everything = pairs.pair_folders(images, masks)
+    chosen = folders.split_lists(lists) if lists else {}
+    return pairs.Paired(
+        layout, root, pairs.select(everything, chosen, images) if chosen else {"train": everything}
+    )
+
+
+def _inside(root: str, *names: str) -> str | None:
+    path: str | None = root
+    for name in names:
+        path = folders.child(path, name) if path and os.path.isdir(path) else None
+    return path if path and os.path.isdir(path) else None
+
+
+def _named_classes(root: str) -> tuple[tuple[str, ...] | None, tuple[class_names.Color, ...]]:
+    """The class names and colours in the files that labelling tools leave beside the masks."""
+    if path := folders.child(root, "labelmap.txt", "class_dict.csv"):
+        return class_names.read_color_map(path)
+    for folder in (root, *folders.split_folders(root).values()):
+        if path := folders.child(folder, "_classes.csv"):
+            return class_names.read_value_table(path), ()
+    return class_names.find_names(root), ()
+
+
+def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | None:
+    found: pairs.Paired | None
+    if yaml_file := data_yaml.find(root):
+        data = data_yaml.read(yaml_file)
+        found, names, colors = pairs.from_yaml(data), data.names, data.colors
+        options = dataclasses.replace(options, ignore_color=options.ignore_color or data.ignore_color)
+    elif not os.path.isdir(root):
+        return None
+    elif (images := _inside(root, "images")) and (masks := _inside(root, "annotations", "trimaps")):
+        found = _listed("Oxford-IIIT Pet", root, images, masks, os.path.dirname(masks))
+        return _source(found, *_trimap_decoder(request, options))
+    else:
+        if (images := _inside(root, "jpegimages")) and (masks := _inside(root, "segmentationclass")):
+            lists = _inside(root, "imagesets", "segmentation")
+            found = _listed("Pascal VOC segmentation", root, images, masks, lists)
+        else:
+            found = pairs.find(root)
+        if found is None:
+            return None
+        names, colors = _named_classes(root)
+    classes = _classes(request, options, names)
+    if options.colors:
+        # The config's colours are in the order of the run's classes, whatever the files call them.
+        return _source(found, MaskDecoder(options), classes)
+    return _source(
+        found, MaskDecoder.by_name(dataclasses.replace(options, colors=colors), names, classes), classes
+    )
+
+
+def read(request: Request, masks: MaskOptions = MaskOptions()) -> Source:  # noqa: B008  (it is frozen)
+    """Finds the layout at `request.location` and lists its examples, each an `image` and a `mask`."""
+    if request.location == DEMO:
+        return demo.segmentation(request, masks.binary)
+    root = folders.existing(request.location)
+    find = functools.partial(_from_folder, request, masks)
+    source = folders.search(root, find) if os.path.isdir(root) else find(root)
+    if source is None:
+        raise folders.no_layout(root, "segmentation", _LAYOUTS)
+    return source
