@@ -1,0 +1,268 @@
+"""Builds Horovod's released source against the installed TensorFlow, and installs it.
+
+TensorFlow is loaded only in child processes.
+"""
+
+import argparse
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from official_ext.common import files
+from official_ext.common.errors import ReportedError, UserError
+
+COMMAND = "official-ext install-horovod"
+VERSION = "0.28.1"
+SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+
+_PIP = (sys.executable, "-m", "pip")
+_STAMP = "horovod/official_ext_build.txt"
+# The variables of Horovod's build that a user may set. They win over what is detected.
+_USER_OPTIONS = re.compile(r"HOROVOD_(WITH(OUT)?_MPI|GPU.*|NCCL_.*|CUDA_HOME|BUILD_.*)")
+_LOAD_CHECK = """import os
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
+import horovod.tensorflow as hvd
+assert hvd.gloo_built(), "built without Gloo"
+"""
+
+_CMAKE_ARGUMENTS = [
+    # CMake 4 refuses the old policy version that Gloo asks for.
+    "-DCMAKE_POLICY_VERSION_MINIMUM=3.5",
+    # Debug information only slows the build.
+    "-DCMAKE_CXX_FLAGS_RELWITHDEBINFO=-O2 -DNDEBUG",
+    # A cached wheel must load the TensorFlow of whichever environment it is installed in.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH=$ORIGIN/../../tensorflow;$ORIGIN/../../tensorflow/python",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
+]
+_STREAM_HEADER = "xla/stream_executor/stream.h"
+# Each is a file, a text in it, and what replaces that text.
+MENDS = [
+    # The opt-in XLA ops do not compile against this TensorFlow.
+    (
+        "horovod/tensorflow/CMakeLists.txt",
+        'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
+        "",
+    ),
+    # For GPU builds: XLA's headers have moved, and a stream now gives out its own handle.
+    ("horovod/tensorflow/mpi_ops.cc", f'"tensorflow/compiler/{_STREAM_HEADER}"', f'"{_STREAM_HEADER}"'),
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        "// Forward declaration of AsGpuStreamValue",
+        f'#include "{_STREAM_HEADER}"',
+    ),
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        "GpuStreamHandle AsGpuStreamValue(Stream* stream);",
+        "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}",
+    ),
+    ("setup.py", "cmake_args = [", f"cmake_args = {_CMAKE_ARGUMENTS!r} + ["),
+    # The default target also compiles a second copy of Gloo, which nothing links.
+    ("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),
+    # These are needed to run Horovod, not to build it.
+    (
+        "setup.py",
+        "require_list if is_build_action() else [],",
+        f"[], package_data={{'': ['{Path(_STAMP).name}']}},",
+    ),
+]
+
+
+def install(force: bool = False) -> None:
+    """Installs Horovod into the running environment, unless a working build is there already.
+
+    Built wheels are kept in the user's cache folder. `force` builds anew in any case.
+    """
+    options = build_options(os.environ)
+    key = build_key(options, importlib.metadata.version("tensorflow"))
+    if not force and installed_key() == key:
+        print(f"Horovod {VERSION} is already installed, with {describe(options)}.")
+        return
+    if not force and _other_build_loads():
+        print(f"A working Horovod from elsewhere is installed. To replace it, run: {COMMAND} --force")
+        return
+    if importlib.util.find_spec("pip") is None:
+        raise UserError(f"Installing Horovod needs pip. Add it with: {sys.executable} -m ensurepip")
+    folder = platformdirs.user_cache_path("official-ext") / "horovod" / key
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / "lock").acquire()
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be written ({error.strerror}). Set XDG_CACHE_HOME.") from None
+    with lock:
+        log = folder / "install.log"
+        log.write_text("")
+        cached = None if force else next(folder.glob("horovod-*.whl"), None)
+        wheel = cached or _build_wheel(options, folder, log)
+        print(f"Installing {wheel}", flush=True)
+        _run("Removing the old Horovod", [*_PIP, "uninstall", "--yes", "horovod"], log)
+        _run("Installing Horovod", [*_PIP, "install", str(wheel)], log)
+        _run("Loading Horovod", [sys.executable, "-c", _LOAD_CHECK], log)
+        # Written last, so that a build which does not load is never taken for a working one.
+        files.write_text(_stamp_path(), key)
+    print(f"Horovod {VERSION} is installed, with {describe(options)}.")
+
+
+def build_options(environ: Mapping[str, str]) -> dict[str, str]:
+    """Horovod's build variables: Gloo always, MPI and NCCL where present or asked for."""
+    options = {name: value for name, value in environ.items() if _USER_OPTIONS.fullmatch(name) and value}
+    for part in ("WITH_TENSORFLOW", "WITH_GLOO", "WITHOUT_PYTORCH", "WITHOUT_MXNET"):
+        options[f"HOROVOD_{part}"] = "1"
+    path = environ.get("PATH", os.defpath)
+    if "1" not in (options.get("HOROVOD_WITH_MPI"), options.get("HOROVOD_WITHOUT_MPI")):
+        options["HOROVOD_WITH_MPI" if shutil.which("mpicxx", path=path) else "HOROVOD_WITHOUT_MPI"] = "1"
+    cuda = Path(environ.get("HOROVOD_CUDA_HOME") or environ.get("CUDA_HOME") or "/usr/local/cuda")
+    nvcc = shutil.which("nvcc", path=os.pathsep.join([str(cuda / "bin"), path]))
+    if nvcc and not any(name.startswith("HOROVOD_GPU_") for name in options):
+        cuda = Path(nvcc).resolve().parent.parent
+        homes = [environ.get("HOROVOD_NCCL_HOME"), environ.get("NCCL_HOME"), str(cuda), "/usr/local", "/usr"]
+        nccl = next((home for home in homes if home and Path(home, "include", "nccl.h").is_file()), None)
+        if nccl or "HOROVOD_NCCL_INCLUDE" in options:
+            options["HOROVOD_GPU_OPERATIONS"] = "NCCL"
+            options.setdefault("HOROVOD_CUDA_HOME", str(cuda))
+        if nccl:
+            options.setdefault("HOROVOD_NCCL_HOME", nccl)
+    return options
+
+
+def describe(options: Mapping[str, str]) -> str:
+    """The communication libraries of a build, such as "Gloo, MPI"."""
+    mpi = ["MPI"] if options.get("HOROVOD_WITH_MPI") == "1" else []
+    return ", ".join(["Gloo", *mpi, *(["NCCL"] if "NCCL" in options.values() else [])])
+
+
+def build_key(options: Mapping[str, str], tensorflow_version: str) -> str:
+    """A folder name that differs between any two builds that cannot stand in for each other."""
+    recipe = json.dumps([SOURCE_SHA256, MENDS, dict(options), platform.libc_ver()], sort_keys=True)
+    digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
+    return f"{sysconfig.get_config_var('SOABI')}-tensorflow-{tensorflow_version}-{digest}"
+
+
+def installed_key() -> str | None:
+    """The key of the build that was installed here and seen to load, if it is still in place."""
+    try:
+        stamp = _stamp_path()
+        return stamp.read_text() if any(stamp.parent.glob("tensorflow/mpi_lib*")) else None
+    except (importlib.metadata.PackageNotFoundError, OSError):
+        return None
+
+
+def require_build_tools(environ: Mapping[str, str]) -> None:
+    """Raises a UserError that names each missing build tool."""
+    tools = {
+        "cmake": [environ.get("HOROVOD_CMAKE", "cmake")],
+        "make": ["make", "gmake"],
+        "a C++ compiler": environ.get("CXX", "").split()[:1] or ["c++", "g++", "clang++"],
+    }
+    path = environ.get("PATH", os.defpath)
+    missing = [tool for tool, names in tools.items() if not any(shutil.which(n, path=path) for n in names)]
+    if missing:
+        raise UserError(
+            f"Building Horovod needs {' and '.join(missing)}, not found on PATH. On Debian or Ubuntu, run"
+            f" 'sudo apt-get install cmake build-essential', then '{COMMAND}' again."
+        )
+
+
+def unpack(archive: Path, folder: Path) -> Path:
+    """Unpacks the source into `folder` and returns its root. Refuses any file but the released one."""
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    if digest != SOURCE_SHA256:
+        raise UserError(
+            f"{archive.name} is not Horovod's released source: its sha256 is {digest}, not {SOURCE_SHA256}."
+            " Check pip's index settings with: pip config list"
+        )
+    with tarfile.open(archive) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
+        tar.extractall(folder)
+    return folder / f"horovod-{VERSION}"
+
+
+def mend(source: Path) -> None:
+    """Applies MENDS to an unpacked source tree. Each must match exactly once."""
+    for name, old, new in MENDS:
+        text = (source / name).read_text(encoding="utf-8")
+        if text.count(old) != 1:
+            raise ReportedError(f"Cannot mend Horovod's {name}: expected exactly one {old!r}.")
+        (source / name).write_text(text.replace(old, new), encoding="utf-8")
+
+
+def _stamp_path() -> Path:
+    return Path(str(importlib.metadata.distribution("horovod").locate_file(_STAMP)))
+
+
+def _other_build_loads() -> bool:
+    """Whether a Horovod that this module did not build is installed and works."""
+    try:
+        if _stamp_path().exists():
+            return False
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return subprocess.run([sys.executable, "-c", _LOAD_CHECK], capture_output=True).returncode == 0
+
+
+def _build_wheel(options: Mapping[str, str], folder: Path, log: Path) -> Path:
+    # The environment's own programs count, such as a cmake from pip, even if it is not activated.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    require_build_tools({**os.environ, "PATH": path})
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    variables = {**options, "PATH": path, "MAKEFLAGS": f"-j{cores}", "CMAKE_GENERATOR": "Unix Makefiles"}
+    print(f"Building Horovod {VERSION} with {describe(options)}. This takes minutes; see {log}", flush=True)
+    with tempfile.TemporaryDirectory(prefix="official-ext-horovod-") as name:
+        scratch = Path(name)
+        # pip runs setup.py even to download, so it too is given the hash, which it checks first.
+        pinned = scratch / "requirements.txt"
+        pinned.write_text(f"horovod=={VERSION} --hash=sha256:{SOURCE_SHA256}\n")
+        flags = ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
+        download = [*_PIP, "download", *flags, "--no-binary=horovod", f"--dest={scratch}", "-r", str(pinned)]
+        _run("Downloading Horovod", download, log, variables)
+        source = unpack(next(scratch.glob("horovod-*.tar.gz")), scratch)
+        mend(source)
+        # Shipped empty in the wheel, so that uninstalling Horovod removes it.
+        (source / _STAMP).touch()
+        build = [*_PIP, "wheel", "--verbose", *flags, f"--wheel-dir={scratch}", str(source)]
+        _run("Building Horovod", build, log, variables)
+        wheel = next(scratch.glob("horovod-*.whl"))
+        with files.atomic_path(folder / wheel.name) as partial:
+            shutil.copyfile(wheel, partial)
+    return folder / wheel.name
+
+
+def _run(step: str, command: list[str], log: Path, variables: Mapping[str, str] | None = None) -> None:
+    environ = {**os.environ, **(variables or {})}
+    with log.open("a") as output:
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environ)
+    if result.returncode:
+        lines = log.read_text(errors="replace").splitlines()
+        compiler_errors = [line for line in lines[:-20] if re.search(r"error:|CMake Error", line)]
+        shown = "\n".join(line[:300] for line in [*compiler_errors[:5], *lines[-20:]])
+        raise ReportedError(f"{shown}\n{step} failed; see {log}. To build anew, run: {COMMAND} --force")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Builds Horovod and installs it into this environment.")
+    parser.add_argument("--force", action="store_true", help="build anew, even if installed or cached")
+    try:
+        install(parser.parse_args().force)
+    except ReportedError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+import hashlib
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from official_ext.common.errors import ReportedError, UserError
+from official_ext.distribute import install_horovod
+
+SETUP = """
+config = 'RelWithDebInfo'
+cmake_args = ['-DCMAKE_BUILD_TYPE=' + config]
+cmake_build_args = ['--config', config]
+arguments = dict(setup_requires=require_list if is_build_action() else [], name='horovod')
+"""
+TARGET = """
+list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/mpi_ops.cc")
+list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")
+"""
+OPS = """
+// Forward declaration of AsGpuStreamValue
+GpuStreamHandle AsGpuStreamValue(Stream* stream);
+#include "tensorflow/compiler/xla/stream_executor/stream.h"
+"""
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def source(tmp_path):
+    root = tmp_path / "horovod-0.28.1"
+    write(root / "setup.py", SETUP)
+    write(root / "horovod/tensorflow/CMakeLists.txt", TARGET)
+    write(root / "horovod/tensorflow/mpi_ops.cc", OPS)
+    return root
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """The environment of a machine that has no tools until a test writes them."""
+    return {"PATH": str(tmp_path / "bin"), "CUDA_HOME": str(tmp_path / "cuda")}
+
+
+def test_only_the_archive_with_the_pinned_hash_is_unpacked(source, tmp_path, monkeypatch):
+    archive = tmp_path / "source.tar.gz"
+    with tarfile.open(archive, "w:gz") as tar:
+        tar.add(source, source.name)
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    with pytest.raises(UserError, match=f"source.tar.gz .* {digest}"):
+        install_horovod.unpack(archive, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    monkeypatch.setattr(install_horovod, "SOURCE_SHA256", digest)
+    assert (install_horovod.unpack(archive, tmp_path / "out") / "setup.py").read_text() == SETUP
+
+
+def test_mending(source):
+    install_horovod.mend(source)
+    target = (source / "horovod/tensorflow/CMakeLists.txt").read_text()
+    assert "/mpi_ops.cc" in target
+    assert "xla_mpi_ops" not in target
+    ops = (source / "horovod/tensorflow/mpi_ops.cc").read_text()
+    assert "tensorflow/compiler/xla" not in ops
+    assert ops.index('#include "xla/stream_executor/stream.h"') < ops.index("platform_specific_handle")
+    setup = {}
+    exec((source / "setup.py").read_text(), setup)
+    assert {"-DCMAKE_POLICY_VERSION_MINIMUM=3.5", "-DCMAKE_BUILD_TYPE=RelWithDebInfo"} < {
+        *setup["cmake_args"]
+    }
+    assert setup["arguments"]["setup_requires"] == []
+
+
+def test_a_mend_that_does_not_apply_is_an_error(source):
+    write(source / "horovod/tensorflow/mpi_ops.cc", "int other;")
+    with pytest.raises(ReportedError, match=r"mpi_ops\.cc"):
+        install_horovod.mend(source)
+
+
+@pytest.mark.parametrize(
+    ("present", "variables", "libraries"),
+    [
+        ([], {}, "Gloo"),
+        (["bin/mpicxx"], {}, "Gloo, MPI"),
+        (["bin/mpicxx"], {"HOROVOD_WITHOUT_MPI": "1"}, "Gloo"),
+        ([], {"HOROVOD_WITH_MPI": "1"}, "Gloo, MPI"),
+        (["cuda/include/nccl.h"], {}, "Gloo"),
+        (["cuda/bin/nvcc", "cuda/include/nccl.h"], {}, "Gloo, NCCL"),
+        (["bin/nvcc", "include/nccl.h", "bin/mpicxx"], {}, "Gloo, MPI, NCCL"),
+        (["bin/nvcc", "include/nccl.h", "bin/mpicxx"], {"HOROVOD_GPU_OPERATIONS": "MPI"}, "Gloo, MPI"),
+    ],
+)
+def test_libraries_follow_the_machine_unless_the_user_chooses(
+    tmp_path, machine, present, variables, libraries
+):
+    for name in present:
+        write(tmp_path / name)
+    options = install_horovod.build_options(machine | variables)
+    assert install_horovod.describe(options) == libraries
+    assert ("HOROVOD_WITH_MPI" in options) != ("HOROVOD_WITHOUT_MPI" in options)
+
+
+def test_the_cache_key_follows_tensorflow_and_build_options_only(machine):
+    def key(tensorflow="2.20.0", **variables):
+        return install_horovod.build_key(install_horovod.build_options(machine | variables), tensorflow)
+
+    assert len({key(), key("2.20.1"), key(HOROVOD_WITH_MPI="1"), key(HOROVOD_GPU_OPERATIONS="NCCL")}) == 4
+    assert key(HOROVOD_RANK="3", HOME="elsewhere") == key()
+
+
+def test_missing_build_tools_are_named(tmp_path, machine):
+    write(tmp_path / "bin/make")
+    with pytest.raises(UserError, match=r"needs cmake and a C\+\+ compiler,"):
+        install_horovod.require_build_tools(machine)
+    write(tmp_path / "bin/cmake")
+    write(tmp_path / "bin/g++")
+    install_horovod.require_build_tools(machine)
+    with pytest.raises(UserError, match=r"needs a C\+\+ compiler,"):
+        install_horovod.require_build_tools(machine | {"CXX": "absent++"})
+
+
+def test_the_installer_does_not_load_tensorflow(pytestconfig):
+    code = (
+        f"import sys, {install_horovod.__name__} as m; m.installed_key(); print('tensorflow' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath) == b"False\n"
