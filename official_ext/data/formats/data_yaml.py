@@ -38,6 +38,7 @@ class DataYaml:
     colors: tuple[class_names.Color, ...]
     ignore_color: class_names.Color | None
     masks_dir: str | None
+    has_keypoints: bool
     warnings: list[str]
 
 
@@ -200,5 +201,6 @@ def read(file: str) -> DataYaml:
         colors=tuple(_color(color, file) for color in colors),
         ignore_color=None if ignore is None else _color(ignore, file),
         masks_dir=None if masks_dir is None else str(masks_dir),
+        has_keypoints="kpt_shape" in document,
         warnings=warnings,
     )

@@ -13,6 +13,7 @@ from official_ext.data.source import SPLITS, Problem
 
 MAX_DEPTH = 32
 MAX_LIST_BYTES = 256 << 20
+BLANKS = " \t\ufeff\xa0\u200b\x1a"
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"}
 _LITTER |= {"system volume information", "icon\r"}
@@ -85,6 +86,14 @@ def child(folder: str, *names: str) -> str | None:
     return next((present[name] for name in names if name in present), None)
 
 
+def inside(root: str, *names: str) -> str | None:
+    """The folder `root/name/name`, in whatever case, if it is there."""
+    path: str | None = root
+    for name in names:
+        path = child(path, name) if path and os.path.isdir(path) else None
+    return path if path and os.path.isdir(path) else None
+
+
 def walk(folder: str, suffixes: Collection[str] | None, _above: tuple[str, ...] = ()) -> Iterator[str]:
     """The files under a folder, without litter, in a fixed order. Links are followed, but not in a loop."""
     real = os.path.realpath(folder)
@@ -149,9 +158,7 @@ def existing(location: str) -> str:
     path = os.path.abspath(os.path.expanduser(location))
     if not os.path.exists(path):
         raise UserError(f"{location}: no such file or folder. --data takes a folder, a data YAML or 'demo'.")
-    if os.path.isfile(path) and suffix(path) in (".zip", ".tar", ".tgz", ".7z", ".rar"):
-        raise UserError(f"{location}: an archive. Unpack it, and give the folder to --data.")
-    if os.path.isfile(path) and path.lower().endswith(".tar.gz"):
+    if os.path.isfile(path) and path.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")):
         raise UserError(f"{location}: an archive. Unpack it, and give the folder to --data.")
     return path
 
@@ -162,10 +169,10 @@ def search(root: str, find: Callable[[str], Found | None]) -> Found | None:
         if not os.path.isdir(root):
             break
         found = find(root)
-        inside = list(subfolders(root).values())
-        if found is not None or len(inside) != 1:
+        below = list(subfolders(root).values())
+        if found is not None or len(below) != 1:
             return found
-        root = inside[0]
+        root = below[0]
     return None
 
 
@@ -180,9 +187,7 @@ def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:
 
 def read_lines(path: str) -> list[str]:
     """The lines of a user's list, stripped, without blank lines and `#` comments."""
-    lines = (
-        line.strip(" \t\ufeff\xa0\u200b\x1a") for line in files.read_text(path, MAX_LIST_BYTES).split("\n")
-    )
+    lines = (line.strip(BLANKS) for line in files.read_text(path, MAX_LIST_BYTES).split("\n"))
     return [normal(line) for line in lines if line and not line.startswith("#")]
 
 

@@ -104,7 +104,7 @@ def pair_folders(images: str, masks: str | None) -> Pairs:
     return match(keyed(images), keyed(masks) if masks else [], masks or "a masks folder")
 
 
-def _named(folder: str, names: Sequence[str]) -> str | None:
+def named_folder(folder: str, names: Sequence[str]) -> str | None:
     inside = {name.lower().replace(" ", "_"): path for name, path in folders.subfolders(folder).items()}
     present = [inside[name] for name in names if name in inside]
     return next(filter(folders.has_images, present), None)
@@ -112,8 +112,8 @@ def _named(folder: str, names: Sequence[str]) -> str | None:
 
 def pair_inside(folder: str) -> Pairs | None:
     """The pairs of a folder that holds `images/` and `masks/`, or `a.jpg` beside `a_mask.png`."""
-    if images := _named(folder, IMAGE_FOLDERS):
-        masks = _named(folder, MASK_FOLDERS)
+    if images := named_folder(folder, IMAGE_FOLDERS):
+        masks = named_folder(folder, MASK_FOLDERS)
         return pair_folders(images, masks) if masks else None
     direct = folders.files_in(folder, folders.IMAGE_SUFFIXES)
     names = [(folders.key_of(path, folder), path) for path in direct]
@@ -148,7 +148,7 @@ def _prefixed(root: str) -> dict[str, Pairs]:
 
 def find(root: str) -> Paired | None:
     """The pairs under a folder, in any of the usual arrangements."""
-    images, masks = _named(root, IMAGE_FOLDERS), _named(root, MASK_FOLDERS)
+    images, masks = named_folder(root, IMAGE_FOLDERS), named_folder(root, MASK_FOLDERS)
     if images and masks:
         if divided := folders.split_folders(images):
             mask_folders = folders.split_folders(masks)
@@ -187,7 +187,7 @@ def sibling(images: str, names: tuple[str, ...]) -> str | None:
 
 
 def pair_place(place: str, masks: str | None, names: tuple[str, ...], root: str) -> Pairs:
-    """The pairs for a folder or a list of images. Masks are in `masks`, or in a sibling called one of `names`."""
+    """The pairs for a folder or list of images. Masks are in `masks`, or a sibling that has one of `names`."""
     if os.path.isdir(place):
         inside = None if masks else pair_inside(place)
         return inside or pair_folders(place, masks or sibling(place, names))
@@ -213,3 +213,12 @@ def from_yaml(data: data_yaml.DataYaml) -> Paired:
                 raise UserError(f"{data.file}: the masks of the {split} split must be a folder.")
             splits[split].extend(pair_place(entry.images, entry.labels, names, data.root))
     return Paired("images and masks, named by a data YAML", data.root, splits, list(data.warnings))
+
+
+def from_places(places: Mapping[str, Sequence[str]]) -> Paired:
+    """The pairs in the folders or lists that the config gives for each split."""
+    splits = {split: Pairs() for split in places}
+    for split, paths in places.items():
+        for path in paths:
+            splits[split].extend(pair_place(path, None, MASK_FOLDERS, os.path.dirname(path)))
+    return Paired("images and masks", "", splits)

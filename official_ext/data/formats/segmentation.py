@@ -5,9 +5,9 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 
-from official_ext.data.formats import class_names, data_yaml, demo, folders, pairs
+from official_ext.data.formats import class_names, data_yaml, demo, folders, locations, pairs, records, tfds
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
-from official_ext.data.source import DEMO, UNLABELLED, Item, Request, Source, Split
+from official_ext.data.source import DEMO, UNLABELLED, Example, Item, Request, Source, Split
 
 __all__ = ["MaskOptions", "read"]
 
@@ -19,8 +19,8 @@ _LAYOUTS = (
     "Pascal VOC: JPEGImages/ and SegmentationClass/",
     "Oxford-IIIT Pet: images/ and annotations/trimaps/",
     "a data YAML",
-    "TFRecord files",
 )
+_TFDS_MASKS = ("segmentation_mask", "segmentation_label", "segmentation", "mask", "label", "annotation")
 
 
 def _classes(request: Request, options: MaskOptions, names: Sequence[str] | None) -> Sequence[str] | None:
@@ -58,13 +58,6 @@ def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) 
     )
 
 
-def _inside(root: str, *names: str) -> str | None:
-    path: str | None = root
-    for name in names:
-        path = folders.child(path, name) if path and os.path.isdir(path) else None
-    return path if path and os.path.isdir(path) else None
-
-
 def _named_classes(root: str) -> tuple[tuple[str, ...] | None, tuple[class_names.Color, ...]]:
     """The class names and colours in the files that labelling tools leave beside the masks."""
     if path := folders.child(root, "labelmap.txt", "class_dict.csv"):
@@ -83,12 +76,16 @@ def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | 
         options = dataclasses.replace(options, ignore_color=options.ignore_color or data.ignore_color)
     elif not os.path.isdir(root):
         return None
-    elif (images := _inside(root, "images")) and (masks := _inside(root, "annotations", "trimaps")):
+    elif (images := folders.inside(root, "images")) and (
+        masks := folders.inside(root, "annotations", "trimaps")
+    ):
         found = _listed("Oxford-IIIT Pet", root, images, masks, os.path.dirname(masks))
         return _source(found, *_trimap_decoder(request, options))
     else:
-        if (images := _inside(root, "jpegimages")) and (masks := _inside(root, "segmentationclass")):
-            lists = _inside(root, "imagesets", "segmentation")
+        if (images := folders.inside(root, "jpegimages")) and (
+            masks := folders.inside(root, "segmentationclass")
+        ):
+            lists = folders.inside(root, "imagesets", "segmentation")
             found = _listed("Pascal VOC segmentation", root, images, masks, lists)
         else:
             found = pairs.find(root)
@@ -104,13 +101,35 @@ def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | 
     )
 
 
+def _decode(decoder: MaskDecoder, image_key: str, mask_key: str, record: records.Record) -> Example:
+    return decoder.example(record.blob(image_key), record.name, record.blob(mask_key), record.name)
+
+
+def _from_records(request: Request, options: MaskOptions, sets: locations.RecordSets) -> Source:
+    splits = {}
+    for split, found in sets.items():
+        image_key, mask_key = "image/encoded", "image/segmentation/class/encoded"
+        decoder, classes = MaskDecoder(options), _classes(request, options, None)
+        if found.tfds:
+            image_key = tfds.feature(found.tfds, "Image", ("image", "image_left"))
+            mask_key = tfds.feature(found.tfds, "Image", _TFDS_MASKS, besides=image_key)
+            if found.tfds.name == "oxford_iiit_pet":
+                decoder, classes = _trimap_decoder(request, options)
+        splits[split] = found.split(
+            functools.partial(_decode, decoder, image_key, mask_key), decoder.settings
+        )
+    return Source(found.layout, splits, classes)
+
+
 def read(request: Request, masks: MaskOptions = MaskOptions()) -> Source:  # noqa: B008  (it is frozen)
-    """Finds the layout at `request.location` and lists its examples, each an `image` and a `mask`."""
+    """Finds the layout that the request points at and lists its examples, each an `image` and a `mask`."""
     if request.location == DEMO:
         return demo.segmentation(request, masks.binary)
-    root = folders.existing(request.location)
-    find = functools.partial(_from_folder, request, masks)
-    source = folders.search(root, find) if os.path.isdir(root) else find(root)
-    if source is None:
-        raise folders.no_layout(root, "segmentation", _LAYOUTS)
-    return source
+    return locations.read(
+        request,
+        "segmentation",
+        _LAYOUTS,
+        functools.partial(_from_folder, request, masks),
+        lambda places: _source(pairs.from_places(places), MaskDecoder(masks), _classes(request, masks, None)),
+        functools.partial(_from_records, request, masks),
+    )

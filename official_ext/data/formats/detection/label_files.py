@@ -1,0 +1,146 @@
+"""What VOC and YOLO share: one label file an image, paired by name."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from official_ext.data.formats import data_yaml, folders, pairs
+from official_ext.data.formats.detection import boxes
+from official_ext.data.source import Problem
+
+LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns")
+_NOT_LABELS = ("classes", "class_names", "labels", "labelmap", "predefined_classes", "readme", "license")
+
+
+@dataclasses.dataclass
+class Listing:
+    """Images, each with its label file or None."""
+
+    pairs: list[tuple[str, str | None]] = dataclasses.field(default_factory=list)
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+    unused: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for _, label in self.pairs if label]
+
+
+def joined(listings: Iterable[Listing]) -> Listing:
+    whole = Listing()
+    for listing in listings:
+        whole.pairs += listing.pairs
+        whole.problems += listing.problems
+        whole.unused += listing.unused
+    return whole
+
+
+def _pair(paths: Sequence[str], images: str, labels: str | None, suffix: str) -> Listing:
+    by_key = (
+        {folders.key_of(path, labels): path for path in folders.walk(labels, (suffix,))} if labels else {}
+    )
+    keys = [folders.key_of(path, images) for path in paths]
+    exact = set(keys)
+    loose = {key.lower(): path for key, path in by_key.items() if key not in exact}
+    listing = Listing()
+    owners: dict[str, str] = {}
+    for key, path in zip(keys, paths, strict=True):
+        label = by_key.get(key) or loose.get(key.lower()) or loose.get(key.lower() + folders.suffix(path))
+        if label in owners:
+            message = f"shares the label file {label} with {owners[label]}. Rename or remove one of them."
+            listing.problems.append(Problem(path, message))
+            continue
+        if label:
+            owners[label] = path
+        listing.pairs.append((path, label))
+    listing.unused = [
+        path
+        for key, path in by_key.items()
+        if path not in owners and key.lower().split(".")[0] not in _NOT_LABELS and not folders.split_of(key)
+    ]
+    return listing
+
+
+def _label_folder(images: str, suffix: str) -> str:
+    """The sibling of an images folder that holds label files; or else that folder, where they may lie too."""
+    siblings = (pairs.sibling(images, (name,)) for name in LABEL_FOLDERS)
+    return next((path for path in siblings if path and any(folders.walk(path, (suffix,)))), images)
+
+
+def list_place(place: str, suffix: str, labels: str | None = None, root: str = "") -> Listing:
+    """The images of a folder or of a list of paths, with the label files that end in `suffix`."""
+    if os.path.isdir(place):
+        images = pairs.named_folder(place, pairs.IMAGE_FOLDERS) or place
+        return _pair(folders.list_images(images), images, labels or _label_folder(images, suffix), suffix)
+    paths, problems = data_yaml.list_entry(place, root or os.path.dirname(place))
+    by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        by_folder.setdefault(os.path.dirname(path), []).append(path)
+    listing = joined(
+        _pair(members, folder, labels or _label_folder(folder, suffix), suffix)
+        for folder, members in by_folder.items()
+    )
+    return Listing(listing.pairs, problems + listing.problems)
+
+
+def _select(everything: Listing, lists: Mapping[str, str], images: str) -> dict[str, Listing]:
+    by_key = {folders.key_of(pair[0], images): pair for pair in everything.pairs}
+    splits = {}
+    for split, path in lists.items():
+        keys, problems = folders.listed_keys(path, by_key)
+        problems += [p for p in everything.problems if folders.key_of(p.file, images) in keys]
+        splits[split] = Listing([by_key[key] for key in keys], problems)
+    return splits
+
+
+def find(root: str, suffix: str) -> tuple[dict[str, Listing], list[str]] | None:
+    """The splits under a folder, and warnings; None if no image has a label file that ends in `suffix`."""
+    images = pairs.named_folder(root, pairs.IMAGE_FOLDERS) or root
+    lists = folders.split_lists(folders.inside(root, "imagesets", "main") or root)
+    warnings = []
+    if divided := folders.split_folders(images):
+        flat = _label_folder(images, suffix)
+        by_split = folders.split_folders(flat) if flat != images else {}
+        shared = flat if flat != images and not by_split else None
+        splits = {
+            split: list_place(path, suffix, by_split.get(split, shared)) for split, path in divided.items()
+        }
+        if shared:
+            splits = {split: Listing(listing.pairs, listing.problems) for split, listing in splits.items()}
+        warnings = folders.outside_splits(images)
+    elif images == root and not lists and not folders.files_in(root, folders.IMAGE_SUFFIXES):
+        return None
+    else:
+        everything = list_place(images, suffix)
+        splits = _select(everything, lists, images) if lists else {"train": everything}
+        listed = {image for listing in splits.values() for image, _ in listing.pairs}
+        if left := [image for image, _ in everything.pairs if image not in listed]:
+            warnings.append(f"{len(left)} images are in no split's list and are not read, such as {left[0]}.")
+    return (splits, warnings) if any(listing.labels for listing in splits.values()) else None
+
+
+def dataset(
+    layout: str,
+    splits: Mapping[str, Listing],
+    parse: Callable[[str], boxes.Truth],
+    ids: Mapping[str, int | None],
+    warnings: Sequence[str],
+) -> boxes.Dataset:
+    found = boxes.Dataset(layout, {}, ids, list(warnings))
+    for split, listing in splits.items():
+        problems = list(listing.problems)
+        if not listing.labels and split == "test" and len(splits) > 1:
+            found.warnings.append("The test split has no label files, so it is left out.")
+            continue
+        if listing.pairs and not listing.labels:
+            message = f"no image of the {split} split has a label file of the same name. Add or rename them."
+            problems.append(Problem(os.path.dirname(listing.pairs[0][0]), message))
+        if listing.unused:
+            count, first = len(listing.unused), listing.unused[0]
+            found.warnings.append(f"{count} label files of the {split} split have no image, such as {first}.")
+        images: list[tuple[str, Callable[[], boxes.Truth]]] = [
+            (image, functools.partial(parse, label) if label else boxes.no_label_file)
+            for image, label in listing.pairs
+        ]
+        found.parts[split] = boxes.Part(images, listing.labels, problems)
+    return found

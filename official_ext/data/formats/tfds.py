@@ -1,0 +1,90 @@
+"""TensorFlow Datasets: prepares a data set, whose shards are then read as any TFRecords are."""
+
+import os
+from typing import Any
+
+from official_ext.common.errors import UserError
+from official_ext.data.formats.records import RecordSet, Shard
+from official_ext.data.source import SPLITS, SplitLocation
+
+_MEND = "If you have the data on disk, give its folder to --data; or try --data=demo."
+
+
+def library() -> Any:
+    """The `tensorflow_datasets` module, with its look-ups in Google's public bucket off."""
+    import tensorflow_datasets
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    # TFDS has no public switch for this, and the look-ups ask a cloud metadata host for credentials.
+    gcs_utils._is_gcs_disabled = True
+    return tensorflow_datasets
+
+
+def _brief(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join([lines[0][:300], *(line.strip() for line in lines[1:] if "Did you mean" in line)])
+
+
+def _records(builder: Any, split: str) -> RecordSet:
+    info = builder.info
+    if info.file_format and info.file_format.value != "tfrecord":
+        raise UserError(f"{builder.data_dir}: stored as {info.file_format.value}. Prepare it as tfrecord.")
+    try:
+        parts = info.splits[split].file_instructions
+    except (KeyError, ValueError, AssertionError):
+        raise UserError(
+            f"tfds_split: {info.name} has no split '{split}', or it is empty. Choose from: {', '.join(info.splits)}."
+        ) from None
+    shards = [Shard(os.fspath(p.filename), p.skip, None if p.take < 0 else p.skip + p.take) for p in parts]
+    return RecordSet(shards, info)
+
+
+def prepare(location: SplitLocation, split: str) -> RecordSet:
+    """The records of a split; the data set is downloaded first if it has to be."""
+    name = location.tfds_name
+    if ":" in name and not name.partition(":")[2][:1].isdigit():
+        raise UserError(f"tfds_name: '{name}' is a community data set, which is not looked up. {_MEND}")
+    tfds = library()
+    try:
+        data_dir = os.path.expanduser(location.tfds_data_dir) or None
+        builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    except Exception as error:
+        raise UserError(f"tfds_name: '{name}' cannot be loaded ({_brief(error)}). {_MEND}") from None
+    try:
+        if not builder.is_prepared():
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    except Exception as error:  # A builder runs its data set's own code, which may raise anything.
+        raise UserError(f"TFDS could not download and prepare '{name}' ({_brief(error)}). {_MEND}") from None
+    return _records(builder, location.tfds_split or split)
+
+
+def find(folder: str) -> dict[str, RecordSet] | None:
+    """The splits of a folder that TFDS prepared."""
+    if not all(os.path.isfile(os.path.join(folder, name)) for name in ("dataset_info.json", "features.json")):
+        return None
+    try:
+        builder = library().builder_from_directory(folder)
+    except Exception as error:
+        raise UserError(f"{folder}: TFDS cannot read it ({_brief(error)}). Prepare it again.") from None
+    return {split: _records(builder, split) for split in SPLITS if split in builder.info.splits} or None
+
+
+def feature(info: Any, kind: str, preferred: tuple[str, ...], besides: str = "") -> str:
+    """The name of the feature of a kind, such as `Image`: the first preferred one, or else the only one."""
+    wanted = getattr(library().features, kind)
+    names = [name for name, value in info.features.items() if isinstance(value, wanted) and name != besides]
+    chosen = [name for name in preferred if name in names] or (names if len(names) == 1 else [])
+    if not chosen:
+        raise UserError(
+            f"tfds_name: this job needs a feature such as '{preferred[0]}', but {info.name} has "
+            f"{', '.join(info.features.keys())}. Choose another data set."
+        )
+    return chosen[0]
+
+
+def class_names(label: Any) -> tuple[str, ...]:
+    """A `ClassLabel`'s names. One that stands twice, as ImageNet's `crane` does, gains its index."""
+    names: dict[str, None] = {}
+    for index, name in enumerate(name.strip() for name in label.names):
+        names[f"{name} ({index})" if name in names else name] = None
+    return tuple(names)
