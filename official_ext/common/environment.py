@@ -2,6 +2,10 @@
 
 import os
 import platform
+import time
+
+# The package is the first thing that the command imports, so this is when its process began.
+STARTED = time.monotonic()
 
 
 def set_tensorflow_defaults() -> None:
@@ -11,6 +15,8 @@ def set_tensorflow_defaults() -> None:
     if platform.machine().lower() in ("x86_64", "amd64"):
         # TensorFlow leaves oneDNN off on AVX2-only processors, where it nearly doubles the speed.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Batches are made side by side already; OpenCV's own threads would only compete with TensorFlow's.
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Without this, TensorFlow's gs:// client asks the Compute Engine metadata host for credentials.

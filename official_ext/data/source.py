@@ -83,9 +83,7 @@ class Split:
     seekable: bool = True
 
     @classmethod
-    def generated(
-        cls, name: str, count: int, make: Callable[[np.random.Generator], Example], seed: int
-    ) -> "Split":
+    def generated(cls, name: str, count: int, make: Callable[[np.random.Generator], Example], seed: int) -> "Split":
         """`count` examples, each made by `make` from its own generator. Change `name` when `make` changes."""
 
         def load(index: int) -> Example:
@@ -147,9 +145,7 @@ class Request:
     demo_examples: int = 256
 
 
-_notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.ContextVar(
-    "notes", default=None
-)
+_notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.ContextVar("notes", default=None)
 
 
 def note(what: str, count: int = 1) -> None:

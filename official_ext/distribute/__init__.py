@@ -1,1 +1,1 @@
-"""Training on several devices and processes."""
+"""Training on several devices and processes: `cluster.Cluster`, then one module a strategy."""

@@ -1,0 +1,26 @@
+"""`check`."""
+
+from official_ext.api.experiments import OverrideLayers, Paths, load_config
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.data import findings
+from official_ext.tasks import Task
+from official_ext.training import models
+
+
+def check(
+    experiment: str | None = None,
+    *,
+    data: files.PathLike | None = None,
+    config_file: Paths = (),
+    params_override: OverrideLayers = (),
+    imports: Paths = (),
+) -> findings.Findings:
+    """Decodes every file as `train` would, into the cache. Bad files are returned as `problems`, not raised."""
+    config = load_config(
+        experiment, config_file=config_file, params_override=params_override, data=data, imports=imports
+    )
+    task = models.make_task(config)
+    if not isinstance(task, Task):
+        raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
+    return findings.examine(task.dataset)

@@ -1,0 +1,57 @@
+"""Layers that most models are made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from official_ext import replica
+
+
+class ConvNorm(tf_keras.layers.Layer):
+    """A convolution, batch norm and an activation.
+
+    Padding is the same on both sides, as in PyTorch. TensorFlow's "same" pads a strided convolution on
+    one side only, which shifts the features and does not suit weights from elsewhere.
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int = 3,
+        stride: int = 1,
+        dilation: int = 1,
+        activation: str | None = "relu",
+        gamma_initializer: str = "ones",
+        kernel_initializer: Any = "he_uniform",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._margin = kernel_size // 2 if stride > 1 else 0
+        self.conv = tf_keras.layers.Conv2D(
+            filters,
+            kernel_size,
+            stride,
+            padding="valid" if stride > 1 else "same",
+            dilation_rate=dilation if kernel_size > 1 else 1,
+            use_bias=False,
+            kernel_initializer=kernel_initializer,
+            name="conv",
+        )
+        self.norm = replica.BatchNorm(gamma_initializer=gamma_initializer, name="norm")
+        self._activation = tf_keras.activations.get(activation)
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return self._activation(self.norm(self.conv(pad(inputs, self._margin)), training=training))
+
+
+def pad(maps: tf.Tensor, margin: int) -> tf.Tensor:
+    return tf.pad(maps, [[0, 0], [margin, margin], [margin, margin], [0, 0]]) if margin else maps
+
+
+def resize(maps: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
+    """Bilinear, keeping the type: TensorFlow's own always returns float32."""
+    if tuple(maps.shape[1:3]) == tuple(size):
+        return maps
+    return tf.cast(tf.image.resize(maps, tuple(size)), maps.dtype)

@@ -1,0 +1,85 @@
+"""Flags and output that several verbs have."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+from official_ext.common import files, logs
+from official_ext.common.errors import UserError
+
+Flags = absl_flags.FlagValues
+
+
+def define_data(flags: Flags) -> None:
+    absl_flags.DEFINE_string("data", None, "A folder or data YAML, or `demo` for a small generated set.", flags)
+
+
+def define_overrides(flags: Flags) -> None:
+    text = "key=value pairs joined by commas, or YAML; applied after the files. Repeatable."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+
+
+def define_checkpoint(flags: Flags) -> None:
+    absl_flags.DEFINE_string("checkpoint", None, "best, last or a step. The default is the best, if any.", flags)
+
+
+def define_json(flags: Flags) -> None:
+    absl_flags.DEFINE_bool("json", False, "Print one JSON object, alone on standard output.", flags)
+
+
+def define_experiment(flags: Flags) -> None:
+    absl_flags.DEFINE_string("experiment", None, "The experiment; `official-ext list` shows them.", flags)
+    absl_flags.DEFINE_multi_string("config_file", [], "YAML laid over the experiment's defaults. Repeatable.", flags)
+    define_overrides(flags)
+    define_data(flags)
+
+
+def define_runtime(flags: Flags) -> None:
+    text = "mirrored, horovod, multi_worker_mirrored or parameter_server."
+    absl_flags.DEFINE_string("strategy", None, text, flags)
+    absl_flags.DEFINE_integer("workers", None, "Replicas to start on this machine.", 1, flag_values=flags)
+    absl_flags.DEFINE_multi_string("gin_file", [], "A gin file. Repeatable.", flags)
+    absl_flags.DEFINE_multi_string("gin_params", [], "A gin binding. Repeatable.", flags)
+
+
+def keywords(flags: Flags, *leave_out: str) -> dict[str, Any]:
+    """The flags as keyword arguments of the verb's function."""
+    values = {name: flags[name].value for name in flags if name not in ("verbose", "json", *leave_out)}
+    return {"imports" if name == "import" else name: value for name, value in values.items()}
+
+
+def expect(arguments: Sequence[str], *names: str) -> Sequence[str]:
+    """Checks that the positional arguments are exactly `names`."""
+    if len(arguments) > len(names):
+        raise UserError(f"Unexpected argument '{arguments[len(names)]}'. Flags look like --name=value.")
+    if len(arguments) < len(names):
+        raise UserError(f"{names[len(arguments)]} is missing. See --help.")
+    return arguments
+
+
+def only_results_on_stdout() -> contextlib.AbstractContextManager[Any]:
+    """Sends what libraries print in this block to the console's other stream."""
+    return contextlib.redirect_stdout(logs.console())
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(files.plain(value)))
+
+
+def print_scores(metrics: Mapping[str, Any]) -> None:
+    from official_ext.reporting.console import format_score
+
+    width = max(map(len, metrics), default=0)
+    for name, value in metrics.items():
+        print(f"  {name:<{width}}  {format_score(value)}")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """The first column is aligned left, the others right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *rest in cells:
+        print("  " + "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))

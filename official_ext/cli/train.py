@@ -1,0 +1,34 @@
+"""Train an experiment, or resume a run."""
+
+import shlex
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+import official_ext
+from official_ext.cli import shared
+from official_ext.common import environment
+
+USAGE = "--experiment=NAME [--config_file=YAML] [--data=PATH] [--model_dir=RUN]"
+
+
+def define(flags: shared.Flags) -> None:
+    shared.define_experiment(flags)
+    text = "The run's directory, or `latest`. A run that is there resumes. The default is a new one under runs/."
+    absl_flags.DEFINE_string("model_dir", None, text, flags)
+    text = "train_and_eval (the default), train, eval, continuous_eval or train_and_post_eval."
+    absl_flags.DEFINE_string("mode", "train_and_eval", text, flags)
+    shared.define_runtime(flags)
+
+
+def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    shared.expect(arguments)
+    result = official_ext.train(**shared.keywords(flags), started=environment.STARTED)
+    if result.step is not None:
+        print(f"Best validation, at step {result.step}:")
+    shared.print_scores(result.metrics)
+    imports = [f"--import={name}" for name in flags["import"].value]
+    print(
+        f"The run is in {result.model_dir}. Next: {shlex.join(['official-ext', 'export', result.model_dir, *imports])}"
+    )
+    return 0

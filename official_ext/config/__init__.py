@@ -1,0 +1,27 @@
+"""Configs: Model Garden's dataclasses, loaded, overridden, checked and saved strictly."""
+
+from official_ext.config.fields import Config, section, setting
+from official_ext.config.optimization import cosine_recipe
+from official_ext.config.schema import (
+    DataConfig,
+    DatasetConfig,
+    ExperimentConfig,
+    ModelConfig,
+    RuntimeConfig,
+    TaskConfig,
+    TrainerConfig,
+)
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "DatasetConfig",
+    "ExperimentConfig",
+    "ModelConfig",
+    "RuntimeConfig",
+    "TaskConfig",
+    "TrainerConfig",
+    "cosine_recipe",
+    "section",
+    "setting",
+]

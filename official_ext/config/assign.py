@@ -1,0 +1,193 @@
+"""Sets config keys, checking each name and type against the dataclasses at every depth."""
+
+import collections.abc
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+import types
+import typing
+from typing import Any
+
+from official.modeling import hyperparams
+
+from official_ext.common import safe_yaml
+from official_ext.common.errors import UserError, suggest
+from official_ext.config.fields import Config, keys_of, rule_of
+
+_PART = re.compile(r"([^.\[\]]+)((?:\[\d+\])*)")
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Unparsed:
+    """The text after `key=` in an override. What it means depends on the key's type."""
+
+    text: str
+
+
+def split_key(key: str) -> list[str | int]:
+    """`a.b[0].c` as ["a", "b", 0, "c"]."""
+    path: list[str | int] = []
+    for part in key.split("."):
+        match = _PART.fullmatch(part.strip())
+        if not match:
+            raise UserError(f"'{key}' is not a config key. Keys look like task.model.input_size[0].")
+        path += [match[1], *map(int, re.findall(r"\d+", match[2]))]
+    return path
+
+
+def assign(config: Any, values: collections.abc.Mapping[Any, Any], prefix: str = "") -> set[str]:
+    """Sets `values`, which may be nested or have dotted keys. Returns the dotted keys that it set."""
+    assigned: set[str] = set()
+    for key, value in values.items():
+        _assign_path(config, type(config), split_key(str(key)), value, prefix, assigned)
+    return assigned
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def _options(hint: Any) -> list[Any]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return list(typing.get_args(hint)) if is_union else [hint]
+
+
+def _block_type(hint: Any) -> type | None:
+    blocks = [option for option in _options(hint) if isinstance(option, type) and issubclass(option, Config)]
+    return blocks[0] if blocks else None
+
+
+def _item_hint(hint: Any) -> Any:
+    """The type of a list's items, or None if `hint` admits no list."""
+    for option in _options(hint):
+        if (typing.get_origin(option) or option) in (list, tuple, collections.abc.Sequence):
+            return (typing.get_args(option) or [Any])[0]
+    return Any if hint is Any else None
+
+
+def _field_hint(block: Any, name: str) -> Any:
+    hint = _hints(type(block)).get(name, Any)
+    field = getattr(block, "__dataclass_fields__", {}).get(name)
+    # Model Garden often writes `size: int = None`.
+    nullable = field is not None and field.default is None and hint is not Any
+    return typing.Optional[hint] if nullable else hint  # noqa: UP045
+
+
+def _assign_path(current: Any, hint: Any, path: list[str | int], value: Any, key: str, assigned: set[str]) -> Any:
+    """Returns `current` with `value` put at `path`. Blocks are changed in place."""
+    if not path:
+        assigned.add(key)
+        return _convert(value, hint, current, key, assigned)
+    step, rest = path[0], path[1:]
+    if isinstance(step, int):
+        if not isinstance(current, list | tuple) or step >= len(current):
+            raise UserError(f"{key}[{step}]: no such item in {current!r}. Give the whole list instead.")
+        items = list(current)
+        items[step] = _assign_path(items[step], _item_hint(hint), rest, value, f"{key}[{step}]", assigned)
+        return items
+    block = _as_block(current, hint)
+    if block is None:
+        raise UserError(f"{key}.{step}: unknown key; {key} takes {_describe(hint)}, not further keys.")
+    child = f"{key}.{step}" if key else step
+    if step not in keys_of(block):
+        raise UserError(f"{child}: unknown key. {_hint_for_unknown(block, step, key)}")
+    result = _assign_path(vars(block)[step], _field_hint(block, step), rest, value, child, assigned)
+    if rule := rule_of(block, step):
+        rule.check(result, child)
+    if isinstance(block, hyperparams.OneOfConfig) and step == "type" and result is not None:
+        branches = [name for name in keys_of(block) if name != "type"]
+        if result not in branches:
+            raise UserError(f"{child}: '{result}' is not valid. {suggest(result, branches)}")
+    # Not setattr, which merges lists of blocks and refuses lists of lists.
+    vars(block)[step] = result
+    return block
+
+
+def _as_block(current: Any, hint: Any) -> Any:
+    if isinstance(current, hyperparams.ParamsDict):
+        return current
+    block_type = _block_type(hint)
+    return block_type() if block_type else None
+
+
+def _hint_for_unknown(block: Any, name: str, key: str) -> str:
+    for child in keys_of(block):
+        inner = vars(block)[child]
+        if isinstance(inner, Config) and not isinstance(block, hyperparams.OneOfConfig) and name in keys_of(inner):
+            return f"Did you mean '{'.'.join(filter(None, [key, child, name]))}'?"
+    return suggest(name, keys_of(block))
+
+
+def _describe(hint: Any) -> str:
+    def one(option: Any) -> str:
+        if option is type(None):
+            return "null"
+        return _KINDS.get(option) or ("a block of keys" if _block_type(option) else "a list")
+
+    return " or ".join(dict.fromkeys(map(one, _options(hint))))
+
+
+def _convert_text(text: str, hint: Any, current: Any, key: str, assigned: set[str]) -> Any:
+    takes_text = str in _options(hint) or hint is Any
+    try:
+        parsed = None if text in ("None", "none") and type(None) in _options(hint) else safe_yaml.parse(text, key)
+        if isinstance(parsed, str) and text[0] not in "'\"":
+            parsed = text
+        return _convert(parsed, hint, current, key, assigned)
+    except UserError:
+        if takes_text:
+            return text
+        raise
+
+
+def _convert(value: Any, hint: Any, current: Any, key: str, assigned: set[str]) -> Any:
+    if isinstance(value, Unparsed):
+        return _convert_text(value.text, hint, current, key, assigned)
+    options = _options(hint)
+    if isinstance(value, collections.abc.Mapping):
+        if (block := _as_block(current, hint)) is not None:
+            assigned |= assign(block, value, key)
+            return block
+    elif isinstance(value, list | tuple):
+        if (item_hint := _item_hint(hint)) is not None:
+            return [_convert(item, item_hint, None, f"{key}[{i}]", assigned) for i, item in enumerate(value)]
+    elif hint is Any:
+        return value
+    elif value is None or (value == "None" and type(None) in options):
+        if type(None) in options:
+            return None
+        if isinstance(current, Config):
+            return current  # A heading whose keys are all commented out.
+        if str in options:
+            return ""
+    else:
+        for option in sorted(options, key=lambda option: option is str):
+            with contextlib.suppress(ValueError):
+                return _convert_scalar(value, option)
+    raise UserError(f"{key}: expected {_describe(hint)}, but found {value!r}.")
+
+
+def _convert_scalar(value: Any, kind: Any) -> Any:
+    if typing.get_origin(kind) is typing.Literal and value in typing.get_args(kind):
+        return value
+    if isinstance(value, bool):
+        if kind is bool:
+            return value
+    elif isinstance(value, int | float):
+        if kind is float and math.isfinite(value):
+            return float(value)
+        if kind is int and (isinstance(value, int) or value.is_integer()):
+            return int(value)
+        if kind is str and isinstance(value, int):
+            return str(value)
+    elif isinstance(value, str):
+        if kind is str:
+            return value
+        if kind is bool and value.lower() in _SWITCHES:
+            return _SWITCHES[value.lower()]
+    raise ValueError(value)

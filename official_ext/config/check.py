@@ -1,0 +1,85 @@
+"""Checks that involve more than one key."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from official.core import config_definitions as garden
+from official.modeling import hyperparams
+
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.config import schema
+from official_ext.config.fields import keys_of, rule_of
+from official_ext.config.keys import lookup
+
+# Keys of Model Garden's that we do not redeclare, but do use or always satisfy.
+_HONOURED = {"optimizer_config", "model", "name", "is_training", "differential_privacy_config"}
+_FOLLOW_THE_LENGTH = {"decay_steps", "total_decay_steps", "boundaries", "staircase"}
+_INHERITED = {
+    schema.DataConfig: garden.DataConfig,
+    schema.TaskConfig: garden.TaskConfig,
+    schema.TrainerConfig: garden.TrainerConfig,
+    schema.RuntimeConfig: garden.RuntimeConfig,
+}
+
+
+def has_no_effect(block: Any, name: str) -> bool:
+    """Whether a key is one of Model Garden's that this trainer accepts but does not use."""
+    inherited = any(
+        isinstance(block, ours) and name in theirs.__dataclass_fields__ for ours, theirs in _INHERITED.items()
+    )
+    return inherited and name not in _HONOURED and rule_of(block, name) is None
+
+
+def warn_of_idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str], origin: str) -> None:
+    """Warns of keys that were just set, and are valid, but change nothing."""
+    for key in sorted(assigned):
+        parent, _, name = key.rpartition(".")
+        block = lookup(config, parent)
+        if isinstance(block, hyperparams.OneOfConfig) or block is None:
+            continue
+        grandparent, _, branch = parent.rpartition(".")
+        choice = lookup(config, grandparent)
+        if isinstance(choice, hyperparams.OneOfConfig) and choice.type != branch:
+            log.warning("%s: %s has no effect while %s.type is %s.", origin, key, grandparent, choice.type)
+        elif has_no_effect(block, name) and getattr(block, name) != getattr(type(block), name, None):
+            log.warning("%s: %s is a Model Garden key that has no effect here.", origin, key)
+
+
+def _check_optimizer(config: schema.ExperimentConfig) -> None:
+    optimization = config.trainer.optimizer_config
+    for name in ("optimizer", "learning_rate"):
+        if getattr(optimization, name).type is None:
+            raise UserError(f"trainer.optimizer_config.{name}.type: not set. Choose one.")
+    schedule = optimization.learning_rate.get()
+    prefix = f"trainer.optimizer_config.learning_rate.{optimization.learning_rate.type}"
+    for name in keys_of(schedule):
+        value = getattr(schedule, name)
+        if value is None and name not in _FOLLOW_THE_LENGTH:
+            raise UserError(f"{prefix}.{name}: not set. Give it a value.")
+        if name.endswith("learning_rate") and value < 0:
+            raise UserError(f"{prefix}.{name}: {value} is negative; use 0 or more.")
+    boundaries = schedule.boundaries if optimization.learning_rate.type == "stepwise" else None
+    if boundaries and len(schedule.values) != len(boundaries) + 1:
+        raise UserError(f"{prefix}.values: give one more value than there are boundaries.")
+    if optimization.ema is not None and not 0 <= optimization.ema.average_decay < 1:
+        raise UserError("trainer.optimizer_config.ema.average_decay: use a value from 0 to just under 1.")
+
+
+def check_config(config: schema.ExperimentConfig) -> None:
+    """Raises UserError if the keys do not fit together."""
+    if config.trainer.train_steps is None and config.trainer.epochs is None:
+        raise UserError("trainer.train_steps: the run has no length. Set it, or trainer.epochs.")
+    _check_optimizer(config)
+    if isinstance(config.runtime.loss_scale, str) and config.runtime.loss_scale != "dynamic":
+        raise UserError(f"runtime.loss_scale: use 'dynamic' or a number, not '{config.runtime.loss_scale}'.")
+    if isinstance(config.task, schema.TaskConfig):
+        size, classes = config.task.model.input_size, config.task.data.classes
+        if size is not None and len(size) not in (2, 3):
+            raise UserError(f"task.model.input_size: expected [height, width], but found {size}.")
+        if classes is not None and (not classes or len(set(classes)) != len(classes)):
+            raise UserError(f"task.data.classes: give each name once, or null to find them; found {classes}.")
+    try:
+        config.validate()
+    except (KeyError, ValueError) as error:
+        raise UserError(f"The config breaks a restriction of its experiment: {error}") from None

@@ -1,0 +1,157 @@
+"""The keys that every experiment has. A task adds its own by subclassing TaskConfig."""
+
+import dataclasses
+
+from official.core import config_definitions as garden
+
+from official_ext.config.fields import Config, section, setting
+
+STRATEGIES = ("mirrored", "one_device", "horovod", "multi_worker_mirrored", "parameter_server")
+
+
+@dataclasses.dataclass
+class DataConfig(garden.DataConfig):
+    """One split."""
+
+    input_path: str | list[str] = setting("", "Files, folders or globs to read when there is no `--data`.")
+    tfds_name: str = setting("", "The TFDS data set to read when there is no `--data` or `input_path`.")
+    tfds_split: str = setting("", "Its TFDS split.")
+    tfds_data_dir: str = setting("", "Where TFDS keeps its files; empty for its default.")
+    global_batch_size: int = setting(16, "Examples in one step, over all replicas.", minimum=1)
+    stream: bool = setting(False, "Read the training split in place, with no cache and no check beforehand.")
+
+
+@dataclasses.dataclass
+class DatasetConfig(Config):
+    """What the splits share."""
+
+    path: str = setting("", "What `--data` sets: a folder, a data YAML or `demo`.")
+    classes: list[str] | None = setting(None, "Class names in index order; null finds them in the data.")
+    holdout_fraction: float = setting(
+        0.1, "The share held out where there is no validation or test split.", minimum=0.001, maximum=0.9
+    )
+    holdout_seed: int = setting(0, "Picks that share. `task.seed` does not, so that runs compare.", minimum=0)
+    skip_bad_files: bool = setting(False, "Leave out and count bad files, instead of refusing the data.")
+    demo_examples: int = setting(256, "Training examples in `--data=demo`.", minimum=2)
+    cache_dir: str = setting("", "The cache; empty for `OFFICIAL_EXT_CACHE_DIR` or the user's cache folder.")
+    cache_limit_gb: float = setting(50.0, "Past this size the least recently used entries go.", minimum=0)
+
+
+@dataclasses.dataclass
+class ModelConfig(Config):
+    """What every model has."""
+
+    input_size: list[int] | None = setting(
+        [224, 224], "Height and width that images are resized to; a third value, 3, may follow.", minimum=1
+    )
+    num_classes: int | None = setting(None, "Null takes the number from the data.", minimum=1)
+
+
+@dataclasses.dataclass
+class TaskConfig(garden.TaskConfig):
+    """The model, its data and its loss."""
+
+    model: ModelConfig = section(ModelConfig)
+    train_data: DataConfig = section(lambda: DataConfig(is_training=True))
+    validation_data: DataConfig = section(lambda: DataConfig(is_training=False))
+    data: DatasetConfig = section(DatasetConfig)
+    seed: int = setting(0, "Fixes the weights' start, the order and all randomness.", minimum=0, maximum=2**31 - 1)
+    init_checkpoint: str = setting("", "A run directory or checkpoint to take the first weights from.")
+    init_checkpoint_modules: str | list[str] = setting("all", "`all`, or modules such as `backbone`, `decoder`.")
+    freeze_backbone: bool = setting(False, "Leave the backbone's weights and statistics as they start.")
+    backbone_learning_rate_scale: float = setting(1.0, "The backbone's share of the learning rate.", minimum=0)
+    weight_decay: float = setting(0.0, "L2 decay of kernels, not of biases and norms.", minimum=0)
+    gradient_clip_norm: float = setting(0.0, "Limits the global norm of the gradients; 0 is off.", minimum=0)
+
+
+@dataclasses.dataclass
+class EarlyStoppingConfig(Config):
+    """Ends a run whose best score has stopped improving."""
+
+    patience: int = setting(0, "Validations without improvement that end the run; 0 is off.", minimum=0)
+    min_delta: float = setting(0.0, "The least change that counts as an improvement.", minimum=0)
+
+
+@dataclasses.dataclass
+class TrainerConfig(garden.TrainerConfig):
+    """The length of a run, its optimizer, and what happens at intervals."""
+
+    train_steps: int | None = setting(None, "The length in updates. Setting it clears `epochs`.", minimum=1)
+    epochs: float | None = setting(None, "The length in passes. Setting it clears `train_steps`.", minimum=1e-6)
+    warmup_fraction: float = setting(
+        0.05, "The share of the run spent warming up, where `warmup_steps` is null.", minimum=0, maximum=1
+    )
+    validation_interval: int | None = setting(
+        None,
+        "Steps between validations; null is a fifth of the run, at most 5,000; 0 only the end.",
+        minimum=0,
+    )
+    checkpoint_interval: int | None = setting(
+        None,
+        "Steps between checkpoints; null is a fifth of the run, at most 1,000; 0 only the end.",
+        minimum=0,
+    )
+    summary_interval: int | None = setting(
+        None, "Steps between training metrics; null is a fortieth of the run, at most 100.", minimum=1
+    )
+    steps_per_loop: int | None = setting(
+        None, "The most steps between two looks at signals and the loss; null is 10 or fewer.", minimum=1
+    )
+    validation_steps: int = setting(-1, "Only for a task with its own input pipeline: -1 reads it all.", minimum=-1)
+    max_to_keep: int = setting(3, "Checkpoints kept, beside the best.", minimum=1)
+    gradient_accumulation_steps: int = setting(
+        1, "Splits each batch into this many parts, to save memory. The update is the same.", minimum=1
+    )
+    scale_learning_rate: bool = setting(False, "Multiply the learning rate by the number of replicas.")
+    best_checkpoint_eval_metric: str = setting("", "The score that picks `best/`; empty for the task's own.")
+    best_checkpoint_metric_comp: str = setting(
+        "", "Which is better; empty takes `lower` for a loss or an error.", choices=("", "higher", "lower")
+    )
+    early_stopping: EarlyStoppingConfig = section(EarlyStoppingConfig)
+    continuous_eval_timeout: int = setting(3600, "Seconds that `continuous_eval` waits for a checkpoint.", minimum=0)
+    profile_steps: list[int] | None = setting(
+        None, "First and last step of a TensorBoard profile to capture.", minimum=1, length=2
+    )
+    train_tf_while_loop: bool = setting(True, "Run the inner loop inside the graph.")
+    train_tf_function: bool = setting(True, "Compile the training step; turn it off to debug.")
+    eval_tf_function: bool = setting(True, "Compile the validation step; turn it off to debug.")
+    # Model Garden's default asks a cloud metadata host about preemption.
+    preemption_on_demand_checkpoint: bool = False
+
+
+@dataclasses.dataclass
+class RuntimeConfig(garden.RuntimeConfig):
+    """The hardware, and how work is spread over it."""
+
+    distribution_strategy: str = setting("mirrored", "What `--strategy` sets.", choices=STRATEGIES)
+    workers: int | None = setting(None, "What `--workers` sets: replicas to start on this machine.", minimum=1)
+    num_gpus: int | None = setting(None, "Null uses every GPU found; 0 the CPU.", minimum=0)
+    sync_batch_norm: bool = setting(True, "Take batch-norm statistics over all replicas.")
+    mixed_precision_dtype: str | None = setting(
+        None,
+        "Train in this type; scoring and exports stay float32.",
+        choices=("float32", "float16", "bfloat16"),
+    )
+    loss_scale: str | float | None = setting(None, "For float16: `dynamic` (also null) or a fixed number.")
+    enable_xla: bool = setting(False, "Compile with XLA on GPUs. A CPU ignores it, being slower with it.")
+    deterministic: bool = setting(False, "Use only repeatable GPU kernels, so that a resume is bit for bit.")
+    run_eagerly: bool = setting(False, "Run every step eagerly, to debug.")
+
+
+@dataclasses.dataclass
+class TrackingConfig(Config):
+    """Where a run is recorded, beside its directory."""
+
+    mlflow: str = setting("", "An MLflow tracking URI; empty takes `MLFLOW_TRACKING_URI`, if set.")
+
+
+@dataclasses.dataclass
+class ExperimentConfig(garden.ExperimentConfig):
+    """All that a run depends on."""
+
+    task: garden.TaskConfig = section(TaskConfig)
+    trainer: TrainerConfig = section(TrainerConfig)
+    runtime: RuntimeConfig = section(RuntimeConfig)
+    tracking: TrackingConfig = section(TrackingConfig)
+    experiment: str = setting("", "The registered experiment that gives the defaults.")
+    gin: list[str] = setting([], "Gin bindings: the text of each `--gin_file` and `--gin_params`.")

@@ -1,0 +1,141 @@
+"""A source with its splits given their roles, decoded on demand, and checked."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from official_ext import config
+from official_ext.common.errors import UserError
+from official_ext.config import locations
+from official_ext.data import holdout
+from official_ext.data.cache import Cache, cache_root
+from official_ext.data.examples import CachedExamples, Examples, StreamedExamples
+from official_ext.data.resizing import SizeLimit
+from official_ext.data.source import Problem, Request, Source, SplitLocation
+
+
+@dataclasses.dataclass(frozen=True)
+class DataInfo:
+    """What a model needs to know of its data. A run stores it, so that the model outlives the files."""
+
+    classes: list[str]
+    class_ids: list[int | str] | None = None
+    channels: int = 3
+    dtype: str = "uint8"
+    statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[str, Any]) -> "DataInfo":
+        return cls(**{field.name: metadata[field.name] for field in dataclasses.fields(cls)})
+
+
+def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None) -> Request:
+    """What the config asks a reader for. `classes` are those of a trained run."""
+    splits = {}
+    for name, data in (("train", task.train_data), ("validation", task.validation_data)):
+        if paths := tuple(locations.input_paths(data)):
+            splits[name] = SplitLocation(input_path=paths)
+        elif data.tfds_name:
+            splits[name] = SplitLocation((), data.tfds_name, data.tfds_split, data.tfds_data_dir)
+    if any(location.input_path for location in splits.values()):
+        # The user's own files are never paired with an experiment's default TFDS split.
+        splits = {name: location for name, location in splits.items() if location.input_path}
+    names = classes or task.data.classes
+    return Request(task.data.path, splits, tuple(names) if names else None, task.data.demo_examples)
+
+
+class Dataset:
+    """The splits of a source. `validation` is there even if the test split or a held-out share must serve.
+
+    Attributes:
+        splits: The splits that can be opened, by name.
+        validation_origin: `validation`, `test` or `holdout`; empty if there is nothing to validate on.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        task: config.TaskConfig,
+        limit: SizeLimit | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        self.source, self.splits = source, dict(source.splits)
+        self._task, self._limit = task, limit
+        self._classes = classes or source.classes or task.data.classes
+        self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb)
+        self._opened: dict[str, Examples] = {}
+        self.validation_origin = next((name for name in ("validation", "test") if name in self.splits), "")
+        if self.validation_origin == "test":
+            self.splits["validation"] = self.splits.pop("test")
+        elif not self.validation_origin and "train" in self.splits:
+            self.validation_origin = "holdout"
+            parts = holdout.hold_out(self.splits["train"], task.data.holdout_fraction, task.data.holdout_seed)
+            self.splits["train"], self.splits["validation"] = parts
+
+    def source_name(self, name: str) -> str:
+        """The source's split that one of ours comes from."""
+        origin = self.validation_origin if name == "validation" else name
+        return "train" if origin == "holdout" else origin
+
+    def validate_on(self, name: str) -> None:
+        """Makes the whole of one of the source's splits the only split, `validation`."""
+        if name not in self.source.splits:
+            raise UserError(f"--split: the data has no {name} split; it has {', '.join(self.source.splits)}.")
+        self.splits, self.validation_origin, self._opened = {"validation": self.source.splits[name]}, name, {}
+
+    def __getitem__(self, name: str) -> Examples:
+        if name not in self._opened:
+            if name not in self.splits:
+                found = ", ".join(self.source.splits) or "none"
+                raise UserError(f"{self._task.data.path or 'The data'}: no {name} split was found (found: {found}).")
+            self._opened[name] = self._open(name)
+        return self._opened[name]
+
+    def _open(self, name: str) -> Examples:
+        # Only training images are shrunk: a score is taken on the image as an export would get it.
+        limit = self._limit if name == "train" else None
+        examples: Examples
+        if name == "train" and self._task.train_data.stream:
+            examples = StreamedExamples(self.splits[name], limit, self._task.data.skip_bad_files)
+        else:
+            examples = self._cache.open(self.source_name(name), self.splits[name], limit)
+        self._set_aside_unknown_labels(examples)
+        return examples
+
+    def _set_aside_unknown_labels(self, examples: Examples) -> None:
+        count = len(self._classes) if self._classes else self._task.model.num_classes
+        summary = examples.summary
+        if count is None or max(summary.top_labels, default=-1) < count:
+            return
+        for name, label in zip(summary.names, summary.top_labels, strict=True):
+            if label >= count:
+                message = (
+                    f"has the label value {label}, but the {count} classes are 0 to {count - 1}."
+                    " Correct its labels, or list every class in task.data.classes."
+                )
+                summary.problems.append(Problem(name, message))
+        if isinstance(examples, CachedExamples):
+            examples.keep_only([index for index, label in enumerate(summary.top_labels) if label < count])
+
+    @property
+    def classes(self) -> list[str]:
+        """The given names, or else the label values from 0 to the largest in any split."""
+        count = self._task.model.num_classes
+        if self._classes:
+            if count not in (None, len(self._classes)):
+                raise UserError(
+                    f"task.model.num_classes: is {count}, but the data has {len(self._classes)} classes."
+                    " Set it to null."
+                )
+            return list(self._classes)
+        if count is None:
+            count = 1 + max(max(self[name].summary.top_labels, default=-1) for name in self.splits)
+        return [str(index) for index in range(count)]
+
+    def problems(self, names: Sequence[str]) -> list[Problem]:
+        """Everything that is wrong with the named splits, which this decodes."""
+        found = list(self.source.problems.get("", ()))
+        for name in names:
+            found += self.source.problems.get(self.source_name(name), ())
+            found += self[name].summary.problems
+        return list(dict.fromkeys(found))

@@ -1,0 +1,61 @@
+"""Which examples make each batch. Nothing here keeps state, so any step can be made at any time."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+
+from official_ext.data.examples import Examples
+from official_ext.data.source import Example
+
+PADDING = -1
+
+_ORDER_STREAM, _AUGMENT_STREAM = 0, 1
+
+
+@functools.lru_cache(maxsize=4)
+def _permutation(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([_ORDER_STREAM, seed, epoch]).permutation(count)
+
+
+def training_index(seed: int, position: int, count: int) -> int:
+    """The example at a position in the endless series of shuffled epochs."""
+    epoch, offset = divmod(position, count)
+    return int(_permutation(seed, epoch, count)[offset])
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """All the randomness that augmenting one example may use.
+
+    Attributes:
+        rng: Depends only on the seed, the step and the example's place in the global batch.
+        progress: The share of the run that is done, from 0 to 1.
+    """
+
+    rng: np.random.Generator
+    progress: float
+    examples: Examples
+
+    @classmethod
+    def at(cls, seed: int, step: int, place: int, total_steps: int, examples: Examples) -> "Draw":
+        return cls(np.random.default_rng([_AUGMENT_STREAM, seed, step, place]), step / total_steps, examples)
+
+    def partner(self) -> Example:
+        """Another example of the whole training split, for mixup or a mosaic."""
+        return self.examples[int(self.rng.integers(len(self.examples)))]
+
+
+def evaluation_batches(examples: Examples, batch_size: int, replicas: int, mix_sizes: bool) -> np.ndarray:
+    """Indices [batches, batch_size] that hold each example once, filled up with PADDING.
+
+    The batches divide evenly among the replicas. Examples of one size are neighbours, and share
+    their batches with no others unless `mix_sizes`.
+    """
+    sizes = list(zip(examples.summary.heights, examples.summary.widths, strict=True))
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    groups = [by_size] if mix_sizes else [list(group) for _, group in itertools.groupby(by_size, sizes.__getitem__)]
+    indices = [index for group in groups for index in group + [PADDING] * (-len(group) % batch_size)]
+    indices += [PADDING] * (-len(indices) % (batch_size * replicas))
+    return np.array(indices, np.int64).reshape(-1, batch_size)

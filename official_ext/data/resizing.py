@@ -1,0 +1,48 @@
+"""Resizing examples in NumPy, for the cache and for augmentation."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import cv2
+import numpy as np
+
+from official_ext.data.source import Example
+
+
+def resize_image(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resizes to (height, width): by area where that at least halves a side, else bilinearly."""
+    height, width = int(size[0]), int(size[1])
+    if image.shape[:2] == (height, width):
+        return image
+    steep = image.shape[0] >= 2 * height or image.shape[1] >= 2 * width
+    resized = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if steep else cv2.INTER_LINEAR)
+    return resized.reshape(height, width, *image.shape[2:])
+
+
+def resize_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resizes to (height, width) by nearest neighbour, so that no new label appears."""
+    for axis in (0, 1):
+        if mask.shape[axis] != size[axis]:
+            centres = (2 * np.arange(size[axis]) + 1) * mask.shape[axis] // (2 * size[axis])
+            mask = mask.take(centres, axis=axis)
+    return mask
+
+
+@dataclasses.dataclass(frozen=True)
+class SizeLimit:
+    """The most detail that a task's training can use. Larger training images are cached at this size."""
+
+    pixels: int
+    side: Literal["shortest", "longest"] = "shortest"
+
+    def apply(self, example: Example) -> Example:
+        shape = example["image"].shape[:2]
+        scale = self.pixels / (min(shape) if self.side == "shortest" else max(shape))
+        if scale >= 1:
+            return example
+        size = [max(1, round(length * scale)) for length in shape]
+        smaller = {**example, "image": resize_image(example["image"], size)}
+        if "mask" in example:
+            smaller["mask"] = resize_mask(example["mask"], size)
+        return smaller

@@ -1,0 +1,62 @@
+"""What the trainer needs of a strategy. The defaults are those of a single process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from official_ext import replica
+
+T = TypeVar("T")
+DatasetFunction = Callable[[tf.distribute.InputContext], tf.data.Dataset]
+
+
+class Cluster:
+    """The processes and devices of a run. Every process must make the same calls in the same order.
+
+    Attributes:
+        description: What the run is on, for the user.
+        rank: This process's number, out of `size`. Rank 0 is the chief, which alone writes files.
+    """
+
+    rank = 0
+    size = 1
+
+    def __init__(self, strategy: tf.distribute.Strategy, collectives: replica.Collectives, description: str) -> None:
+        self.strategy = strategy
+        self.collectives = collectives
+        self.description = description
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas that share each batch."""
+        return int(self.strategy.num_replicas_in_sync)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Variables are made in this block."""
+        with self.strategy.scope():
+            yield
+
+    def distribute(self, dataset_function: DatasetFunction) -> Any:
+        """A dataset that gives each of this process's replicas its share."""
+        return self.strategy.distribute_datasets_from_function(dataset_function)
+
+    def prepare_optimizer(self, optimizer: Any) -> None:
+        """Makes a new optimizer combine the replicas' gradients, where the strategy does not."""
+
+    def synchronise(self, variables: Sequence[tf.Variable]) -> None:
+        """Gives every process the chief's values."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank, on every process. It must pickle."""
+        return [value]
+
+    def from_chief(self, action: Callable[[], T]) -> T:
+        """Runs `action` on the chief alone, and gives its result to every process."""
+        return self.gather(action() if self.is_chief else None)[0]  # type: ignore[return-value]

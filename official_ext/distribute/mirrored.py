@@ -1,0 +1,26 @@
+"""One process: a single device, all of the machine's GPUs, or several logical CPU devices."""
+
+import tensorflow as tf
+
+from official_ext import replica
+from official_ext.common.errors import UserError
+from official_ext.config import RuntimeConfig
+from official_ext.distribute import devices
+from official_ext.distribute.cluster import Cluster
+
+
+def connect(runtime: RuntimeConfig) -> Cluster:
+    gpus = devices.usable_gpus(runtime)
+    count = 1 if runtime.distribution_strategy == "one_device" else runtime.workers or max(len(gpus), 1)
+    if gpus and count > len(gpus):
+        raise UserError(f"--workers={count}: there are {len(gpus)} GPUs. Lower it, or set runtime.num_gpus=0.")
+    gpus = gpus[:count]
+    devices.claim_gpus(gpus, runtime)
+    collectives = replica.Collectives(runtime.sync_batch_norm)
+    if count == 1:
+        return Cluster(tf.distribute.get_strategy(), collectives, devices.describe(gpus))
+    if gpus:
+        strategy = tf.distribute.MirroredStrategy([f"/gpu:{index}" for index in range(count)])
+    else:
+        strategy = tf.distribute.MirroredStrategy(devices.logical_cpus(count), tf.distribute.ReductionToOneDevice())
+    return Cluster(strategy, collectives, f"{devices.describe(gpus)}, as {count} mirrored replicas")

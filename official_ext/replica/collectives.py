@@ -1,0 +1,47 @@
+"""Sums across the replicas of a training step, whichever strategy runs it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+
+class Collectives:
+    """The collectives of the current `tf.distribute` strategy. Other engines subclass it."""
+
+    def __init__(self, sync_batch_norm: bool = True) -> None:
+        self.sync_batch_norm = sync_batch_norm
+
+    def count(self) -> int:
+        return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
+    def sum_across(self, value: tf.Tensor) -> tf.Tensor:
+        return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, value)
+
+
+# Not thread-local: MirroredStrategy traces each replica in a thread of its own.
+_stack = [Collectives()]
+
+
+@contextlib.contextmanager
+def using(collectives: Collectives) -> Iterator[None]:
+    """Steps traced in this block use the given collectives."""
+    _stack.append(collectives)
+    try:
+        yield
+    finally:
+        _stack.pop()
+
+
+def count() -> int:
+    """The number of replicas that share each batch."""
+    return _stack[-1].count()
+
+
+def sum_across(value: tf.Tensor) -> tf.Tensor:
+    """The sum of `value` over all replicas. It has a gradient, and every replica must call it."""
+    return value if count() == 1 else _stack[-1].sum_across(value)
+
+
+def batch_norm_is_synchronised() -> bool:
+    return _stack[-1].sync_batch_norm and count() > 1

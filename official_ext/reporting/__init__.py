@@ -1,0 +1,1 @@
+"""Everything that listens to a run: the progress bar, TensorBoard, MLflow and the report."""

@@ -1,0 +1,85 @@
+"""Progress for the user: a bar on a terminal, plain lines elsewhere."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from official_ext.common.logs import log, progress_bar
+from official_ext.training import events
+
+_PLAIN_LINE_EVERY_S = 10
+_MOST_SCORES_IN_A_LINE = 6
+
+
+def format_score(value: Any) -> str:
+    return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _headline(metrics: Mapping[str, Any], first: str) -> str:
+    names = dict.fromkeys([first, "validation_loss", *(name for name in metrics if "/" not in name)])
+    shown = [name for name in names if name != "num_examples"][:_MOST_SCORES_IN_A_LINE]
+    return ", ".join(f"{name} {format_score(metrics[name])}" for name in shown)
+
+
+class ConsoleProgress:
+    """A listener. The run's log gets every summary, whichever form the console shows."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+        self._total = 0
+        self._first_loop: tuple[int, float] | None = None
+        self._last_line = float("-inf")
+        self._waits: list[float] = []
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Started(step=step, total_steps=total):
+                self._total = total
+                if step >= total:
+                    log.info("The run has done its %d steps. Raise trainer.train_steps to make it longer.", total)
+                elif step:
+                    log.info("Resuming at step %d of %d.", step, total)
+                else:
+                    log.info("%d steps to go, with %s parameters.", total, f"{event.model.count_params():,}")
+                self._bar = progress_bar("Training", "step", total, step)
+            case events.Stepped():
+                self._show(event)
+            case events.Summarised(step=step, metrics=metrics):
+                log.debug(
+                    "Step %d: %s",
+                    step,
+                    ", ".join(f"{name} {format_score(value)}" for name, value in metrics.items()),
+                )
+                if (wait := metrics["input_wait_share"]) is not None:
+                    self._waits.append(wait)
+            case events.Validated(step=step, evaluation=evaluation):
+                scores, count = (
+                    _headline(evaluation.metrics, event.metric),
+                    evaluation.metrics["num_examples"],
+                )
+                log.info("Step %d, %d validation examples: %s%s", step, count, scores, " (best)" * event.is_best)
+            case events.Ended():
+                if self._bar is not None:
+                    self._bar.close()
+                if self._waits:
+                    log.info(
+                        "Waiting for input took %.1f%% of the training time.",
+                        100 * sum(self._waits) / len(self._waits),
+                    )
+
+    def _show(self, event: events.Stepped) -> None:
+        speed = f"loss {event.loss:.4f}, {event.images_per_second:.1f} images/s"
+        now = time.monotonic()
+        # The first loop includes tracing, so the time left is judged from those after it.
+        first_step, first_time = self._first_loop = self._first_loop or (event.step, now)
+        if self._bar is not None and not self._bar.disable:
+            self._bar.set_postfix_str(speed, refresh=False)
+            self._bar.update(event.step - self._bar.n)
+        elif now - self._last_line >= _PLAIN_LINE_EVERY_S or event.step == self._total:
+            self._last_line, left = now, ""
+            if event.step > first_step:
+                seconds = (self._total - event.step) * (now - first_time) / (event.step - first_step)
+                left = f", {tqdm.format_interval(seconds)} left"
+            log.info("Step %d/%d: %s%s", event.step, self._total, speed, left)

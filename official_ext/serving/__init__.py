@@ -1,0 +1,1 @@
+"""Exports, their checks, and predictions. Nothing here knows a task by name."""

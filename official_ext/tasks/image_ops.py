@@ -1,0 +1,36 @@
+"""TensorFlow preprocessing that tasks share. It uses only ops that ONNX and TFLite have too."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+# ImageNet's statistics, which the pretrained backbones expect; they suit any photograph.
+RGB_MEAN = (123.675, 116.28, 103.53)
+RGB_DEVIATION = (58.395, 57.12, 57.375)
+
+
+def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
+    """Resizes [batch, height, width, channels] to `size`, as float32.
+
+    An image at least twice too large is sampled at a whole multiple of the size and averaged down, so
+    that it does not alias. TensorFlow's own antialiasing kernel exists in no other runtime.
+    """
+    channels = images.shape[3]
+    height, width = size[0], size[1]
+    shape = tf.shape(images)
+    down, across = tf.maximum(shape[1] // height, 1), tf.maximum(shape[2] // width, 1)
+    large = tf.image.resize(tf.cast(images, tf.float32), tf.stack([height * down, width * across]))
+    rows = tf.reshape(large, [-1, down, width * across * channels])
+    rows = tf.reduce_sum(rows, axis=1)
+    cells = tf.reduce_sum(tf.reshape(rows, [-1, across, channels]), axis=1)
+    return tf.reshape(cells, [-1, height, width, channels]) / tf.cast(down * across, tf.float32)
+
+
+def standardise(images: tf.Tensor) -> tf.Tensor:
+    """RGB values from 0 to 255, brought to about zero mean and unit deviation."""
+    return (tf.cast(images, tf.float32) - RGB_MEAN) * [1 / deviation for deviation in RGB_DEVIATION]
+
+
+def as_float32(outputs: object) -> object:
+    """A model's outputs, of any structure, without mixed precision's narrower floats."""
+    return tf.nest.map_structure(lambda each: tf.cast(each, tf.float32) if each.dtype.is_floating else each, outputs)

@@ -1,0 +1,1 @@
+"""Semantic segmentation of photographs: ICNet and PSPNet."""

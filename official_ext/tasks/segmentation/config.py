@@ -1,0 +1,66 @@
+"""The keys of the segmentation experiments."""
+
+import dataclasses
+
+from official_ext import config
+from official_ext.backbones import ResNetConfig
+from official_ext.config import section, setting
+from official_ext.data.augment import AugmentationConfig
+
+
+@dataclasses.dataclass
+class SegmentationModelConfig(config.ModelConfig):
+    """ICNet or PSPNet."""
+
+    input_size: list[int] = setting([256, 256], "Height and width that images are resized to.", minimum=16)
+    type: str = setting("icnet", "The network.", choices=("icnet", "pspnet"))
+    backbone: ResNetConfig = section(ResNetConfig)
+    dilated: bool = setting(True, "Dilate the last two stages, as in the papers. Striding them is much faster.")
+    pyramid_filters: int = setting(128, "Filters of each grid of the pyramid pooling.", minimum=1)
+    fusion_filters: int = setting(128, "Filters of ICNet's two fusions.", minimum=1)
+    detail_filters: list[int] = setting([32, 64, 96], "Filters of ICNet's full-size branch.", minimum=1, length=3)
+    dropout: float = setting(0.0, "Dropout before the last classifier.", minimum=0, maximum=0.95)
+
+
+@dataclasses.dataclass
+class PixelLossConfig(config.Config):
+    """Cross-entropy over the labelled pixels."""
+
+    class_weights: str | list[float] | None = setting(
+        None,
+        "A weight for each class, or `balanced`: the inverse square root of its share of the training pixels.",
+    )
+    dice_weight: float = setting(0.0, "The factor of a soft Dice term, taken image by image.", minimum=0)
+
+
+@dataclasses.dataclass
+class SegmentationLossConfig(PixelLossConfig):
+    """Cross-entropy at each head, over the labelled pixels."""
+
+    auxiliary_weight: float = setting(0.4, "The factor of ICNet's heads at 1/16 and 1/8.", minimum=0)
+
+
+@dataclasses.dataclass
+class PixelTaskConfig(config.TaskConfig):
+    """What every task with masks has."""
+
+    losses: PixelLossConfig = section(PixelLossConfig)
+    ignore_label: int | None = setting(255, "The mask value that counts in neither loss nor score.")
+
+
+@dataclasses.dataclass
+class SegmentationTaskConfig(PixelTaskConfig):
+    """Segmentation of photographs."""
+
+    model: SegmentationModelConfig = section(SegmentationModelConfig)
+    losses: SegmentationLossConfig = section(SegmentationLossConfig)
+    augmentation: AugmentationConfig = section(AugmentationConfig)
+    class_colors: list[list[int]] | None = setting(None, "For RGB masks: each class's [r, g, b], in index order.")
+
+
+@dataclasses.dataclass
+class BinaryTaskConfig(SegmentationTaskConfig):
+    """Segmentation of one foreground class."""
+
+    ignore_label: int | None = setting(None, "A mask value to leave out. By default 255 is foreground.")
+    threshold: float = setting(0.5, "The probability above which a pixel is foreground.", minimum=0, maximum=1)

@@ -1,0 +1,65 @@
+"""The segmentation experiments. Their defaults are the recipes in configs/<experiment>/cpu.yaml."""
+
+from official.core import exp_factory
+
+from official_ext import config
+from official_ext.tasks.segmentation import task  # noqa: F401  (registers the tasks)
+from official_ext.tasks.segmentation.config import BinaryTaskConfig, SegmentationTaskConfig
+
+
+def _icnet(settings: SegmentationTaskConfig, steps: int) -> config.ExperimentConfig:
+    settings.override(
+        {
+            "model": {
+                "dilated": False,
+                "pyramid_filters": 32,
+                "fusion_filters": 64,
+                "detail_filters": [16, 32, 64],
+            },
+            "augmentation": {"scale": [0.85, 1.4], "rotation": 10.0, "color": 0.2},
+            "train_data": {"global_batch_size": 8},
+        }
+    )
+    optimizer = config.cosine_recipe("adamw", 2e-3, weight_decay_rate=0.01)
+    return config.ExperimentConfig(
+        task=settings, trainer=config.TrainerConfig(train_steps=steps, optimizer_config=optimizer)
+    )
+
+
+@exp_factory.register_config_factory("icnet_pets")
+def icnet_pets() -> config.ExperimentConfig:
+    """ICNet on Oxford-IIIT Pet trimaps: pet, background, border."""
+    experiment = _icnet(SegmentationTaskConfig(), steps=800)
+    experiment.task.override(
+        {
+            "data": {"classes": ["pet", "background", "border"]},
+            "train_data": {"tfds_name": "oxford_iiit_pet", "tfds_split": "train"},
+            "validation_data": {"tfds_name": "oxford_iiit_pet", "tfds_split": "test"},
+        }
+    )
+    return experiment
+
+
+@exp_factory.register_config_factory("pspnet_pets")
+def pspnet_pets() -> config.ExperimentConfig:
+    """PSPNet on Oxford-IIIT Pet trimaps: pet, background, border."""
+    experiment = icnet_pets()
+    experiment.task.model.override(
+        {"type": "pspnet", "dilated": True, "input_size": [128, 128], "pyramid_filters": 128}
+    )
+    experiment.trainer.train_steps = 300
+    return experiment
+
+
+@exp_factory.register_config_factory("icnet_custom")
+def icnet_custom() -> config.ExperimentConfig:
+    """ICNet on your own images and masks."""
+    return _icnet(SegmentationTaskConfig(), steps=800)
+
+
+@exp_factory.register_config_factory("icnet_binary")
+def icnet_binary() -> config.ExperimentConfig:
+    """ICNet on your own images and masks of one foreground class."""
+    experiment = _icnet(BinaryTaskConfig(), steps=800)
+    experiment.task.losses.dice_weight = 1.0
+    return experiment

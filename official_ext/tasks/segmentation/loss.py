@@ -1,0 +1,51 @@
+"""Losses over the labelled pixels of a mask."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from official_ext.tasks.losses import Loss
+
+
+def mask_like(masks: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """[batch, height, width] masks at the logits' resolution, by nearest neighbour."""
+    if masks.shape[1:3].is_compatible_with(logits.shape[1:3]):
+        return masks
+    return tf.image.resize(masks[..., None], logits.shape[1:3], method="nearest")[..., 0]
+
+
+def cross_entropy(
+    masks: tf.Tensor, logits: tf.Tensor, class_weights: Sequence[float] | None, scale: float = 1.0
+) -> Loss:
+    masks = mask_like(masks, logits)
+    labels, weights = tf.maximum(masks, 0), tf.cast(masks >= 0, tf.float32)
+    if class_weights:
+        weights *= tf.gather(tf.constant(list(class_weights), tf.float32), labels)
+    # Not the sparse kernel, which has no deterministic form on a GPU.
+    losses = -tf.reduce_sum(tf.one_hot(labels, logits.shape[-1]) * tf.nn.log_softmax(logits), axis=-1)
+    return Loss(tf.reduce_sum(losses * weights, axis=[1, 2]), tf.reduce_sum(weights, axis=[1, 2]), scale)
+
+
+def dice(masks: tf.Tensor, logits: tf.Tensor, first_class: int, scale: float) -> Loss:
+    """One less each image's soft Dice score, averaged over the classes from `first_class` on.
+
+    It is taken image by image, so that it does not depend on how a batch is divided.
+    """
+    masks = mask_like(masks, logits)
+    truth = tf.one_hot(masks, logits.shape[-1])
+    predicted = tf.nn.softmax(logits) * tf.cast(masks >= 0, tf.float32)[..., None]
+    overlap, both = (
+        tf.reduce_sum(truth * predicted, axis=[1, 2]),
+        tf.reduce_sum(truth + predicted, axis=[1, 2]),
+    )
+    scores = (2 * overlap + 1) / (both + 1)
+    return Loss(1 - tf.reduce_mean(scores[:, first_class:], axis=1), scale=scale)
+
+
+def balanced_weights(counts: Sequence[int]) -> list[float]:
+    """The inverse square root of each class's share, scaled so that the average pixel weighs 1."""
+    shares = np.asarray(counts, np.float64) / max(sum(counts), 1)
+    # A floor keeps a class of a few pixels from ruling the gradient.
+    weights = 1 / np.sqrt(np.maximum(shares, 1e-3))
+    return list((weights / max(weights @ shares, 1e-9)).round(4).tolist())

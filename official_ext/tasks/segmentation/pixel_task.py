@@ -1,0 +1,65 @@
+"""What every task that labels pixels shares: its loss, its scores and its outputs."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from official_ext.common.errors import UserError
+from official_ext.data.examples import Examples
+from official_ext.data.resizing import resize_mask
+from official_ext.tasks import Example, Loss, Task, confusion
+from official_ext.tasks.segmentation import loss, metrics
+
+_MOST_CLASSES = 1000
+
+
+class PixelTask(Task):
+    """For a model that returns `logits`, at any resolution. Scores are taken at each mask's own."""
+
+    best_metric = "mean_iou"
+    first_dice_class = 0
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        classes, weights = self.dataset.classes, self.task_config.losses.class_weights
+        if not 2 <= len(classes) <= _MOST_CLASSES:
+            raise UserError(
+                f"The masks' values make {len(classes)} classes, but 2 to {_MOST_CLASSES} are needed. They must be"
+                " class indices; for masks of 0 and 255, use icnet_binary. task.ignore_label sets a value aside."
+            )
+        if weights == "balanced":
+            weights = loss.balanced_weights([examples.summary.class_counts[index] for index in range(len(classes))])
+        elif weights and (isinstance(weights, str) or len(weights) != len(classes) or min(weights) < 0):
+            raise UserError(
+                f"task.losses.class_weights: give 'balanced', or {len(classes)} numbers of 0 or more, not {weights}."
+            )
+        return {"class_weights": weights or None}
+
+    def targets(self, example: Example) -> Example:
+        mask = resize_mask(example["mask"], self.input_size) if self.input_size else example["mask"]
+        return {"mask": mask.astype(np.int32)}
+
+    def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
+        masks, logits = labels["mask"], outputs["logits"]
+        terms = {"loss/main": loss.cross_entropy(masks, logits, self.info.statistics["class_weights"])}
+        if dice_weight := self.task_config.losses.dice_weight:
+            terms["loss/dice"] = loss.dice(masks, logits, self.first_dice_class, dice_weight)
+        return terms
+
+    def build_metrics(self, training: bool = True) -> list[Any]:
+        return [metrics.TrainingScores(len(self.info.classes))] if training else []
+
+    def process_metrics(self, metrics: Any, labels: Any, model_outputs: Any, **kwargs: Any) -> None:
+        logits = model_outputs["logits"]
+        for metric in metrics:
+            metric.update_state(loss.mask_like(labels["mask"], logits), tf.argmax(logits, axis=-1))
+
+    def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
+        logits = tf.image.resize(outputs["logits"], image_size) if self.input_size else outputs["logits"]
+        return {"logits": logits, "mask": tf.argmax(logits, axis=-1, output_type=tf.int32)}
+
+    def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
+        return {"confusion": confusion.count(example["mask"], prediction["mask"], len(self.info.classes))}
+
+    def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
+        return metrics.scores(sums["confusion"], self.info.classes)

@@ -1,0 +1,78 @@
+"""Segmentation of photographs, into any classes or into one foreground class."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from official.core import task_factory
+
+from official_ext.backbones import ResNet
+from official_ext.common.errors import UserError
+from official_ext.data import augment
+from official_ext.data.formats import segmentation as formats
+from official_ext.data.resizing import SizeLimit
+from official_ext.tasks import Draw, Example, Loss, Request, Source
+from official_ext.tasks.segmentation import config, loss, metrics
+from official_ext.tasks.segmentation.icnet import ICNet
+from official_ext.tasks.segmentation.pixel_task import PixelTask
+from official_ext.tasks.segmentation.pspnet import PSPNet
+
+
+@task_factory.register_task_cls(config.SegmentationTaskConfig)
+class SegmentationTask(PixelTask):
+    is_binary = False
+
+    def read_data(self, request: Request) -> Source:
+        colors = self.task_config.class_colors or []
+        if any(len(color) != 3 or not 0 <= min(color) <= max(color) <= 255 for color in colors):
+            raise UserError(f"task.class_colors: give each class as [r, g, b], from 0 to 255; found {colors}.")
+        table = tuple((red, green, blue) for red, green, blue in colors)
+        return formats.read(request, formats.MaskOptions(self.is_binary, self.task_config.ignore_label, table))
+
+    def size_limit(self) -> SizeLimit:
+        settings = self.task_config
+        return SizeLimit(math.ceil(max(settings.model.input_size) * max(1, *settings.augmentation.scale)))
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        return augment.augment(example, self.task_config.model.input_size, self.task_config.augmentation, draw.rng)
+
+    def build_model(self) -> tf_keras.Model:
+        model, classes = self.task_config.model, len(self.info.classes)
+        dilated = (4, 5) if model.dilated else ()
+        if model.type == "pspnet":
+            backbone = ResNet.from_settings(model.backbone, dilated_levels=dilated)
+            return PSPNet(backbone, classes, model.pyramid_filters, model.dropout)
+        backbone = ResNet.from_settings(model.backbone, dilated_levels=dilated, halve_before=4 if dilated else None)
+        return ICNet(
+            backbone,
+            classes,
+            model.pyramid_filters,
+            model.fusion_filters,
+            model.detail_filters,
+            model.dropout,
+        )
+
+    def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
+        weights, scale = self.info.statistics["class_weights"], self.task_config.losses.auxiliary_weight
+        heads = {name: logits for name, logits in outputs.items() if name != "logits"}
+        auxiliary = {
+            f"loss/{name}": loss.cross_entropy(labels["mask"], logits, weights, scale) for name, logits in heads.items()
+        }
+        return {**super().compute_losses(labels, outputs), **auxiliary}
+
+
+@task_factory.register_task_cls(config.BinaryTaskConfig)
+class BinarySegmentationTask(SegmentationTask):
+    best_metric = "f1"
+    is_binary = True
+    first_dice_class = 1
+
+    def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
+        logits = super().postprocess(outputs, image_size)["logits"]
+        probability = tf.sigmoid(logits[..., 1] - logits[..., 0])
+        mask = tf.cast(probability > self.task_config.threshold, tf.int32)
+        return {"logits": logits, "mask": mask, "foreground_probability": probability}
+
+    def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
+        return {**metrics.binary_scores(sums["confusion"]), **super().summarize(sums)}

@@ -1,0 +1,1 @@
+"""The one trainer on Orbit, the run directory, checkpoints and stopping."""

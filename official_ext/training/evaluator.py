@@ -1,0 +1,101 @@
+"""One pass over the validation split, on Orbit."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import orbit
+import tensorflow as tf
+import tf_keras
+
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.config import ExperimentConfig
+from official_ext.data import batches
+from official_ext.distribute.cluster import Cluster
+from official_ext.tasks import Task
+from official_ext.training import metric_sums
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """The result of scoring a model.
+
+    Attributes:
+        metrics: Numbers by name, None where undefined: what `eval --json` prints.
+        details: The rest, as JSON, such as `confusion_matrix` and `worst_examples`.
+    """
+
+    metrics: dict[str, Any]
+    details: dict[str, Any]
+
+    @classmethod
+    def of(cls, results: dict[str, Any]) -> "Evaluation":
+        results = files.plain(results)
+        metrics = {name: value for name, value in results.items() if value is None or isinstance(value, int | float)}
+        return cls(metrics, {name: value for name, value in results.items() if name not in metrics})
+
+
+def _keeps_a_tally(task: Any) -> bool:
+    """Whether the task's scores are the base task's sums, which merge exactly across processes."""
+    return isinstance(task, Task) and type(task).aggregate_logs is Task.aggregate_logs
+
+
+class Evaluator(orbit.StandardEvaluator):
+    """Scores a model. A task that aggregates in its own way is scored whole by each process."""
+
+    def __init__(self, config: ExperimentConfig, task: Any, model: tf_keras.Model, cluster: Cluster) -> None:
+        self._task, self._model, self._cluster = task, model, cluster
+        self._is_sharded = _keeps_a_tally(task)
+        self._steps = -1 if self._is_sharded else config.trainer.validation_steps
+        self._step = 0
+        self._batch_losses: list[tuple[float, int]] = []
+        with cluster.scope():
+            self._metrics = task.build_metrics(training=False)
+        inputs = functools.partial(task.build_inputs, config.task.validation_data)
+        dataset = (
+            cluster.distribute(inputs)
+            if self._is_sharded
+            else cluster.strategy.distribute_datasets_from_function(inputs)
+        )
+        compiled = config.trainer.eval_tf_function and not config.runtime.run_eagerly
+        super().__init__(dataset, orbit.StandardEvaluatorOptions(use_tf_function=compiled))
+
+    def score(self, step: int) -> Evaluation:
+        self._step, self._batch_losses = step, []
+        with batches.original_errors():
+            return Evaluation.of(self.evaluate(tf.constant(self._steps)))
+
+    @tf.autograph.experimental.do_not_convert
+    def eval_step(self, iterator: Iterator[Any]) -> Any:
+        def replica_step(batch: Any) -> Any:
+            logs = self._task.validation_step(batch, model=self._model, metrics=self._metrics)
+            return logs, tf.shape(tf.nest.flatten(batch)[0])[0]
+
+        strategy = self._cluster.strategy
+        return tf.nest.map_structure(strategy.experimental_local_results, strategy.run(replica_step, (next(iterator),)))
+
+    def eval_reduce(self, state: Any = None, step_outputs: Any = None) -> Any:
+        logs, sizes = step_outputs
+        losses = logs.get(self._task.loss, [np.nan] * len(sizes))
+        self._batch_losses += [(float(loss), int(size)) for loss, size in zip(losses, sizes, strict=True) if size]
+        return self._task.aggregate_logs(state, logs)
+
+    def eval_end(self, state: Any = None) -> dict[str, Any]:
+        if not self._batch_losses:
+            raise UserError("task.validation_data: it gave no batch. Check its path, and that no remainder is dropped.")
+        sums = metric_sums.drain(self._metrics)
+        if self._is_sharded:
+            states, parts = zip(*self._cluster.gather((state, sums)), strict=True)
+            state, sums = (
+                functools.reduce(lambda total, other: total.merge(other), states),
+                metric_sums.add(parts),
+            )
+        losses, sizes = zip(*self._batch_losses, strict=True)
+        results = {"num_examples": sum(sizes), "validation_loss": np.average(losses, weights=sizes)}
+        results.update(metric_sums.results(self._metrics, sums))
+        if state is not None:
+            results.update(self._task.reduce_aggregated_logs(state, global_step=tf.constant(self._step, tf.int64)))
+        return results

@@ -1,0 +1,119 @@
+"""The variables of a run: the model, its optimizer, the step, and the model that is scored."""
+
+from typing import Any
+
+import orbit
+import tensorflow as tf
+import tf_keras
+
+from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig
+from official_ext.distribute.cluster import Cluster
+from official_ext.tasks import Task
+from official_ext.training import models, optimizers
+
+
+def _name_of(variable: tf.Variable) -> str:
+    """The same for a variable's copy on each replica."""
+    return str(variable.name).partition(":")[0].partition("/replica_")[0]
+
+
+class Learner:
+    """Holds what a checkpoint holds.
+
+    Attributes:
+        scored_model: The model that is evaluated and exported. It is a float32 copy of `model` under mixed
+            precision, and the moving average with an EMA. `refresh_scored_model` brings it up to date.
+    """
+
+    def __init__(self, config: ExperimentConfig, task: Any, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._ema = config.trainer.optimizer_config.ema
+        dtype = config.runtime.mixed_precision_dtype
+        with cluster.scope():
+            self.model = models.build_model(task, dtype)
+            is_apart = self._ema is not None or dtype not in (None, "float32")
+            self.scored_model = models.build_model(task) if is_apart else self.model
+            self.optimizer = optimizers.create(task, config)
+            self._scale_rates(config, task)
+            cluster.prepare_optimizer(self.optimizer)
+            optimizers.create_slots(self.optimizer, self.model.trainable_variables)
+            self.global_step = orbit.utils.create_global_step()
+        average = {} if self._ema is None else {"ema": self.scored_model}
+        self.checkpoint = tf.train.Checkpoint(
+            model=self.model, optimizer=self.optimizer, global_step=self.global_step, **average
+        )
+        if any(isinstance(layer, tf_keras.layers.Dropout) and layer.rate for layer in self.model.submodules):
+            log.warning("Keras' Dropout keeps hidden state, so a resume will not be exact. Use replica.Dropout.")
+
+    def _scale_rates(self, config: ExperimentConfig, task: Any) -> None:
+        overall = float(self._cluster.replicas if config.trainer.scale_learning_rate else 1)
+        backbone_scale = getattr(config.task, "backbone_learning_rate_scale", 1.0)
+        has_own = isinstance(task, Task) and type(task).learning_rate_scale is not Task.learning_rate_scale
+        if overall == backbone_scale == 1 and not has_own:
+            return
+        backbone = set()
+        if backbone_scale != 1:
+            backbone = set(map(_name_of, models.backbone_of(self.model, "task.backbone_learning_rate_scale").weights))
+
+        def scale(variable: tf.Variable, step: tf.Tensor) -> Any:
+            factor = overall * (backbone_scale if _name_of(variable) in backbone else 1.0)
+            return factor * task.learning_rate_scale(variable, step) if has_own else factor
+
+        optimizers.scale_rates(self.optimizer, scale)
+
+    def _pairs(self, averaged: bool) -> list[tuple[tf.Variable, tf.Variable]]:
+        """(scored, live) variables: those that the EMA averages, or the others."""
+        if self.scored_model is self.model:
+            return []
+        trainable = {id(variable) for variable in self.model.trainable_variables}
+
+        def is_averaged(live: tf.Variable) -> bool:
+            if self._ema is None or not live.dtype.is_floating:
+                return False
+            return id(live) in trainable or not self._ema.trainable_weights_only
+
+        pairs = zip(self.scored_model.weights, self.model.weights, strict=True)
+        return [(scored, live) for scored, live in pairs if is_averaged(live) == averaged]
+
+    def start_average(self) -> None:
+        for scored, live in self._pairs(averaged=True):
+            scored.assign(live)
+
+    def update_average(self) -> None:
+        """Part of the training step, after the update and outside `strategy.run`."""
+        if self._ema is None:
+            return
+        since = tf.cast(self.global_step - self._ema.start_step, tf.float32)
+        decay = self._ema.average_decay
+        if self._ema.dynamic_decay:
+            # Early averages forget quickly, or a short run would score its starting weights.
+            decay = tf.minimum(decay, (1 + since) / (10 + since))
+        share = tf.where(since < 0, 1.0, 1 - decay)
+        strategy = self._cluster.strategy
+
+        def move(scored: tf.Variable, live: tf.Variable) -> None:
+            scored.assign_sub((scored - live) * share)
+
+        for scored, live in self._pairs(averaged=True):
+            for pair in zip(*map(strategy.experimental_local_results, (scored, live)), strict=True):
+                with tf.device(pair[0].device):
+                    move(*pair)
+
+    def refresh_scored_model(self) -> None:
+        # Without synchronised batch norm, each process has drifted to statistics of its own.
+        self._cluster.synchronise([*self.model.non_trainable_variables, *self.scored_model.non_trainable_variables])
+        for scored, live in self._pairs(averaged=False):
+            scored.assign(live)
+
+    def variables(self) -> list[tf.Variable]:
+        found = tf.train.TrackableView(self.checkpoint).descendants()
+        own = [
+            *(each for each in found if isinstance(each, tf.Variable)),
+            *optimizers.inner(self.optimizer).variables(),
+        ]
+        return list({id(variable): variable for variable in own}.values())
+
+    def is_finite(self) -> bool:
+        floats = (weight for weight in self.model.weights if weight.dtype.is_floating)
+        return bool(tf.math.is_finite(tf.add_n([tf.reduce_sum(weight) for weight in floats])))

@@ -1,0 +1,215 @@
+"""The outer loop: train to the next interval, then summarise, validate, save, or stop."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from official_ext.common import files
+from official_ext.common.errors import DivergedError, StoppedBySignalError
+from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig
+from official_ext.distribute.cluster import Cluster
+from official_ext.training import events, metric_sums, optimizers, stopping
+from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.evaluator import Evaluator
+from official_ext.training.learner import Learner
+from official_ext.training.run_directory import RunDirectory
+from official_ext.training.trainer import INPUT_WAIT, Trainer
+
+
+@dataclasses.dataclass
+class Progress:
+    """The trainer's state beside its variables; a checkpoint keeps it.
+
+    Attributes:
+        window: Sums since the last summary, with the `steps` and `seconds` that they cover.
+    """
+
+    scoreboard: stopping.Scoreboard
+    step: int = 0
+    validated_step: int | None = None
+    elapsed_s: float = 0.0
+    window: metric_sums.Sums = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Progress":
+        own = {field.name: state[field.name] for field in dataclasses.fields(cls)}
+        return cls(**{**own, "scoreboard": stopping.Scoreboard(**state["scoreboard"])})
+
+
+@dataclasses.dataclass
+class Loop:
+    """Takes a run from `progress` to its end. Every process runs it; only the chief writes.
+
+    Attributes:
+        config: With the settings that follow the length filled in.
+        evaluator: None trains without validating.
+        validation_interval: 0 validates only at the end.
+        elapsed: The run's wall time, summed over resumes.
+    """
+
+    config: ExperimentConfig
+    run: RunDirectory
+    cluster: Cluster
+    learner: Learner
+    trainer: Trainer
+    evaluator: Evaluator | None
+    validation_interval: int
+    progress: Progress
+    listeners: Sequence[events.Listener]
+    elapsed: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self._total: int = self.config.trainer.train_steps or 0
+        self._saved_step = self.progress.step
+
+    def emit(self, event: events.Event) -> None:
+        for listener in self.listeners:
+            listener(event)
+
+    def finish(self) -> None:
+        """Returns when the run is over. Raises if a signal or a loss that is not finite ends it first."""
+        outcome = "failed"
+        try:
+            with stopping.deferred_signals() as signals:
+                self._advance(signals)
+            outcome = "finished" if self.progress.step >= self._total else "stopped_early"
+        except (StoppedBySignalError, KeyboardInterrupt):
+            outcome = "interrupted"
+            raise
+        except DivergedError:
+            outcome = "diverged"
+            raise
+        finally:
+            self.emit(events.Ended(self.progress.step, outcome))
+
+    def _is_over(self) -> bool:
+        return self.progress.step >= self._total or self.progress.scoreboard.out_of_patience
+
+    def _is_due(self, interval: int | None) -> bool:
+        return self._is_over() or bool(interval and self.progress.step % interval == 0)
+
+    def _advance(self, signals: list[int]) -> None:
+        trainer, progress = self.config.trainer, self.progress
+        if self._is_over() and self.evaluator and progress.validated_step != progress.step:
+            self._validate(self.evaluator)
+            self._save()
+        while not self._is_over():
+            self._train(self._next_stop() - progress.step)
+            if self._is_due(trainer.summary_interval):
+                self._summarise()
+            if self.evaluator and self._is_due(self.validation_interval):
+                self._validate(self.evaluator)
+            received = max(self.cluster.gather(max(signals, default=0)))
+            if received or self._is_due(trainer.checkpoint_interval):
+                self._save()
+            if received and not self._is_over():
+                name = signal.Signals(received).name
+                message = (
+                    f"Stopped by {name} and saved at step {progress.step}. To go on, train with --model_dir={self.run}"
+                )
+                raise StoppedBySignalError(message, received)
+
+    def _next_stop(self) -> int:
+        """Stops are multiples of the intervals, so they fall alike whether or not the run was resumed."""
+        trainer, step = self.config.trainer, self.progress.step
+        intervals = (
+            trainer.steps_per_loop,
+            trainer.summary_interval,
+            trainer.checkpoint_interval,
+            self.validation_interval,
+        )
+        stops = [(step // interval + 1) * interval for interval in intervals if interval]
+        if trainer.profile_steps:
+            stops += [stop for stop in (trainer.profile_steps[0] - 1, trainer.profile_steps[1]) if stop > step]
+        return min(self._total, *stops)
+
+    @contextlib.contextmanager
+    def _profiling(self) -> Iterator[None]:
+        first, last = self.config.trainer.profile_steps or (0, 0)
+        if self.cluster.is_chief and first - 1 <= self.progress.step < last:
+            with tf.profiler.experimental.Profile(str(self.run.path / "train")):
+                yield
+        else:
+            yield
+
+    def _train(self, steps: int) -> None:
+        started = time.perf_counter()
+        with self._profiling():
+            sums = metric_sums.add(self.cluster.gather(self.trainer.run_steps(steps)))
+        seconds = time.perf_counter() - started
+        self.progress.step += steps
+        loss = float(sums[metric_sums.LOSS]) / steps
+        if not math.isfinite(loss):
+            raise self._diverged(f"The loss is {loss}")
+        self.progress.window = metric_sums.add([self.progress.window, sums, {"steps": steps, "seconds": seconds}])
+        images = steps * self.config.task.train_data.global_batch_size
+        self.emit(events.Stepped(self.progress.step, loss, images / seconds))
+
+    def _diverged(self, what: str) -> DivergedError:
+        kept = f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
+        return DivergedError(
+            f"{what} at step {self.progress.step}: training diverged. {kept} Try a lower learning rate, a longer"
+            " warm-up, or task.gradient_clip_norm."
+        )
+
+    def _summarise(self) -> None:
+        step, window = self.progress.step, self.progress.window
+        logs = metric_sums.logs_in(window)
+        steps, seconds, waited = (logs.pop(name) for name in ("steps", "seconds", INPUT_WAIT))
+        metrics = {
+            metric_sums.LOSS: logs.pop(metric_sums.LOSS) / steps,
+            **{name: total / steps for name, total in logs.items()},
+            **metric_sums.results(self.trainer.metrics, window),
+            "learning_rate": optimizers.learning_rate(self.learner.optimizer, step - 1),
+            "images_per_second": steps * self.config.task.train_data.global_batch_size / seconds,
+            "input_wait_share": None if self.config.runtime.deterministic else waited / seconds,
+        }
+        self.progress.window = {}
+        if self.cluster.is_chief:
+            self.run.append_metrics(step, "train", self.elapsed(), metrics)
+        self.emit(events.Summarised(step, files.plain(metrics)))
+
+    def _refresh(self) -> None:
+        self.learner.refresh_scored_model()
+        # The last update can ruin the weights after a finite loss.
+        if not all(self.cluster.gather(self.learner.is_finite())):
+            raise self._diverged("The weights are not finite")
+
+    def _validate(self, evaluator: Evaluator) -> None:
+        progress = self.progress
+        self._refresh()
+        evaluation = evaluator.score(progress.step)
+        metrics = self.cluster.from_chief(lambda: evaluation.metrics)
+        is_best = progress.scoreboard.record(progress.step, metrics)
+        progress.validated_step = progress.step
+        if self.cluster.is_chief:
+            self.run.append_metrics(progress.step, "validation", self.elapsed(), metrics)
+        if is_best:
+            self._write(Checkpoints(self.run.best), keep=1, evaluation=dataclasses.asdict(evaluation))
+        self.emit(events.Validated(progress.step, evaluation, progress.scoreboard.metric, is_best))
+        if progress.scoreboard.out_of_patience and progress.step < self._total:
+            log.info(
+                "Stopping early: %s has not improved in %d validations.",
+                progress.scoreboard.metric,
+                progress.scoreboard.patience,
+            )
+
+    def _save(self) -> None:
+        if self.progress.validated_step != self.progress.step:
+            self._refresh()
+        self._write(Checkpoints(self.run.path), self.config.trainer.max_to_keep)
+        self._saved_step = self.progress.step
+        self.emit(events.Saved(self.progress.step))
+
+    def _write(self, checkpoints: Checkpoints, keep: int, **extra: Any) -> None:
+        self.progress.elapsed_s = self.elapsed()
+        if self.cluster.is_chief:
+            state = {**dataclasses.asdict(self.progress), **extra}
+            checkpoints.save(self.learner.checkpoint, self.progress.step, state, keep)

@@ -1,0 +1,53 @@
+"""Makes a config's task and its model."""
+
+from typing import Any
+
+import gin
+import tensorflow as tf
+import tf_keras
+from official.core import task_factory
+
+from official_ext.common.errors import UserError
+from official_ext.config import ExperimentConfig
+from official_ext.tasks import Task
+
+_ANY_SIZE = (32, 32)
+
+
+def make_task(config: ExperimentConfig, logging_dir: str | None = None) -> Any:
+    """Applies the config's gin bindings, and returns its task: ours, or one written the Model Garden way."""
+    if config.gin:
+        try:
+            gin.parse_config(list(config.gin))
+        except (ValueError, SyntaxError, ImportError, OSError) as error:
+            raise UserError(f"--gin_file or --gin_params: {error}") from None
+    return task_factory.get_task(config.task, **({"logging_dir": logging_dir} if logging_dir else {}))
+
+
+def _example_features(task: Any) -> Any:
+    if isinstance(task, Task):
+        return task.preprocess(tf.zeros([1, *(task.input_size or _ANY_SIZE), task.info.channels], task.info.dtype))
+    batch = next(iter(task.build_inputs(task.task_config.train_data)))
+    return batch[0] if isinstance(batch, tuple) else batch
+
+
+def build_model(task: Any, dtype: str | None = None) -> tf_keras.Model:
+    """The task's model with all its variables made, from the task's seed. `dtype` is for mixed precision."""
+    policy = tf_keras.mixed_precision.global_policy()
+    tf_keras.mixed_precision.set_global_policy("float32" if dtype in (None, "float32") else f"mixed_{dtype}")
+    tf_keras.utils.set_random_seed(getattr(task.task_config, "seed", None) or 0)
+    try:
+        model = task.build_model()
+        if not model.built:
+            model(_example_features(task), training=False)
+    finally:
+        tf_keras.mixed_precision.set_global_policy(policy)
+    if isinstance(task, Task) and task.task_config.freeze_backbone:
+        backbone_of(model, "task.freeze_backbone").trainable = False
+    return model
+
+
+def backbone_of(model: tf_keras.Model, key: str) -> tf_keras.layers.Layer:
+    if not hasattr(model, "backbone"):
+        raise UserError(f"{key}: this model has no backbone. Leave the key at its default.")
+    return model.backbone

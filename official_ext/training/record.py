@@ -1,0 +1,141 @@
+"""What a run writes about itself when it starts, and what it insists on when it resumes."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import official_ext
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.config import ExperimentConfig, keys, loading, saving
+from official_ext.data.findings import Findings
+from official_ext.tasks import Task
+from official_ext.training.run_directory import RunDirectory
+
+HELD_OUT = "held_out.txt"
+
+_LIBRARIES = ("tensorflow", "tf-keras", "tf-models-official", "numpy", "pillow", "opencv-python-headless")
+# These leave the weights as they would be. The length is checked apart.
+_MAY_CHANGE = (
+    "tracking.",
+    "runtime.distribution_strategy",
+    "runtime.workers",
+    "runtime.num_gpus",
+    "runtime.run_eagerly",
+    "task.data.cache_",
+    "task.validation_data.global_batch_size",
+    "trainer.checkpoint_interval",
+    "trainer.continuous_eval_timeout",
+    "trainer.epochs",
+    "trainer.eval_tf_",
+    "trainer.max_to_keep",
+    "trainer.profile_steps",
+    "trainer.steps_per_loop",
+    "trainer.summary_interval",
+    "trainer.train_steps",
+    "trainer.train_tf_",
+    "trainer.validation_interval",
+)
+# Our tasks' data may move, because its fingerprint is compared instead.
+_DATA_LOCATIONS = (
+    "task.data.path",
+    *(f"task.{split}_data.{key}" for split in ("train", "validation") for key in ("input_path", "tfds_data_dir")),
+)
+
+
+def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: Any) -> None:
+    """Refuses to resume with settings that would alter the training."""
+    stored = loading.build_config(config_files=[run.params])
+    allowed = _MAY_CHANGE + (_DATA_LOCATIONS if isinstance(task, Task) else ())
+    changes = {key: pair for key, pair in keys.differences(stored, config).items() if not key.startswith(allowed)}
+    if "experiment" in changes:
+        changes = {"experiment": changes["experiment"]}
+    if changes:
+        lines = "".join(f"\n  {key}: was {old!r}, now {new!r}" for key, (old, new) in changes.items())
+        raise UserError(
+            f"{run} holds a run with other settings:{lines}\nPut them back to resume it, or choose a new"
+            " --model_dir (task.init_checkpoint starts that from this run's weights)."
+        )
+
+
+def _version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _describe_data(task: Task, findings: Findings) -> dict[str, Any]:
+    dataset, settings = task.dataset, task.task_config.data
+    holdout = {"fraction": settings.holdout_fraction, "seed": settings.holdout_seed, "list": HELD_OUT}
+    return {
+        **dataclasses.asdict(task.info),
+        "data_fingerprint": {
+            name: dataset[name].summary.fingerprint for name in ("train", "validation") if name in dataset.splits
+        },
+        "data": {
+            "layout": findings.layout,
+            "splits": findings.as_dict()["splits"],
+            "validation_origin": dataset.validation_origin,
+            "holdout": holdout if dataset.validation_origin == "holdout" else None,
+            "skipped_files": len(findings.problems),
+        },
+    }
+
+
+def new_metadata(
+    config: ExperimentConfig, task: Any, findings: Findings | None, imports: Sequence[str]
+) -> dict[str, Any]:
+    versions = {name: _version(name) for name in _LIBRARIES}
+    return {
+        "format_version": saving.FORMAT_VERSION,
+        "experiment": config.experiment,
+        "imports": list(imports),
+        **(_describe_data(task, findings) if findings else {}),
+        "train_steps": config.trainer.train_steps,
+        "extensions": [],
+        "versions": {
+            "official-ext": official_ext.__version__,
+            "python": platform.python_version(),
+            **versions,
+        },
+    }
+
+
+def check_same_data(run: RunDirectory, metadata: dict[str, Any], task: Task) -> None:
+    dataset = task.dataset
+    changed = [
+        f"its {name} split"
+        for name, fingerprint in metadata["data_fingerprint"].items()
+        if name not in dataset.splits or dataset[name].summary.fingerprint != fingerprint
+    ]
+    if dataset.classes != metadata["classes"]:
+        changed.append("its classes")
+    if changed:
+        raise UserError(
+            f"The data has changed since {run} began ({', '.join(changed)}). Put it back to resume, or choose a"
+            " new --model_dir (task.init_checkpoint starts that from this run's weights)."
+        )
+
+
+def note_length(run: RunDirectory, metadata: dict[str, Any], total_steps: int, step: int) -> bool:
+    """Records that a run is made longer, and returns whether it is. Refuses to make it shorter."""
+    before = metadata["train_steps"]
+    if total_steps < before:
+        raise UserError(
+            f"trainer.train_steps: {run} was set to run {before} steps, and cannot be shortened to {total_steps}."
+            " Put the length back, or choose a new --model_dir."
+        )
+    if total_steps > before:
+        metadata["extensions"].append({"at_step": step, "from_steps": before, "to_steps": total_steps})
+        metadata["train_steps"] = total_steps
+    return bool(total_steps > before)
+
+
+def write(run: RunDirectory, params: str, metadata: dict[str, Any], task: Any) -> None:
+    if metadata.get("data", {}).get("holdout"):
+        files.write_text(run.path / HELD_OUT, "".join(f"{name}\n" for name in task.dataset["validation"].summary.names))
+    files.write_json(run.metadata, metadata)
+    files.write_text(run.params, params)

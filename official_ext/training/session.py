@@ -1,0 +1,140 @@
+"""Starts or resumes a run: checks it, builds its parts, and hands them to the loop."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig, length, saving
+from official_ext.data import findings
+from official_ext.data.dataset import DataInfo
+from official_ext.distribute.cluster import Cluster
+from official_ext.tasks import Task
+from official_ext.training import events, models, record
+from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.evaluator import Evaluator
+from official_ext.training.learner import Learner
+from official_ext.training.loop import Loop, Progress
+from official_ext.training.run_directory import RunDirectory
+from official_ext.training.stopping import Scoreboard
+from official_ext.training.trainer import Trainer
+
+
+def check_batch_size(config: ExperimentConfig, replicas: int) -> None:
+    size, parts = config.task.train_data.global_batch_size, config.trainer.gradient_accumulation_steps
+    unit = replicas * parts
+    if size % unit:
+        nearest = [str(each) for each in (size - size % unit, size - size % unit + unit) if each]
+        among = f"{replicas} replicas" + (f" and {parts} accumulation steps" if parts > 1 else "")
+        raise UserError(
+            f"task.train_data.global_batch_size: {size} does not divide among {among}. Use {' or '.join(nearest)}."
+        )
+
+
+def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: Any) -> dict[str, Any] | None:
+    """The metadata of the run to resume, or None where there is nothing to lose by starting afresh."""
+    if not (Checkpoints(run.path).steps() or Checkpoints(run.best).steps()):
+        if (run.path / "checkpoint").exists() and any(run.path.glob("*.index")):
+            raise UserError(
+                f"{run} holds checkpoints that official-ext did not write. Choose a new --model_dir;"
+                " task.init_checkpoint can start it from them."
+            )
+        return None
+    run.require_run()
+    record.check_same_settings(run, config, task)
+    return run.read_metadata()
+
+
+def _check_data(task: Any, validates: bool) -> findings.Findings | None:
+    if not isinstance(task, Task):
+        if task.task_config.train_data.global_batch_size < 1:
+            raise UserError("task.train_data.global_batch_size: set it to 1 or more.")
+        return None
+    names = dict.fromkeys(["train", *(["validation"] if validates else []), *task.dataset.splits])
+    return findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files)
+
+
+def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: Any, learner: Learner) -> Progress:
+    checkpoints = Checkpoints(run.path)
+    state = checkpoints.restore_newest(lambda step: checkpoints.restore(learner.checkpoint, step))
+    if state is not None:
+        progress = Progress.from_state(state)
+        checkpoints.keep_newest(progress.step, config.trainer.max_to_keep)
+        return progress
+    task.initialize(learner.model)
+    learner.start_average()
+    return Progress(Scoreboard.of(config, task))
+
+
+def _rewind(run: RunDirectory, progress: Progress, resumes: bool) -> float:
+    """Drops what was logged after the checkpoint. Returns the wall time that earlier attempts took."""
+    for folder in (run.path, run.best):
+        files.remove_partials(folder)
+    rows = run.read_metrics() if resumes else []
+    run.replace_metrics([row for row in rows if row["step"] <= progress.step])
+    return float(max([progress.elapsed_s, *(row["elapsed_s"] for row in rows)]))
+
+
+def train(
+    config: ExperimentConfig,
+    run: RunDirectory,
+    cluster: Cluster,
+    mode: str,
+    listeners: Sequence[events.Listener],
+    imports: Sequence[str],
+    started: float,
+) -> None:
+    """Trains to the end, in every process of the cluster. The chief must have claimed `run`.
+
+    Args:
+        mode: `train`, `train_and_eval` or `train_and_post_eval`.
+        started: `time.monotonic()` when this attempt began.
+    """
+    log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
+    check_batch_size(config, cluster.replicas)
+    task = models.make_task(config, str(run.path))
+    stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
+    found = _check_data(task, validates=mode != "train")
+    if found and stored:
+        record.check_same_data(run, stored, task)
+        task.info = DataInfo.from_metadata(stored)
+    derived = length.derived_settings(config, len(task.dataset["train"]) if found else None)
+    params, config = saving.to_yaml(config, derived), length.with_settings(config, derived)
+    total = config.trainer.train_steps
+    if total is None:
+        raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
+    metadata = stored or record.new_metadata(config, task, found, imports)
+
+    learner = Learner(config, task, cluster)
+    progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner))
+    cluster.synchronise(learner.variables())
+    record.note_length(run, metadata, total, progress.step)
+    if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
+        progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
+    earlier_s = cluster.from_chief(lambda: _rewind(run, progress, resumes=stored is not None))
+    if cluster.is_chief:
+        record.write(run, params, metadata, task)
+
+    if isinstance(task, Task):
+        task.remaining_steps, task.accumulation = (
+            range(progress.step, total),
+            config.trainer.gradient_accumulation_steps,
+        )
+    elif config.trainer.gradient_accumulation_steps > 1:
+        raise UserError("trainer.gradient_accumulation_steps: a task with its own train_step cannot use it; set 1.")
+    loop = Loop(
+        config=config,
+        run=run,
+        cluster=cluster,
+        learner=learner,
+        trainer=Trainer(config, task, learner, cluster),
+        evaluator=None if mode == "train" else Evaluator(config, task, learner.scored_model, cluster),
+        validation_interval=config.trainer.validation_interval or 0 if mode == "train_and_eval" else 0,
+        progress=progress,
+        listeners=listeners,
+        elapsed=lambda: earlier_s + time.monotonic() - started,
+    )
+    loop.emit(events.Started(run, config, task, learner.scored_model, progress.step, total))
+    loop.finish()

@@ -1,0 +1,162 @@
+"""A run's model with the weights that were scored, for `eval`, `export`, `predict` and the report."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from official_ext.common import files, safe_yaml
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig, loading, locations
+from official_ext.config.overrides import Overrides
+from official_ext.data import findings, fingerprint, holdout
+from official_ext.data.dataset import DataInfo
+from official_ext.data.source import SPLITS
+from official_ext.distribute import strategies
+from official_ext.distribute.cluster import Cluster
+from official_ext.tasks import Task
+from official_ext.training import models
+from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
+from official_ext.training.evaluator import Evaluation, Evaluator
+from official_ext.training.run_directory import RunDirectory
+
+_SPLIT_ALIASES = {"val": "validation", "valid": "validation", "training": "train"}
+
+
+def stored_config(
+    run: RunDirectory, config_files: Sequence[files.PathLike] = (), overrides: Sequence[Overrides] = ()
+) -> ExperimentConfig:
+    """The run's config, with further layers on top."""
+    experiment = safe_yaml.read_mapping(run.params).get("experiment")
+    if experiment not in loading.registered_experiments() and run.metadata.exists():
+        # Naming the code is safe; running it because a directory says so would not be.
+        flags = " ".join(f"--import={name}" for name in run.read_metadata()["imports"]) or "--import"
+        raise UserError(f"{run}: its experiment '{experiment}' is not registered. Pass {flags}")
+    return loading.build_config(None, [run.params, *config_files], overrides)
+
+
+@dataclasses.dataclass
+class Trained:
+    """A task and its float32 model on one device.
+
+    Attributes:
+        which: `best`, `last` or `chosen`: how the checkpoint of `step` was picked.
+        state: The trainer's state at that checkpoint; the best one's holds its `evaluation`.
+    """
+
+    run: RunDirectory
+    config: ExperimentConfig
+    metadata: dict[str, Any]
+    task: Any
+    model: tf_keras.Model
+    cluster: Cluster
+    step: int = 0
+    which: str = ""
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def build(cls, run: RunDirectory, config: ExperimentConfig) -> "Trained":
+        """With no weights restored yet. It needs none of the run's data."""
+        cluster = strategies.this_machine(config.runtime)
+        metadata, task = run.read_metadata(), models.make_task(config, str(run.path))
+        if isinstance(task, Task):
+            task.info = DataInfo.from_metadata(metadata)
+        return cls(run, config, metadata, task, models.build_model(task), cluster)
+
+    def restore(self, checkpoints: Checkpoints, step: int, which: str = "chosen") -> "Trained":
+        checkpoints.state(step)
+        names = tf.train.list_variables(str(checkpoints.prefix(step)))
+        root = "ema" if any(name.startswith("ema/") for name, _ in names) else "model"
+        self.state = checkpoints.restore(tf.train.Checkpoint(**{root: self.model}), step)
+        self.step, self.which = step, which
+        return self
+
+    def describe(self) -> str:
+        averaged = ", averaged weights" if self.config.trainer.optimizer_config.ema else ""
+        return f"the {self.which} checkpoint (step {self.step}{averaged}) of {self.run}"
+
+    def open_data(self, split: str | None = None) -> None:
+        """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
+        if not isinstance(self.task, Task):
+            if split:
+                raise UserError("--split: this task reads its own data. Override task.validation_data instead.")
+            return
+        dataset = self.task.dataset = self.task.open_dataset(self.task.info.classes or None)
+        name = _SPLIT_ALIASES.get(split or "validation", split or "validation")
+        if name not in SPLITS:
+            raise UserError(f"--split: '{split}' is not one of {', '.join(SPLITS)}.")
+        if (
+            dataset.validation_origin == "holdout"
+            and name != "test"
+            and self._held_out_of(dataset.source.splits["train"])
+        ):
+            dataset.splits["validation"] = dataset.splits[name]
+        elif name != "validation":
+            dataset.validate_on(name)
+        elif dataset.validation_origin == "holdout":
+            log.info("The data has no validation or test split, so all of it is scored.")
+            dataset.validate_on("train")
+        elif dataset.validation_origin == "test":
+            log.info("The data has no validation split, so its test split is scored.")
+        findings.require_usable(dataset, ["validation"], self.config.task.data.skip_bad_files)
+        examples = dataset["validation"]
+        if examples.summary.channels != self.task.info.channels:
+            raise UserError(
+                f"{examples.summary.names[0]}: has {examples.summary.channels} bands, but the model was trained"
+                f" on {self.task.info.channels}. Give it the same bands, in the same order."
+            )
+        for warning in self.task.input_warnings(examples[0]["image"]):
+            log.warning("%s: %s", examples.summary.names[0], warning)
+
+    def _held_out_of(self, split: Any) -> bool:
+        """Whether this is the data that the run trained on, of which only a share may be scored."""
+        share = self.metadata["data"]["holdout"]
+        if not share:
+            return False
+        if self.config.task.data.path == stored_config(self.run).task.data.path:
+            return True
+        held = holdout.hold_out(split, share["fraction"], share["seed"])[1]
+        return bool(fingerprint.content_fingerprint(held) == self.metadata["data_fingerprint"]["validation"])
+
+    def evaluator(self) -> Evaluator:
+        """Call `open_data` first."""
+        return Evaluator(self.config, self.task, self.model, self.cluster)
+
+    def evaluate(self) -> Evaluation:
+        return self.evaluator().score(self.step)
+
+
+def load(
+    run: RunDirectory,
+    checkpoint: str | int | None = None,
+    data: files.PathLike | None = None,
+    overrides: Sequence[Overrides] = (),
+    config_files: Sequence[files.PathLike] = (),
+) -> Trained:
+    """Restores `best`, `last` or a step; by default the best where there is one."""
+    last, best = Checkpoints(run.path), Checkpoints(run.best)
+    if not (last.steps() or best.steps()):
+        raise UserError(f"{run} has no checkpoint. Train it first: official-ext train --model_dir={run}")
+    config = locations.with_data(stored_config(run, config_files, overrides), data and os.fspath(data))
+    choice = str(checkpoint if checkpoint is not None else "best" if best.steps() else "last")
+    holders = {str(step): folder for folder in (best, last) for step in folder.steps()}
+    named = {name: folder for name, folder in (("best", best), ("last", last)) if folder.steps()}
+    if choice not in named and choice not in holders:
+        raise UserError(
+            f"--checkpoint: {run} has no checkpoint '{choice}'. Choose from: {', '.join([*named, *holders])}."
+        )
+    trained = Trained.build(run, config)
+    try:
+        if choice == "last":
+            last.restore_newest(lambda step: trained.restore(last, step, choice))
+        elif choice == "best":
+            trained.restore(best, best.steps()[-1], choice)
+        else:
+            trained.restore(holders[choice], int(choice))
+    except DamagedCheckpointError as error:
+        raise UserError(f"{error} Pick another with --checkpoint: last, {', '.join(holders)}.") from None
+    return trained

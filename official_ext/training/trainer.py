@@ -1,0 +1,86 @@
+"""The inner loop, on Orbit."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import orbit
+import tensorflow as tf
+
+from official_ext import replica
+from official_ext.config import ExperimentConfig
+from official_ext.data import batches
+from official_ext.distribute.cluster import Cluster
+from official_ext.training import metric_sums
+from official_ext.training.learner import Learner
+
+MOST_LOGS = 64
+INPUT_WAIT = "input_wait_s"
+
+
+class Trainer(orbit.StandardTrainer):
+    """Runs the task's `train_step`. `run_steps` returns sums, which the caller may add over loops."""
+
+    def __init__(self, config: ExperimentConfig, task: Any, learner: Learner, cluster: Cluster) -> None:
+        self._task, self._learner, self._cluster = task, learner, cluster
+        # TensorFlow refuses to read the clock in a deterministic graph.
+        self._times_input = not config.runtime.deterministic
+        self._log_names: list[str] = []
+        with cluster.scope():
+            self.metrics = task.build_metrics(training=True)
+            # The logs' names are known only once the step is traced, and a variable made then traces it twice.
+            self._log_sums = tf.Variable(
+                tf.zeros([MOST_LOGS], tf.float64),
+                trainable=False,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.SUM,
+            )
+        with tf.device("/cpu:0"):
+            self._input_wait = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+        compiled = config.trainer.train_tf_function and not config.runtime.run_eagerly
+        options = orbit.StandardTrainerOptions(compiled, compiled and config.trainer.train_tf_while_loop)
+        super().__init__(cluster.distribute(functools.partial(task.build_inputs, config.task.train_data)), options)
+
+    def run_steps(self, count: int) -> metric_sums.Sums:
+        """Trains for `count` steps. Returns this process's sums of the logs and of the metrics' variables."""
+        with replica.using(self._cluster.collectives), batches.original_errors():
+            self.train(tf.constant(count))
+        logs = self._log_sums.numpy()
+        sums = {name: logs[place] / self._cluster.replicas for place, name in enumerate(self._log_names)}
+        sums[INPUT_WAIT] = self._input_wait.numpy() / self._cluster.size
+        self._log_sums.assign(np.zeros(MOST_LOGS))
+        self._input_wait.assign(0.0)
+        return {**sums, **metric_sums.drain(self.metrics)}
+
+    @tf.autograph.experimental.do_not_convert
+    def train_step(self, iterator: Iterator[Any]) -> None:
+        self._cluster.strategy.run(self._replica_step, args=(self._next_batch(iterator),))
+        self._learner.global_step.assign_add(1)
+        self._learner.update_average()
+
+    def _next_batch(self, iterator: Iterator[Any]) -> Any:
+        if not self._times_input:
+            return next(iterator)
+        # The clock starts once the previous update is done, not when the graph could first ask.
+        with tf.control_dependencies([tf.identity(self._learner.optimizer.iterations)]):
+            asked = tf.timestamp()
+        with tf.control_dependencies([asked]):
+            batch = next(iterator)
+        with tf.control_dependencies(tf.nest.flatten(self._cluster.strategy.experimental_local_results(batch))[:1]):
+            self._input_wait.assign_add(tf.timestamp() - asked)
+        return batch
+
+    def _replica_step(self, batch: Any) -> None:
+        learner = self._learner
+        logs = self._task.train_step(batch, model=learner.model, optimizer=learner.optimizer, metrics=self.metrics)
+        scalars = {name: tf.cast(value, tf.float64) for name, value in logs.items() if _is_scalar(value)}
+        scalars[metric_sums.LOSS] = scalars.pop(self._task.loss)
+        if len(scalars) > MOST_LOGS:
+            raise ValueError(f"train_step logs {len(scalars)} values; the limit is {MOST_LOGS}.")
+        self._log_names[:] = scalars
+        self._log_sums.assign_add(tf.pad(tf.stack(list(scalars.values())), [[0, MOST_LOGS - len(scalars)]]))
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, float | int) or (tf.is_tensor(value) and value.shape.rank == 0)
