@@ -1,0 +1,57 @@
+"""Settings that make any registered experiment train in seconds, with all its randomness in play."""
+
+import numpy as np
+import tensorflow as tf
+
+import official_ext
+from official_ext.config import keys
+
+# Each is applied where an experiment has the key, so a new experiment needs no entry of its own.
+SMALL = {
+    "task.data.path": "demo",
+    "task.data.demo_examples": 20,  # and 5 to validate on
+    "task.train_data.global_batch_size": 4,
+    "task.validation_data.global_batch_size": 4,
+    "task.model.input_size": [64, 64],
+    "task.model.dropout": 0.2,
+    "task.model.backbone.pretrained": None,
+    "task.model.backbone.model_id": 10,
+    "task.model.backbone.width": 4,
+    "task.model.pyramid_filters": 4,
+    "task.model.fusion_filters": 4,
+    "task.model.detail_filters": [4, 4, 4],
+    "runtime.mixed_precision_dtype": None,
+    "trainer.train_steps": 4,
+    "trainer.validation_interval": 2,
+    "trainer.checkpoint_interval": 2,
+}
+# What one family of experiments needs beyond that, by the start of its name.
+FAMILIES = {
+    "vgg16": {"task.model.input_size": [32, 32], "task.model.width": 0.0625},
+    "fcn": {"task.model.input_size": None, "task.model.filters": 4, "task.model.residual_blocks": 1},
+    "yolo": {},
+}
+
+
+def settings(experiment, **changes):
+    """Overrides for a tiny run. In `changes`, a double underscore stands for a dot."""
+    known = keys.flatten(official_ext.load_config(experiment).as_dict())
+    values = {key: value for key, value in SMALL.items() if key in known}
+    for family, own in FAMILIES.items():
+        if experiment.startswith(family):
+            values.update(own)
+    return {**values, **{key.replace("__", "."): value for key, value in changes.items()}}
+
+
+def train(experiment, model_dir, options=None, **changes):
+    """Trains a tiny run in this process. `options` are further arguments of `official_ext.train`."""
+    overrides = settings(experiment, **changes)
+    return official_ext.train(experiment, model_dir=model_dir, params_override=overrides, **(options or {}))
+
+
+def tensors(model_dir, root=""):
+    """The newest checkpoint's arrays whose keys start with `root`."""
+    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(str(model_dir)))
+    names = [name for name in reader.get_variable_to_shape_map() if name.startswith(root) and name[0] != "_"]
+    assert names
+    return {name: np.asarray(reader.get_tensor(name)) for name in names}
