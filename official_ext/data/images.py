@@ -118,9 +118,7 @@ def _to_rgb(picture: Image.Image, name: str) -> np.ndarray:
     try:
         return np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))
     except ValueError:
-        raise BadFileError(
-            name, f"its colour mode, {picture.mode}, cannot be read. Save it as RGB."
-        ) from None
+        raise BadFileError(name, f"its colour mode, {picture.mode}, cannot be read. Save it as RGB.") from None
 
 
 def decode_oriented(data: bytes, name: str) -> tuple[np.ndarray, int]:

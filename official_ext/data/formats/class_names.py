@@ -25,9 +25,7 @@ def checked(names: Iterable[object], origin: str) -> tuple[str, ...]:
         raise UserError(f"{origin}: more than the limit of {MAX_CLASSES:,} classes.")
     for name, count in collections.Counter(result).items():
         if not name or count > 1:
-            raise UserError(
-                f"{origin}: the class name '{name}' is blank or repeated. Give each its own name."
-            )
+            raise UserError(f"{origin}: the class name '{name}' is blank or repeated. Give each its own name.")
     return result
 
 
@@ -44,11 +42,16 @@ def unknown(name: str, classes: Iterable[str]) -> str:
     )
 
 
+def read_names(path: str) -> list[str]:
+    # A data set of characters has a class called `#`.
+    return folders.read_lines(path, comment="# ")
+
+
 def find_names(*places: str) -> tuple[str, ...] | None:
     """The names in the first `classes.txt`, or file of that kind, that one of the folders holds."""
     for folder in places:
         if path := folders.child(folder, *_NAME_FILES):
-            return checked(folders.read_lines(path), path) or None
+            return checked(read_names(path), path) or None
     return None
 
 
@@ -56,9 +59,7 @@ def read_color_map(path: str) -> tuple[tuple[str, ...], tuple[Color, ...]]:
     """Reads CVAT's `labelmap.txt` (name:r,g,b::) or a `class_dict.csv` (name,r,g,b)."""
     names, colors = [], []
     for number, line in enumerate(folders.read_lines(path)):
-        match = re.fullmatch(
-            r'"?(.+?)"?\s*[:,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})(?::.*)?', line
-        )
+        match = re.fullmatch(r'"?(.+?)"?\s*[:,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})(?::.*)?', line)
         if match:
             names.append(match[1])
             colors.append((int(match[2]), int(match[3]), int(match[4])))

@@ -69,9 +69,7 @@ def _from_places(
             for name, paths in inside.images.items()
             if name not in index
         ]
-        wrong += [
-            Problem(path, "is in no class folder. Move it into one, or remove it.") for path in inside.loose
-        ]
+        wrong += [Problem(path, "is in no class folder. Move it into one, or remove it.") for path in inside.loose]
         if wrong:
             problems[split] = wrong
     return Source("class folders", splits, classes, problems=problems, warnings=warnings)
@@ -146,9 +144,7 @@ def _from_records(request: Request, sets: locations.RecordSets) -> Source:
             names = tfds.class_names(found.tfds.features[label_key])
         classes = classes or names
         table = masks.table_by_name(names, classes)
-        splits[split] = found.split(
-            functools.partial(_decode, image_key, label_key, table), {"table": list(table)}
-        )
+        splits[split] = found.split(functools.partial(_decode, image_key, label_key, table), {"table": list(table)})
     return Source(found.layout, splits, classes)
 
 

@@ -104,7 +104,7 @@ def _names(value: Any, file: str, bases: list[str]) -> tuple[str, ...] | None:
     if value is None:
         return None
     if isinstance(value, str) and (path := resolve(value, bases)) and os.path.isfile(path):
-        value = folders.read_lines(path)
+        value = class_names.read_names(path)
     if isinstance(value, dict):
         numbered = {str(key).strip(): name for key, name in value.items()}
         if set(numbered) != {str(index) for index in range(len(value))}:
@@ -116,20 +116,21 @@ def _names(value: Any, file: str, bases: list[str]) -> tuple[str, ...] | None:
 
 
 def _color(value: Any, file: str) -> class_names.Color:
-    if not (
-        isinstance(value, list) and len(value) == 3 and all(type(v) is int and 0 <= v < 256 for v in value)
-    ):
+    if not (isinstance(value, list) and len(value) == 3 and all(type(v) is int and 0 <= v < 256 for v in value)):
         raise UserError(f"{file}: the colour {value!r} must be [red, green, blue], each 0 to 255.")
     return value[0], value[1], value[2]
 
 
-def _entries(key: str, value: Any, file: str, bases: list[str]) -> list[Entry]:
+def _entries(key: str, value: Any, file: str, bases: list[str], warnings: list[str]) -> list[Entry]:
     def place(written: Any) -> str:
         if isinstance(written, bool) or not isinstance(written, str | int):
             raise UserError(f"{file}: '{key}' must be a path, a list of paths, or images: with labels:.")
         path = resolve(str(written), bases)
         if path is None:
             raise FileNotFoundError(f"{file}: '{key}' names {written}, which is not in {' or '.join(bases)}.")
+        tail = os.path.normpath(os.path.expanduser(str(written).strip().replace("\\", "/"))).lstrip("./")
+        if not folders.normal(path).endswith(folders.normal(tail)):
+            warnings.append(f"{file}: {written} is not there, so {path} is read in its place.")
         return path
 
     entries = []
@@ -163,16 +164,18 @@ def read(file: str) -> DataYaml:
     bases = [here]
     if document.get("path") is not None:
         given = os.path.join(here, os.path.expanduser(str(document["path"]).replace("\\", "/")))
-        root = (
-            given if os.path.isdir(given) else resolve(str(document["path"]), [here, os.path.dirname(here)])
-        )
+        root = given if os.path.isdir(given) else resolve(str(document["path"]), [here, os.path.dirname(here)])
         bases = list(dict.fromkeys([os.path.normpath(root), here] if root else [here]))
+
+    if "roboflow" in document:
+        # Its paths begin with a `../` that it does not mean.
+        document |= {k: v.removeprefix("../") for k, v in document.items() if k in _SPLIT_KEYS and isinstance(v, str)}
 
     splits = {}
     given_splits = [(key, key) for key in _SPLIT_KEYS if document.get(key) not in (None, "", [])]
     for split, key in folders.by_split(given_splits, file).items():
         try:
-            splits[split] = _entries(key, document[key], file, bases)
+            splits[split] = _entries(key, document[key], file, bases, warnings)
         except FileNotFoundError as error:
             # Roboflow names a test split whether or not it exported one.
             if split != "test":

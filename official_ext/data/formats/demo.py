@@ -84,9 +84,7 @@ def _segmented(classes: Sequence[str], random: np.random.Generator) -> Example:
         kind = int(random.integers(kinds))
         inside = _paint(random, canvas, kind, kinds, circle)
         if border is not None:
-            rim = (
-                np.asarray(Image.fromarray(inside.astype(np.uint8)).filter(ImageFilter.MaxFilter(9))) > inside
-            )
+            rim = np.asarray(Image.fromarray(inside.astype(np.uint8)).filter(ImageFilter.MaxFilter(9))) > inside
             canvas[rim] = 0.3 * canvas[rim] + 170
             mask[rim] = border
         mask[inside] = objects[kind % len(objects)]
@@ -130,9 +128,7 @@ def _source(
     splits = {}
     for seed, (split, count) in enumerate(counts.items()):
         made = Split.generated(f"demo/{job}/{split}", count, functools.partial(make, classes), seed)
-        splits[split] = Split(
-            made.items, settings={**made.settings, "classes": list(classes), "version": _VERSION}
-        )
+        splits[split] = Split(made.items, settings={**made.settings, "classes": list(classes), "version": _VERSION})
     return Source("generated demo data", splits, classes)
 
 

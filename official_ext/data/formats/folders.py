@@ -152,9 +152,7 @@ def split_folders(folder: str) -> dict[str, str]:
 def existing(location: str) -> str:
     """The absolute path of `--data`."""
     if files.is_remote(location):
-        raise UserError(
-            f"{location}: --data takes a local path. Give remote TFRecords as task.train_data.input_path."
-        )
+        raise UserError(f"{location}: --data takes a local path. Give remote TFRecords as task.train_data.input_path.")
     path = os.path.abspath(os.path.expanduser(location))
     if not os.path.exists(path):
         raise UserError(f"{location}: no such file or folder. --data takes a folder, a data YAML or 'demo'.")
@@ -185,10 +183,10 @@ def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:
     return UserError(f"{location}: no {job} data was found.{holds} Looked for:{wanted}")
 
 
-def read_lines(path: str) -> list[str]:
-    """The lines of a user's list, stripped, without blank lines and `#` comments."""
+def read_lines(path: str, comment: str = "#") -> list[str]:
+    """The lines of a user's list, stripped, without blank lines and comments."""
     lines = (line.strip(BLANKS) for line in files.read_text(path, MAX_LIST_BYTES).split("\n"))
-    return [normal(line) for line in lines if line and not line.startswith("#")]
+    return [normal(line) for line in lines if line and not line.startswith(comment)]
 
 
 def outside_splits(folder: str) -> list[str]:
@@ -221,9 +219,7 @@ def listed_keys(path: str, known: Collection[str]) -> tuple[list[str], list[Prob
         if key is not None:
             keys[key] = None
         elif not is_litter(line.replace("\\", "/").rsplit("/", 1)[-1]):
-            problems.append(
-                Problem(path, f"lists '{line[:200]}', but there is no such image. Correct the line.")
-            )
+            problems.append(Problem(path, f"lists '{line[:200]}', but there is no such image. Correct the line."))
     return list(keys), problems
 
 

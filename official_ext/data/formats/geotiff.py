@@ -42,9 +42,7 @@ def _reporting(path: PathLike) -> Iterator[None]:
     try:
         yield
     except (errors.RasterioError, OSError) as error:
-        raise BadFileError(
-            path, f"not a readable GeoTIFF ({error.__cause__ or error}). Replace it."
-        ) from None
+        raise BadFileError(path, f"not a readable GeoTIFF ({error.__cause__ or error}). Replace it.") from None
 
 
 def open_raster(path: PathLike) -> Any:
@@ -87,12 +85,10 @@ def read_masked(dataset: Any, window: Window | None, indexes: Sequence[int] | No
         return dataset.read(indexes, window=span, masked=True).transpose(1, 2, 0)
 
 
-def read_window(
-    dataset: Any, window: Window | None = None, indexes: Sequence[int] | None = None
-) -> np.ndarray:
+def read_window(dataset: Any, window: Window | None = None, indexes: Sequence[int] | None = None) -> np.ndarray:
     """A window, or the whole raster, as float32 [height, width, bands], with NaN at nodata and infinities."""
     with np.errstate(over="ignore"):
-        values = np.ascontiguousarray(read_masked(dataset, window, indexes).astype(np.float32).filled(np.nan))
+        values = np.ascontiguousarray(np.ma.filled(read_masked(dataset, window, indexes).astype(np.float32), np.nan))
     values[np.isinf(values)] = np.nan
     return values
 

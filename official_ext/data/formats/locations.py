@@ -15,9 +15,7 @@ RecordSets = Mapping[str, records.RecordSet]
 
 def _plain_places(where: SplitLocation) -> list[str]:
     """The paths of an `input_path` that names local folders or label files, and no TFRecords."""
-    paths = [
-        os.path.abspath(os.path.expanduser(path)) for path in where.input_path if not files.is_remote(path)
-    ]
+    paths = [os.path.abspath(os.path.expanduser(path)) for path in where.input_path if not files.is_remote(path)]
     plain = [
         path
         for path in paths
@@ -44,9 +42,7 @@ def _from_config(
     sets = {}
     for split, where in given.items():
         if where.input_path:
-            sets[split] = records.RecordSet.of(
-                records.expand(where.input_path, f"task.{split}_data.input_path")
-            )
+            sets[split] = records.RecordSet.of(records.expand(where.input_path, f"task.{split}_data.input_path"))
         else:
             sets[split] = tfds.prepare(where, split)
     return from_records(sets)

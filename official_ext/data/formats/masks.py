@@ -11,7 +11,6 @@ from official_ext.data import images
 from official_ext.data.formats import class_names
 from official_ext.data.source import UNLABELLED, BadFileError, Example, note
 
-# Values below this that are not one flat foreground look like class indices, not like a soft edge.
 _LIKE_AN_INDEX = 32
 
 
@@ -37,9 +36,7 @@ def compact(labels: np.ndarray) -> np.ndarray:
 
 
 def whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    if values.dtype.kind == "f" and not (
-        np.isfinite(values).all() and np.array_equal(values, np.rint(values))
-    ):
+    if values.dtype.kind == "f" and not (np.isfinite(values).all() and np.array_equal(values, np.rint(values))):
         raise BadFileError(name, "the mask has values that are not whole numbers. Save class indices.")
     if values.dtype.itemsize > 2 and values.size and float(values.max()) >= 2**31:
         raise BadFileError(name, f"the mask value {values.max()} is too large to be a class index.")
@@ -115,9 +112,18 @@ def _brightness(picture: Image.Image, name: str) -> np.ndarray:
         return np.asarray(picture).astype(np.int32)
     rgba = np.asarray(picture.convert("RGBA")).astype(np.int32)
     bright, alpha = rgba[..., :3].max(axis=2), rgba[..., 3]
+    strong = rgba[(bright > 127) & (alpha > 0), :3]
+    if len(strong) and np.ptp(strong / strong.max(axis=1, keepdims=True), axis=0).max() > 0.5:
+        raise BadFileError(name, "the mask has several colours. Give a colour table (`colors`) of two.")
     if np.ptp(alpha) and not np.ptp(bright):
         return alpha
     return np.where(alpha > 0, bright, 0) if np.ptp(alpha) else bright
+
+
+def _are_indices(levels: Sequence[int]) -> bool:
+    """Whether several sorted values are class indices, perhaps with 255 for "ignore", not a soft edge."""
+    rest = [level for level in levels if level != 255]
+    return rest[-1] < _LIKE_AN_INDEX and (len(rest) == len(levels) or rest == list(range(1, len(rest) + 1)))
 
 
 def _binary(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarray:
@@ -133,7 +139,7 @@ def _binary(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarray
         cut = 0
     elif len(levels) <= 1:
         cut = 0
-    elif levels[-1] < _LIKE_AN_INDEX and not lossy:
+    elif _are_indices(levels) and not lossy:
         raise BadFileError(
             name,
             f"the mask has the values {levels[:6]}, but a binary mask has one foreground value. "
@@ -158,9 +164,7 @@ class MaskDecoder:
     table: tuple[int | str, ...] = ()
 
     @classmethod
-    def by_name(
-        cls, options: MaskOptions, names: Sequence[str] | None, classes: Sequence[str] | None
-    ) -> "MaskDecoder":
+    def by_name(cls, options: MaskOptions, names: Sequence[str] | None, classes: Sequence[str] | None) -> "MaskDecoder":
         """A decoder for masks whose values index `names`, which gives indices into `classes`."""
         return cls(options, () if options.binary else table_by_name(names, classes))
 
@@ -196,9 +200,7 @@ class MaskDecoder:
         return {"image": image, "mask": mask}
 
     def load(self, image_path: str, mask_path: str) -> Example:
-        return self.example(
-            images.read_bytes(image_path), image_path, images.read_bytes(mask_path), mask_path
-        )
+        return self.example(images.read_bytes(image_path), image_path, images.read_bytes(mask_path), mask_path)
 
 
 def table_by_name(names: Sequence[str] | None, classes: Sequence[str] | None) -> tuple[int | str, ...]:
@@ -213,9 +215,7 @@ def relabel(labels: np.ndarray, table: Sequence[int | str], name: str) -> np.nda
     if not table:
         return labels
     if labels.max() >= len(table):
-        raise BadFileError(
-            name, f"the value {labels.max()} is outside 0 to {len(table) - 1}. Correct the mask."
-        )
+        raise BadFileError(name, f"the value {labels.max()} is outside 0 to {len(table) - 1}. Correct the mask.")
     for value, entry in enumerate(table):
         if isinstance(entry, str) and (labels == value).any():
             raise BadFileError(name, entry)

@@ -11,8 +11,8 @@ from official_ext.data.formats import data_yaml, folders
 from official_ext.data.source import Problem
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir", "photos")
-MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt", "groundtruth")
-MASK_FOLDERS += ("ground_truth", "segmentations", "segmentation", "segmentationclass", "targets")
+MASK_FOLDERS: tuple[str, ...] = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt")
+MASK_FOLDERS += ("groundtruth", "ground_truth", "segmentations", "segmentation", "segmentationclass")
 
 _MASK_WORDS = "masks?|labels?|labelids|labelhand|gt|seg|segmentation|annotation|anno|target|l|m"
 _MASK_AFFIX = re.compile(rf"[-_. ](?:{_MASK_WORDS})$|(?:^|(?<=/))(?:mask|label|gt|seg)[-_]")
@@ -187,7 +187,7 @@ def sibling(images: str, names: tuple[str, ...]) -> str | None:
 
 
 def pair_place(place: str, masks: str | None, names: tuple[str, ...], root: str) -> Pairs:
-    """The pairs for a folder or list of images. Masks are in `masks`, or a sibling that has one of `names`."""
+    """The pairs for a folder or list of images. Masks are in `masks`, or in a sibling among `names`."""
     if os.path.isdir(place):
         inside = None if masks else pair_inside(place)
         return inside or pair_folders(place, masks or sibling(place, names))

@@ -100,18 +100,12 @@ def _from_tensors(options: RasterOptions, count: int, record: records.Record) ->
     if count and image.shape[2] != count:
         raise BadFileError(record.name, f"has {image.shape[2]} bands, not {count}. Export it again.")
     if labels.shape[:2] != image.shape[:2]:
-        raise BadFileError(
-            record.name, f"its labels are {labels.shape[:2]} and its inputs {image.shape[:2]}."
-        )
+        raise BadFileError(record.name, f"its labels are {labels.shape[:2]} and its inputs {image.shape[:2]}.")
     if labels.shape[2] == 1:
         return _example(options, image, labels[..., 0], record.name)
     if not np.isin(labels, (0, 1)).all() or labels.sum(axis=2).max() > 1:
-        raise BadFileError(
-            record.name, "its labels have several channels but are not one-hot. Store indices."
-        )
-    return _example(
-        options, image, np.where(labels.any(axis=2), labels.argmax(axis=2), UNLABELLED), record.name
-    )
+        raise BadFileError(record.name, "its labels have several channels but are not one-hot. Store indices.")
+    return _example(options, image, np.where(labels.any(axis=2), labels.argmax(axis=2), UNLABELLED), record.name)
 
 
 def _labels(record: records.Record, key: str) -> np.ndarray:
@@ -124,26 +118,18 @@ def _from_lists(options: RasterOptions, record: records.Record) -> Example:
     labels = _labels(record, options.label_key)
     side = math.isqrt(labels.size)
     if not side or side * side != labels.size:
-        raise BadFileError(
-            record.name, f"'{options.label_key}' has {labels.size} values: not a square patch."
-        )
+        raise BadFileError(record.name, f"'{options.label_key}' has {labels.size} values: not a square patch.")
     bands = [record.numbers(band) for band in options.bands]
     for band, values in zip(options.bands, bands, strict=True):
         if values.size != labels.size:
-            raise BadFileError(
-                record.name, f"'{band}' has {values.size} values, but the labels {labels.size}."
-            )
-    return _example(
-        options, np.stack(bands, axis=1).reshape(side, side, -1), labels.reshape(side, side), record.name
-    )
+            raise BadFileError(record.name, f"'{band}' has {values.size} values, but the labels {labels.size}.")
+    return _example(options, np.stack(bands, axis=1).reshape(side, side, -1), labels.reshape(side, side), record.name)
 
 
 def _find_bands(record: records.Record, label_key: str) -> tuple[str, ...]:
     """The lists as long as the labels. Natural order puts B8A between B8 and B9, as Sentinel-2 does."""
     if label_key not in record:
-        raise UserError(
-            f"{record.name}: has no feature '{label_key}'. Set label_key to one of: {', '.join(record)}."
-        )
+        raise UserError(f"{record.name}: has no feature '{label_key}'. Set label_key to one of: {', '.join(record)}.")
     size = _labels(record, label_key).size
     lists = (key for key in record if key != label_key and record.kind(key) != "bytes_list")
     bands = sorted((key for key in lists if record.numbers(key).size == size), key=folders.natural_key)
@@ -167,11 +153,11 @@ def _from_records(request: Request, options: RasterOptions, sets: locations.Reco
 
 
 def _on_one_grid(image: Any, mask: Any) -> bool:
-    if not (image.crs and mask.crs):
+    if not (image.crs and mask.crs) or image.transform.is_degenerate:
         return True
-    corners = ((0, 0), (image.width, image.height))
-    shifts = (math.dist(~image.transform * (mask.transform * corner), corner) for corner in corners)
-    return image.crs == mask.crs and max(shifts) < 1
+    to_image = np.linalg.solve(np.reshape(image.transform, (3, 3)), np.reshape(mask.transform, (3, 3)))
+    corners = np.array([[0, image.width], [0, image.height], [1, 1]])
+    return image.crs == mask.crs and np.abs(to_image @ corners - corners).max() < 1
 
 
 @dataclasses.dataclass
@@ -196,19 +182,15 @@ class _Scenes:
         with geotiff.open_raster(image_path) as image, geotiff.open_raster(mask_path) as mask:
             indexes = geotiff.band_indexes(image, self.options.bands)
             if self.band_count and len(indexes) != self.band_count:
-                message = (
-                    f"has {len(indexes)} bands, but other scenes have {self.band_count}. Export it again."
-                )
+                message = f"has {len(indexes)} bands, but other scenes have {self.band_count}. Export it again."
                 raise BadFileError(image_path, message)
             if mask.count != 1:
                 raise BadFileError(mask_path, f"has {mask.count} bands. A mask has one, of class indices.")
             if mask.shape != image.shape:
-                sizes = f"{mask.width} x {mask.height}, but its image {image_path} is {image.width} x {image.height}"
+                sizes = f"{mask.width} x {mask.height}, but {image_path} is {image.width} x {image.height}"
                 raise BadFileError(mask_path, f"the mask is {sizes}. Give them one size.")
             if not _on_one_grid(image, mask):
-                raise BadFileError(
-                    mask_path, f"covers other ground than {image_path}. Warp it onto that grid."
-                )
+                raise BadFileError(mask_path, f"covers other ground than {image_path}. Warp it onto that grid.")
             return image.shape, indexes
 
     def _load(self, image_path: str, mask_path: str, indexes: list[int], window: geotiff.Window) -> Example:
@@ -225,14 +207,10 @@ class _Scenes:
                 yield Item(image, functools.partial(records.fail, error), image)
                 continue
             for number, window in enumerate(geotiff.windows(*shape, self.options.patch_size)):
-                yield Item(
-                    f"{image}#{number}", functools.partial(self._load, image, mask, indexes, window), image
-                )
+                yield Item(f"{image}#{number}", functools.partial(self._load, image, mask, indexes, window), image)
 
 
-def _from_pairs(
-    request: Request, options: RasterOptions, found: pairs.Paired, names: Sequence[str] | None
-) -> Source:
+def _from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, names: Sequence[str] | None) -> Source:
     paths = (image for split in found.splits.values() for image, _ in split.pairs)
     table = masks.table_by_name(names, request.classes)
     scenes = _Scenes(options, table, list(itertools.islice(paths, _SCENES_ASKED_FOR_BAND_COUNT)))
@@ -250,7 +228,7 @@ def _from_folder(request: Request, options: RasterOptions, root: str) -> Source 
         data = data_yaml.read(yaml_file)
         return _from_pairs(request, options, pairs.from_yaml(data), data.names)
     found = pairs.find(root) if os.path.isdir(root) else None
-    return found and _from_pairs(request, options, found, class_names.find_names(root))
+    return _from_pairs(request, options, found, class_names.find_names(root)) if found else None
 
 
 def read(request: Request, options: RasterOptions = RasterOptions()) -> Source:

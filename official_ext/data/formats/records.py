@@ -20,9 +20,7 @@ from official_ext.data.source import BadFileError, Example, Item, Split
 MAX_RECORD_BYTES = 1 << 30
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
-_RECORD_NAME = re.compile(
-    r"\.(?:tfrecords?|tfrec|records?|tfr)(?:-\d+-of-\d+)?(?:\.gz)?$|-\d+-of-\d+(?:\.gz)?$", re.I
-)
+_RECORD_NAME = re.compile(r"\.(?:tfrecords?|tfrec|records?|tfr)(?:-\d+-of-\d+)?(?:\.gz)?$|-\d+-of-\d+(?:\.gz)?$", re.I)
 
 
 class Record:
@@ -47,7 +45,8 @@ class Record:
         """`bytes_list`, `float_list`, `int64_list`, or None for a feature with no values."""
         if key not in self:
             raise BadFileError(self.name, f"has no feature '{key}', only: {', '.join(list(self)[:30])}.")
-        return self._features[key].WhichOneof("kind")
+        kind = self._features[key].WhichOneof("kind")
+        return kind if kind and getattr(self._features[key], kind).value else None
 
     def texts(self, key: str) -> list[bytes]:
         if self.kind(key) not in ("bytes_list", None):
@@ -153,9 +152,7 @@ class Shard:
 
         try:
             with tf.io.gfile.GFile(self.path, "rb") as file:
-                for number, read in enumerate(
-                    (self._compressed if self.is_compressed() else self._plain)(file)
-                ):
+                for number, read in enumerate((self._compressed if self.is_compressed() else self._plain)(file)):
                     if number == self.stop:
                         break
                     if number >= self.start:
@@ -238,14 +235,8 @@ def expand(patterns: Sequence[str], key: str) -> list[str]:
         try:
             # A name with brackets in it is a name before it is a glob.
             places = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
-            places = [
-                place
-                for place in places
-                if place == pattern or not folders.is_litter(os.path.basename(place))
-            ]
-            matched = [
-                path for place in places for path in (_under(place) if tf.io.gfile.isdir(place) else [place])
-            ]
+            places = [place for place in places if place == pattern or not folders.is_litter(os.path.basename(place))]
+            matched = [path for place in places for path in (_under(place) if tf.io.gfile.isdir(place) else [place])]
         except tf.errors.OpError as error:
             raise UserError(f"{key}: {pattern} cannot be listed ({error.message}). Check the path.") from None
         if not matched:
@@ -266,10 +257,7 @@ def find(location: str) -> dict[str, RecordSet] | None:
         words = [*parents, *re.split(r"[-_. ]", name)]
         groups.setdefault(next(filter(None, map(folders.split_of, words)), None), []).append(path)
     if None in groups and len(groups) > 1:
-        raise UserError(
-            f"{groups[None][0]}: its name does not say which split it is in. Move it into train/, val/ or test/."
-        )
+        raise UserError(f"{groups[None][0]}: its name gives no split. Move it into train/, val/ or test/.")
     return (
-        folders.by_split(((name or "train", RecordSet.of(paths)) for name, paths in groups.items()), location)
-        or None
+        folders.by_split(((name or "train", RecordSet.of(paths)) for name, paths in groups.items()), location) or None
     )

@@ -53,9 +53,7 @@ def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) 
     """Pairs from folders that may hold more images than the lists in `lists` name."""
     everything = pairs.pair_folders(images, masks)
     chosen = folders.split_lists(lists) if lists else {}
-    return pairs.Paired(
-        layout, root, pairs.select(everything, chosen, images) if chosen else {"train": everything}
-    )
+    return pairs.Paired(layout, root, pairs.select(everything, chosen, images) if chosen else {"train": everything})
 
 
 def _named_classes(root: str) -> tuple[tuple[str, ...] | None, tuple[class_names.Color, ...]]:
@@ -76,15 +74,11 @@ def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | 
         options = dataclasses.replace(options, ignore_color=options.ignore_color or data.ignore_color)
     elif not os.path.isdir(root):
         return None
-    elif (images := folders.inside(root, "images")) and (
-        masks := folders.inside(root, "annotations", "trimaps")
-    ):
+    elif (images := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
         found = _listed("Oxford-IIIT Pet", root, images, masks, os.path.dirname(masks))
         return _source(found, *_trimap_decoder(request, options))
     else:
-        if (images := folders.inside(root, "jpegimages")) and (
-            masks := folders.inside(root, "segmentationclass")
-        ):
+        if (images := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
             lists = folders.inside(root, "imagesets", "segmentation")
             found = _listed("Pascal VOC segmentation", root, images, masks, lists)
         else:
@@ -96,9 +90,7 @@ def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | 
     if options.colors:
         # The config's colours are in the order of the run's classes, whatever the files call them.
         return _source(found, MaskDecoder(options), classes)
-    return _source(
-        found, MaskDecoder.by_name(dataclasses.replace(options, colors=colors), names, classes), classes
-    )
+    return _source(found, MaskDecoder.by_name(dataclasses.replace(options, colors=colors), names, classes), classes)
 
 
 def _decode(decoder: MaskDecoder, image_key: str, mask_key: str, record: records.Record) -> Example:
@@ -115,9 +107,7 @@ def _from_records(request: Request, options: MaskOptions, sets: locations.Record
             mask_key = tfds.feature(found.tfds, "Image", _TFDS_MASKS, besides=image_key)
             if found.tfds.name == "oxford_iiit_pet":
                 decoder, classes = _trimap_decoder(request, options)
-        splits[split] = found.split(
-            functools.partial(_decode, decoder, image_key, mask_key), decoder.settings
-        )
+        splits[split] = found.split(functools.partial(_decode, decoder, image_key, mask_key), decoder.settings)
     return Source(found.layout, splits, classes)
 
 

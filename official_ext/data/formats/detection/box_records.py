@@ -61,13 +61,9 @@ def truth(names: Mapping[int, str], record: records.Record) -> boxes.Truth:
     crowds = _numbers(record, prefix + "is_crowd") or [0] * count
     areas = _numbers(record, prefix + "area") or [0] * count
     if any(len(column) != count for column in (*sides, crowds, areas)):
-        raise BadFileError(
-            record.name, "its lists of box sides, classes, crowd flags and areas differ in length."
-        )
+        raise BadFileError(record.name, "its lists of box sides, classes, crowd flags and areas differ in length.")
     rows = zip(texts, *sides, crowds, areas, strict=True)
-    found = [
-        boxes.Box(name, (x0, y0, x1, y1), bool(crowd), area) for name, x0, y0, x1, y1, crowd, area in rows
-    ]
+    found = [boxes.Box(name, (x0, y0, x1, y1), bool(crowd), area) for name, x0, y0, x1, y1, crowd, area in rows]
     width, height = _numbers(record, "image/width"), _numbers(record, "image/height")
     return boxes.Truth(record.name, found, True, (width[0], height[0]) if width and height else None)
 
@@ -85,18 +81,14 @@ def read_label_map(path: str) -> dict[int, str]:
         if not number or not name or int(number[1]) in names:
             raise UserError(f"{path}: each item needs a name and an id of its own.")
         names[int(number[1])] = name
-    return dict(
-        zip(sorted(names), class_names.checked((names[key] for key in sorted(names)), path), strict=True)
-    )
+    return dict(zip(sorted(names), class_names.checked((names[key] for key in sorted(names)), path), strict=True))
 
 
 def _label_map_beside(sets: locations.RecordSets) -> dict[int, str]:
     for found in sets.values():
         if found.shards and not files.is_remote(path := found.shards[0].path):
             here = os.path.dirname(path)
-            for folder in (
-                (here, os.path.dirname(here)) if folders.split_of(os.path.basename(here)) else (here,)
-            ):
+            for folder in (here, os.path.dirname(here)) if folders.split_of(os.path.basename(here)) else (here,):
                 maps = folders.files_in(folder, (".pbtxt",))
                 if len(maps) == 1 and (names := read_label_map(maps[0])):
                     return names
@@ -123,9 +115,7 @@ def _name_ids(ids: Sequence[int], classes: Sequence[str] | None, warnings: list[
         return {number: str(number) for number in ids}
     first = int(ids[0] > 0 and ids[-1] >= len(classes))
     if ids[0] > 0 and not first:
-        warnings.append(
-            "No box has the class id 0, yet ids are counted from 0. If they start at 1, add a label map."
-        )
+        warnings.append("No box has the class id 0, yet ids are counted from 0. If they start at 1, add a label map.")
     return {first + index: class_names.clean(name) for index, name in enumerate(classes)}
 
 

@@ -96,13 +96,9 @@ def _fractions(truth: Truth, size: tuple[int, int], orientation: int, image_name
     if not len(corners):
         return corners
     if truth.in_fractions and np.abs(corners - 0.5).max() > 0.5 + _FRACTION_SLACK:
-        raise BadFileError(
-            truth.file, "has boxes far outside 0 to 1. Divide pixel values by the image's size."
-        )
+        raise BadFileError(truth.file, "has boxes far outside 0 to 1. Divide pixel values by the image's size.")
     if not truth.in_fractions and corners.max() <= 1 and (corners % 1).any():
-        message = (
-            f"the boxes of {image_name} are all within one pixel. Give them in pixels, not as fractions."
-        )
+        message = f"the boxes of {image_name} are all within one pixel. Give them in pixels, not as fractions."
         raise BadFileError(truth.file, message)
     on_stored_pixels = truth.size != size and truth.size == size[::-1] and images.TURNS[orientation][0]
     if not truth.in_fractions:
@@ -111,7 +107,8 @@ def _fractions(truth: Truth, size: tuple[int, int], orientation: int, image_name
             raise BadFileError(
                 truth.file,
                 f"says that {image_name} is {truth.size[0]:g} x {truth.size[1]:g}, but it is {size[0]} x "
-                f"{size[1]}. If the image was resized or turned, do the same to its boxes; then correct the size.",
+                f"{size[1]}. If the image was resized or turned, do the same to its boxes; "
+                "then correct the size.",
             )
         corners = corners / np.array((truth.size or size) * 2)
     note("images whose boxes were turned upright with them", on_stored_pixels)
@@ -135,10 +132,7 @@ def example(data: bytes, name: str, truth: Truth, index: Mapping[str, int]) -> E
     note("boxes outside the image, dropped", (had_area & ~kept).sum())
     note("boxes clipped to the image", (kept & (overhang > _ROUNDING).any(axis=1)).sum())
     measured = (clipped[:, 2:] - clipped[:, :2]).prod(axis=1) * width * height
-    areas = [
-        box.area if box.area and box.area > 0 else area
-        for box, area in zip(truth.boxes, measured, strict=True)
-    ]
+    areas = [box.area if box.area and box.area > 0 else area for box, area in zip(truth.boxes, measured, strict=True)]
     return {
         "image": image,
         "boxes": boxes[kept],

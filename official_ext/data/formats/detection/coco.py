@@ -70,9 +70,7 @@ class CocoFile:
         for annotation in self._list(document, "annotations", ("image_id", "category_id")):
             self._annotations[_id(annotation["image_id"])].append(annotation)
         if lost := [key for key in self._annotations if key not in self.images]:
-            message = (
-                f"has boxes for {len(lost)} image ids that 'images' lacks, such as {lost[0]}. Remove them."
-            )
+            message = f"has boxes for {len(lost)} image ids that 'images' lacks, such as {lost[0]}. Remove them."
             self.problems.append(Problem(path, message))
         self._read_categories(categories)
 
@@ -105,18 +103,14 @@ class CocoFile:
                 continue
             name = self.names[key] = class_names.checked([item["name"]], self.path)[0]
             if name in self.ids:
-                self.warnings.append(
-                    f"{self.path}: the ids {self.ids[name]} and {key} are one class, '{name}'."
-                )
+                self.warnings.append(f"{self.path}: the ids {self.ids[name]} and {key} are one class, '{name}'.")
             self.ids.setdefault(name, item["id"] if isinstance(item["id"], int | str) else key)
 
     def _box(self, item: Mapping[str, Any]) -> boxes.Box:
         which = f"the annotation {item.get('id', '')} of image {item['image_id']}"
         name = self.names.get(_id(item["category_id"]))
         if name is None:
-            raise BadFileError(
-                self.path, f"{which} has the category {item['category_id']}, which is not listed."
-            )
+            raise BadFileError(self.path, f"{which} has the category {item['category_id']}, which is not listed.")
         try:
             if not isinstance(item["bbox"], list):
                 raise TypeError
@@ -138,9 +132,7 @@ class CocoFile:
 
     def file_name(self, image_id: str) -> str:
         image = self.images[image_id]
-        return folders.normal(str(image.get("file_name") or image.get("coco_url") or "").strip()).replace(
-            "\\", "/"
-        )
+        return folders.normal(str(image.get("file_name") or image.get("coco_url") or "").strip()).replace("\\", "/")
 
     @functools.cached_property
     def _ids_by_name(self) -> dict[str, list[str]]:
@@ -274,10 +266,6 @@ def dataset(places: Mapping[str, Sequence[tuple[str, str | None]]]) -> boxes.Dat
             found.warnings += coco.warnings
     listed = {path for whole in found.parts.values() for path, _ in whole.images}
     homes = sorted({os.path.dirname(path) for path in listed})
-    if left := [
-        p for home in homes for p in folders.files_in(home, folders.IMAGE_SUFFIXES) if p not in listed
-    ]:
-        found.warnings.append(
-            f"{len(left)} images are in no annotation file and are not read, such as {left[0]}."
-        )
+    if left := [p for home in homes for p in folders.files_in(home, folders.IMAGE_SUFFIXES) if p not in listed]:
+        found.warnings.append(f"{len(left)} images are in no annotation file and are not read, such as {left[0]}.")
     return found

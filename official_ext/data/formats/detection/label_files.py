@@ -36,9 +36,7 @@ def joined(listings: Iterable[Listing]) -> Listing:
 
 
 def _pair(paths: Sequence[str], images: str, labels: str | None, suffix: str) -> Listing:
-    by_key = (
-        {folders.key_of(path, labels): path for path in folders.walk(labels, (suffix,))} if labels else {}
-    )
+    by_key = {folders.key_of(path, labels): path for path in folders.walk(labels, (suffix,))} if labels else {}
     keys = [folders.key_of(path, images) for path in paths]
     exact = set(keys)
     loose = {key.lower(): path for key, path in by_key.items() if key not in exact}
@@ -77,8 +75,7 @@ def list_place(place: str, suffix: str, labels: str | None = None, root: str = "
     for path in paths:
         by_folder.setdefault(os.path.dirname(path), []).append(path)
     listing = joined(
-        _pair(members, folder, labels or _label_folder(folder, suffix), suffix)
-        for folder, members in by_folder.items()
+        _pair(members, folder, labels or _label_folder(folder, suffix), suffix) for folder, members in by_folder.items()
     )
     return Listing(listing.pairs, problems + listing.problems)
 
@@ -102,9 +99,7 @@ def find(root: str, suffix: str) -> tuple[dict[str, Listing], list[str]] | None:
         flat = _label_folder(images, suffix)
         by_split = folders.split_folders(flat) if flat != images else {}
         shared = flat if flat != images and not by_split else None
-        splits = {
-            split: list_place(path, suffix, by_split.get(split, shared)) for split, path in divided.items()
-        }
+        splits = {split: list_place(path, suffix, by_split.get(split, shared)) for split, path in divided.items()}
         if shared:
             splits = {split: Listing(listing.pairs, listing.problems) for split, listing in splits.items()}
         warnings = folders.outside_splits(images)
@@ -139,8 +134,7 @@ def dataset(
             count, first = len(listing.unused), listing.unused[0]
             found.warnings.append(f"{count} label files of the {split} split have no image, such as {first}.")
         images: list[tuple[str, Callable[[], boxes.Truth]]] = [
-            (image, functools.partial(parse, label) if label else boxes.no_label_file)
-            for image, label in listing.pairs
+            (image, functools.partial(parse, label) if label else boxes.no_label_file) for image, label in listing.pairs
         ]
         found.parts[split] = boxes.Part(images, listing.labels, problems)
     return found

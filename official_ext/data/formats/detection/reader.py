@@ -25,9 +25,7 @@ def _scored_split(splits: Collection[str], annotations: coco.CocoFile | None) ->
     for split in ("validation", "test"):
         if split in splits:
             return split
-    raise UserError(
-        "task.annotation_file gives the validation split's boxes, but the data has no such split."
-    )
+    raise UserError("task.annotation_file gives the validation split's boxes, but the data has no such split.")
 
 
 def _classes(
@@ -38,9 +36,7 @@ def _classes(
     numbers = [ids.get(class_names.clean(name)) for name in classes]
     if all(number is None for number in numbers):
         return classes, None
-    return classes, [
-        name if number is None else number for name, number in zip(classes, numbers, strict=True)
-    ]
+    return classes, [name if number is None else number for name, number in zip(classes, numbers, strict=True)]
 
 
 def _load(path: str, truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> Example:
@@ -78,7 +74,7 @@ def _source(request: Request, annotations: coco.CocoFile | None, found: boxes.Da
     return Source(found.layout, splits, classes, class_ids, problems, found.warnings)
 
 
-def _names_near(root: str, splits: Mapping[str, label_files.Listing]) -> Sequence[str] | None:
+def _names_near(root: str, splits: Mapping[str, label_files.Listing]) -> tuple[str, ...] | None:
     homes = [os.path.dirname(listing.labels[0]) for listing in splits.values() if listing.labels]
     return class_names.find_names(root, *homes, *(os.path.dirname(home) for home in homes if home != root))
 
@@ -100,9 +96,7 @@ def _from_entries(
     names, warnings = (data.names, data.warnings) if data else (None, [])
     root = data.root if data else next(iter(entries.values()))[0].images
     root = root if os.path.isdir(root) else os.path.dirname(root)
-    given = [
-        path for group in entries.values() for entry in group for path in (entry.images, entry.labels or "")
-    ]
+    given = [path for group in entries.values() for entry in group for path in (entry.images, entry.labels or "")]
     for suffix in () if ".json" in map(folders.suffix, given) else (yolo.SUFFIX, voc.SUFFIX):
         splits = {
             split: label_files.joined(label_files.list_place(e.images, suffix, e.labels, root) for e in group)
@@ -112,7 +106,7 @@ def _from_entries(
             continue
         if suffix == voc.SUFFIX:
             return voc.dataset(splits, request.classes or names, warnings)
-        numbered = [str(index) for index in range(data.count or 0)] if data else None
+        numbered = tuple(map(str, range(data.count or 0))) if data else None
         names = names or _names_near(root, splits) or request.classes or numbered
         return yolo.dataset(splits, names, warnings, bool(data and data.has_keypoints))
     places = {split: [coco_place(entry, split) for entry in group] for split, group in entries.items()}
@@ -148,27 +142,19 @@ def _find(request: Request, root: str) -> boxes.Dataset | None:
 
 def _from_places(request: Request, annotations: coco.CocoFile | None, places: dict[str, list[str]]) -> Source:
     scored = _scored_split(places, annotations)
-    bare = {
-        split: paths for split, paths in places.items() if split == scored and all(map(os.path.isdir, paths))
-    }
-    entries = {
-        split: [data_yaml.Entry(p) for p in paths] for split, paths in places.items() if split not in bare
-    }
+    bare = {split: paths for split, paths in places.items() if split == scored and all(map(os.path.isdir, paths))}
+    entries = {split: [data_yaml.Entry(p) for p in paths] for split, paths in places.items() if split not in bare}
     found = _from_entries(request, entries) if entries else boxes.Dataset("COCO JSON", {}, {})
     if found is None:
         raise folders.no_layout(next(iter(entries.values()))[0].images, "detection", _LAYOUTS[:3])
     for split, paths in bare.items():
-        found.parts[split] = boxes.Part(
-            [(p, boxes.no_label_file) for path in paths for p in folders.list_images(path)]
-        )
+        found.parts[split] = boxes.Part([(p, boxes.no_label_file) for path in paths for p in folders.list_images(path)])
     return _source(request, annotations, found)
 
 
 def _from_records(request: Request, annotations: coco.CocoFile | None, sets: locations.RecordSets) -> Source:
     warnings: list[str] = []
-    known = (
-        {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
-    )
+    known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
     names, ids = box_records.find_classes(sets, request.classes, known, warnings)
     classes, class_ids = _classes(request, ids, annotations)
     index = class_names.indices(classes)
@@ -186,9 +172,7 @@ def _from_records(request: Request, annotations: coco.CocoFile | None, sets: loc
     for split, found in sets.items():
         given = annotations if split == scored else None
         made = found.split(functools.partial(decode, given), settings)
-        splits[split] = (
-            Split(made.items, [*made.files, given.path], made.settings, made.seekable) if given else made
-        )
+        splits[split] = Split(made.items, [*made.files, given.path], made.settings, made.seekable) if given else made
     return Source(found.layout, splits, classes, class_ids, warnings=warnings)
 
 
@@ -201,13 +185,11 @@ def read(request: Request, annotation_file: str = "") -> Source:
     """
     if request.location == DEMO:
         return demo.detection(request)
-    annotations = (
-        coco.CocoFile(os.path.abspath(os.path.expanduser(annotation_file))) if annotation_file else None
-    )
+    annotations = coco.CocoFile(os.path.abspath(os.path.expanduser(annotation_file))) if annotation_file else None
 
     def from_folder(root: str) -> Source | None:
         found = _find(request, root)
-        return found and _source(request, annotations, found)
+        return _source(request, annotations, found) if found else None
 
     return locations.read(
         request,

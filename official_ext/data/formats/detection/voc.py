@@ -25,17 +25,13 @@ def _root(path: str) -> ElementTree.Element:
     try:
         root = parse(text)
     except defusedxml.DefusedXmlException:
-        raise BadFileError(
-            path, "declares XML entities, which are not expanded. Remove its DOCTYPE."
-        ) from None
+        raise BadFileError(path, "declares XML entities, which are not expanded. Remove its DOCTYPE.") from None
     except ElementTree.ParseError as error:
         raise BadFileError(path, f"not valid XML ({error}). Correct it, or export it again.") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation" and root.find("object") is None:
-        raise BadFileError(
-            path, f"not Pascal VOC: its root is <{root.tag}>, not <annotation>. Export it as VOC."
-        )
+        raise BadFileError(path, f"not Pascal VOC: its root is <{root.tag}>, not <annotation>. Export it as VOC.")
     return root
 
 
@@ -85,6 +81,4 @@ def dataset(
     splits: Mapping[str, label_files.Listing], names: Sequence[str] | None, warnings: Sequence[str]
 ) -> boxes.Dataset:
     """Without `names`, the classes are those that the files use, sorted."""
-    return label_files.dataset(
-        "Pascal VOC", splits, parse, dict.fromkeys(names or _names_in(splits)), warnings
-    )
+    return label_files.dataset("Pascal VOC", splits, parse, dict.fromkeys(names or _names_in(splits)), warnings)

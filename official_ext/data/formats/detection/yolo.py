@@ -33,7 +33,7 @@ def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
         if len(values) < 4 or kind % 1 or not 0 <= kind < class_names.MAX_CLASSES:
             raise BadFileError(
                 path,
-                f"line {number}, '{line[:80]}', is not 'class_index x_centre y_centre width height'. Correct it.",
+                f"line {number}, '{line[:80]}', is not 'class_index x y width height'. Correct it.",
             )
         yield number, int(kind), values
 
@@ -45,12 +45,10 @@ def parse(names: Sequence[str], has_keypoints: bool, path: str) -> boxes.Truth:
         if kind >= len(names):
             raise BadFileError(
                 path,
-                f"line {number}: the class {kind} is outside 0 to {len(names) - 1}. Correct it, or add a name.",
+                f"line {number}: the class {kind} is outside 0 to {len(names) - 1}. Correct it or name it.",
             )
         if len(values) % 2:
-            message = (
-                f"line {number} has {len(values) + 1} columns. A box has 5: remove scores and track ids."
-            )
+            message = f"line {number} has {len(values) + 1} columns. A box has 5: remove scores and track ids."
             raise BadFileError(path, message)
         if max(values) > _LARGEST_FRACTION:
             raise BadFileError(
