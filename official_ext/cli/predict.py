@@ -1,0 +1,36 @@
+"""Run a model on images or rasters, and write its results."""
+
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+import official_ext
+from official_ext.cli import shared
+from official_ext.common.errors import UserError
+
+USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N]"
+
+
+def define(flags: shared.Flags) -> None:
+    absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
+    absl_flags.DEFINE_float("min_score", 0.25, "Leave out detections below this; 0.25 by default, 0 keeps all.", flags)
+    absl_flags.DEFINE_integer("tile_size", 512, "The side of a raster's tiles, in pixels; 512 by default.", flags)
+    absl_flags.DEFINE_integer("batch_size", 16, "The most images that the model takes at once; 16 by default.", flags)
+    absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
+    text = "For rasters stored unlike the training data: task.scale, task.offset or task.bands, as key=value."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+    shared.define_checkpoint(flags)
+    shared.define_json(flags)
+
+
+def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    location, _ = shared.expect(arguments[:2], "RUN_OR_EXPORT", "INPUT")
+    if not flags.output:
+        raise UserError("--output is missing. Name a folder for the results.")
+    with shared.only_results_on_stdout():
+        result = official_ext.predict(location, arguments[1:], **shared.keywords(flags))
+    if flags.json:
+        shared.print_json(result.as_dict())
+    else:
+        print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs into {result.output}")
+    return UserError.exit_status if result.problems else 0
