@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from official_ext.config import Config, setting
-from official_ext.data.resizing import resize_image
+from official_ext.data.resizing import SizeLimit, resize_image
 from official_ext.data.source import UNLABELLED, Example
 
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
@@ -31,6 +31,11 @@ class AugmentationConfig(FlipsConfig):
     shift: float = setting(0.0, "Further shift, as a share of the size: pad and crop.", minimum=0, maximum=0.5)
     rotation: float = setting(0.0, "Most degrees to turn by.", minimum=0, maximum=180)
     color: float = setting(0.0, "Most change of brightness, contrast and saturation.", minimum=0, maximum=1)
+
+
+def size_limit(size: Sequence[int], config: AugmentationConfig) -> SizeLimit:
+    """The detail that the strongest zoom can show."""
+    return SizeLimit(math.ceil(max(size) * max(1, *config.scale)))
 
 
 def flip_and_turn(example: Example, config: FlipsConfig, rng: np.random.Generator) -> Example:

@@ -16,7 +16,11 @@ from official_ext.common.logs import log
 
 PLUGIN_GROUP = "official_ext.plugins"
 
-_SHIPPED = ("segmentation",)
+_SHIPPED = (
+    "classification",
+    "land_cover",
+    "segmentation",
+)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Segmentation of photographs, into any classes or into one foreground class."""
 
-import math
 from typing import Any
 
 import tensorflow as tf
@@ -31,8 +30,7 @@ class SegmentationTask(PixelTask):
         return formats.read(request, formats.MaskOptions(self.is_binary, self.task_config.ignore_label, table))
 
     def size_limit(self) -> SizeLimit:
-        settings = self.task_config
-        return SizeLimit(math.ceil(max(settings.model.input_size) * max(1, *settings.augmentation.scale)))
+        return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
 
     def augment(self, example: Example, draw: Draw) -> Example:
         return augment.augment(example, self.task_config.model.input_size, self.task_config.augmentation, draw.rng)

@@ -1,0 +1,1 @@
+"""Image classification: VGG16, or a pretrained ResNet."""

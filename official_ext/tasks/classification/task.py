@@ -1,0 +1,100 @@
+"""Image classification."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from official.core import task_factory
+
+from official_ext.backbones import ResNet
+from official_ext.backbones.vgg import VGG16
+from official_ext.common.errors import UserError
+from official_ext.data import augment
+from official_ext.data.examples import Examples
+from official_ext.data.formats import classification as formats
+from official_ext.data.resizing import SizeLimit
+from official_ext.tasks import Draw, Example, Loss, Request, Source, Task, confusion
+from official_ext.tasks.classification import config, model
+
+_DENSE_UNITS = 512
+
+
+@task_factory.register_task_cls(config.ClassificationTaskConfig)
+class ClassificationTask(Task):
+    best_metric = "accuracy"
+
+    def read_data(self, request: Request) -> Source:
+        return formats.read(request)
+
+    def size_limit(self) -> SizeLimit:
+        return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        if len(self.dataset.classes) < 2:
+            raise UserError(f"The data's only class is {self.dataset.classes}. Give a folder of images for each class.")
+        return {}
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        size, settings = self.task_config.model.input_size, self.task_config.augmentation
+        example = augment.augment(example, size, settings, draw.rng)
+        if not settings.mixup_alpha:
+            return example
+        other = augment.augment(draw.partner(), size, settings, draw.rng)
+        share = float(draw.rng.beta(settings.mixup_alpha, settings.mixup_alpha))
+        share = max(share, 1 - share)  # The example's own label stays the likelier one.
+        return {
+            "image": cv2.addWeighted(example["image"], share, other["image"], 1 - share, 0),
+            "label": example["label"],
+            "shares": share * self._one_hot(example) + (1 - share) * self._one_hot(other),
+        }
+
+    def _one_hot(self, example: Example) -> np.ndarray:
+        shares = np.zeros(len(self.info.classes), np.float32)
+        shares[example["label"]] = 1
+        return shares
+
+    def targets(self, example: Example) -> Example:
+        shares = example["shares"] if "shares" in example else self._one_hot(example)
+        return {"label": example["label"], "shares": shares}
+
+    def build_model(self) -> tf_keras.Model:
+        settings, classes = self.task_config.model, len(self.info.classes)
+        if settings.backbone.type == "resnet":
+            return model.Classifier(ResNet.from_settings(settings.backbone), model.Pooling(settings.dropout), classes)
+        backbone = VGG16(settings.width, 0.6 * settings.dropout, 0.8 * settings.dropout)
+        units = max(1, round(_DENSE_UNITS * settings.width))
+        return model.Classifier(backbone, model.DenseLayers(units, settings.dropout), classes)
+
+    def compute_losses(self, labels: dict[str, tf.Tensor], outputs: tf.Tensor) -> dict[str, Loss]:
+        smoothing = self.task_config.losses.label_smoothing
+        shares = labels["shares"] * (1 - smoothing) + smoothing / len(self.info.classes)
+        return {"loss": Loss(-tf.reduce_sum(shares * tf.nn.log_softmax(outputs), axis=1))}
+
+    def build_metrics(self, training: bool = True) -> list[Any]:
+        return [tf_keras.metrics.SparseCategoricalAccuracy("accuracy")] if training else []
+
+    def process_metrics(self, metrics: Any, labels: Any, model_outputs: Any, **kwargs: Any) -> None:
+        super().process_metrics(metrics, labels["label"], model_outputs)
+
+    def postprocess(self, outputs: tf.Tensor, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
+        classes = tf.argmax(outputs, axis=1, output_type=tf.int32)
+        return {"logits": outputs, "probs": tf.nn.softmax(outputs), "classes": classes}
+
+    def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
+        label = int(example["label"])
+        top_5 = np.argsort(-prediction["logits"], kind="stable")[:5]
+        return {"pairs": [(label, int(prediction["classes"]))], "top_5": int(label in top_5)}
+
+    def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
+        classes = self.info.classes
+        truth, predicted = np.array(sums["pairs"]).T
+        matrix = confusion.count(truth, predicted, len(classes))
+        return {
+            "accuracy": confusion.accuracy(matrix),
+            "top_5_accuracy": sums["top_5"] / sums["num_examples"],
+            **{f"accuracy/{name}": share for name, share in zip(classes, confusion.recalls(matrix), strict=True)},
+            "confusion_matrix": matrix,
+            "classes": classes,
+        }

@@ -1,0 +1,1 @@
+"""Segmentation of multispectral rasters with a small fully convolutional network."""

@@ -1,0 +1,43 @@
+"""The keys of the land-cover experiment."""
+
+import dataclasses
+
+from official_ext import config
+from official_ext.config import section, setting
+from official_ext.data.augment import FlipsConfig
+from official_ext.tasks.segmentation.config import PixelTaskConfig
+
+
+@dataclasses.dataclass
+class FcnConfig(config.ModelConfig):
+    """A fully convolutional network."""
+
+    input_size: None = setting(None, "Always null: the model takes any size.")
+    log_bands: bool = setting(False, "Take a signed logarithm of the bands before normalising them.")
+    kernel_size: int = setting(5, "The side of the first and the last convolution.", choices=(1, 3, 5, 7, 9, 11))
+    filters: int = setting(32, "Filters of the first convolution and the blocks.", minimum=1)
+    decoder_filters: int = setting(16, "Filters of the last convolution.", minimum=1)
+    residual_blocks: int = setting(0, "Blocks of two 3 x 3 convolutions between those two.", minimum=0)
+    batch_norm: bool = setting(False, "Norm the first and last convolutions, and pad them instead of transposing.")
+    dropout: float = setting(0.0, "Dropout before the classifier.", minimum=0, maximum=0.95)
+
+
+@dataclasses.dataclass
+class RasterAugmentationConfig(FlipsConfig):
+    """Random changes to training patches."""
+
+    gain: float = setting(0.0, "Most change of a patch's brightness, as a share.", minimum=0, maximum=0.9)
+    band_gain: float = setting(0.0, "Most further change of each band's, as a share.", minimum=0, maximum=0.9)
+
+
+@dataclasses.dataclass
+class LandCoverTaskConfig(PixelTaskConfig):
+    """Segmentation of rasters with any number of bands."""
+
+    model: FcnConfig = section(FcnConfig)
+    augmentation: RasterAugmentationConfig = section(RasterAugmentationConfig)
+    bands: list[str] | None = setting(None, "Record features, or GeoTIFF band names or numbers, in order; null is all.")
+    label_key: str = setting("landcover", "The record feature that holds the labels.")
+    patch_size: int = setting(32, "The side of the patches cut from GeoTIFFs, and the most trained on.", minimum=1)
+    scale: float = setting(1.0, "Each value is read as `value * scale + offset`.")
+    offset: float = setting(0.0, "See `scale`.")

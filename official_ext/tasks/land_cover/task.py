@@ -1,0 +1,88 @@
+"""Land cover: a class for each pixel of a raster with any number of bands."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from official.core import task_factory
+
+from official_ext.data import augment
+from official_ext.data.examples import Examples
+from official_ext.data.formats import rasters
+from official_ext.data.source import UNLABELLED
+from official_ext.tasks import Draw, Example, Request, Source
+from official_ext.tasks.land_cover import bands, config, ranges
+from official_ext.tasks.land_cover.model import Fcn
+from official_ext.tasks.segmentation.pixel_task import PixelTask
+
+_MOST_PATCHES_FOR_STATISTICS = 20_000
+
+
+def _window(example: Example, side: int, rng: np.random.Generator) -> Example:
+    """A random square of the patch, filled up with gaps where the patch is smaller."""
+    height, width = example["mask"].shape
+    if height == width == side:
+        return example
+    top, left = (rng.integers(max(length - side, 0) + 1) for length in (height, width))
+    missing = [(0, max(side - height, 0)), (0, max(side - width, 0))]
+    image, mask = (example[key][top : top + side, left : left + side] for key in ("image", "mask"))
+    return {
+        "image": np.pad(image, [*missing, (0, 0)], constant_values=np.nan),
+        "mask": np.pad(mask, missing, constant_values=UNLABELLED),
+    }
+
+
+@task_factory.register_task_cls(config.LandCoverTaskConfig)
+class LandCoverTask(PixelTask):
+    def read_data(self, request: Request) -> Source:
+        settings = self.task_config
+        options = rasters.RasterOptions(
+            bands=tuple(settings.bands or ()),
+            label_key=settings.label_key,
+            patch_size=settings.patch_size,
+            ignore_label=settings.ignore_label,
+            scale=settings.scale,
+            offset=settings.offset,
+        )
+        return rasters.read(request, options)
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        def images() -> Any:
+            return (example["image"] for example in examples.sample(_MOST_PATCHES_FOR_STATISTICS))
+
+        side = min(self.task_config.patch_size, max(examples.summary.heights + examples.summary.widths))
+        found = bands.statistics(images, self.task_config.model.log_bands)
+        return {**super().fit(examples), **found, "training_patch_size": side}
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        settings, rng = self.task_config.augmentation, draw.rng
+        example = augment.flip_and_turn(
+            _window(example, self.info.statistics["training_patch_size"], rng), settings, rng
+        )
+        if settings.gain or settings.band_gain:
+            picks = 2 * rng.random(1 + self.info.channels, np.float32) - 1
+            example["image"] = example["image"] * (
+                (1 + settings.gain * picks[0]) * (1 + settings.band_gain * picks[1:])
+            )
+        return example
+
+    def preprocess(self, images: tf.Tensor) -> tf.Tensor:
+        """Nothing: the band statistics are in the model."""
+        return images
+
+    def build_model(self) -> tf_keras.Model:
+        model = self.task_config.model
+        return Fcn(
+            self.info.statistics,
+            len(self.info.classes),
+            kernel_size=model.kernel_size,
+            filters=model.filters,
+            decoder_filters=model.decoder_filters,
+            residual_blocks=model.residual_blocks,
+            batch_norm=model.batch_norm,
+            dropout=model.dropout,
+        )
+
+    def input_warnings(self, image: np.ndarray) -> list[str]:
+        return ranges.range_warnings(image, self.info.statistics)
