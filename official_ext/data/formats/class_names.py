@@ -15,7 +15,8 @@ _NAME_FILES = ("classes.txt", "class_names.txt", "classes.names", "obj.names", "
 
 
 def clean(name: object) -> str:
-    return folders.normal(str(name)).strip()
+    """A name as text, in which no unseen character makes a second class of one."""
+    return re.sub(r"[\s\0\u200b\ufeff]", " ", folders.normal(str(name))).strip()
 
 
 def checked(names: Iterable[object], origin: str) -> tuple[str, ...]:

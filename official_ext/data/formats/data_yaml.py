@@ -50,7 +50,7 @@ def find(location: str) -> str | None:
     for path in folders.files_in(location, SUFFIXES):
         is_usual = os.path.basename(path).lower().split(".")[0] in ("data", "dataset")
         try:
-            if any(str(key).lower() in _SPLIT_KEYS for key in safe_yaml.read_mapping(path)):
+            if is_usual or any(str(key).lower() in _SPLIT_KEYS for key in safe_yaml.read_mapping(path)):
                 found.append(path)
         except UserError:
             if is_usual or len(folders.files_in(location, SUFFIXES)) == 1:

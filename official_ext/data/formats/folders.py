@@ -201,6 +201,9 @@ def outside_splits(folder: str) -> list[str]:
 def split_lists(folder: str) -> dict[str, str]:
     """The files such as `train.txt` in a folder. `trainval.txt` serves where there is no `train.txt`."""
     lists = {os.path.basename(path)[:-4].lower(): path for path in files_in(folder, (".txt",))}
+    # A text file that has an image's name is that image's labels.
+    for image in files_in(folder, IMAGE_SUFFIXES):
+        lists.pop(key_of(image, folder).lower(), None)
     # VOC keeps a list for each class too, such as `cat_train.txt`.
     found = by_split(((name, path) for name, path in lists.items() if name.isalnum()), folder)
     whole = lists.get("trainval") or lists.get("default")
@@ -214,7 +217,10 @@ def listed_keys(path: str, known: Collection[str]) -> tuple[list[str], list[Prob
     """
     keys: dict[str, None] = {}
     problems = []
-    for line in read_lines(path):
+    lines = read_lines(path)
+    if not lines and split_of(os.path.basename(path)[:-4]) != "test":
+        raise UserError(f"{path}: lists no images. Name one on each line, or remove the file.")
+    for line in lines:
         key = next((key for key in _readings(line) if key in known), None)
         if key is not None:
             keys[key] = None

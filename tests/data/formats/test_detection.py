@@ -300,3 +300,25 @@ def test_a_data_yaml_may_place_coco_files(tmp_path):
     write(tmp_path / "x/boxes.json", json.dumps(coco_json({"a.jpg": [BOX]})))
     data = write(tmp_path / "d.yml", "train: {images: pictures, annotations: x/boxes.json}")
     assert load(detection.read(at(data))).each("classes") == [[1]]
+
+
+def test_label_files_named_like_split_lists(tmp_path):
+    for name in ("train1", "train2", "test"):
+        image(tmp_path / f"{name}.jpg")
+        write(tmp_path / f"{name}.txt", yolo_text([BOX]))
+    assert load(detection.read(at(tmp_path))).each("classes") == [[1]] * 3
+
+
+def test_spellings_of_one_class(tmp_path):
+    for number, name in enumerate(("honey bee", " honey\xa0bee\n", "Honey bee")):
+        image(tmp_path / f"{number}.jpg")
+        write(tmp_path / f"{number}.xml", voc_xml([BOX]).replace("bee é", name))
+    source = detection.read(at(tmp_path))
+    assert source.classes == ("Honey bee", "honey bee") and "two classes" in source.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["data.yaml", "result.json", "ImageSets/Main/train.txt"])
+def test_a_failed_export_is_named(tmp_path, name):
+    write(tmp_path / name, "")
+    with pytest.raises(UserError, match=name):
+        one(tmp_path, "a.xml", voc_xml([BOX]))

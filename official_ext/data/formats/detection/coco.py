@@ -104,7 +104,9 @@ class CocoFile:
             name = self.names[key] = class_names.checked([item["name"]], self.path)[0]
             if name in self.ids:
                 self.warnings.append(f"{self.path}: the ids {self.ids[name]} and {key} are one class, '{name}'.")
-            self.ids.setdefault(name, item["id"] if isinstance(item["id"], int | str) else key)
+            self.ids.setdefault(
+                name, int(item["id"]) if isinstance(item["id"], float) and key.isdecimal() else item["id"]
+            )
 
     def _box(self, item: Mapping[str, Any]) -> boxes.Box:
         which = f"the annotation {item.get('id', '')} of image {item['image_id']}"
@@ -218,7 +220,9 @@ def _may_be_coco(path: str) -> bool:
     if name.startswith(_OTHER_TASKS):
         return False
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        if re.search(rb'"(images|annotations)"\s*:\s*\[', file.read(_HEAD_BYTES).replace(b"\0", b"")):
+        head = file.read(_HEAD_BYTES).replace(b"\0", b"")
+        # An empty file is a failed export, and is to be named.
+        if not head or re.search(rb'"(images|annotations)"\s*:\s*\[', head):
             return True
     return "instances" in name or "coco" in name or "annotations" in name
 

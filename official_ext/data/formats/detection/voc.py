@@ -81,4 +81,12 @@ def dataset(
     splits: Mapping[str, label_files.Listing], names: Sequence[str] | None, warnings: Sequence[str]
 ) -> boxes.Dataset:
     """Without `names`, the classes are those that the files use, sorted."""
-    return label_files.dataset("Pascal VOC", splits, parse, dict.fromkeys(names or _names_in(splits)), warnings)
+    names = names or _names_in(splits)
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (first := spellings.setdefault(name.casefold(), name)) != name:
+            warnings = [
+                *warnings,
+                f"'{first}' and '{name}' are read as two classes. If they are one, use one spelling.",
+            ]
+    return label_files.dataset("Pascal VOC", splits, parse, dict.fromkeys(names), warnings)
