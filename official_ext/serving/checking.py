@@ -1,0 +1,181 @@
+"""Runs a written export in its own runtime, beside the evaluator."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from official_ext.common import logs
+from official_ext.common.errors import ReportedError
+from official_ext.data.examples import spread
+from official_ext.data.source import Example
+from official_ext.serving.agreement import Agreement
+from official_ext.serving.graph import Graph, features_of
+from official_ext.tasks import Task, image_ops
+from official_ext.tasks.tally import Tally
+from official_ext.training.evaluator import Evaluation
+from official_ext.training.stopping import Scoreboard
+from official_ext.training.trained import Trained
+
+Runtime = Callable[[np.ndarray], dict[str, np.ndarray]]
+
+FLOAT_EXAMPLES = 32
+QUANTIZED_EXAMPLES = 1000
+_GENERATED_SIZES = ((64, 64), (97, 150), (600, 331))
+
+
+class ExportCheckError(ReportedError):
+    """An export does not give what the evaluated model gives."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """How an export compared with the evaluated model.
+
+    Attributes:
+        inputs: `validation`, or `generated` where the run's data is gone.
+        max_difference: The largest difference of each float output.
+        equal_share: The share of each integer output's values, or of the detections, that are the same.
+        score: The run's main `metric` on the examples: `evaluated`, `exported` and their `change`. It is
+            None where there are no labels, or the metric is not one that served outputs give.
+    """
+
+    runtime: str
+    inputs: str
+    num_examples: int
+    max_difference: dict[str, float]
+    equal_share: dict[str, float]
+    score: dict[str, Any] | None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def describe(self) -> list[str]:
+        kind = "validation examples" if self.inputs == "validation" else "generated inputs"
+        lines = [f"Checked in {self.runtime} against the evaluated model, on {self.num_examples} {kind}:"]
+        lines += [f"  {name}: differs by at most {value:.2g}" for name, value in self.max_difference.items()]
+        lines += [f"  {name}: {share:.3%} the same" for name, share in self.equal_share.items()]
+        if self.score:
+            lines.append("  {metric}: {evaluated:.4f} evaluated, {exported:.4f} exported ({change:+.4f})".format(**self.score))
+        return lines
+
+
+class _Comparison:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self.agreement, self.count = runtime, Agreement(), 0
+        self.outputs: dict[str, Any] = {}
+
+    def add(self, image: np.ndarray, expected: Example) -> Example:
+        """Returns the export's outputs. The first image goes in a batch, after its mirror image."""
+        batch = np.stack([image[::-1], image] if not self.count and image.ndim else [image])
+        found = {name: value[-1] for name, value in self._runtime(batch).items()}
+        self.agreement.add(expected, found, image.shape[:2])
+        self.count += 1
+        return found
+
+
+def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dict[str, Any] | None:
+    """Listens to a real evaluation, which hands each example and its prediction to `measure`."""
+    task, tally = trained.task, Tally()
+    examples, measure = task.dataset["validation"], task.measure
+    examples.keep_only(spread(len(examples), limit))
+
+    def measure_both(example: Example, prediction: Example) -> dict[str, Any]:
+        found = comparison.add(example["image"], prediction)
+        if not comparison.agreement.faults:
+            tally.add(comparison.count, np.zeros(0), measure(example, found))
+        bar.update()
+        return dict(measure(example, prediction))
+
+    with logs.progress_bar("Checking", "image", len(examples)) as bar, mock.patch.object(task, "measure", measure_both):
+        evaluated = trained.evaluate().metrics
+    if comparison.agreement.faults or not tally.losses:
+        return None
+    exported = Evaluation.of(task.summarize(tally.measures())).metrics
+    names = [Scoreboard.of(trained.config, task).metric, *exported]
+    name = next((name for name in names if None not in (evaluated.get(name), exported.get(name))), None)
+    if name is None:
+        return None
+    before, after = evaluated[name], exported[name]
+    return {"metric": name, "evaluated": before, "exported": after, "change": after - before}
+
+
+def _generated(task: Task) -> Iterator[np.ndarray]:
+    """Coloured blocks with noise, in the range of the training data."""
+    rng, info = np.random.default_rng(0), task.info
+    for height, width in _GENERATED_SIZES:
+        blocks = rng.normal(size=(6, 6, info.channels))[np.arange(height) * 6 // height][:, np.arange(width) * 6 // width]
+        values = blocks + 0.2 * rng.normal(size=blocks.shape)
+        if info.dtype == "uint8":
+            yield (128 + 60 * values).clip(0, 255).astype(np.uint8)
+        else:
+            statistics = info.statistics
+            yield (statistics.get("band_mean", 0) + values * statistics.get("band_deviation", 1)).astype(info.dtype)
+
+
+def _first(outputs: dict[str, tf.Tensor]) -> Example:
+    return {name: value.numpy()[0] for name, value in outputs.items()}
+
+
+def _without_labels(trained: Trained, comparison: _Comparison, images: Iterator[np.ndarray]) -> None:
+    """The evaluator's steps, less the loss."""
+    task = trained.task
+    network = tf.function(functools.partial(task.inference_step, model=trained.model), reduce_retracing=True)
+    for image in images:
+        outputs = image_ops.as_float32(network(task.preprocess(tf.constant(image[None]))))
+        comparison.add(image, _first(task.postprocess(outputs, tf.constant(image.shape[:2]))))
+
+
+def model_garden_inputs(trained: Trained, limit: int) -> Iterator[np.ndarray]:
+    batches = trained.task.build_inputs(trained.config.task.validation_data)
+    return batches.map(lambda *batch: features_of(batch)).unbatch().take(limit).as_numpy_iterator()
+
+
+@contextlib.contextmanager
+def _exact_arithmetic() -> Iterator[None]:
+    """Recent GPUs multiply with 10 bits by default, which would hide a real difference, or fake one."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+def _score_faults(trained: Trained, score: dict[str, Any] | None, max_drop: float) -> list[str]:
+    board = Scoreboard.of(trained.config, trained.task)
+    if not score or score["metric"] != board.metric:
+        return []
+    drop = -score["change"] if board.higher_is_better else score["change"]
+    text = "{metric} goes from {evaluated:.4f} to {exported:.4f}, by more than --max_score_drop".format(**score)
+    return [f"{text}={max_drop:g}"] if drop > max_drop else []
+
+
+def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data: bool, max_score_drop: float) -> Check:
+    """Raises ExportCheckError if a float export differs by more than rounding, or a quantised one scores too low."""
+    comparison, score, task = _Comparison(runtime), None, trained.task
+    with _exact_arithmetic():
+        if not graph.takes_raw_images:
+            for features in model_garden_inputs(trained, FLOAT_EXAMPLES):
+                comparison.add(features, _first(graph.serve(tf.constant(features[None]))))
+        elif not has_data:
+            _without_labels(trained, comparison, _generated(task))
+        else:
+            score = _on_validation(trained, comparison, QUANTIZED_EXAMPLES if graph.quantize else FLOAT_EXAMPLES)
+            if not comparison.count:  # The task aggregates in its own way.
+                examples = task.dataset["validation"].sample(FLOAT_EXAMPLES)
+                _without_labels(trained, comparison, (example["image"] for example in examples))
+    agreement = comparison.agreement
+    faults = agreement.faults[:1] or (
+        _score_faults(trained, score, max_score_drop) if graph.quantize else agreement.excesses()
+    )
+    if faults or not comparison.count:
+        reasons = "; ".join(faults) or "the validation data gave no example"
+        raise ExportCheckError(f"In {name}, the export is not the evaluated model: {reasons}. Nothing was written.")
+    inputs = "validation" if has_data else "generated"
+    return Check(name, inputs, comparison.count, agreement.max_difference, agreement.equal_share, score)

@@ -1,0 +1,133 @@
+"""The `image_bytes` signature: encoded images, decoded and turned upright in TensorFlow ops alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from official_ext.data.images import TURNS
+from official_ext.serving.formats import INPUT
+
+_JPEG, _PNG, _WEBP = b"\xff\xd8", b"\x89PNG", b"RIFF"
+_EXIF_HEADER = b"Exif\x00\x00"
+_ORIENTATION_TAG = 0x0112
+_ENTRY_BYTES = 12
+_START_OF_SCAN = b"\xff\xda"
+_MOST_BLOCKS = 100_000
+
+
+def _part(data: tf.Tensor, start: Any, length: Any) -> tf.Tensor:
+    """As a Python slice: what lies past the end is left out, and is no error."""
+    size = tf.strings.length(data)
+    return tf.strings.substr(data, tf.clip_by_value(start, 0, size), tf.clip_by_value(length, 0, size))
+
+
+def _number(data: tf.Tensor, start: Any, length: int, little_endian: Any = False) -> tf.Tensor:
+    digits = tf.io.decode_raw(_part(data, start, length), tf.uint8, fixed_length=length)
+    digits = tf.cast(tf.where(little_endian, digits[::-1], digits), tf.int64)
+    # The cap keeps a damaged length from overflowing a position.
+    return tf.cast(tf.minimum(tf.reduce_sum(digits * [256**n for n in range(length)][::-1]), 1 << 29), tf.int32)
+
+
+def _starts_with(data: tf.Tensor, prefix: bytes) -> tf.Tensor:
+    return tf.equal(_part(data, 0, len(prefix)), prefix)
+
+
+def _exif_block(data: tf.Tensor) -> tf.Tensor:
+    """Walks a JPEG's segments, or a PNG's or WebP's chunks, to the EXIF data. It is empty if there is none."""
+    size = tf.strings.length(data)
+    is_jpeg, is_png = _starts_with(data, _JPEG), _starts_with(data, _PNG)
+
+    def segment(at: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        marker, length = _part(data, at, 2), _number(data, at + 2, 2)
+        is_exif = tf.equal(marker, b"\xff\xe1") & tf.equal(_part(data, at + 4, 6), _EXIF_HEADER)
+        after = tf.where(tf.equal(marker, b"\xff\xff"), at + 1, at + 2 + length)
+        return tf.where(tf.equal(marker, _START_OF_SCAN), size, after), _part(
+            data, at + 4, tf.where(is_exif, length - 2, 0)
+        )
+
+    def chunk(at: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        length = _number(data, tf.where(is_png, at, at + 4), 4, ~is_png)
+        is_exif = tf.where(is_png, tf.equal(_part(data, at + 4, 4), b"eXIf"), tf.equal(_part(data, at, 4), b"EXIF"))
+        return at + 8 + length + tf.where(is_png, 4, length % 2), _part(data, at + 8, tf.where(is_exif, length, 0))
+
+    first = tf.where(is_jpeg, 2, tf.where(is_png, 8, tf.where(_starts_with(data, _WEBP), 12, size)))
+    _, block = tf.while_loop(
+        lambda at, found: (at < size) & tf.equal(found, b""),
+        lambda at, _: tf.cond(is_jpeg, lambda: segment(at), lambda: chunk(at)),
+        (first, tf.constant(b"")),
+        maximum_iterations=_MOST_BLOCKS,
+    )
+    return _part(block, tf.where(_starts_with(block, _EXIF_HEADER), len(_EXIF_HEADER), 0), size)
+
+
+def orientation(data: tf.Tensor) -> tf.Tensor:
+    """An encoded image's EXIF orientation, 1 to 8; 1 where the tag is missing or damaged."""
+    tiff = _exif_block(data)
+    little = _starts_with(tiff, b"II")
+    directory = _number(tiff, 4, 4, little)
+    end = tf.minimum(directory + 2 + _ENTRY_BYTES * _number(tiff, directory, 2, little), tf.strings.length(tiff))
+    (entry,) = tf.while_loop(
+        lambda at: (at < end) & tf.not_equal(_number(tiff, at, 2, little), _ORIENTATION_TAG),
+        lambda at: (at + _ENTRY_BYTES,),
+        (directory + 2,),
+    )
+    is_long = tf.equal(_number(tiff, entry + 2, 2, little), 4)
+    value = tf.where(is_long, _number(tiff, entry + 8, 4, little), _number(tiff, entry + 8, 2, little))
+    return tf.where((entry < end) & (value >= 1) & (value <= len(TURNS)), value, 1)
+
+
+def decode(data: tf.Tensor) -> tf.Tensor:
+    """One JPEG, PNG, GIF, BMP or WebP as upright uint8 [height, width, 3]."""
+
+    def jpeg() -> tf.Tensor:
+        # The default is a faster transform, whose pixels are not those that the model was scored on.
+        return tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
+
+    def webp() -> tf.Tensor:
+        return tf.raw_ops.DecodeWebP(contents=data)[0, :, :, :3]
+
+    def other() -> tf.Tensor:
+        return tf.io.decode_image(data, channels=3, expand_animations=False)
+
+    image = tf.case([(_starts_with(data, _JPEG), jpeg), (_starts_with(data, _WEBP), webp)], other)
+    stored = tf.ensure_shape(image, [None, None, 3])
+    turn = tf.constant([TURNS[number] for number in sorted(TURNS)])[orientation(data) - 1]
+    swapped = tf.cond(turn[0], lambda: tf.transpose(stored, [1, 0, 2]), lambda: stored)
+    return tf.ensure_shape(tf.reverse(swapped, tf.where(turn[1:])[:, 0]), [None, None, 3])
+
+
+def _stacked(rows: tf.TensorArray, count: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Stacks one output of each image. Smaller ones are filled up, with -1 for class indices and otherwise 0."""
+    if like.shape[1:].is_fully_defined():
+        return tf.ensure_shape(rows.stack(), like.shape)
+    places = tf.range(count)
+    largest = tf.reduce_max(tf.map_fn(lambda place: tf.shape(rows.read(place)), places), axis=0)
+    filler = tf.cast(-1 if like.dtype in (tf.int32, tf.int64) else 0, like.dtype)
+
+    def padded(place: tf.Tensor) -> tf.Tensor:
+        row = rows.read(place)
+        return tf.pad(row, tf.stack([0 * largest, largest - tf.shape(row)], axis=1), constant_values=filler)
+
+    return tf.ensure_shape(tf.map_fn(padded, places, fn_output_signature=like.dtype), like.shape)
+
+
+def signature(serve: Any) -> Callable[[tf.Tensor], dict[str, tf.Tensor]]:
+    """From a batch of encoded images, of any sizes, to the outputs of the `tf.function` `serve`."""
+    outputs = serve.get_concrete_function().structured_outputs
+
+    def serve_bytes(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        count = tf.size(inputs)
+
+        def one(place: tf.Tensor, rows: dict[str, tf.TensorArray]) -> tuple[tf.Tensor, dict[str, tf.TensorArray]]:
+            served = serve(decode(inputs[place])[None])
+            return place + 1, {name: rows[name].write(place, served[name][0]) for name in rows}
+
+        empty = {
+            name: tf.TensorArray(like.dtype, count, clear_after_read=False, infer_shape=False)
+            for name, like in outputs.items()
+        }
+        _, rows = tf.while_loop(lambda place, _: place < count, one, (0, empty))
+        return {name: _stacked(rows[name], count, like) for name, like in outputs.items()}
+
+    return tf.function(serve_bytes, [tf.TensorSpec([None], tf.string, INPUT)], autograph=False)
