@@ -7,12 +7,12 @@ import tensorflow as tf
 import tf_keras
 from official.core import task_factory
 
-from official_ext.data import augment
+from official_ext.data import augment, ranges
 from official_ext.data.examples import Examples
 from official_ext.data.formats import rasters
 from official_ext.data.source import UNLABELLED
 from official_ext.tasks import Draw, Example, Request, Source
-from official_ext.tasks.land_cover import bands, config, ranges
+from official_ext.tasks.land_cover import bands, config
 from official_ext.tasks.land_cover.model import Fcn
 from official_ext.tasks.segmentation.pixel_task import PixelTask
 
