@@ -29,7 +29,7 @@ SMALL = {
 FAMILIES = {
     "vgg16": {"task.model.input_size": [32, 32], "task.model.width": 0.0625},
     "fcn": {"task.model.input_size": None, "task.model.filters": 4, "task.model.residual_blocks": 1},
-    "yolo": {},
+    "yolo": {"task.model.neck_filters": [4, 4, 4], "task.augmentation.mixup": 0.3, "task.nms.max_detections": 10},
 }
 
 

@@ -143,6 +143,11 @@ class Task(base_task.Task):
         """A factor on one variable's learning rate at a step, as for a separate warm-up of biases."""
         return 1.0
 
+    @property
+    def scales_learning_rate(self) -> bool:
+        """Whether `learning_rate_scale` is in use, which not every optimizer allows."""
+        return type(self).learning_rate_scale is not Task.learning_rate_scale
+
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
         context = input_context or tf.distribute.InputContext()
         examples = self.dataset["train" if params.is_training else "validation"]

@@ -18,6 +18,7 @@ PLUGIN_GROUP = "official_ext.plugins"
 
 _SHIPPED = (
     "classification",
+    "detection",
     "land_cover",
     "segmentation",
 )

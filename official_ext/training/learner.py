@@ -49,7 +49,7 @@ class Learner:
     def _scale_rates(self, config: ExperimentConfig, task: Any) -> None:
         overall = float(self._cluster.replicas if config.trainer.scale_learning_rate else 1)
         backbone_scale = getattr(config.task, "backbone_learning_rate_scale", 1.0)
-        has_own = isinstance(task, Task) and type(task).learning_rate_scale is not Task.learning_rate_scale
+        has_own = isinstance(task, Task) and task.scales_learning_rate
         if overall == backbone_scale == 1 and not has_own:
             return
         backbone = set()

@@ -1,0 +1,1 @@
+"""Object detection with an anchor-based YOLO."""

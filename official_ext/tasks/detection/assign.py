@@ -1,0 +1,68 @@
+"""Decides which slots learn which box."""
+
+import numpy as np
+
+from official_ext.tasks import Example
+from official_ext.tasks.detection.grid import Grid
+
+BACKGROUND, IGNORED = -1, -2
+
+_NEIGHBOURS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+_SMALLEST_SIDE = 1e-3
+
+
+def _claims(grid: Grid, centres: np.ndarray, sides: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
+    """Each claim's box, slot and cost. A box claims the four cells nearest its centre, for each anchor that fits."""
+    per_level = grid.anchors.shape[1]
+    ratios = np.abs(np.log(sides[:, None] / grid.anchors.reshape(-1, 2)))
+    misfit = np.maximum(ratios[..., 0], ratios[..., 1])
+    box, anchor = np.nonzero(misfit <= np.maximum(np.log(threshold), misfit.min(axis=1, keepdims=True)))
+    level = anchor // per_level
+    position = (centres[box] / grid.strides[level, None] - 0.5)[:, None]
+    shape = grid.shapes[level, None]
+    # At the edge of the grid a cell is claimed twice, which does no harm.
+    cells = np.minimum(np.maximum(np.floor(position).astype(np.int64) + _NEIGHBOURS, 0), shape - 1)
+    slot = (cells[..., 0] * shape[..., 1] + cells[..., 1]) * per_level + (grid.starts[level] + anchor % per_level)[
+        :, None
+    ]
+    offset = np.abs(cells - position)
+    cost = misfit[box, anchor, None] + offset[..., 0] + offset[..., 1]
+    return box.repeat(len(_NEIGHBOURS)), slot.ravel(), cost.ravel()
+
+
+def _owners(box: np.ndarray, slot: np.ndarray, cost: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The claimed slots and their boxes. The cheapest claim wins, but a box with none takes one that is spare."""
+    order = np.argsort(cost, kind="stable")
+    box, slot = box[order], slot[order]
+    slots, first = np.unique(slot, return_index=True)
+    owners = box[first]
+    held = np.bincount(owners, minlength=count)
+    for poor in np.flatnonzero(held == 0):
+        wanted = np.searchsorted(slots, slot[box == poor])
+        spare = wanted[held[owners[wanted]] > 1]
+        if len(spare):
+            held[owners[spare[0]]] -= 1
+            owners[spare[0]], held[poor] = poor, 1
+    return slots, owners
+
+
+def targets(grid: Grid, boxes: np.ndarray, classes: np.ndarray, is_crowd: np.ndarray, threshold: float) -> Example:
+    """The labels of one example, whose boxes are in input pixels. There is no limit on their number.
+
+    Returns:
+        slot_classes: [slots], a class, BACKGROUND, or IGNORED within a crowd.
+        slot_boxes: [4, slots], the centre's y and x, the height and the width; ones where there is no box.
+        box_counts: The objects that found no slot, and all objects.
+    """
+    slot_classes = np.full(grid.starts[-1], BACKGROUND, np.int32)
+    slot_boxes = np.ones((4, grid.starts[-1]), np.float32)
+    for crowd in boxes[is_crowd]:
+        slot_classes[((grid.slot_centres >= crowd[:2]) & (grid.slot_centres <= crowd[2:])).all(axis=1)] = IGNORED
+    boxes, classes = boxes[~is_crowd], classes[~is_crowd]
+    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, np.maximum(boxes[:, 2:] - boxes[:, :2], _SMALLEST_SIDE)
+    box, slot, cost = _claims(grid, centres, sides, threshold)
+    slots, owners = _owners(box, slot, cost, len(boxes))
+    slot_classes[slots] = classes[owners]
+    slot_boxes[:, slots] = np.concatenate([centres, sides], axis=1)[owners].T
+    counts = np.array([len(boxes) - np.count_nonzero(np.bincount(owners)), len(boxes)], np.float32)
+    return {"slot_classes": slot_classes, "slot_boxes": slot_boxes, "box_counts": counts}

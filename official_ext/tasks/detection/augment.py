@@ -1,0 +1,125 @@
+"""Random views of an image, or of a mosaic of four, with boxes that follow the pixels.
+
+Each image is sampled once, straight into its part of the view. Matrices map (x, y, 1), and a pixel's
+centre is at a half.
+"""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from official_ext.data.resizing import resize_image
+from official_ext.tasks import Draw, Example, image_ops
+from official_ext.tasks.detection import letterbox
+from official_ext.tasks.detection.config import BoxAugmentationConfig
+
+_LABELS = ("boxes", "classes", "is_crowd")
+_WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
+_MARGIN_COLOUR = np.round(image_ops.RGB_MEAN).astype(np.uint8)
+# Where each image of a mosaic has its top left corner, in its own sizes from the point where all four meet.
+_QUADRANTS = ((-1, -1), (0, -1), (-1, 0), (0, 0))
+_MEETING_RANGE = 0.25
+# Beta(32, 32) keeps both images of a mixup about equally plain, as all their boxes count in full.
+_MIXUP_BETA = 32
+_NEAREST_DEPTH = 0.05
+_LEVELS = np.arange(256)
+
+
+def _stretch(scale_x: float, scale_y: float, x: float, y: float) -> np.ndarray:
+    return np.array([[scale_x, 0, x], [0, scale_y, y], [0, 0, 1]])
+
+
+def _camera(size: Sequence[int], config: BoxAugmentationConfig, rng: np.random.Generator) -> np.ndarray:
+    """From pixels about the middle of the scene to those of the view: a turn, a tilt and a shift."""
+    turn, tilt_x, tilt_y, shift_x, shift_y = rng.uniform(-1, 1, 5).tolist()
+    angle, tilt = math.radians(config.rotation) * turn, 2 * config.perspective
+    cos, sin = math.cos(angle), math.sin(angle)
+    turned = np.array([[cos, -sin, 0], [sin, cos, 0], [tilt * tilt_x / size[1], tilt * tilt_y / size[0], 1]])
+    return _stretch(1, 1, size[1] * (0.5 + config.shift * shift_x), size[0] * (0.5 + config.shift * shift_y)) @ turned
+
+
+def _moved(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """The upright boxes around the corners of `boxes`, once `matrix` has moved them."""
+    x, y, depth = (
+        matrix[:, :1, None] * boxes.T[[1, 3, 1, 3]]
+        + matrix[:, 1:2, None] * boxes.T[[0, 0, 2, 2]]
+        + (matrix[:, 2:, None])
+    )
+    # A corner beyond the horizon is sent far out of view, not round to the other side.
+    corners = np.array([y, x]) / np.maximum(depth, _NEAREST_DEPTH)
+    return np.concatenate([corners.min(axis=1), corners.max(axis=1)]).T
+
+
+def _paint(canvas: np.ndarray, image: np.ndarray, matrix: np.ndarray, bounds: np.ndarray) -> None:
+    """Draws `image` within `bounds`. `matrix` maps its fractions to the canvas' pixels."""
+    top, left = max(0, math.floor(bounds[0])), max(0, math.floor(bounds[1]))
+    part = canvas[top : max(0, math.ceil(bounds[2])), left : max(0, math.ceil(bounds[3]))]
+    if not part.size:
+        return
+    height, width = image.shape[:2]
+    matrix = (
+        _stretch(1, 1, -left - 0.5, -top - 0.5) @ matrix @ _stretch(1 / width, 1 / height, 0.5 / width, 0.5 / height)
+    )
+    if matrix[2, 0] or matrix[2, 1]:
+        cv2.warpPerspective(image, matrix, part.shape[1::-1], part, borderMode=cv2.BORDER_TRANSPARENT)
+    else:
+        cv2.warpAffine(image, matrix[:2], part.shape[1::-1], part, borderMode=cv2.BORDER_TRANSPARENT)
+
+
+def _view(example: Example, size: Sequence[int], config: BoxAugmentationConfig, draw: Draw, mosaic: bool) -> Example:
+    rng, camera = draw.rng, _camera(size, config, draw.rng)
+    zoom = config.scale[0] * (config.scale[1] / config.scale[0]) ** rng.random()
+    tiles: list[tuple[Example, tuple[float, float]]] = [(example, (-0.5, -0.5))]
+    if mosaic:
+        camera = camera @ _stretch(1, 1, *rng.uniform(-_MEETING_RANGE, _MEETING_RANGE, 2) * (size[1], size[0]))
+        four, first = [example, draw.partner(), draw.partner(), draw.partner()], rng.integers(4)
+        tiles = [(each, _QUADRANTS[(first + place) % 4]) for place, each in enumerate(four)]
+    canvas = np.empty((size[0], size[1], 3), np.uint8)
+    canvas[:] = np.tile(_MARGIN_COLOUR, (size[1], 1))
+    moved = []
+    for tile, (x, y) in tiles:
+        image = tile["image"]
+        height, width = (zoom * side for side in letterbox.place(image.shape, size)[2:])
+        if image.shape[0] >= 2 * height and image.shape[1] >= 2 * width:
+            # Warping samples four pixels only, so a steep reduction is made beforehand.
+            image = resize_image(image, (math.ceil(height), math.ceil(width)))
+        flip_x, flip_y = ((rng.random(2) < 0.5) & (config.flip_horizontal, config.flip_vertical)).tolist()
+        matrix = camera @ _stretch(
+            -width if flip_x else width, -height if flip_y else height, (x + flip_x) * width, (y + flip_y) * height
+        )
+        boxes = _moved(np.concatenate([_WHOLE, tile["boxes"]]), matrix)
+        _paint(canvas, image, matrix, boxes[0])
+        moved.append(boxes[1:])
+    whole = np.concatenate(moved) / (size[0], size[1], size[0], size[1])
+    seen = whole.clip(0, 1).astype(np.float32)
+    classes, is_crowd = (np.concatenate([tile[name] for tile, _ in tiles]) for name in ("classes", "is_crowd"))
+    kept = (_areas(seen) > 0) & (is_crowd | (_areas(seen) >= (config.min_visibility - 1e-4) * _areas(whole)))
+    return {"image": canvas, "boxes": seen[kept], "classes": classes[kept], "is_crowd": is_crowd[kept]}
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def _recoloured(image: np.ndarray, config: BoxAugmentationConfig, rng: np.random.Generator) -> np.ndarray:
+    if not (config.hue or config.saturation or config.brightness):
+        return image
+    hue, saturation, brightness = rng.uniform(-1, 1, 3) * (config.hue, config.saturation, config.brightness)
+    # OpenCV's hue runs from 0 to 179.
+    columns = [(_LEVELS + round(180 * hue)) % 180, _LEVELS * (1 + saturation), _LEVELS * (1 + brightness)]
+    table = np.minimum(np.stack(columns, axis=1), 255).round().astype(np.uint8)[None]
+    return cv2.cvtColor(cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table), cv2.COLOR_HSV2RGB)
+
+
+def augment(example: Example, size: Sequence[int], config: BoxAugmentationConfig, draw: Draw) -> Example:
+    """A random view of `size`, with `boxes` as fractions of it, `classes` and `is_crowd`."""
+    rng, mixes = draw.rng, draw.progress < config.mosaic_until
+    mosaic, mixup = (rng.random(2) < (config.mosaic, config.mixup)) & mixes
+    view = _view(example, size, config, draw, mosaic)
+    if mixup:
+        other, share = _view(draw.partner(), size, config, draw, mosaic), rng.beta(_MIXUP_BETA, _MIXUP_BETA)
+        image = cv2.addWeighted(view["image"], share, other["image"], 1 - share, 0)
+        view = {"image": image, **{name: np.concatenate([view[name], other[name]]) for name in _LABELS}}
+    return {**view, "image": _recoloured(view["image"], config, rng)}

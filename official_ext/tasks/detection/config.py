@@ -1,0 +1,114 @@
+"""The keys of the detection experiments."""
+
+import dataclasses
+
+from official_ext import config
+from official_ext.backbones import ResNetConfig, darknet
+from official_ext.common.errors import UserError
+from official_ext.config import section, setting
+from official_ext.tasks.detection.grid import LEVELS
+
+
+@dataclasses.dataclass
+class DetectionBackboneConfig(ResNetConfig):
+    """A CSP-Darknet or a ResNet."""
+
+    type: str = setting("darknet_tiny", "The network.", choices=(*darknet.SIZES, "resnet"))
+    model_id: int = setting(18, "A ResNet's depth.", choices=(10, 18, 34, 50, 101))
+    width: int = setting(64, "Scales every layer's filters; 64 is standard, and pretrained weights need it.", minimum=1)
+    pretrained: str | None = setting(
+        None, "For a ResNet: `imagenet`, a timm name on Hugging Face or a safetensors file. Null trains from scratch."
+    )
+
+
+@dataclasses.dataclass
+class YoloConfig(config.ModelConfig):
+    """The network and its anchors."""
+
+    input_size: list[int] = setting([256, 256], "Height and width of the letterbox; multiples of 32.", minimum=32)
+    backbone: DetectionBackboneConfig = section(DetectionBackboneConfig)
+    activation: str = setting("relu", "Used by the neck and a Darknet.", choices=("relu", "swish", "mish"))
+    neck_filters: list[int] = setting([64, 96, 128], "The neck's filters at strides 8, 16, 32.", minimum=2, length=3)
+    neck_blocks: int = setting(1, "Bottlenecks in each of the neck's four merges.", minimum=1)
+    anchors_per_level: int = setting(3, "Anchors on each of the three levels.", minimum=1, maximum=16)
+    anchors: list[list[float]] | None = setting(
+        None, "Each anchor's [width, height] in input pixels, finest level first; null fits them to the training boxes."
+    )
+
+
+@dataclasses.dataclass
+class BoxAugmentationConfig(config.Config):
+    """Random changes to training images and their boxes."""
+
+    mosaic: float = setting(0.7, "The share of examples that are made of four images.", minimum=0, maximum=1)
+    mixup: float = setting(0.0, "The share of examples that are blended with another.", minimum=0, maximum=1)
+    mosaic_until: float = setting(0.8, "Mosaic and mixup stop after this share of the run.", minimum=0, maximum=1)
+    flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
+    flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
+    scale: list[float] = setting([0.65, 1.3], "Least and most zoom.", minimum=0.05, maximum=10, length=2)
+    shift: float = setting(0.1, "Most translation, as a share of the size.", minimum=0, maximum=0.5)
+    rotation: float = setting(0.0, "Most degrees to turn by. Turned boxes grow loose.", minimum=0, maximum=180)
+    perspective: float = setting(0.0, "Most change of scale from the centre to an edge.", minimum=0, maximum=0.3)
+    hue: float = setting(0.015, "Most change of hue, as a share of the colour circle.", minimum=0, maximum=0.5)
+    saturation: float = setting(0.4, "Most relative change of saturation.", minimum=0, maximum=1)
+    brightness: float = setting(0.3, "Most relative change of brightness.", minimum=0, maximum=1)
+    min_visibility: float = setting(0.25, "A box with less of its area in view is left out.", minimum=0, maximum=1)
+
+
+@dataclasses.dataclass
+class YoloLossConfig(config.Config):
+    """The three terms, each a mean over the anchors that were given a box."""
+
+    box_weight: float = setting(5.0, "The factor of the CIoU term.", minimum=0)
+    objectness_weight: float = setting(1.0, "The factor of the objectness term.", minimum=0)
+    class_weight: float = setting(1.0, "The factor of the class term.", minimum=0)
+    anchor_threshold: float = setting(
+        2.5, "An anchor learns the boxes whose sides are within this factor of its own.", minimum=1, maximum=4
+    )
+
+
+@dataclasses.dataclass
+class SuppressionConfig(config.Config):
+    """Class-wise non-maximum suppression, in scoring and in exports."""
+
+    min_score: float = setting(0.001, "Detections that score less are left out.", minimum=0, maximum=1)
+    iou_threshold: float = setting(0.6, "Of two boxes that overlap more, the weaker goes.", minimum=0, maximum=1)
+    candidates: int = setting(4096, "The best pairs of box and class that enter suppression.", minimum=1)
+    max_detections: int = setting(100, "Rows in each image's outputs.", minimum=1, maximum=10000)
+
+
+@dataclasses.dataclass
+class DetectionTaskConfig(config.TaskConfig):
+    """Detection of boxes in photographs."""
+
+    model: YoloConfig = section(YoloConfig)
+    losses: YoloLossConfig = section(YoloLossConfig)
+    augmentation: BoxAugmentationConfig = section(BoxAugmentationConfig)
+    nms: SuppressionConfig = section(SuppressionConfig)
+    annotation_file: str = setting("", "A COCO JSON file that replaces the validation split's own boxes.")
+    bias_warmup_learning_rate: float = setting(
+        0.0, "Biases start at this rate and fall to the schedule's during its warm-up; 0 is off.", minimum=0
+    )
+
+
+def check(settings: DetectionTaskConfig) -> None:
+    """Raises UserError if the keys do not fit together."""
+    model, losses, stride = settings.model, settings.losses, 2 ** LEVELS[-1]
+    if any(side % stride for side in model.input_size[:2]):
+        nearest = [round(side / stride) * stride for side in model.input_size[:2]]
+        raise UserError(f"task.model.input_size: each side must be a multiple of {stride}, such as {nearest}.")
+    if model.backbone.type != "resnet" and model.backbone.pretrained not in (None, "", "none"):
+        raise UserError(
+            f"task.model.backbone.pretrained: there are no pretrained weights for {model.backbone.type}."
+            " Set task.model.backbone.type to resnet, or take a run's weights with task.init_checkpoint."
+        )
+    count = len(LEVELS) * model.anchors_per_level
+    if model.anchors is not None and (
+        len(model.anchors) != count or any(len(anchor) != 2 or min(anchor) <= 0 for anchor in model.anchors)
+    ):
+        raise UserError(
+            f"task.model.anchors: give {count} pairs of a positive [width, height], task.model.anchors_per_level"
+            f" for each of the {len(LEVELS)} levels, or null to fit them; found {model.anchors}."
+        )
+    if not (losses.box_weight or losses.objectness_weight or losses.class_weight):
+        raise UserError("task.losses: every weight is 0, so nothing would be learned. Raise one.")

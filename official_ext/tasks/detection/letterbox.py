@@ -1,0 +1,41 @@
+"""Fitting an image into the model's input without changing its shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from official_ext.tasks import image_ops
+
+
+def place(image_size: Any, size: Sequence[int], ops: Any = np) -> tuple[Any, Any, Any, Any]:
+    """The top, left, height and width of an image within an input of `size`.
+
+    `ops` is `np` or `tf`. Only whole numbers are used, so that every runtime rounds alike.
+    """
+    height, width = image_size[0], image_size[1]
+    inner_height = ops.maximum(ops.minimum((height * size[1] + width // 2) // width, size[0]), 1)
+    inner_width = ops.maximum(ops.minimum((width * size[0] + height // 2) // height, size[1]), 1)
+    return (size[0] - inner_height) // 2, (size[1] - inner_width) // 2, inner_height, inner_width
+
+
+def images_in(images: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
+    """Raw images as standardised inputs, with margins of the mean colour."""
+    top, left, height, width = place(tf.shape(images)[1:3], size, tf)
+    inner = image_ops.standardise(image_ops.resize(images, (height, width)))
+    padded = tf.pad(inner, [[0, 0], [top, size[0] - height - top], [left, size[1] - width - left], [0, 0]])
+    return tf.reshape(padded, [-1, size[0], size[1], images.shape[3]])
+
+
+def boxes_in(boxes: np.ndarray, image_size: Sequence[int], size: Sequence[int]) -> np.ndarray:
+    """Boxes in fractions of an image, as boxes in the input's pixels."""
+    top, left, height, width = place(image_size, size)
+    return boxes * np.array([height, width, height, width]) + np.array([top, left, top, left])
+
+
+def boxes_out(boxes: tf.Tensor, image_size: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
+    """Boxes in the input's pixels, as fractions of the image and clipped to it."""
+    top, left, height, width = (tf.cast(each, tf.float32) for each in place(image_size, size, tf))
+    fractions = (boxes - tf.stack([top, left, top, left])) / tf.stack([height, width, height, width])
+    return tf.clip_by_value(fractions, 0.0, 1.0)

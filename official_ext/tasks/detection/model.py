@@ -1,0 +1,89 @@
+"""YOLO: a backbone, a path-aggregation neck and a head, after Scaled-YOLOv4 (Wang et al., 2021)."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from official_ext.backbones import ConvNorm
+from official_ext.backbones.darknet import CrossStage
+from official_ext.tasks.detection.grid import LEVELS
+
+_FIRST_OBJECTNESS = 0.01
+
+
+def _doubled(maps: tf.Tensor) -> tf.Tensor:
+    """Nearest-neighbour upsampling. TensorFlow's own has no repeatable gradient on a GPU."""
+    return tf.nn.depth_to_space(tf.concat([maps] * 4, axis=-1), 2)
+
+
+class Neck(tf_keras.layers.Layer):
+    """Pools the coarsest level over wide windows, then merges the levels from the top down and from the bottom up."""
+
+    def __init__(self, filters: Sequence[int], blocks: int, activation: str, name: str = "decoder") -> None:
+        super().__init__(name=name)
+
+        def conv(count: int, name: str, size: int = 1, stride: int = 1) -> ConvNorm:
+            return ConvNorm(count, size, stride, activation=activation, name=name)
+
+        def merge(count: int, name: str) -> CrossStage:
+            return CrossStage(count, blocks, activation, residual=False, name=name)
+
+        self.before_pooling = conv(filters[-1] // 2, "before_pooling")
+        self.after_pooling = conv(filters[-1], "after_pooling")
+        self.top_down = [merge(count, f"top_down{i}") for i, count in enumerate(filters[:-1])]
+        self.halve = [conv(count, f"halve{i}", 3, 2) for i, count in enumerate(filters[:-1])]
+        self.bottom_up = [merge(count, f"bottom_up{i}") for i, count in enumerate(filters[1:])]
+
+    def call(self, features: dict[str, tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
+        maps = [features[str(level)] for level in LEVELS]
+        pooled = [self.before_pooling(maps[-1], training=training)]
+        for _ in range(3):  # Windows of 5, 9 and 13.
+            pooled.append(tf.nn.max_pool2d(pooled[-1], 5, 1, "SAME"))
+        maps[-1] = self.after_pooling(tf.concat(pooled, axis=-1), training=training)
+        for i in reversed(range(len(maps) - 1)):
+            maps[i] = self.top_down[i](tf.concat([maps[i], _doubled(maps[i + 1])], axis=-1), training=training)
+        for i in range(len(maps) - 1):
+            halved = self.halve[i](maps[i], training=training)
+            maps[i + 1] = self.bottom_up[i](tf.concat([maps[i + 1], halved], axis=-1), training=training)
+        return maps
+
+
+class Head(tf_keras.layers.Layer):
+    """Gives [batch, slots, 5 + classes] logits: four of the box, objectness, and one for each class."""
+
+    def __init__(self, num_classes: int, anchors_per_level: int, name: str = "head") -> None:
+        super().__init__(name=name)
+        self._anchors, self._values = anchors_per_level, 5 + num_classes
+        # Starting at the base rates spares the first updates from unlearning "an object everywhere".
+        prior = [0, 0, 0, 0, math.log(_FIRST_OBJECTNESS), *[-math.log(num_classes)] * num_classes]
+        self.predictors = [
+            tf_keras.layers.Conv2D(
+                self._anchors * self._values,
+                1,
+                kernel_initializer=tf_keras.initializers.RandomNormal(stddev=0.01),
+                bias_initializer=tf_keras.initializers.Constant(np.tile(prior, self._anchors).tolist()),
+                name=f"level{level}",
+            )
+            for level in LEVELS
+        ]
+
+    def call(self, maps: Sequence[tf.Tensor]) -> tf.Tensor:
+        levels = [
+            tf.reshape(predictor(each), [-1, each.shape[1] * each.shape[2] * self._anchors, self._values])
+            for predictor, each in zip(self.predictors, maps, strict=True)
+        ]
+        return tf.concat(levels, axis=1)
+
+
+class Yolo(tf_keras.Model):
+    """Maps letterboxed images to the head's logits. `backbone` returns features by level."""
+
+    def __init__(self, backbone: tf_keras.layers.Layer, decoder: Neck, head: Head) -> None:
+        super().__init__(name="yolo")
+        self.backbone, self.decoder, self.head = backbone, decoder, head
+
+    def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return self.head(self.decoder(self.backbone(images, training=training), training=training))

@@ -1,0 +1,101 @@
+"""Detection of boxes in photographs."""
+
+import functools
+import math
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from official.core import task_factory
+from official.modeling import optimization
+
+from official_ext.backbones import ResNet
+from official_ext.backbones.darknet import Darknet
+from official_ext.common.errors import UserError
+from official_ext.data.examples import Examples
+from official_ext.data.formats import detection as formats
+from official_ext.data.resizing import SizeLimit
+from official_ext.tasks import Draw, Example, Loss, Request, Source, Task
+from official_ext.tasks.detection import anchors, assign, augment, config, letterbox, loss, metrics, model, suppression
+from official_ext.tasks.detection.grid import LEVELS, Grid
+
+_IMAGES_FOR_ANCHORS = 2000
+
+
+@task_factory.register_task_cls(config.DetectionTaskConfig)
+class DetectionTask(Task):
+    best_metric = "AP"
+
+    def __init__(self, params: config.DetectionTaskConfig, *args: Any, **kwargs: Any) -> None:
+        config.check(params)
+        super().__init__(params, *args, **kwargs)
+        self._size = tuple(params.model.input_size[:2])
+
+    def read_data(self, request: Request) -> Source:
+        return formats.read(request, annotation_file=self.task_config.annotation_file)
+
+    def size_limit(self) -> SizeLimit:
+        return SizeLimit(math.ceil(max(self._size) * max(1, *self.task_config.augmentation.scale)), "longest")
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        settings = self.task_config
+        if not self.dataset.classes:
+            raise UserError("The data has no boxes and names no classes. Label it, or set task.data.classes.")
+        if settings.model.anchors:
+            return {"anchors": [list(anchor) for anchor in settings.model.anchors]}
+        sizes = anchors.box_sizes(examples.sample(_IMAGES_FOR_ANCHORS), self._size)
+        count = len(LEVELS) * settings.model.anchors_per_level
+        return {"anchors": anchors.fit(sizes, count, settings.augmentation.scale, self._size)}
+
+    @functools.cached_property
+    def grid(self) -> Grid:
+        return Grid.of(self._size, self.info.statistics["anchors"])
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        return augment.augment(example, self._size, self.task_config.augmentation, draw)
+
+    def targets(self, example: Example) -> Example:
+        boxes = letterbox.boxes_in(example["boxes"], example["image"].shape, self._size)
+        threshold = self.task_config.losses.anchor_threshold
+        return assign.targets(self.grid, boxes, example["classes"], example["is_crowd"], threshold)
+
+    def preprocess(self, images: tf.Tensor) -> tf.Tensor:
+        return letterbox.images_in(images, self._size)
+
+    def build_model(self) -> tf_keras.Model:
+        settings = self.task_config.model
+        if settings.backbone.type == "resnet":
+            backbone = ResNet.from_settings(settings.backbone)
+        else:
+            backbone = Darknet(settings.backbone.type, settings.backbone.width, settings.activation)
+        neck = model.Neck(settings.neck_filters, settings.neck_blocks, settings.activation)
+        return model.Yolo(backbone, neck, model.Head(len(self.info.classes), settings.anchors_per_level))
+
+    def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
+        return loss.terms(self.grid, labels, outputs, self.task_config.losses)
+
+    def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
+        return suppression.detections(self.grid, outputs, image_size, self.task_config.nms)
+
+    def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
+        return {"truth": [metrics.truth_of(example)], "detections": [metrics.detections_of(example, prediction)]}
+
+    def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
+        return metrics.scores(sums["truth"], sums["detections"], self.info.classes)
+
+    def create_optimizer(self, optimizer_config: Any, *args: Any, **kwargs: Any) -> Any:
+        warmup = optimizer_config.warmup
+        self._warmup_steps = warmup.get().warmup_steps if warmup.type else 0
+        self._schedule = optimization.OptimizerFactory(optimizer_config).build_learning_rate()
+        return super().create_optimizer(optimizer_config, *args, **kwargs)
+
+    @property
+    def scales_learning_rate(self) -> bool:
+        return self.task_config.bias_warmup_learning_rate > 0
+
+    def learning_rate_scale(self, variable: tf.Variable, step: tf.Tensor) -> tf.Tensor | float:
+        """Adds to the biases' rate an amount that falls to nothing over the warm-up."""
+        if not self._warmup_steps or not {"bias", "beta"} & set(variable.name.partition(":")[0].split("/")):
+            return 1.0
+        left = tf.nn.relu(1 - tf.cast(step, tf.float32) / self._warmup_steps)
+        return 1 + tf.math.divide_no_nan(self.task_config.bias_warmup_learning_rate * left, self._schedule(step))
