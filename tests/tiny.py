@@ -24,6 +24,8 @@ SMALL = {
     "trainer.train_steps": 4,
     "trainer.validation_interval": 2,
     "trainer.checkpoint_interval": 2,
+    "tracking.report": False,
+    "tracking.sample_predictions": 0,
 }
 # What one family of experiments needs beyond that, by the start of its name.
 FAMILIES = {

@@ -125,6 +125,13 @@ class RuntimeConfig(garden.RuntimeConfig):
 
     distribution_strategy: str = setting("mirrored", "What `--strategy` sets.", choices=STRATEGIES)
     workers: int | None = setting(None, "What `--workers` sets: replicas to start on this machine.", minimum=1)
+    parameter_servers: int = setting(1, "Servers that `--workers` starts under `parameter_server`.", minimum=1)
+    stall_timeout_s: float = setting(
+        600.0, "Seconds without progress, or without word from a rank, that end a job of several processes.", minimum=1
+    )
+    gradient_compression: str | None = setting(
+        None, "Under Horovod, send gradients in this type; null sends them as they are.", choices=("float16",)
+    )
     num_gpus: int | None = setting(None, "Null uses every GPU found; 0 the CPU.", minimum=0)
     sync_batch_norm: bool = setting(True, "Take batch-norm statistics over all replicas.")
     mixed_precision_dtype: str | None = setting(
@@ -143,6 +150,12 @@ class TrackingConfig(Config):
     """Where a run is recorded, beside its directory."""
 
     mlflow: str = setting("", "An MLflow tracking URI; empty takes `MLFLOW_TRACKING_URI`, if set.")
+    mlflow_experiment: str = setting("", "Empty takes `MLFLOW_EXPERIMENT_NAME`, or else the experiment's name.")
+    mlflow_wait: float = setting(20.0, "Seconds that the end of a run waits for a slow MLflow server.", minimum=0)
+    report: bool = setting(True, "Write `report.html` when the run ends.")
+    sample_predictions: int = setting(
+        4, "Validation examples drawn for TensorBoard at each validation.", minimum=0, maximum=64
+    )
 
 
 @dataclasses.dataclass
