@@ -143,6 +143,12 @@ def decode_image(data: bytes, name: str) -> np.ndarray:
     return decode_oriented(data, name)[0]
 
 
+def from_picture(picture: Image.Image, name: str) -> np.ndarray:
+    """As `decode_image`, for an image that Pillow has opened."""
+    picture.load()  # Pillow turns a TIFF upright as it loads it.
+    return turn_upright(_to_rgb(picture, name), orientation_of(picture))
+
+
 def read_image(path: PathLike) -> np.ndarray:
     """As `decode_image`, for a file."""
     return decode_image(read_bytes(path), os.fspath(path))
