@@ -50,7 +50,7 @@ def export(
     form.module(to_write=True)
     catalog.register(as_list(imports))
     model = trained.load(remote.open_run(run), checkpoint, data)
-    name = "-".join(filter(None, ["export", format != "saved_model" and format, quantize]))
+    name = "-".join(filter(None, ["export", None if format == "saved_model" else format, quantize]))
     location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(model.run), name)
     log.info("Exporting %s", model.describe())
     return ExportResult(location, exporting.export(model, location, form, quantize, max_score_drop, bool(data)))

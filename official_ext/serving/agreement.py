@@ -13,6 +13,8 @@ LEAST_EQUAL_SHARE = 0.999
 # A box whose overlap is just at the limit may be suppressed in one runtime only.
 LEAST_MATCHED_SHARE = 0.98
 _BOX_PIXELS = 1.0
+_QUANTIZED_BOX_SHARE = 0.1
+_CONFIDENT = 0.25
 _TIED_SCORES = 1e-5
 _DETECTION_KEYS = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
 
@@ -34,7 +36,8 @@ def _detections(outputs: Outputs, size: tuple[int, ...]) -> tuple[np.ndarray, np
 class Agreement:
     """Gathers the differences, one image at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, quantized: bool = False) -> None:
+        self._quantized = quantized
         self.faults: list[str] = []
         self._largest: dict[str, float] = collections.defaultdict(float)
         self._scale: dict[str, float] = collections.defaultdict(lambda: 1.0)
@@ -72,14 +75,18 @@ class Agreement:
         for (boxes, scores, classes), (others, other_scores, other_classes) in ((expected, found), (found, expected)):
             distances = np.abs(boxes[:, None] - others).max(axis=2)
             score_gaps = np.abs(scores[:, None] - other_scores)
-            fits = (classes[:, None] == other_classes) & (score_gaps <= TOLERANCE)
+            fits = (classes[:, None] == other_classes) & (self._quantized | (score_gaps <= TOLERANCE))
             nearest = np.where(fits, distances, np.inf).min(axis=1, initial=np.inf)
-            matched = nearest <= _BOX_PIXELS
+            reach, counted = np.full(len(boxes), _BOX_PIXELS), np.ones(len(boxes), bool)
+            if self._quantized:
+                reach, counted = _QUANTIZED_BOX_SHARE * (boxes[:, 2:] - boxes[:, :2]).max(axis=1), scores >= _CONFIDENT
+            matched = counted & (nearest <= reach)
+            lost = counted & ~matched
             # Among rivals of one score, which survives suppression is a matter of rounding.
             tied = ((np.abs(scores[:, None] - scores) <= _TIED_SCORES * scores).sum(axis=1) > 1) & (
                 score_gaps <= _TIED_SCORES * scores[:, None]
             ).any(axis=1)
-            self._counts["detections"] += [len(boxes), (~matched).sum(), (~matched & ~tied).sum()]
+            self._counts["detections"] += [counted.sum(), lost.sum(), (lost & ~tied).sum()]
             self._largest["box_pixels"] = max(self._largest["box_pixels"], float(nearest.max(initial=0, where=matched)))
 
     @property
@@ -89,8 +96,11 @@ class Agreement:
 
     @property
     def equal_share(self) -> dict[str, float]:
-        """By integer output; `detections` is the share with a twin of the same class and score within a pixel."""
-        return {name: float(1 - differing / max(total, 1)) for name, (total, differing, _) in self._counts.items()}
+        """By integer output. `detections` is the share with a twin of the same class and score within a pixel.
+
+        For a quantised model it is the share of the confident ones with a twin within a tenth of their size.
+        """
+        return {name: float(1 - differing / total) for name, (total, differing, _) in self._counts.items() if total}
 
     def excesses(self) -> list[str]:
         """The differences that are more than rounding."""

@@ -61,14 +61,15 @@ class Check:
         lines += [f"  {name}: differs by at most {value:.2g}" for name, value in self.max_difference.items()]
         lines += [f"  {name}: {share:.3%} the same" for name, share in self.equal_share.items()]
         if self.score:
-            lines.append("  {metric}: {evaluated:.4f} evaluated, {exported:.4f} exported ({change:+.4f})".format(**self.score))
+            lines.append(
+                "  {metric}: {evaluated:.4f} evaluated, {exported:.4f} exported ({change:+.4f})".format(**self.score)
+            )
         return lines
 
 
 class _Comparison:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self.agreement, self.count = runtime, Agreement(), 0
-        self.outputs: dict[str, Any] = {}
+    def __init__(self, runtime: Runtime, quantized: bool) -> None:
+        self._runtime, self.agreement, self.count = runtime, Agreement(quantized), 0
 
     def add(self, image: np.ndarray, expected: Example) -> Example:
         """Returns the export's outputs. The first image goes in a batch, after its mirror image."""
@@ -109,7 +110,9 @@ def _generated(task: Task) -> Iterator[np.ndarray]:
     """Coloured blocks with noise, in the range of the training data."""
     rng, info = np.random.default_rng(0), task.info
     for height, width in _GENERATED_SIZES:
-        blocks = rng.normal(size=(6, 6, info.channels))[np.arange(height) * 6 // height][:, np.arange(width) * 6 // width]
+        blocks = rng.normal(size=(6, 6, info.channels))[np.arange(height) * 6 // height][
+            :, np.arange(width) * 6 // width
+        ]
         values = blocks + 0.2 * rng.normal(size=blocks.shape)
         if info.dtype == "uint8":
             yield (128 + 60 * values).clip(0, 255).astype(np.uint8)
@@ -158,7 +161,7 @@ def _score_faults(trained: Trained, score: dict[str, Any] | None, max_drop: floa
 
 def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data: bool, max_score_drop: float) -> Check:
     """Raises ExportCheckError if a float export differs by more than rounding, or a quantised one scores too low."""
-    comparison, score, task = _Comparison(runtime), None, trained.task
+    comparison, score, task = _Comparison(runtime, bool(graph.quantize)), None, trained.task
     with _exact_arithmetic():
         if not graph.takes_raw_images:
             for features in model_garden_inputs(trained, FLOAT_EXAMPLES):

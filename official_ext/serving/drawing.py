@@ -21,7 +21,6 @@ _SMALLEST_WITH_LEGEND = 320
 _MOST_IN_LEGEND = 24
 _TOP_CLASSES = 3
 _LONGEST_NAME = 32
-_SENTINEL_2_TRUE_COLOR = {13: [3, 2, 1], 12: [3, 2, 1]}
 
 
 class _Entry(NamedTuple):
@@ -39,14 +38,19 @@ def palette(n: int) -> np.ndarray:
     return np.array(colors, np.uint8).reshape(n, 3)
 
 
+def shown_bands(count: int) -> list[int]:
+    """The bands to show as red, green and blue. Twelve or thirteen are taken for Sentinel-2's."""
+    return [3, 2, 1] if count in (12, 13) else [0, 1, 2] if count >= 3 else [0, 0, 0]
+
+
 def picture(image: np.ndarray) -> np.ndarray:
     """uint8 RGB: a photograph as it is; three bands of a raster, stretched, with its gaps black."""
     image = np.atleast_3d(image)
     count = image.shape[2]
     if image.dtype == np.uint8 and count == 3:
         return image
-    bands = image[..., _SENTINEL_2_TRUE_COLOR.get(count, [0, 1, 2] if count >= 3 else [0, 0, 0])].astype(np.float32)
-    valid = np.isfinite(bands).all(axis=2)
+    bands = image[..., shown_bands(count)].astype(np.float32)
+    valid = np.asarray(np.isfinite(bands).all(axis=2))
     if not valid.any():
         return np.zeros(bands.shape, np.uint8)
     low, high = np.percentile(bands[valid], [2, 98], axis=0)

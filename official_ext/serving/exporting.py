@@ -28,13 +28,21 @@ def _open_data(trained: Trained, required: bool) -> bool:
     return True
 
 
+def _without_gaps(image: np.ndarray) -> np.ndarray:
+    """The calibrator refuses NaN, so a raster's gaps get their band's mean."""
+    gaps = np.isnan(image)
+    if not gaps.any():
+        return image
+    return np.where(gaps, np.ma.array(image, mask=gaps).mean(axis=(0, 1)).filled(0), image).astype(image.dtype)
+
+
 def _calibration(trained: Trained) -> Iterator[np.ndarray]:
     """Training images where there are some, so that the score is taken on others."""
     if not isinstance(trained.task, Task):
         return checking.model_garden_inputs(trained, CALIBRATION_EXAMPLES)
     dataset = trained.task.dataset
     examples = dataset["train" if "train" in dataset.splits else "validation"]
-    return (example["image"] for example in examples.sample(CALIBRATION_EXAMPLES))
+    return (_without_gaps(example["image"]) for example in examples.sample(CALIBRATION_EXAMPLES))
 
 
 def export(
@@ -52,8 +60,7 @@ def export(
         module.write(served, folder / form.file)
         runtime = module.load(folder / form.file)
         check = checking.check(trained, served, runtime, form.runtime, has_data, max_score_drop)
-        metadata = graph.describe(trained, served)
-        metadata["input"]["shape"][0] = None if form.any_batch else 1
+        metadata = graph.describe(trained, served, None if form.any_batch else 1)
         limits = [] if form.any_batch else ["It takes one image a call; `predict` loops over a batch."]
         if not served.takes_raw_images:
             limits.append("It holds no preprocessing: it takes what the task's input pipeline gives.")

@@ -30,12 +30,19 @@ class Graph:
     takes_raw_images: bool
     quantize: str | None = None
     calibration: Callable[[], Iterable[np.ndarray]] = tuple
+    _functions: dict[int | None, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def spec(self, batch: int | None = None) -> tf.TensorSpec:
         return tf.TensorSpec([batch, *self.shape], self.dtype, INPUT)
 
     def function(self, batch: int | None = None) -> Any:
-        return tf.function(lambda inputs: self.serve(inputs), input_signature=[self.spec(batch)])
+        """`serve` as a `tf.function`, for batches of one size or of any."""
+        if batch not in self._functions:
+            self._functions[batch] = tf.function(lambda inputs: self.serve(inputs), [self.spec(batch)])
+        return self._functions[batch]
+
+    def run(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: value.numpy() for name, value in self.function()(images).items()}
 
 
 def features_of(batch: Any) -> Any:
@@ -70,14 +77,18 @@ def of(trained: Trained) -> Graph:
     )
 
 
-def describe(trained: Trained, graph: Graph) -> dict[str, Any]:
+def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[str, Any]:
     """The run's metadata, with what `predict` needs to drive the graph without the task's code."""
     settings = trained.config.task
     reader = {key: getattr(settings, key) for key in ("bands", "scale", "offset") if hasattr(settings, key)}
     return {
         **trained.metadata,
         "checkpoint": {"which": trained.which, "step": trained.step},
-        "input": {"name": INPUT, "dtype": graph.dtype, "shape": [None, *graph.shape]},
+        "input": {"name": INPUT, "dtype": graph.dtype, "shape": [batch, *graph.shape]},
+        "outputs": {
+            name: {"dtype": value.dtype.name, "shape": list(value.shape) if value.shape.rank else None}
+            for name, value in graph.function(batch).get_concrete_function().structured_outputs.items()
+        },
         "holds_preprocessing": graph.takes_raw_images,
         "network_input_size": getattr(trained.task, "input_size", None),
         "margin": getattr(trained.model, "margin", None),

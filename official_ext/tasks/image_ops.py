@@ -17,13 +17,15 @@ def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
     """
     channels = images.shape[3]
     height, width = size[0], size[1]
+    if all(isinstance(side, int) for side in (height, width)) and images.shape[1:3] == [height, width]:
+        return tf.cast(images, tf.float32)
     shape = tf.shape(images)
     down, across = tf.maximum(shape[1] // height, 1), tf.maximum(shape[2] // width, 1)
     large = tf.image.resize(tf.cast(images, tf.float32), tf.stack([height * down, width * across]))
     rows = tf.reshape(large, [-1, down, width * across * channels])
     rows = tf.reduce_sum(rows, axis=1)
     cells = tf.reduce_sum(tf.reshape(rows, [-1, across, channels]), axis=1)
-    return tf.reshape(cells, [-1, height, width, channels]) / tf.cast(down * across, tf.float32)
+    return tf.reshape(cells, [images.shape[0] or -1, height, width, channels]) / tf.cast(down * across, tf.float32)
 
 
 def standardise(images: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,175 @@
+"""`predict`, and a loaded model for Python. TensorFlow loads only for a run or a SavedModel."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from official_ext.common import files, safe_yaml
+from official_ext.common.errors import UserError, suggest
+from official_ext.common.logs import log
+from official_ext.data import images
+from official_ext.data.formats import geotiff
+from official_ext.data.source import Problem
+from official_ext.serving import inputs as input_files
+from official_ext.serving import predicting, predictor, tiling
+from official_ext.serving.predictor import Predictor
+from official_ext.serving.results import Results
+
+Paths = files.PathLike | Sequence[files.PathLike]
+Overrides = str | Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictResult:
+    """`count` files were predicted into the folder `output`. `problems` names the inputs that were not."""
+
+    output: str
+    count: int
+    problems: list[Problem]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | os.PathLike | Mapping) else list(value)
+
+
+def _from_export(folder: Path, name: object, checkpoint: str | int | None) -> Predictor | None:
+    metadata = predictor.export_metadata(folder)
+    if metadata is None:
+        return None
+    if checkpoint is not None:
+        raise UserError(f"--checkpoint: {name} is an export, which holds one model. Give the run instead.")
+    log.info("Using the %s export in %s", metadata["export_format"], name)
+    return predictor.from_export(folder, metadata)
+
+
+def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predictor:
+    path = Path(location).expanduser()
+    # The model's own file stands for its export.
+    folder = path.parent if path.name == "saved_model" or path.suffix in (".onnx", ".tflite") else path
+    if model := _from_export(folder, location, checkpoint):
+        return model
+
+    from official_ext.serving import graph
+    from official_ext.tasks import catalog
+    from official_ext.training import remote, trained
+
+    run = remote.open_run(location)
+    if model := _from_export(run.path, run, checkpoint):
+        return model
+    catalog.register(_as_list(imports))
+    restored = trained.load(run, checkpoint)
+    served = graph.of(restored)
+    metadata = graph.describe(restored, served)
+    predictor.require_preprocessing(metadata, run)
+    log.info("Using %s", restored.describe())
+    return Predictor(served.run, metadata)
+
+
+def _is_valid(key: str, value: Any) -> bool:
+    if key == "bands":
+        return value is None or (isinstance(value, list | tuple) and all(isinstance(x, str | int) for x in value))
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
+    from official_ext.config import assign, keys, overrides
+
+    reader = dict(model.metadata["raster"] or {})
+    if not reader:
+        raise UserError("--params_override: only a raster model has settings to change here. Leave the flag out.")
+    for layer in layers:
+        for key, given in keys.flatten(overrides.parse_overrides(layer)).items():
+            if key not in (known := [f"task.{name}" for name in reader]):
+                raise UserError(f"--params_override: {key} cannot be changed for predicting. {suggest(key, known)}")
+            name = key.removeprefix("task.")
+            value = safe_yaml.parse(given.text, key) if isinstance(given, assign.Unparsed) else given
+            if not _is_valid(name, value):
+                raise UserError(
+                    f"{key}: expected {'a list of bands' if name == 'bands' else 'a number'}, not {value!r}."
+                )
+            reader[name] = [str(band) for band in value or ()] if name == "bands" else value
+    return Predictor(model.run_batch, {**model.metadata, "raster": reader})
+
+
+def load_model(
+    run_or_export: files.PathLike,
+    *,
+    checkpoint: str | int | None = None,
+    params_override: Overrides | Sequence[Overrides] = (),
+    imports: Paths = (),
+) -> Predictor:
+    """A model to call with a path, a PIL image or an array. An export needs none of its task's code.
+
+    Args:
+        checkpoint: For a run: `best`, `last` or a step; by default the best, where there is one.
+        params_override: `task.scale`, `task.offset` and `task.bands`, for rasters stored unlike the training data.
+    """
+    model = _load(os.fspath(run_or_export), checkpoint, imports)
+    return _with_overrides(model, _as_list(params_override)) if params_override else model
+
+
+def _check_options(
+    output: files.PathLike, inputs: Paths, min_score: float, tile_size: int | None, batch_size: int
+) -> None:
+    if not 0 <= min_score <= 1:
+        raise UserError(f"--min_score: must be from 0 to 1, not {min_score}.")
+    if tile_size is not None and not 1 <= tile_size <= tiling.MAX_TILE_SIZE:
+        raise UserError(f"--tile_size: must be from 1 to {tiling.MAX_TILE_SIZE}, not {tile_size}.")
+    if batch_size < 1:
+        raise UserError(f"--batch_size: must be at least 1, not {batch_size}.")
+    if remote := next(filter(files.is_remote, [output, *_as_list(inputs)]), None):
+        raise UserError(f"{remote}: `predict` reads and writes local files. Copy them here first.")
+
+
+def predict(
+    run_or_export: files.PathLike | Predictor,
+    inputs: Paths,
+    output: files.PathLike,
+    *,
+    min_score: float = 0.25,
+    tile_size: int | None = None,
+    batch_size: int = 16,
+    pictures: bool = True,
+    checkpoint: str | int | None = None,
+    params_override: Overrides | Sequence[Overrides] = (),
+    imports: Paths = (),
+) -> PredictResult:
+    """Predicts files, folders and globs, and writes the results into the folder `output`.
+
+    An input that cannot be read is logged and returned among the `problems`; the rest are done.
+
+    Args:
+        run_or_export: A run, an export of any format, or what `load_model` returned.
+        min_score: Detections below it are left out.
+        tile_size: The side of a GeoTIFF's tiles: by default 512, or for an RGB model that of its training images.
+        pictures: Whether to draw each result over its image too.
+    """
+    _check_options(output, inputs, min_score, tile_size, batch_size)
+    if not isinstance(run_or_export, Predictor):
+        model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
+    else:
+        model = _with_overrides(run_or_export, _as_list(params_override)) if params_override else run_or_export
+    folder, problems = Path(output).expanduser(), []
+    suffixes = {*geotiff.SUFFIXES, ".png"} if model.takes_rasters else images.IMAGE_SUFFIXES
+    sources, unmatched = input_files.find(_as_list(inputs), suffixes, folder)
+    predicting.require_no_overwrite(model, sources, folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--output: the folder {folder} cannot be made ({error.strerror}). Name another.") from None
+
+    def report(problem: Problem) -> None:
+        problems.append(problem)
+        log.error("%s", problem)
+
+    for problem in unmatched:
+        report(problem)
+    with Results(folder, model.metadata, min_score, pictures) as results:
+        count = predicting.predict_files(model, sources, results, batch_size, tile_size, report)
+    return PredictResult(str(folder), count, problems)

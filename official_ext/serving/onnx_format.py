@@ -1,0 +1,52 @@
+"""ONNX, through tf2onnx and onnxruntime. Loading needs no TensorFlow."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnxruntime
+
+from official_ext.common import environment
+from official_ext.common.errors import UserError
+from official_ext.serving.formats import INPUT
+
+if TYPE_CHECKING:
+    from official_ext.serving.graph import Graph
+
+OPSET = 17
+_ERRORS_ONLY = 3
+_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+
+
+def _name_axes(model: Any) -> None:
+    """Names the free axes, which the converter only numbers."""
+    for axis, name in zip(model.graph.input[0].type.tensor_type.shape.dim, ("batch", "height", "width"), strict=False):
+        if not axis.dim_value:
+            axis.dim_param = name
+
+
+def write(graph: "Graph", path: Path) -> None:
+    import tf2onnx
+
+    model, _ = tf2onnx.convert.from_function(graph.function(), [graph.spec()], opset=OPSET)
+    _name_axes(model)
+    path.write_bytes(model.SerializeToString())
+    try:
+        load(path)
+    except Exception as error:  # The converter leaves an op that it does not know in the graph.
+        raise UserError(f"ONNX cannot hold this model: {error}. Use --format=saved_model.") from None
+
+
+def load(path: Path) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    # Its default counts the machine's cores, not those that this process may use.
+    options.intra_op_num_threads = environment.usable_cores()
+    # Its threads would spin between calls, while the caller decodes and writes images.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
+    session = onnxruntime.InferenceSession(str(path), options, providers)
+    names = [output.name for output in session.get_outputs()]
+    return lambda images: dict(zip(names, session.run(names, {INPUT: images}), strict=True))

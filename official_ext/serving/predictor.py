@@ -1,0 +1,136 @@
+"""A loaded model, from a run or from an export of any format. Only a run or a SavedModel loads TensorFlow."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.data import images, ranges
+from official_ext.data.formats import geotiff
+from official_ext.data.source import BadFileError
+from official_ext.serving import drawing, formats
+
+Outputs = dict[str, np.ndarray]
+Input = files.PathLike | Image.Image | np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """Call it with a path, a PIL image or an array, for that image's outputs as arrays with no batch axis.
+
+    Attributes:
+        run_batch: From raw images [batch, height, width, channels] to the served outputs.
+        metadata: As in an export's metadata.json.
+    """
+
+    run_batch: Callable[[np.ndarray], Outputs]
+    metadata: dict[str, Any]
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.metadata["classes"])
+
+    @property
+    def takes_rasters(self) -> bool:
+        return self.metadata["raster"] is not None
+
+    def __call__(self, image: Input) -> Outputs:
+        return self.run([self.read(image)])[0]
+
+    def draw(self, image: Input, min_score: float = 0.25) -> Image.Image:
+        """The image with its prediction and a legend."""
+        pixels = self.read(image)
+        return Image.fromarray(drawing.draw(pixels, self.run([pixels])[0], self.classes, min_score))
+
+    def run(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
+        """The outputs for images of one size, as `read` gives them."""
+        outputs = self.run_batch(np.stack(batch))
+        return [{name: value[row] for name, value in outputs.items()} for row in range(len(batch))]
+
+    def read(self, image: Input) -> np.ndarray:
+        """An input as the model takes it: upright uint8 RGB, or scaled float32 bands with NaN in the gaps."""
+        is_path = isinstance(image, str | os.PathLike)
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else "The image"
+        if not self.takes_rasters:
+            if is_path:
+                return images.read_image(name)
+            return images.from_picture(image, name) if isinstance(image, Image.Image) else _as_rgb(np.asarray(image))
+        if is_path:
+            with geotiff.open_raster(name) as dataset:
+                bands = self.scaled(geotiff.read_window(dataset, None, self.band_indexes(dataset)))
+        else:
+            bands = self.scaled(_as_bands(image))
+            self._require_band_count(name, bands.shape[2])
+        self.warn_of_range(name, bands)
+        return bands
+
+    def _require_band_count(self, name: str, count: int) -> None:
+        if count != (wanted := self.metadata["channels"]):
+            raise BadFileError(
+                name,
+                f"has {count} bands, but the model was trained on {wanted}. Give it the same bands, in the same order.",
+            )
+
+    def band_indexes(self, dataset: Any) -> list[int]:
+        """The bands to read from a rasterio dataset, counted from 1."""
+        indexes = geotiff.band_indexes(dataset, self.metadata["raster"].get("bands") or ())
+        self._require_band_count(dataset.name, len(indexes))
+        return indexes
+
+    def scaled(self, bands: np.ndarray) -> np.ndarray:
+        """Band values in the units of training."""
+        scale, offset = self.metadata["raster"].get("scale", 1), self.metadata["raster"].get("offset", 0)
+        return bands if (scale, offset) == (1, 0) else bands * np.float32(scale) + np.float32(offset)
+
+    def warn_of_range(self, name: str, bands: np.ndarray) -> None:
+        for warning in ranges.range_warnings(bands, self.metadata["statistics"]):
+            log.warning("%s: %s", name, warning)
+
+
+def _as_rgb(array: np.ndarray) -> np.ndarray:
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        raise UserError(
+            f"The array is {array.dtype} {list(array.shape)}. Give one image as uint8 [height, width, 3], in RGB order."
+        )
+    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+
+
+def _as_bands(image: Any) -> np.ndarray:
+    array = np.ma.asarray(image)
+    if array.dtype.kind not in "iuf" or array.ndim not in (2, 3) or not array.size:
+        raise UserError(f"The array is {array.dtype} {list(array.shape)}. Give numbers as [height, width, bands].")
+    return np.atleast_3d(np.ma.filled(array.astype(np.float32), np.nan))
+
+
+def export_metadata(folder: Path) -> dict[str, Any] | None:
+    """A folder's metadata, if it is an export."""
+    path = folder / "metadata.json"
+    metadata = files.read_json(path) if path.is_file() else None
+    return metadata if isinstance(metadata, dict) and "export_format" in metadata else None
+
+
+def require_preprocessing(metadata: dict[str, Any], name: object) -> None:
+    if not metadata["holds_preprocessing"]:
+        raise UserError(
+            f"{name}: its task has no `serve`, so the model does not take raw images. Subclass official_ext.tasks.Task."
+        )
+
+
+def from_export(folder: Path, metadata: dict[str, Any]) -> Predictor:
+    form = formats.FORMATS.get(str(metadata["export_format"]))
+    if form is None or not {"holds_preprocessing", "raster", "margin"} <= metadata.keys():
+        raise UserError(f"{folder}: this release cannot read its metadata.json. Upgrade official-ext, or export again.")
+    require_preprocessing(metadata, folder)
+    module = form.module()
+    try:
+        return Predictor(module.load(folder / form.file), metadata)
+    except Exception as error:  # Each runtime has errors of its own.
+        raise UserError(f"{folder / form.file}: cannot be loaded ({error}). Export it again.") from None
