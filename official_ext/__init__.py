@@ -21,6 +21,10 @@ _HOMES = {
     "train": "api.train",
     "evaluate": "api.evaluate",
     "export": "api.export",
+    "load_model": "api.predict",
+    "predict": "api.predict",
+    "tune": "api.tune",
+    "report": "api.report",
 }
 __all__ = sorted(_HOMES)
 
