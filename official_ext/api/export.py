@@ -6,6 +6,7 @@ import os
 from official_ext.api.experiments import Paths, as_list
 from official_ext.common import files
 from official_ext.common.logs import log
+from official_ext.reporting.mlflow.tracking import log_export
 from official_ext.serving import exporting, formats
 from official_ext.serving.checking import Check
 from official_ext.tasks import catalog
@@ -53,4 +54,6 @@ def export(
     name = "-".join(filter(None, ["export", None if format == "saved_model" else format, quantize]))
     location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(model.run), name)
     log.info("Exporting %s", model.describe())
-    return ExportResult(location, exporting.export(model, location, form, quantize, max_score_drop, bool(data)))
+    check = exporting.export(model, location, form, quantize, max_score_drop, bool(data))
+    log_export(model.run, model.config, location, name)
+    return ExportResult(location, check)

@@ -23,18 +23,29 @@ def _headline(metrics: Mapping[str, Any], first: str) -> str:
     return ", ".join(f"{name} {format_score(metrics[name])}" for name in shown)
 
 
+def _bar(total: int, step: int) -> tqdm:
+    bar = progress_bar("Training", "step", total, step)
+    # With steps/s beside images/s, 80 columns would leave no room for the bar itself.
+    bar.bar_format = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+    return bar
+
+
 class ConsoleProgress:
     """A listener. The run's log gets every summary, whichever form the console shows."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_evaluator: bool = False) -> None:
+        self._is_evaluator = is_evaluator
         self._bar: tqdm | None = None
         self._total = 0
         self._first_loop: tuple[int, float] | None = None
         self._last_line = float("-inf")
-        self._waits: list[float] = []
+        self._summarised_step: int | None = None
+        self._seconds = self._seconds_waited = 0.0
 
     def __call__(self, event: events.Event) -> None:
         match event:
+            case events.Started() if self._is_evaluator:
+                log.info("Scoring each new checkpoint, up to step %d.", event.total_steps)
             case events.Started(step=step, total_steps=total):
                 self._total = total
                 if step >= total:
@@ -43,31 +54,30 @@ class ConsoleProgress:
                     log.info("Resuming at step %d of %d.", step, total)
                 else:
                     log.info("%d steps to go, with %s parameters.", total, f"{event.model.count_params():,}")
-                self._bar = progress_bar("Training", "step", total, step)
+                self._bar = _bar(total, step)
             case events.Stepped():
                 self._show(event)
             case events.Summarised(step=step, metrics=metrics):
-                log.debug(
-                    "Step %d: %s",
-                    step,
-                    ", ".join(f"{name} {format_score(value)}" for name, value in metrics.items()),
-                )
-                if (wait := metrics["input_wait_share"]) is not None:
-                    self._waits.append(wait)
+                log.debug("Step %d: %s", step, ", ".join(f"{key} {format_score(metrics[key])}" for key in metrics))
+                self._count_wait(event)
             case events.Validated(step=step, evaluation=evaluation):
-                scores, count = (
-                    _headline(evaluation.metrics, event.metric),
-                    evaluation.metrics["num_examples"],
-                )
+                scores, count = _headline(evaluation.metrics, event.metric), evaluation.metrics["num_examples"]
                 log.info("Step %d, %d validation examples: %s%s", step, count, scores, " (best)" * event.is_best)
             case events.Ended():
                 if self._bar is not None:
                     self._bar.close()
-                if self._waits:
-                    log.info(
-                        "Waiting for input took %.1f%% of the training time.",
-                        100 * sum(self._waits) / len(self._waits),
-                    )
+                if self._seconds:
+                    share = 100 * self._seconds_waited / self._seconds
+                    log.info("Waiting for input took %.1f%% of the training time.", share)
+
+    def _count_wait(self, event: events.Summarised) -> None:
+        """The first summary is left out: its loop traces the step and fills the pipeline."""
+        earlier, self._summarised_step = self._summarised_step, event.step
+        share, speed = event.metrics["input_wait_share"], event.metrics["images_per_second"]
+        if earlier is not None and share is not None and speed:
+            seconds = (event.step - earlier) / speed  # For one image a step; the batch size cancels out.
+            self._seconds += seconds
+            self._seconds_waited += share * seconds
 
     def _show(self, event: events.Stepped) -> None:
         speed = f"loss {event.loss:.4f}, {event.images_per_second:.1f} images/s"
@@ -75,6 +85,9 @@ class ConsoleProgress:
         # The first loop includes tracing, so the time left is judged from those after it.
         first_step, first_time = self._first_loop = self._first_loop or (event.step, now)
         if self._bar is not None and not self._bar.disable:
+            if event.step == first_step:
+                self._bar.close()
+                self._bar = _bar(self._total, event.step)
             self._bar.set_postfix_str(speed, refresh=False)
             self._bar.update(event.step - self._bar.n)
         elif now - self._last_line >= _PLAIN_LINE_EVERY_S or event.step == self._total:

@@ -1,11 +1,49 @@
 """The listeners that every run has."""
 
+import contextlib
+from collections.abc import Iterator
+
+from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
 from official_ext.reporting.console import ConsoleProgress
+from official_ext.reporting.mlflow.server import Server
+from official_ext.reporting.mlflow.tracking import MlflowTracker
+from official_ext.reporting.report.writer import ReportWriter
 from official_ext.reporting.tensorboard import TensorBoard
 from official_ext.training import events
 
 
-def standard_listeners(config: ExperimentConfig) -> list[events.Listener]:
-    """For the chief. They hear each event in this order."""
-    return [ConsoleProgress(), TensorBoard()]
+@contextlib.contextmanager
+def only_warning(what: str, warned: set[str] | None = None) -> Iterator[None]:
+    """Turns a failure in the block into a warning, unless `what` is in `warned` already. The log has the traceback."""
+    warned = set() if warned is None else warned
+    try:
+        yield
+    except Exception as error:
+        if what not in warned:
+            warned.add(what)
+            log.warning("%s could not be written (%s). Nothing else is affected.", what, repr(error)[:300])
+            log.debug("The cause:", exc_info=True)
+
+
+def _harmless(what: str, listener: events.Listener) -> events.Listener:
+    """A training is worth more than a record of it: `listener` may fail, and warns once."""
+    warned: set[str] = set()
+
+    def listen(event: events.Event) -> None:
+        with only_warning(what, warned):
+            listener(event)
+
+    return listen
+
+
+def standard_listeners(config: ExperimentConfig, is_evaluator: bool = False) -> list[events.Listener]:
+    """For the chief, or for a `continuous_eval` beside it. They hear each event in this order."""
+    listeners: dict[str, events.Listener] = {
+        "The progress": ConsoleProgress(is_evaluator),
+        "A TensorBoard event": TensorBoard(is_evaluator),
+        "The report": ReportWriter(is_evaluator),
+    }
+    if server := Server.of(config):
+        listeners["The MLflow run"] = MlflowTracker(server, is_evaluator)
+    return [_harmless(what, listener) for what, listener in listeners.items()]

@@ -1,32 +1,72 @@
 """TensorBoard events, in the run's train/ and validation/ folders."""
 
+import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from official_ext.common import files
+from official_ext.data.examples import spread
+from official_ext.reporting import samples
+from official_ext.serving import drawing
+from official_ext.tasks import Task
 from official_ext.training import events
+
+_SIDE = 320
+_GAP = 6
+_EVALUATOR_SUFFIX = ".evaluator.v2"
+
+
+def _drop_steps_after(path: Path, step: int) -> None:
+    """Rewrites an event file without what was logged after `step`, and without a record that a kill cut short."""
+    records = []
+    with contextlib.suppress(tf.errors.DataLossError):
+        for record in tf.compat.v1.io.tf_record_iterator(str(path)):
+            records.append(record)
+    kept = [record for record in records if tf.compat.v1.Event.FromString(record).step <= step]
+    if len(kept) < len(records):
+        with files.atomic_path(path) as partial, tf.io.TFRecordWriter(str(partial)) as writer:
+            for record in kept:
+                writer.write(record)
+
+
+def _side_by_side(pictures: list[np.ndarray]) -> np.ndarray:
+    height = max(picture.shape[0] for picture in pictures)
+    padded = [np.pad(each, [(0, height - len(each)), (0, _GAP), (0, 0)], constant_values=255) for each in pictures]
+    return np.concatenate(padded, axis=1)[:, :-_GAP]
 
 
 class TensorBoard:
-    """A listener."""
+    """A listener. An evaluator writes beside a live trainer, so each leaves the other's files alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_evaluator: bool = False) -> None:
+        self._is_evaluator = is_evaluator
         self._writers: dict[str, tf.summary.SummaryWriter] = {}
 
     def __call__(self, event: events.Event) -> None:
         match event:
-            case events.Started(run=run):
-                self._writers = {
-                    name: tf.summary.create_file_writer(str(run.path / name)) for name in ("train", "validation")
-                }
+            case events.Started():
+                self._started = event
+                for split in ("validation",) if self._is_evaluator else ("train", "validation"):
+                    self._open(event.run.path / split, event.step)
             case events.Summarised(step=step, metrics=metrics):
                 self._write("train", step, metrics)
             case events.Validated(step=step, evaluation=evaluation):
                 self._write("validation", step, evaluation.metrics)
+                self._draw(step)
             case events.Ended():
                 for writer in self._writers.values():
                     writer.close()
+
+    def _open(self, folder: Path, step: int) -> None:
+        for path in folder.glob("events.out.tfevents.*"):
+            if path.name.endswith(_EVALUATOR_SUFFIX) == self._is_evaluator:
+                _drop_steps_after(path, step)
+        suffix = _EVALUATOR_SUFFIX if self._is_evaluator else None
+        self._writers[folder.name] = tf.summary.create_file_writer(str(folder), filename_suffix=suffix)
 
     def _write(self, split: str, step: int, metrics: Mapping[str, Any]) -> None:
         with self._writers[split].as_default(step):
@@ -34,3 +74,18 @@ class TensorBoard:
                 if isinstance(value, int | float):
                     tf.summary.scalar(name, value)
         self._writers[split].flush()
+
+    def _draw(self, step: int) -> None:
+        task, count = self._started.task, self._started.config.tracking.sample_predictions
+        if not (count and isinstance(task, Task)):
+            return
+        indices = spread(len(task.dataset["validation"]), count)
+        with self._writers["validation"].as_default(step):
+            for number, sample in enumerate(samples.predict(task, self._started.model, indices)):
+                if drawing.can_draw(sample.prediction):
+                    plain = samples.thumbnail(sample.example["image"], _SIDE)
+                    pair = [
+                        drawing.draw(plain, each, task.info.classes) for each in (sample.example, sample.prediction)
+                    ]
+                    tf.summary.image(f"truth_and_prediction/{number}", _side_by_side(pair)[None])
+        self._writers["validation"].flush()

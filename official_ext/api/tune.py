@@ -1,0 +1,71 @@
+"""`tune`."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from official_ext.api.experiments import OverrideLayers, Paths, as_list, load_config
+from official_ext.common import files
+from official_ext.common.errors import ReportedError, UserError, import_extra
+from official_ext.reporting.sweep_summary import BEST, SweepSummary
+from official_ext.tasks import catalog
+from official_ext.training import run_directory
+from official_ext.tuning import sweep_file
+from official_ext.tuning.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class TuneResult:
+    """A finished sweep. `summary.best` is its best trial, and `best_config` the file that trains it again."""
+
+    model_dir: str
+    best_config: str
+    summary: SweepSummary
+
+
+def tune(
+    sweep: files.PathLike,
+    *,
+    model_dir: files.PathLike | None = None,
+    data: files.PathLike | None = None,
+    params_override: OverrideLayers = (),
+    trials: int | None = None,
+    strategy: str | None = None,
+    workers: int | None = None,
+    imports: Paths = (),
+) -> TuneResult:
+    """Runs the sweep that a file describes, or goes on with the one in `model_dir`. Each trial is a process.
+
+    Args:
+        params_override: Applied after the file's own, and before each trial's settings.
+        data, trials, strategy, workers: Stand in for the file's keys of those names.
+
+    Raises:
+        UserError: The sweep file, its config or its data is wrong.
+        ReportedError: No trial was completed.
+    """
+    import_extra("optuna", "tune")
+    from official_ext.tuning import sweep as runner
+
+    file = sweep_file.read(sweep, {"trials": trials, "strategy": strategy, "workers": workers})
+    if model_dir and files.is_remote(model_dir):
+        raise UserError("--model_dir: a sweep needs a local directory, or one on a shared file system.")
+    imported = catalog.register([*file.imports, *as_list(imports)])
+    try:
+        base = load_config(
+            file.experiment,
+            config_file=file.config_files,
+            params_override=[file.params_override, *as_list(params_override)],
+            data=data or file.data,
+            strategy=file.strategy,
+            workers=file.workers,
+        )
+    except UserError as error:
+        raise UserError(f"{file.path}: {error}") from None
+    plan = Plan.checked(file, base, imported)
+    folder = Path(model_dir) if model_dir else run_directory.new_run_path(f"sweep-{base.experiment}")
+    summary = runner.run(plan, folder)
+    if summary.best is None:
+        cause = next((f" Trial {each.number}: {each.message}" for each in summary.trials if each.message), "")
+        raise ReportedError(f"No trial was completed, so there is no best.yaml. See {folder}/report.html.{cause}")
+    return TuneResult(os.fspath(folder), os.fspath(folder / BEST), summary)

@@ -1,0 +1,98 @@
+"""The report's sections on classes: their balance and scores, and what is confused with what."""
+
+from typing import Any
+
+import numpy as np
+
+from official_ext.reporting.report import charts
+from official_ext.reporting.report.charts import Chart, Series
+from official_ext.reporting.report.history import History
+from official_ext.tasks import confusion
+
+MOST_COLOURED = 12
+
+_MOST_IN_A_TABLE = 16
+_MOST_CONFUSIONS = 10
+
+
+def _matrix(history: History) -> np.ndarray | None:
+    """None unless the task gave one with a row and a column for each class."""
+    try:
+        matrix = np.asarray(history.details.get("confusion_matrix", ()), float)
+    except (TypeError, ValueError):
+        return None
+    return matrix if matrix.shape == (len(history.classes),) * 2 and matrix.size else None
+
+
+def class_table(history: History) -> dict[str, Any] | None:
+    """A row for each class: its count in each split, with its share, and its scores."""
+    classes, splits = history.classes, history.metadata.get("data", {}).get("splits", {})
+    counts = {name: split["class_counts"] for name, split in splits.items() if any(split["class_counts"].values())}
+    scores = history.class_scores()
+    if (matrix := _matrix(history)) is not None:
+        for kind, values in (("precision", confusion.recalls(matrix.T)), ("recall", confusion.recalls(matrix))):
+            by_class = dict(zip(classes, values, strict=True))
+            if by_class not in scores.values():
+                scores.setdefault(kind, by_class)
+    if not (classes and (counts or scores)):
+        return None
+    totals = {name: (sum(split.values()), max(split.values())) for name, split in counts.items()}
+
+    def balance(split: str, name: str) -> dict[str, float]:
+        count, (total, most) = counts[split].get(name, 0), totals[split]
+        return {"count": count, "share": count / total, "bar": count / most}
+
+    rows = [
+        {
+            "name": name,
+            "color": color,
+            "counts": [balance(split, name) for split in counts],
+            "scores": [by_class.get(name) for by_class in scores.values()],
+        }
+        for name, color in zip(classes, charts.colors(len(classes)), strict=True)
+    ]
+    return {"splits": list(counts), "kinds": list(scores), "rows": rows}
+
+
+def confusion_section(history: History) -> dict[str, Any] | None:
+    """The matrix, as table rows or as a chart, and its largest errors."""
+    if (matrix := _matrix(history)) is None:
+        return None
+    classes = history.classes
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    errors = matrix * (1 - np.eye(len(classes)))
+    largest = np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:_MOST_CONFUSIONS], errors.shape)
+    section: dict[str, Any] = {
+        "classes": classes,
+        "largest": [
+            {"truth": classes[i], "predicted": classes[j], "count": int(errors[i, j]), "share": shares[i, j]}
+            for i, j in zip(*largest, strict=True)
+            if errors[i, j]
+        ],
+    }
+    if len(classes) > _MOST_IN_A_TABLE:
+        return {**section, "chart": charts.heat_map(shares, classes), "rows": None}
+    cells = [list(zip(*pair, strict=True)) for pair in zip(matrix.astype(int).tolist(), shares.tolist(), strict=True)]
+    return {**section, "chart": None, "rows": list(zip(classes, cells, strict=True))}
+
+
+def precision_recall_chart(history: History) -> Chart | None:
+    """Each class's curve and their mean. Of many classes, only the best and the worst are named."""
+    stored = history.details.get("precision_recall")
+    found = {name: values for name, values in stored.items() if values} if isinstance(stored, dict) else {}
+    # COCO's -1 stands for a class with no boxes.
+    defined = {name: np.array(each, float) for name, each in found.items() if None not in each and min(each) >= 0}
+    if not defined:
+        return None
+    ranked = sorted(defined, key=lambda name: -defined[name].mean())
+    named = ranked if len(ranked) <= MOST_COLOURED else ranked[:3] + ranked[-3:]
+    palette = dict(zip(history.classes, charts.colors(len(history.classes)), strict=True))
+
+    def series(name: str, color: str, values: np.ndarray, is_named: bool = True) -> Series:
+        points = list(zip(np.linspace(0, 1, len(values)).tolist(), values.tolist(), strict=True))
+        return Series(f"{name} {values.mean():.3f}" if is_named else "", color, points)
+
+    drawn = [series(name, palette.get(name, charts.BLUE), defined[name], name in named) for name in ranked]
+    if len(ranked) > 1:
+        drawn.append(series("mean of all classes", charts.INK, np.mean(list(defined.values()), axis=0)))
+    return charts.precision_recall(drawn)

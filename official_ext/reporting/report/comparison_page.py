@@ -1,0 +1,80 @@
+"""The report of several runs, side by side."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from official_ext.reporting.report import charts, page
+from official_ext.reporting.report.charts import Chart, Series
+from official_ext.reporting.report.history import History
+
+MOST_RUNS = 24
+
+_MOST_SCORE_COLUMNS = 6
+_TRAINING_CURVES = {"training_loss": "training loss", "learning_rate": "learning rate", "images_per_second": "images/s"}
+
+
+def _labels(runs: Sequence[History]) -> list[str]:
+    """The fewest last parts of their paths that tell the runs apart."""
+    paths = [run.location.split("/") for run in runs]
+    endings = (["/".join(path[-count:]) for path in paths] for count in range(1, max(map(len, paths))))
+    return next((each for each in endings if len(set(each)) == len(runs)), [run.location for run in runs])
+
+
+def _union(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def differing_settings(runs: Sequence[History]) -> dict[str, list[Any]]:
+    """Each key's value in each run, or () where it has none. Keys that only follow from the length are left out."""
+    table = {key: [run.settings.get(key, ()) for run in runs] for key in _union(run.settings for run in runs)}
+    return {
+        key: values
+        for key, values in table.items()
+        if any(value != values[0] for value in values)
+        and (key == "trainer.train_steps" or not all(key in run.derived for run in runs))
+    }
+
+
+def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
+    stated = [run.higher_is_better for run in runs if run.metric == name]
+    is_higher = stated[0] if stated else not any(word in name for word in ("loss", "error"))
+    defined = [value for value in values if value is not None]
+    return (max if is_higher else min)(defined) if len(set(defined)) > 1 else None
+
+
+def _curves(runs: Sequence[History], labels: Sequence[str], colors: Sequence[str], scores: list[str]) -> list[Chart]:
+    wanted = [("validation", name, name) for name in scores] + [("train", *pair) for pair in _TRAINING_CURVES.items()]
+    found = []
+    for split, name, title in wanted:
+        series = list(map(Series, labels, colors, [run.points(split, name) for run in runs]))
+        if any(value is not None for each in series for _, value in each.points):
+            found.append(charts.curves(title, series))
+    return found
+
+
+def _class_tables(runs: Sequence[History]) -> dict[str, list[dict[str, Any]]]:
+    by_run = [run.class_scores() for run in runs]
+    tables: dict[str, list[dict[str, Any]]] = {}
+    for kind in _union(by_run):
+        for name in _union(scores.get(kind, ()) for scores in by_run):
+            values = [scores.get(kind, {}).get(name) for scores in by_run]
+            tables.setdefault(kind, []).append({"name": name, "scores": values, "winner": _winner(kind, values, runs)})
+    return tables
+
+
+def render(runs: Sequence[History]) -> str:
+    labels, colors = _labels(runs), charts.colors(len(runs))
+    overall = [run.overall_scores() for run in runs]
+    mains = _union([run.metric] for run in runs if run.scores)
+    names = _union([mains, ["validation_loss"] if mains else [], *overall])
+    columns = names[: max(_MOST_SCORE_COLUMNS, len(mains))]
+    fingerprints = {run.metadata.get("data_fingerprint", {}).get("validation") for run in runs}
+    return page.render(
+        "comparison",
+        runs=list(zip(runs, labels, colors, strict=True)),
+        winners={name: _winner(name, [scores.get(name) for scores in overall], runs) for name in columns},
+        is_same_data=len(fingerprints) == 1,
+        settings=differing_settings(runs),
+        curves=_curves(runs, labels, colors, names),
+        class_tables=_class_tables(runs),
+    )

@@ -1,0 +1,143 @@
+"""The report of one run."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.config import keys, loading
+from official_ext.reporting.report import blocks, charts, classes, gallery, page
+from official_ext.reporting.report.charts import Chart, Series
+from official_ext.reporting.report.history import History
+from official_ext.tasks import Task
+from official_ext.training.checkpoints import Checkpoints
+
+_PACE = {"learning_rate": "learning rate", "images_per_second": "images/s"}
+
+
+def _curves(history: History) -> list[Chart]:
+    """A chart for each name in metrics.jsonl, with training and validation together."""
+    best_step = history.best.get("step")
+
+    def chart(title: str, in_training: str, in_validation: str) -> Chart | None:
+        series = [
+            Series("training", charts.BLUE, history.points("train", in_training)),
+            Series("validation", charts.ORANGE, history.points("validation", in_validation)),
+        ]
+        series = [each for each in series if any(value is not None for _, value in each.points)]
+        return charts.curves(title, series, mark=best_step) if series else None
+
+    names = dict.fromkeys([history.metric, *history.names("validation"), *history.names("train")])
+    names_apart = {"training_loss", "validation_loss", "input_wait_share", *_PACE}
+    own = [name for name in names if name not in names_apart]
+    scores = [chart(name, name, name) for name in own if "loss" not in name]
+    terms = [chart(name, name, name) for name in own if "loss" in name]
+    pace = [chart(title, name, "") for name, title in _PACE.items()]
+    loss = chart("loss", "training_loss", "validation_loss")
+    return [each for each in (*scores[:1], loss, *_class_curves(history), *terms, *scores[1:], *pace) if each]
+
+
+def _class_curves(history: History) -> list[Chart]:
+    if not 1 < len(history.classes) <= classes.MOST_COLOURED:
+        return []
+    colored = list(zip(history.classes, charts.colors(len(history.classes)), strict=True))
+    return [
+        charts.curves(
+            f"{kind} of each class",
+            [Series(name, color, history.points("validation", f"{kind}/{name}")) for name, color in colored],
+            mark=history.best.get("step"),
+        )
+        for kind in history.class_scores()
+    ]
+
+
+def _changed_settings(history: History) -> list[tuple[str, Any, Any]] | None:
+    """(key, value, default) where they differ; None if the experiment is not registered here."""
+    if history.experiment not in loading.registered_experiments():
+        return None
+    defaults = keys.flatten(loading.default_config(history.experiment).as_dict())
+    pairs = [(key, value, defaults.get(key)) for key, value in history.settings.items() if key not in history.derived]
+    return [(key, value, default) for key, value, default in pairs if value != default]
+
+
+def _restore(history: History, model: tf_keras.Model) -> None:
+    """Puts the weights that the report is about into `model`."""
+    checkpoints = Checkpoints(history.run.best if history.best else history.run.path)
+    step = (history.best or history.last)["step"]
+    is_averaged = any(name.startswith("ema/") for name, _ in tf.train.list_variables(str(checkpoints.prefix(step))))
+    checkpoints.restore(tf.train.Checkpoint(**{"ema" if is_averaged else "model": model}), step)
+
+
+def _check_data(history: History, task: Task, split: str) -> None:
+    stored = history.metadata["data_fingerprint"].get(split)
+    if task.dataset[split].summary.fingerprint != stored or task.dataset.classes != history.classes:
+        raise UserError(f"The data's {split} split has changed since the run.")
+
+
+def _from_model(history: History, task: Any, model: tf_keras.Model, weights_step: int | None) -> dict[str, Any]:
+    """The sections that need the model or the data. One that fails becomes a note, and costs no other."""
+
+    def predictions() -> dict[str, Any]:
+        _check_data(history, task, "validation")
+        if weights_step != (history.best or history.last)["step"]:
+            _restore(history, model)
+        return gallery.predictions(task, model, history.details.get("worst_examples", ()))
+
+    def batch() -> list[gallery.Panel]:
+        _check_data(history, task, "train")
+        return gallery.first_batch(task, history.metadata["train_steps"])
+
+    makers: dict[str, Callable[[], Any]] = {"diagram": lambda: blocks.describe(task, model)}
+    if isinstance(task, Task):
+        makers |= {"predictions": predictions, "batch": batch} if history.best or history.last else {"batch": batch}
+    sections, causes = {}, dict[str, list[str]]()
+    for name, make in makers.items():
+        try:
+            sections[name] = make()
+        except Exception as error:
+            log.debug("The report's %s failed.", name, exc_info=True)
+            causes.setdefault(str(error) if isinstance(error, UserError) else repr(error)[:300], []).append(name)
+    titles = {"diagram": "model's diagram", "predictions": "predictions", "batch": "training batch"}
+    notes = [
+        f"Left out: the {' and the '.join(map(titles.__getitem__, names))}. {why}" for why, names in causes.items()
+    ]
+    for note in notes:
+        log.warning("The report is not whole. %s", note)
+    return {**sections, "notes": notes}
+
+
+def render(
+    history: History,
+    task: Any = None,
+    model: tf_keras.Model | None = None,
+    weights_step: int | None = None,
+    note: str = "",
+) -> str:
+    """The page. Without `task` and `model` it has no pictures and no diagram, and `note` may say why.
+
+    Args:
+        weights_step: The step whose weights `model` has. If the report needs others, they are restored into it.
+    """
+    sections: dict[str, Any] = {"diagram": None, "predictions": None, "batch": None, "notes": [note] if note else []}
+    if model is not None:
+        sections.update(_from_model(history, task, model, weights_step))
+    speeds = [speed for _, speed in history.points("train", "images_per_second") if speed]
+    losses = history.points("train", "training_loss")
+    return page.render(
+        "run",
+        run=history,
+        scores=history.overall_scores(),
+        speed=statistics.median(speeds) if speeds else None,
+        last_loss=losses[-1][1] if losses else None,
+        curves=_curves(history),
+        class_table=classes.class_table(history),
+        confusion=classes.confusion_section(history),
+        precision_recall=classes.precision_recall_chart(history),
+        changed=_changed_settings(history),
+        params=history.run.params.read_text(encoding="utf-8"),
+        **sections,
+    )

@@ -1,0 +1,70 @@
+"""A few predictions from a live model, cheaply: eager, in one batch, and on this process alone."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from PIL import Image
+
+from official_ext.data.source import Example
+from official_ext.serving import drawing
+from official_ext.tasks import Task, image_ops
+
+# At the input's resolution they are large, and nothing draws them.
+_UNUSED_OUTPUTS = ("logits",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """A validation example, and what the model makes of it."""
+
+    name: str
+    example: Example
+    prediction: Example
+
+
+@contextlib.contextmanager
+def on_first_replica(model: tf_keras.Model) -> Iterator[None]:
+    """Outside a replica, reading batch-norm statistics is an all-reduce, which only the chief would join."""
+    strategy = model.distribute_strategy
+    if strategy is tf.distribute.get_strategy():
+        yield
+        return
+    with strategy.scope(), tf.distribute.ReplicaContext(strategy, replica_id_in_sync_group=0):
+        yield
+
+
+def _served(task: Task, model: tf_keras.Model, images: list[tf.Tensor]) -> Iterator[dict[str, tf.Tensor]]:
+    """What `task.serve` gives for each batch of one, running the model once where their features stack."""
+    features = [task.preprocess(image) for image in images]
+    stacks = all(tf.is_tensor(each) and each.shape == features[0].shape for each in features)
+    if not stacks or type(task).serve is not Task.serve:
+        yield from (task.serve(model, image) for image in images)
+        return
+    outputs = image_ops.as_float32(task.inference_step(tf.concat(features, axis=0), model))
+    for row, image in enumerate(images):
+        own = tf.nest.map_structure(lambda tensor, row=row: tensor[row : row + 1], outputs)
+        yield task.postprocess(own, tf.shape(image)[1:3])
+
+
+def predict(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[Sample]:
+    """The model's predictions for those validation examples. Nothing is traced."""
+    split = task.dataset["validation"]
+    examples = [split[index] for index in indices]
+    with on_first_replica(model):
+        predictions = [
+            {name: value.numpy()[0] for name, value in served.items() if name not in _UNUSED_OUTPUTS}
+            for served in _served(task, model, [tf.constant(example["image"][None]) for example in examples])
+        ]
+    return list(map(Sample, [split.summary.names[index] for index in indices], examples, predictions))
+
+
+def thumbnail(image: np.ndarray, side: int) -> np.ndarray:
+    """uint8 RGB whose longer side is `side`. A small image keeps its square pixels."""
+    picture = Image.fromarray(drawing.picture(image))
+    zoom = side / max(picture.size)
+    size = (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom)))
+    return np.asarray(picture.resize(size, Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR))
