@@ -125,6 +125,13 @@ class Task(base_task.Task):
             self.dataset.classes, list(ids) if ids else None, summary.channels, summary.dtype, self.fit(train)
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # tf.Module reads an attribute before it sets it, which for these two would open the data.
+        if name in ("dataset", "info"):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def serve(self, model: tf_keras.Model, images: tf.Tensor) -> dict[str, tf.Tensor]:
         """Raw images to served outputs: the function that is exported."""
         outputs = image_ops.as_float32(self.inference_step(self.preprocess(images), model))
