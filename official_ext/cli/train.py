@@ -24,6 +24,8 @@ def define(flags: shared.Flags) -> None:
 def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     shared.expect(arguments)
     result = official_ext.train(**shared.keywords(flags), started=environment.STARTED)
+    if not result.is_chief:
+        return 0
     if result.step is not None:
         print(f"Best validation, at step {result.step}:")
     shared.print_scores(result.metrics)

@@ -1,7 +1,7 @@
 """What the trainer needs of a strategy. The defaults are those of a single process."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -18,10 +18,14 @@ class Cluster:
     Attributes:
         description: What the run is on, for the user.
         rank: This process's number, out of `size`. Rank 0 is the chief, which alone writes files.
+        is_asynchronous: Whether steps run elsewhere, through `schedule`, while this process feeds and scores them.
+        checkpoint_device: The device that reads and writes checkpoints, where the variables' own cannot.
     """
 
     rank = 0
     size = 1
+    is_asynchronous = False
+    checkpoint_device: str | None = None
 
     def __init__(self, strategy: tf.distribute.Strategy, collectives: replica.Collectives, description: str) -> None:
         self.strategy = strategy
@@ -38,6 +42,23 @@ class Cluster:
         return int(self.strategy.num_replicas_in_sync)
 
     @contextlib.contextmanager
+    def working(self, stall_timeout_s: float) -> Iterator[None]:
+        """A run happens in this block. An error, a death or a stall in any process ends it in all of them."""
+        yield
+
+    def watch(self, batches: Callable[[], int]) -> None:
+        """From now on the job must make progress. Another thread calls `batches` for the number taken so far."""
+
+    def alone(self) -> "Cluster":
+        """This process by itself, for work that is not shared out."""
+        return self
+
+    def schedule(self, step: Callable[[Any], None], batches: Iterable[Any]) -> None:
+        """Runs `step` on each batch, in any order, and waits for them all."""
+        for batch in batches:
+            step(batch)
+
+    @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Variables are made in this block."""
         with self.strategy.scope():
@@ -51,7 +72,10 @@ class Cluster:
         """Makes a new optimizer combine the replicas' gradients, where the strategy does not."""
 
     def synchronise(self, variables: Sequence[tf.Variable]) -> None:
-        """Gives every process the chief's values."""
+        """Gives every replica the values that the chief would save."""
+        for variable in variables:
+            if self.replicas > 1 and variable.synchronization == tf.VariableSynchronization.ON_READ:
+                variable.assign(variable.read_value())
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank, on every process. It must pickle."""

@@ -7,6 +7,7 @@ import tensorflow as tf
 from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
+from official_ext.distribute import surroundings
 
 
 def usable_gpus(runtime: RuntimeConfig) -> list[tf.config.PhysicalDevice]:
@@ -18,6 +19,19 @@ def usable_gpus(runtime: RuntimeConfig) -> list[tf.config.PhysicalDevice]:
             " Lower it, or install the CUDA libraries with the 'gpu' extra."
         )
     return list(found[: runtime.num_gpus])
+
+
+def one_gpu(runtime: RuntimeConfig, local_rank: int) -> list[tf.config.PhysicalDevice]:
+    """The GPU of one of this machine's processes; none where training is on the CPU."""
+    gpus = usable_gpus(runtime)
+    if len(gpus) == 1 and surroundings.is_bound_to_a_gpu():
+        return gpus
+    if gpus and local_rank >= len(gpus):
+        raise UserError(
+            f"--workers: each process needs a GPU of its own, and this machine has {len(gpus)}."
+            " Start no more than that, or set runtime.num_gpus=0."
+        )
+    return gpus[local_rank : local_rank + 1]
 
 
 def claim_gpus(gpus: list[tf.config.PhysicalDevice], runtime: RuntimeConfig) -> None:
@@ -48,6 +62,7 @@ def logical_cpus(count: int) -> list[str]:
 
 def describe(gpus: list[tf.config.PhysicalDevice]) -> str:
     if not gpus:
-        return f"the CPU ({environment.usable_cores()} cores)"
+        cores = environment.usable_cores()
+        return f"the CPU ({cores} core{'s' * (cores > 1)})"
     name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
     return f"{len(gpus)} x {name}"

@@ -10,6 +10,8 @@ from official_ext.distribute.cluster import Cluster
 
 
 def connect(runtime: RuntimeConfig) -> Cluster:
+    if runtime.distribution_strategy == "one_device" and (runtime.workers or 1) > 1:
+        raise UserError(f"--workers={runtime.workers}: one_device has one replica. Use --strategy=mirrored.")
     gpus = devices.usable_gpus(runtime)
     count = 1 if runtime.distribution_strategy == "one_device" else runtime.workers or max(len(gpus), 1)
     if gpus and count > len(gpus):

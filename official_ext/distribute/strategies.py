@@ -3,17 +3,32 @@
 import importlib
 
 from official_ext.config import RuntimeConfig
+from official_ext.distribute import devices, mirrored, surroundings
 from official_ext.distribute.cluster import Cluster
 
+_WORKERS_ON_A_CPU = 2
 
-def connect(runtime: RuntimeConfig) -> Cluster:
-    """Sets up the devices and joins the other processes. Call it before any TensorFlow op runs."""
-    name = "mirrored" if runtime.distribution_strategy == "one_device" else runtime.distribution_strategy
-    cluster: Cluster = importlib.import_module(f"official_ext.distribute.{name}").connect(runtime)
+
+def processes_to_start(runtime: RuntimeConfig) -> int:
+    """The workers that this process must launch; 0 if it is to train by itself, or is one of them already."""
+    name = surroundings.strategy_for(runtime.distribution_strategy)
+    if name not in surroundings.SEVERAL_PROCESSES or surroundings.is_member(name):
+        return 0
+    return runtime.workers or len(devices.usable_gpus(runtime)) or _WORKERS_ON_A_CPU
+
+
+def connect(runtime: RuntimeConfig) -> Cluster | None:
+    """Sets up the devices and joins the other processes. Call it before any TensorFlow op runs.
+
+    In a process that only serves a chief, it returns None when the job is over.
+    """
+    name = surroundings.strategy_for(runtime.distribution_strategy)
+    name = "mirrored" if name == "one_device" else name
+    cluster: Cluster | None = importlib.import_module(f"official_ext.distribute.{name}").connect(runtime)
     return cluster
 
 
 def this_machine(runtime: RuntimeConfig) -> Cluster:
     """One process, for scoring and exporting a run whichever strategy trained it."""
     on_cpu = runtime.num_gpus == 0
-    return connect(RuntimeConfig(distribution_strategy="one_device", num_gpus=0 if on_cpu else None))
+    return mirrored.connect(RuntimeConfig(distribution_strategy="one_device", num_gpus=0 if on_cpu else None))

@@ -7,6 +7,28 @@ import tf_keras
 
 from official_ext.replica import collectives
 
+_fused = tf.compat.v1.nn.fused_batch_norm
+
+
+def _samples(images: tf.Tensor) -> Any:
+    """The number of values in each channel; a plain number where the shape is known."""
+    return images.shape[:3].num_elements() or tf.cast(tf.reduce_prod(tf.shape(images)[:3]), tf.float32)
+
+
+@tf.custom_gradient
+def _moments(images: tf.Tensor) -> Any:
+    """Each channel's mean and variance in float32, as `tf.nn.moments` gives them, through the fused kernels."""
+    samples, ones = _samples(images), tf.ones([images.shape[-1]])
+    _, mean, unbiased = _fused(images, ones, ones)
+    variance = tf.math.multiply_no_nan(unbiased, (samples - 1) / samples)
+
+    def gradient(by_mean: tf.Tensor, by_variance: tf.Tensor) -> tf.Tensor:
+        # (images - mean) * scale + offset, as the kernel's variance and epsilon add up to 1.
+        scale, offset = by_variance * (2 / samples), by_mean * (1 / samples)
+        return _fused(images, scale, offset, mean, ones / 2, epsilon=0.5, is_training=False)[0]
+
+    return (mean, variance), gradient
+
 
 class BatchNorm(tf_keras.layers.Layer):
     """Normalises the last axis, over the global batch when `runtime.sync_batch_norm` is on.
@@ -46,31 +68,32 @@ class BatchNorm(tf_keras.layers.Layer):
         return tf.ensure_shape(outputs, inputs.shape)
 
     def _normalise(self, inputs: tf.Tensor, training: bool | None) -> tf.Tensor:
-        fused = tf.compat.v1.nn.fused_batch_norm
         if not (training and self.trainable):
             moving = (self.moving_mean, self.moving_variance)
-            return fused(inputs, self.gamma, self.beta, *moving, epsilon=self.epsilon, is_training=False)[0]
+            return _fused(inputs, self.gamma, self.beta, *moving, epsilon=self.epsilon, is_training=False)[0]
         if collectives.batch_norm_is_synchronised():
             outputs, mean, variance = self._normalise_across_replicas(inputs)
         else:
-            outputs, mean, variance = fused(inputs, self.gamma, self.beta, epsilon=self.epsilon)
+            outputs, mean, variance = _fused(inputs, self.gamma, self.beta, epsilon=self.epsilon)
         self.moving_mean.assign_sub((self.moving_mean - mean) * (1 - self.momentum))
         self.moving_variance.assign_sub((self.moving_variance - variance) * (1 - self.momentum))
         return outputs
 
     def _normalise_across_replicas(self, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        values = tf.cast(inputs, tf.float32)
-        local_mean, local_variance = tf.nn.moments(values, [0, 1, 2])
+        local_mean, local_variance = _moments(inputs)
         # One exchange a layer. It is in float64, where subtracting the squared mean loses nothing.
-        local_mean = tf.cast(local_mean, tf.float64)
-        local_square = tf.cast(local_variance, tf.float64) + tf.square(local_mean)
+        wide_mean = tf.cast(local_mean, tf.float64)
+        wide_square = tf.cast(local_variance, tf.float64) + tf.square(wide_mean)
         replicas = collectives.count()
-        mean, square = tf.unstack(collectives.sum_across(tf.stack([local_mean, local_square])) / replicas, 2)
+        mean, square = tf.unstack(collectives.sum_across(tf.stack([wide_mean, wide_square])) * (1 / replicas), 2)
         mean, variance = tf.cast(mean, tf.float32), tf.cast(square - tf.square(mean), tf.float32)
-        outputs = tf.nn.batch_normalization(values, mean, variance, self.beta, self.gamma, self.epsilon)
-        samples = tf.cast(tf.reduce_prod(tf.shape(values)[:3]) * replicas, tf.float32)
-        # The fused kernel keeps the unbiased variance.
-        return tf.cast(outputs, inputs.dtype), mean, variance * samples / tf.maximum(samples - 1, 1)
+        # The fused kernel is several times faster than separate ops, but normalises by this replica's statistics.
+        # This scale and offset undo that, and apply the global ones.
+        factor = self.gamma * tf.math.rsqrt(variance + self.epsilon)
+        scale, offset = factor * tf.sqrt(local_variance + self.epsilon), self.beta + factor * (local_mean - mean)
+        outputs = _fused(inputs, scale, offset, epsilon=self.epsilon)[0]
+        samples = _samples(inputs) * replicas
+        return outputs, mean, variance * (samples / (samples - 1))  # Unbiased, as the fused kernel keeps it.
 
     def get_config(self) -> dict[str, Any]:
         own = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,30 +44,43 @@ def _keeps_a_tally(task: Any) -> bool:
     return isinstance(task, Task) and type(task).aggregate_logs is Task.aggregate_logs
 
 
-class Evaluator(orbit.StandardEvaluator):
-    """Scores a model. A task that aggregates in its own way is scored whole by each process."""
+class Evaluator(orbit.AbstractEvaluator):
+    """Scores a model. A task that aggregates in its own way is scored whole by each process.
+
+    Attributes:
+        batches_taken: Over all passes.
+    """
 
     def __init__(self, config: ExperimentConfig, task: Any, model: tf_keras.Model, cluster: Cluster) -> None:
-        self._task, self._model, self._cluster = task, model, cluster
         self._is_sharded = _keeps_a_tally(task)
+        cluster = cluster if self._is_sharded and not cluster.is_asynchronous else cluster.alone()
+        self._task, self._model, self._cluster = task, model, cluster
+        self.batches_taken = 0
         self._steps = -1 if self._is_sharded else config.trainer.validation_steps
         self._step = 0
         self._batch_losses: list[tuple[float, int]] = []
         with cluster.scope():
             self._metrics = task.build_metrics(training=False)
-        inputs = functools.partial(task.build_inputs, config.task.validation_data)
-        dataset = (
-            cluster.distribute(inputs)
-            if self._is_sharded
-            else cluster.strategy.distribute_datasets_from_function(inputs)
-        )
+        self._dataset = cluster.distribute(functools.partial(task.build_inputs, config.task.validation_data))
         compiled = config.trainer.eval_tf_function and not config.runtime.run_eagerly
-        super().__init__(dataset, orbit.StandardEvaluatorOptions(use_tf_function=compiled))
+        self._run_step = tf.function(self.eval_step) if compiled else self.eval_step
 
     def score(self, step: int) -> Evaluation:
         self._step, self._batch_losses = step, []
         with batches.original_errors():
             return Evaluation.of(self.evaluate(tf.constant(self._steps)))
+
+    def evaluate(self, num_steps: tf.Tensor) -> dict[str, Any]:
+        # Orbit's standard loop ends by waiting on every remote worker, a lost one included.
+        state, iterator = None, iter(self._dataset)
+        for _ in itertools.count() if int(num_steps) < 0 else range(int(num_steps)):
+            try:
+                outputs = self._run_step(iterator)
+            except (StopIteration, tf.errors.OutOfRangeError):
+                break
+            state = self.eval_reduce(state, outputs)
+            self.batches_taken += 1
+        return self.eval_end(state)
 
     @tf.autograph.experimental.do_not_convert
     def eval_step(self, iterator: Iterator[Any]) -> Any:

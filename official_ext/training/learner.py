@@ -18,6 +18,20 @@ def _name_of(variable: tf.Variable) -> str:
     return str(variable.name).partition(":")[0].partition("/replica_")[0]
 
 
+class _Checkpoint(tf.train.Checkpoint):
+    """Reads and writes through one device, so that only the chief needs to reach the run's directory."""
+
+    def __init__(self, device: str | None, **parts: Any) -> None:
+        super().__init__(**parts)
+        self._options = tf.train.CheckpointOptions(experimental_io_device=device)
+
+    def write(self, file_prefix: str, options: Any = None) -> Any:
+        return super().write(file_prefix, options or self._options)
+
+    def read(self, save_path: str, options: Any = None) -> Any:
+        return super().read(save_path, options or self._options)
+
+
 class Learner:
     """Holds what a checkpoint holds.
 
@@ -40,8 +54,12 @@ class Learner:
             optimizers.create_slots(self.optimizer, self.model.trainable_variables)
             self.global_step = orbit.utils.create_global_step()
         average = {} if self._ema is None else {"ema": self.scored_model}
-        self.checkpoint = tf.train.Checkpoint(
-            model=self.model, optimizer=self.optimizer, global_step=self.global_step, **average
+        self.checkpoint = _Checkpoint(
+            cluster.checkpoint_device,
+            model=self.model,
+            optimizer=self.optimizer,
+            global_step=self.global_step,
+            **average,
         )
         if any(isinstance(layer, tf_keras.layers.Dropout) and layer.rate for layer in self.model.submodules):
             log.warning("Keras' Dropout keeps hidden state, so a resume will not be exact. Use replica.Dropout.")

@@ -76,6 +76,7 @@ class Loop:
     def finish(self) -> None:
         """Returns when the run is over. Raises if a signal or a loss that is not finite ends it first."""
         outcome = "failed"
+        self.cluster.watch(self._batches_taken)
         try:
             with stopping.deferred_signals() as signals:
                 self._advance(signals)
@@ -88,6 +89,9 @@ class Loop:
             raise
         finally:
             self.emit(events.Ended(self.progress.step, outcome))
+
+    def _batches_taken(self) -> int:
+        return int(self.trainer.batches_taken.numpy()) + (self.evaluator.batches_taken if self.evaluator else 0)
 
     def _is_over(self) -> bool:
         return self.progress.step >= self._total or self.progress.scoreboard.out_of_patience

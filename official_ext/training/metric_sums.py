@@ -43,7 +43,9 @@ def logs_in(sums: Sums) -> Sums:
 def results(metrics: Sequence[tf_keras.metrics.Metric], sums: Sums) -> dict[str, Any]:
     """What the metrics give for drained sums. It leaves them reset."""
     for name, variable in _variables(metrics).items():
-        variable.assign(np.asarray(sums[name], variable.dtype.as_numpy_dtype))
+        # Assigning to a mirrored metric would divide the sum among all the job's replicas. The other copies are 0.
+        first_copy = getattr(variable, "values", [variable])[0]
+        first_copy.assign(np.asarray(sums[name], variable.dtype.as_numpy_dtype))
     values = {}
     for metric in metrics:
         result = metric.result()

@@ -22,6 +22,8 @@ _MAY_CHANGE = (
     "tracking.",
     "runtime.distribution_strategy",
     "runtime.workers",
+    "runtime.parameter_servers",
+    "runtime.stall_timeout_s",
     "runtime.num_gpus",
     "runtime.run_eagerly",
     "task.data.cache_",

@@ -56,6 +56,27 @@ def _check_data(task: Any, validates: bool) -> findings.Findings | None:
     return findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files)
 
 
+def _check_peers_agree(cluster: Cluster, config: ExperimentConfig, metadata: dict[str, Any]) -> None:
+    """Each machine reads its own copy of the config and the data. Ranks that differed would hang, or train wrongly."""
+    trainer = config.trainer
+    intervals = ("steps_per_loop", "summary_interval", "validation_interval", "checkpoint_interval")
+    own = {
+        "the data": metadata.get("data_fingerprint"),
+        "the experiment": config.experiment,
+        "task.seed": getattr(config.task, "seed", None),
+        "task.train_data.global_batch_size": config.task.train_data.global_batch_size,
+        "trainer.optimizer_config": trainer.optimizer_config.as_dict(),
+        **{f"trainer.{name}": getattr(trainer, name) for name in ("train_steps", *intervals)},
+    }
+    chiefs, *others = cluster.gather(own)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in chiefs if theirs[name] != chiefs[name]]:
+            raise UserError(
+                f"Rank {rank} differs from the chief in {', '.join(differing)}."
+                " Give every machine the same command and the same data."
+            )
+
+
 def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: Any, learner: Learner) -> Progress:
     checkpoints = Checkpoints(run.path)
     state = checkpoints.restore_newest(lambda step: checkpoints.restore(learner.checkpoint, step))
@@ -106,6 +127,7 @@ def train(
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
     metadata = stored or record.new_metadata(config, task, found, imports)
+    _check_peers_agree(cluster, config, metadata)
 
     learner = Learner(config, task, cluster)
     progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner))

@@ -38,6 +38,7 @@ class Trainer(orbit.StandardTrainer):
             )
         with tf.device("/cpu:0"):
             self._input_wait = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+            self.batches_taken = tf.Variable(0, dtype=tf.int64, trainable=False)
         compiled = config.trainer.train_tf_function and not config.runtime.run_eagerly
         options = orbit.StandardTrainerOptions(compiled, compiled and config.trainer.train_tf_while_loop)
         super().__init__(cluster.distribute(functools.partial(task.build_inputs, config.task.train_data)), options)
@@ -45,7 +46,11 @@ class Trainer(orbit.StandardTrainer):
     def run_steps(self, count: int) -> metric_sums.Sums:
         """Trains for `count` steps. Returns this process's sums of the logs and of the metrics' variables."""
         with replica.using(self._cluster.collectives), batches.original_errors():
-            self.train(tf.constant(count))
+            if self._cluster.is_asynchronous:
+                # Orbit's loop would keep one worker busy at a time, and wait on a lost one.
+                self._cluster.schedule(self._update, (self._next_batch(self._fed) for _ in range(count)))
+            else:
+                self.train(tf.constant(count))
         logs = self._log_sums.numpy()
         sums = {name: logs[place] / self._cluster.replicas for place, name in enumerate(self._log_names)}
         sums[INPUT_WAIT] = self._input_wait.numpy() / self._cluster.size
@@ -53,22 +58,30 @@ class Trainer(orbit.StandardTrainer):
         self._input_wait.assign(0.0)
         return {**sums, **metric_sums.drain(self.metrics)}
 
+    @functools.cached_property
+    def _fed(self) -> Iterator[Any]:
+        return iter(self.train_dataset)
+
     @tf.autograph.experimental.do_not_convert
     def train_step(self, iterator: Iterator[Any]) -> None:
-        self._cluster.strategy.run(self._replica_step, args=(self._next_batch(iterator),))
+        self._update(self._next_batch(iterator))
+
+    @tf.autograph.experimental.do_not_convert
+    def _update(self, batch: Any) -> None:
+        self._cluster.strategy.run(self._replica_step, args=(batch,))
         self._learner.global_step.assign_add(1)
         self._learner.update_average()
 
     def _next_batch(self, iterator: Iterator[Any]) -> Any:
-        if not self._times_input:
-            return next(iterator)
+        clock = tf.timestamp if self._times_input else lambda: tf.zeros([], tf.float64)
         # The clock starts once the previous update is done, not when the graph could first ask.
         with tf.control_dependencies([tf.identity(self._learner.optimizer.iterations)]):
-            asked = tf.timestamp()
+            asked = clock()
         with tf.control_dependencies([asked]):
             batch = next(iterator)
         with tf.control_dependencies(tf.nest.flatten(self._cluster.strategy.experimental_local_results(batch))[:1]):
-            self._input_wait.assign_add(tf.timestamp() - asked)
+            self._input_wait.assign_add(clock() - asked)
+            self.batches_taken.assign_add(1)
         return batch
 
     def _replica_step(self, batch: Any) -> None:

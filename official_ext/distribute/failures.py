@@ -1,0 +1,57 @@
+"""How one process's error reaches the others, and the user."""
+
+import dataclasses
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from official_ext.common import errors
+from official_ext.common.logs import log
+
+
+class RankFailedError(errors.ReportedError):
+    """A process of the job died, got stuck, or met an error that is not the user's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """An error in a form that any process can load, whatever it has imported."""
+
+    message: str
+    kind: type[errors.ReportedError] = RankFailedError
+    exit_status: int = 1
+
+    @classmethod
+    def of(cls, error: BaseException, who: str) -> "Failure":
+        if isinstance(error, errors.ReportedError):
+            known = (errors.UserError, errors.DivergedError, errors.StoppedBySignalError, RankFailedError)
+            kind = next((each for each in known if isinstance(error, each)), errors.ReportedError)
+            return cls(str(error), kind, error.exit_status)
+        if isinstance(error, KeyboardInterrupt):
+            return cls("Interrupted.", errors.StoppedBySignalError, 128 + signal.SIGINT)
+        if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+            return cls("Stopped by SIGTERM.", errors.StoppedBySignalError, 128 + signal.SIGTERM)
+        return cls(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+    def error(self) -> errors.ReportedError:
+        error = self.kind.__new__(self.kind, self.message)
+        error.exit_status = self.exit_status
+        return error
+
+
+def _show(failure: Failure) -> None:
+    log.error("%s", failure.message)
+
+
+# A process that our launcher started tells the launcher instead, so that the user gets one message.
+last_words: Callable[[Failure], None] = _show
+
+
+def end_process(failure: Failure) -> NoReturn:
+    """Ends this process from any thread. Nothing else frees one that waits inside a collective."""
+    try:
+        last_words(failure)
+    finally:
+        os._exit(failure.exit_status)

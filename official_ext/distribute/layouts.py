@@ -1,0 +1,77 @@
+"""The processes that each strategy needs on one machine. It does not load TensorFlow."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+from collections.abc import Iterator
+
+from official_ext.distribute import rendezvous, surroundings
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """A process to start. The first of a layout is the chief.
+
+    Attributes:
+        cores: Those that it may run on; all if empty.
+        is_spare: Whether the job goes on without it, while another spare one is left.
+    """
+
+    name: str
+    environment: dict[str, str]
+    cores: tuple[int, ...] = ()
+    is_spare: bool = False
+
+
+def share_of(cores: list[int], index: int, count: int) -> tuple[int, ...]:
+    """Equal shares, since the slowest rank sets the pace. With too few cores, the system shares them out."""
+    size = len(cores) // count
+    return tuple(cores[index * size : (index + 1) * size])
+
+
+def _worker(name: str, index: int, count: int, environment: dict[str, str], is_spare: bool = False) -> Seat:
+    environment = {**environment, surroundings.LOCAL_RANK: str(index)}
+    if hasattr(os, "sched_getaffinity"):
+        return Seat(name, environment, share_of(sorted(os.sched_getaffinity(0)), index, count), is_spare)
+    threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+    return Seat(name, {**environment, "TF_NUM_INTRAOP_THREADS": threads}, (), is_spare)
+
+
+def free_addresses(**counts: int) -> dict[str, list[str]]:
+    with contextlib.ExitStack() as held:
+
+        def address() -> str:
+            return f"{_LOOPBACK}:{held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1]}"
+
+        return {job: [address() for _ in range(count)] for job, count in counts.items()}
+
+
+def _tf_config(jobs: dict[str, list[str]], job: str, index: int) -> dict[str, str]:
+    return {
+        "TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": job, "index": index}}),
+        "no_grpc_proxy": _LOOPBACK,
+        surroundings.LOCAL_RANK: str(index),
+    }
+
+
+@contextlib.contextmanager
+def seats(strategy: str, workers: int, parameter_servers: int = 1) -> Iterator[list[Seat]]:
+    """The layout, with whatever it needs kept running."""
+    ranks = range(workers)
+    if strategy == "horovod":
+        with rendezvous.on_loopback(workers) as environments:
+            yield [_worker(f"Rank {rank}", rank, workers, environments[rank]) for rank in ranks]
+    elif strategy == "multi_worker_mirrored":
+        jobs = free_addresses(worker=workers)
+        yield [_worker(f"Rank {rank}", rank, workers, _tf_config(jobs, "worker", rank)) for rank in ranks]
+    else:
+        jobs = free_addresses(chief=1, worker=workers, ps=parameter_servers)
+        yield [
+            Seat("The chief", _tf_config(jobs, "chief", 0)),
+            *(_worker(f"Worker {rank}", rank, workers, _tf_config(jobs, "worker", rank), True) for rank in ranks),
+            *(Seat(f"Parameter server {each}", _tf_config(jobs, "ps", each)) for each in range(parameter_servers)),
+        ]

@@ -1,0 +1,95 @@
+"""The program of each process that `launcher` starts. It runs one function, and tells the launcher how that went."""
+
+import contextlib
+import ctypes
+import dataclasses
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from official_ext.common import logs
+from official_ext.common.errors import ReportedError
+from official_ext.distribute import failures
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a process is to do.
+
+    Attributes:
+        function: `module:name`, which is called with `arguments`.
+        relays: Whether the function also gets `listeners`, holding one that passes events to the launcher.
+    """
+
+    function: str
+    arguments: dict[str, Any]
+    name: str
+    search_path: list[str]
+    console_level: int
+    diverts_noise: bool
+    relays: bool
+
+
+def _die_with_launcher() -> None:
+    if sys.platform == "linux":  # This reaches even a process that is stopped, or that holds Python's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    # The launcher holds the other end of standard input, and never writes to it.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _terminate(number: int, _: Any) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def main(descriptor: int, cores: set[int]) -> NoReturn:
+    if cores:
+        os.sched_setaffinity(0, cores)  # TensorFlow sizes its thread pools by this.
+    _die_with_launcher()
+    os.set_inheritable(descriptor, False)
+    line, sending = Connection(descriptor), threading.Lock()
+    job: Job = line.recv()
+
+    def tell(kind: str, value: Any) -> None:
+        with sending:
+            line.send((kind, value))
+
+    def relay(event: Any) -> None:
+        local_only = {name: None for name in ("task", "model") if hasattr(event, name)}
+        tell("event", dataclasses.replace(event, **local_only))
+        if not line.recv():
+            raise ReportedError("A listener ended the run.")
+
+    failures.last_words = lambda failure: tell("failure", failure)
+    outcome: tuple[str, Any]
+    try:
+        signal.signal(signal.SIGTERM, _terminate)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.path[:] = job.search_path
+        logs.console_handler.setLevel(job.console_level)
+        if job.diverts_noise:
+            logs.divert_noise()
+        faulthandler.enable()
+        module, _, name = job.function.partition(":")
+        function = getattr(importlib.import_module(module), name)
+        outcome = "result", function(**job.arguments, **({"listeners": [relay]} if job.relays else {}))
+    except BaseException as error:
+        outcome = "failure", failures.Failure.of(error, job.name)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    tell(*outcome)
+    # An orderly exit would wait on peers that may be gone.
+    os._exit(0)

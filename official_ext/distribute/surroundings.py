@@ -1,0 +1,107 @@
+"""What the environment says about the job that this process is part of. It does not load TensorFlow."""
+
+import dataclasses
+import json
+import os
+
+from official_ext.common.errors import UserError
+
+# Set by our own launcher: the process's place among those of its kind on this machine.
+LOCAL_RANK = "OFFICIAL_EXT_LOCAL_RANK"
+SEVERAL_PROCESSES = ("horovod", "multi_worker_mirrored", "parameter_server")
+
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+@dataclasses.dataclass(frozen=True)
+class TfConfig:
+    """`TF_CONFIG`: each job's addresses, and which of them this process is."""
+
+    jobs: dict[str, list[str]]
+    job: str
+    index: int
+
+    @property
+    def ranks(self) -> list[str]:
+        """The addresses of the processes that train in step, the chief's first."""
+        return [*self.jobs.get("chief", ()), *self.jobs.get("worker", ())]
+
+    @property
+    def address(self) -> str:
+        return self.jobs[self.job][self.index]
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not 0 < int(port) < 65536:
+        raise ValueError(f"'{address}' is not host:port")
+    return host, int(port)
+
+
+def tf_config() -> TfConfig | None:
+    """None where `TF_CONFIG` names no cluster."""
+    try:
+        given = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
+        if not given.get("cluster"):
+            return None
+        config = TfConfig(dict(given["cluster"]), given["task"]["type"], int(given["task"].get("index", 0)))
+        addresses = [host_and_port(address) for job in config.jobs.values() for address in job]
+        if len(set(addresses)) < len(addresses):
+            raise ValueError("an address is given twice")
+        if not 0 <= config.index < len(config.jobs.get(config.job, ())):
+            raise ValueError(f"the cluster has no {config.job} {config.index}")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        what = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(f"TF_CONFIG: {what}. It should look like {_EXAMPLE}") from None
+    if config.job not in ("chief", "worker", "ps"):
+        raise UserError(
+            f"TF_CONFIG: the task type is '{config.job}'; use chief, worker or ps."
+            " For an evaluator, run --mode=continuous_eval."
+        )
+    return config
+
+
+def _number(name: str) -> int:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def local_rank() -> int | None:
+    """None unless our own launcher started this process."""
+    return _number(LOCAL_RANK) if LOCAL_RANK in os.environ else None
+
+
+def mpi_size() -> int:
+    return max(map(_number, _MPI_SIZES))
+
+
+def slurm_size() -> int:
+    """The tasks that `srun` started. A batch script itself is none."""
+    return _number("SLURM_STEP_NUM_TASKS")
+
+
+def is_bound_to_a_gpu() -> bool:
+    """Whether `srun --gpus-per-task` has hidden the other tasks' GPUs from this one."""
+    return local_rank() is None and "SLURM_GPUS_PER_TASK" in os.environ
+
+
+def is_member(strategy: str) -> bool:
+    """Whether a launcher has started this process as one of the strategy's."""
+    if strategy == "horovod":
+        return bool(_number("HOROVOD_SIZE") or mpi_size() or slurm_size() > 1)
+    return strategy in SEVERAL_PROCESSES and tf_config() is not None
+
+
+def strategy_for(asked: str) -> str:
+    """The strategy to use. The default one gives way to a launcher's, or each process would train alone."""
+    if asked == "one_device" or is_member(asked):
+        return asked
+    config, found, starter = tf_config(), None, ""
+    if config and sum(map(len, config.jobs.values())) > 1:
+        found, starter = "parameter_server" if config.jobs.get("ps") else "multi_worker_mirrored", "TF_CONFIG"
+    elif max(_number("HOROVOD_SIZE"), mpi_size(), slurm_size()) > 1:
+        found, starter = "horovod", "horovodrun, mpirun or srun"
+    if found and asked != "mirrored":
+        raise UserError(f"--strategy={asked}: this process is one of several, by {starter}. Use --strategy={found}.")
+    return found or asked
