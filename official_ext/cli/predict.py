@@ -13,11 +13,15 @@ USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N]"
 
 def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
-    absl_flags.DEFINE_float("min_score", 0.25, "Leave out detections below this; 0.25 by default, 0 keeps all.", flags)
+    absl_flags.DEFINE_float(
+        "min_score", 0.25, "Leave out detections below this; 0.25 by default, 0 keeps all.", flag_values=flags
+    )
     absl_flags.DEFINE_integer(
         "tile_size", None, "The side of a GeoTIFF's tiles; for a raster model, 512 by default.", flags
     )
-    absl_flags.DEFINE_integer("batch_size", 16, "The most images that the model takes at once; 16 by default.", flags)
+    absl_flags.DEFINE_integer(
+        "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags
+    )
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
     text = "For rasters stored unlike the training data: task.scale, task.offset or task.bands, as key=value."
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)

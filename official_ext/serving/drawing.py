@@ -16,6 +16,7 @@ _FIRST_COLORS = (
     "2f7fe0", "ff8c1a", "22b573", "e8384f", "a05de8", "ffd92e", "17c5d9", "f56fc1", "9c6b3f", "a6d934", "5c6f82",
     "0b4f9e",
 )  # fmt: skip
+_WHITE = (255, 255, 255)
 _MASK_OPACITY = 0.5
 _SMALLEST_WITH_LEGEND = 320
 _MOST_IN_LEGEND = 24
@@ -73,25 +74,32 @@ def _text_size(canvas: Image.Image) -> int:
 def _entry(index: int, classes: Sequence[str], remark: str) -> _Entry:
     name = " ".join(str(classes[index]).split()) if index < len(classes) else str(index)
     name = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+    name = f"class {name}" if name.isdecimal() else name
     red, green, blue = palette(index + 1)[index].tolist()
     return _Entry((red, green, blue), f"{name} {remark}".strip())
 
 
 def _paint_mask(canvas: Image.Image, mask: np.ndarray, classes: Sequence[str]) -> list[_Entry]:
+    """A class named `background`, and pixels with no label, are left as they are."""
     counts = np.bincount(mask[mask >= 0].ravel())
     labels = np.asarray(Image.fromarray(mask.astype(np.int32)).resize(canvas.size, Image.Resampling.NEAREST))
     layer = np.zeros((len(counts) + 1, 4), np.uint8)  # The last row, which -1 picks, stays clear.
     layer[:-1] = np.insert(palette(len(counts)), 3, round(255 * _MASK_OPACITY), axis=1)
+    clear = [index for index, name in enumerate(classes[: len(counts)]) if str(name).strip("_").lower() == "background"]
+    layer[clear] = 0
     colors = layer[np.maximum(labels, -1)]
     edges = np.zeros(labels.shape, bool)
     edges[1:] |= labels[1:] != labels[:-1]
     edges[:, 1:] |= labels[:, 1:] != labels[:, :-1]
-    colors[edges & (labels >= 0), 3] = 220
+    colors[edges & (colors[..., 3] > 0), 3] = 220
     tint = Image.fromarray(colors)
     canvas.paste(tint, mask=tint)
     shares = counts / max(counts.sum(), 1)
-    present = [int(index) for index in np.argsort(-counts, kind="stable") if counts[index]]
-    return [_entry(index, classes, f"{shares[index]:.0%}" if shares[index] >= 0.01 else "<1%") for index in present]
+    entries = []
+    for index in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist():
+        entry = _entry(index, classes, f"({shares[index]:.0%})" if shares[index] >= 0.01 else "(<1%)")
+        entries.append(entry._replace(color=_WHITE) if index in clear else entry)
+    return entries
 
 
 def _paint_boxes(
@@ -117,7 +125,7 @@ def _paint_boxes(
 
 def _with_legend(canvas: Image.Image, entries: list[_Entry]) -> Image.Image:
     if len(entries) > _MOST_IN_LEGEND:
-        entries = [*entries[:_MOST_IN_LEGEND], _Entry((255, 255, 255), f"and {len(entries) - _MOST_IN_LEGEND} more")]
+        entries = [*entries[:_MOST_IN_LEGEND], _Entry(_WHITE, f"and {len(entries) - _MOST_IN_LEGEND} more")]
     size = round(_text_size(canvas) * 1.2)
     font, gap, line = _font(size), size // 2, round(size * 1.5)
     lengths = [size + gap + round(font.getlength(entry.text)) for entry in entries]
@@ -132,7 +140,7 @@ def _with_legend(canvas: Image.Image, entries: list[_Entry]) -> Image.Image:
     sheet.paste(canvas)
     pen = ImageDraw.Draw(sheet)
     for (x, y), entry in zip(places, entries, strict=True):
-        pen.rectangle((x, y, x + size, y + size), fill=entry.color)
+        pen.rectangle((x, y, x + size, y + size), fill=entry.color, outline="silver")
         pen.text((x + size + gap, y + size / 2), entry.text, "black", font, anchor="lm")
     return sheet
 
@@ -150,13 +158,13 @@ def _paint(
         entries = _paint_boxes(
             canvas, outputs["detection_boxes"][kept], outputs["detection_classes"][kept], remarks, classes
         )
-        return entries or [_Entry((255, 255, 255), f"nothing scores {min_score:g} or more")]
+        return entries or [_Entry(_WHITE, f"nothing scores {min_score:g} or more")]
     if "boxes" in outputs:
         boxes = outputs["boxes"].reshape(-1, 4)
         return _paint_boxes(canvas, boxes, outputs["classes"], [""] * len(boxes), classes)
     if "probs" in outputs:
         probs = outputs["probs"]
-        return [_entry(int(i), classes, f"{probs[i]:.0%}") for i in np.argsort(-probs, kind="stable")[:_TOP_CLASSES]]
+        return [_entry(int(i), classes, f"({probs[i]:.0%})") for i in np.argsort(-probs, kind="stable")[:_TOP_CLASSES]]
     return [_entry(int(outputs["label"]), classes, "")]
 
 
@@ -187,10 +195,13 @@ def draw(
         legend: Adds a strip of class names below, and enlarges a small image to suit it. Without it the
             result has the image's size, and a classification has nothing to show.
     """
-    plain = picture(np.asarray(image))
+    image = np.asarray(image)
+    plain = picture(image)
     if not can_draw(outputs):
         return plain
     canvas = Image.fromarray(plain)
+    if "mask" in outputs and image.dtype != np.uint8:  # A stretched raster's own colours would pass for classes.
+        canvas = canvas.convert("L").convert("RGB")
     if legend and (zoom := -(-_SMALLEST_WITH_LEGEND // max(canvas.size))) > 1:
         canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
     entries = _paint(canvas, {name: np.asarray(value) for name, value in outputs.items()}, classes, min_score)

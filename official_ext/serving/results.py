@@ -30,7 +30,9 @@ def as_text(cell: str) -> str:
 
 
 def shrunk(image: np.ndarray) -> np.ndarray:
-    """A picture of an image, no larger than is useful to look at."""
+    """An image no larger than is useful to look at."""
+    if max(image.shape[:2]) <= _LONGEST_PICTURE_SIDE:
+        return image
     picture = Image.fromarray(drawing.picture(image))
     picture.thumbnail((_LONGEST_PICTURE_SIDE, _LONGEST_PICTURE_SIDE), Image.Resampling.BILINEAR)
     return np.asarray(picture)

@@ -1,0 +1,74 @@
+"""Models written in NumPy, whose right answers are plain, and small inputs."""
+
+import contextlib
+import io
+import logging
+
+import numpy as np
+import rasterio
+from PIL import Image
+
+from official_ext.common.logs import log
+from official_ext.serving.predictor import Predictor
+
+PLACE = {"crs": "EPSG:32630", "transform": rasterio.transform.from_origin(600_000, 4_200_000, 10, 10)}
+
+
+def model_of(run_batch, classes=("red", "green", "blue"), **metadata):
+    known = {"classes": classes, "channels": 3, "raster": None, "margin": None, "network_input_size": [8, 8]}
+    known = {**known, "statistics": {}, **metadata}
+    return Predictor(run_batch, {**known, "outputs": run_batch(np.zeros((1, 8, 8, known["channels"]), np.uint8))})
+
+
+def brightest_channel(images):
+    return {"mask": images.argmax(axis=3).astype(np.int32)}
+
+
+def mean_color(images):
+    sums = images.sum(axis=(1, 2), dtype=np.float32) + 1e-3
+    return {"probs": sums / sums.sum(axis=1, keepdims=True)}
+
+
+def blocks(height, width, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)
+    return np.array(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+
+
+def encoded(picture, form, orientation=None, endian=">", **options):
+    if orientation:
+        exif = Image.Exif()
+        exif.endian, exif[0x010F], exif[0x0112] = endian, "A camera", orientation
+        options["exif"] = exif.tobytes()
+    stream = io.BytesIO()
+    picture.save(stream, form, **options)
+    return stream.getvalue()
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+def write_raster(path, bands, **profile):
+    height, width, count = bands.shape
+    with rasterio.open(path, "w", "GTiff", width, height, count, dtype=bands.dtype, **{**PLACE, **profile}) as raster:
+        raster.write(bands.transpose(2, 0, 1))
+    return path
+
+
+def read_raster(path):
+    with rasterio.open(path) as raster:
+        return raster.read(1)
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    log.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,169 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import official_ext
+from official_ext.cli import dispatch
+from official_ext.serving import placing, saved_model_format, tflite_format
+from official_ext.serving.checking import ExportCheckError
+from official_ext.tasks.land_cover.task import LandCoverTask
+from official_ext.training import remote, trained
+from tests import tiny
+from tests.serving import helpers
+
+OWN_TASK = Path(__file__).parents[2] / "experiments/own_task/task.py"
+GARDEN_TASK = Path(__file__).with_name("garden_task.py")
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def run(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run("fcn_land_cover"), tmp_path / "run")
+
+
+def test_the_verb_writes_beside_the_run_and_prints_the_check(run, capsys):
+    assert dispatch.main(["export", str(run), "--format=onnx"]) == 0
+    assert "onnxruntime against the evaluated model, on 5 validation examples" in capsys.readouterr().out
+    assert set(contents(run / "export-onnx")) == {"model.onnx", "params.yaml", "metadata.json"}
+    metadata = json.loads((run / "export-onnx/metadata.json").read_text())
+    assert metadata["margin"] == trained.load(remote.open_run(run)).model.margin
+    assert metadata["check"]["max_difference"]["logits"] < 1e-4
+    assert metadata["check"]["score"]["evaluated"] == pytest.approx(official_ext.evaluate(run).metrics["mean_iou"])
+
+
+def test_serving_that_departs_from_evaluation_fails_and_keeps_the_earlier_export(run, exported, tmp_path, monkeypatch):
+    shutil.copytree(exported("fcn_land_cover", "onnx"), tmp_path / "earlier")
+    before, serve = contents(tmp_path), LandCoverTask.serve
+    monkeypatch.setattr(LandCoverTask, "serve", lambda task, model, images: serve(task, model, images * 1.05))
+    for name in ("earlier", "new/folder"):
+        with pytest.raises(ExportCheckError, match="logits differs"):
+            official_ext.export(run, export_dir=tmp_path / name)
+    assert contents(tmp_path) == before
+
+
+def test_a_quantised_model_that_scores_worse_fails(run, monkeypatch):
+    def load(path, real=tflite_format.load):
+        model = real(path)
+        return lambda images: {**model(images), "mask": np.zeros(images.shape[:3], np.int32)}
+
+    monkeypatch.setattr(tflite_format, "load", load)
+    with pytest.raises(ExportCheckError, match="mean_iou goes from"):
+        official_ext.export(run, format="tflite", quantize="float16", max_score_drop=0)
+
+
+def test_without_the_data_the_check_is_on_generated_inputs(run, tmp_path):
+    params = run / "params.yaml"
+    params.write_text(params.read_text().replace("path: demo", f"path: {tmp_path / 'gone'}"))
+    with helpers.warnings_logged() as warnings:
+        check = official_ext.export(run).check
+    assert (check.inputs, check.score) == ("generated", None) and "generated inputs" in warnings[-1]
+    with pytest.raises(official_ext.UserError, match="int8 is calibrated on data"):
+        official_ext.export(run, format="tflite", quantize="int8")
+    with pytest.raises(official_ext.UserError, match="mistyped"):
+        official_ext.export(run, data=tmp_path / "mistyped")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--format=onxx"], "Did you mean 'onnx'"),
+        (["--quantize=int8"], "--format=tflite"),
+        (["--format=tflite", "--quantize=int4"], "int8"),
+        (["--format=onnx"], "pip install 'official-ext[onnx]'"),
+        (["--format=tflite"], "pip install 'official-ext[tflite]'"),
+        ([], "no run here"),
+    ],
+)
+def test_wrong_arguments_and_missing_extras(flags, message, tmp_path, monkeypatch):
+    for module in ("tf2onnx", "ai_edge_litert"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with helpers.warnings_logged() as errors:
+        assert dispatch.main(["export", str(tmp_path), *flags]) == 2
+    assert message in errors[0]
+
+
+def place(location, model, text):
+    with placing.staging(str(location)) as folder:
+        (folder / "metadata.json").write_text(json.dumps({"export_format": text}))
+        (folder / model).parent.mkdir(exist_ok=True)
+        (folder / model).write_text(text)
+
+
+def test_only_an_earlier_export_is_replaced(run, tmp_path):
+    place(tmp_path / "export", "saved_model/saved_model.pb", "old")
+    place(tmp_path / "export", "model.onnx", "new")
+    assert set(contents(tmp_path / "export")) == {"metadata.json", "model.onnx"}
+    (tmp_path / "export/notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for location, message in (
+        (run, "not an earlier"),
+        (run / "params.yaml", "is a file"),
+        (tmp_path / "export", "notes"),
+    ):
+        with pytest.raises(official_ext.UserError, match=message):
+            place(location, "model.onnx", "newer")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("failing_rename", range(4))
+def test_a_failed_upload_leaves_the_earlier_export(failing_rename, monkeypatch):
+    location, rename, calls = f"ram://upload{failing_rename}/export", placing._rename, iter(range(100))
+    place(location, "saved_model/saved_model.pb", "old")
+
+    def unreliable(source, target):
+        if next(calls) == failing_rename:
+            raise tf.errors.UnavailableError(None, None, "The line is down")
+        rename(source, target)
+
+    monkeypatch.setattr(placing, "_rename", unreliable)
+    with pytest.raises(Exception, match="The line is down"):
+        place(location, "model.onnx", "new")
+    assert placing._listing(f"ram://upload{failing_rename}") == [
+        "export/metadata.json",
+        "export/saved_model/saved_model.pb",
+    ]
+    assert "old" in tf.io.gfile.GFile(f"{location}/metadata.json").read()
+
+
+def test_a_remote_export_replaces_an_earlier_one_and_predicts(run):
+    place("ram://models/cover", "model.onnx", "old")
+    official_ext.export(run, export_dir="ram://models/cover")
+    assert [name.strip("/") for name in tf.io.gfile.listdir("ram://models")] == ["cover"]
+    assert not tf.io.gfile.exists("ram://models/cover/model.onnx")
+    bands = np.random.default_rng(0).uniform(0, 4000, (9, 9, 13))
+    np.testing.assert_allclose(
+        official_ext.load_model("ram://models/cover")(bands)["logits"],
+        official_ext.load_model(run)(bands)["logits"],
+        atol=1e-5,
+    )
+
+
+def test_outputs_of_an_unknown_kind_are_served_without_the_tasks_code(tmp_path):
+    overrides = "trainer.train_steps=1,task.data.demo_examples=8,task.filters=2,tracking.report=false"
+    official_ext.train("own_task", model_dir=tmp_path / "run", params_override=overrides, imports=OWN_TASK)
+    export = Path(official_ext.export(tmp_path / "run", format="onnx").export_dir)
+    (export / "params.yaml").unlink()  # Nothing now says how to build the task.
+    image = helpers.save(tmp_path / "dot.png", helpers.blocks(60, 80))
+    official_ext.predict(export, image, tmp_path / "out")
+    expected = official_ext.load_model(tmp_path / "run")(image)["point"]
+    rows = json.loads((tmp_path / "out/predictions.json").read_text())
+    assert rows == [{"file_name": "dot.png", "point": pytest.approx(expected, abs=1e-3)}]
+
+
+def test_a_model_garden_task_exports_its_bare_model(tmp_path):
+    official_ext.train("test_bare", model_dir=tmp_path, imports=GARDEN_TASK, params_override="tracking.report=false")
+    assert official_ext.export(tmp_path).check.num_examples == 3
+    bias, kernel = (value for _, value in sorted(tiny.tensors(tmp_path, "model/").items()))
+    features = np.float32([[1, 2, 3]])
+    outputs = saved_model_format.load(tmp_path / "export/saved_model")(features)
+    np.testing.assert_allclose(outputs["outputs"], features @ kernel + bias, rtol=1e-6)
+    with pytest.raises(official_ext.UserError, match="no `serve`"):
+        official_ext.load_model(tmp_path / "export")

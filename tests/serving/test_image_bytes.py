@@ -1,0 +1,53 @@
+import io
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image, ImageOps
+
+from official_ext.data import images
+from official_ext.serving import image_bytes
+from tests.serving.helpers import blocks, encoded
+
+PICTURE = Image.fromarray(blocks(20, 40))
+BYTES = [tf.TensorSpec([], tf.string)]
+decode = tf.function(image_bytes.decode, BYTES, autograph=False)
+orientation = tf.function(image_bytes.orientation, BYTES, autograph=False)
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("endian", "<>")
+def test_every_orientation_is_as_pillow_turns_it(form, endian):
+    for turn in range(1, 9):
+        data = encoded(PICTURE, form, turn, endian)
+        np.testing.assert_array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+MODES = {"JPEG": "RGB L CMYK", "PNG": "RGB RGBA L LA P 1 I;16", "GIF": "P", "BMP": "RGB RGBA", "WEBP": "RGB RGBA"}
+
+
+@pytest.mark.parametrize(("form", "mode"), [(form, mode) for form, modes in MODES.items() for mode in modes.split()])
+def test_modes_are_read_as_in_training(form, mode):
+    picture = (
+        Image.fromarray(blocks(20, 40)[..., 0].astype(np.uint16) * 257) if mode == "I;16" else PICTURE.convert(mode)
+    )
+    if "A" in mode:
+        picture.putalpha(100)
+    data = encoded(picture, form)
+    np.testing.assert_allclose(decode(data).numpy().astype(int), images.decode_image(data, "a"), atol=mode == "CMYK")
+
+
+def test_exif_in_a_comment_is_not_the_images_own():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert orientation(encoded(PICTURE, "JPEG", comment=exif.tobytes())) == 1
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+def test_damaged_headers_give_some_orientation(form):
+    rng, whole = np.random.default_rng(0), np.frombuffer(encoded(PICTURE, form, 6), np.uint8)
+    start = whole.tobytes().index(b"MM\x00*") - 12
+    for _ in range(100):
+        data = whole.copy()
+        data[start + rng.integers(0, 48, 3)] = rng.integers(0, 256, 3)
+        assert 1 <= orientation(data[: rng.integers(start, start + 100)].tobytes()) <= 8
