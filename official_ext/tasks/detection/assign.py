@@ -7,27 +7,36 @@ from official_ext.tasks.detection.grid import Grid
 
 BACKGROUND, IGNORED = -1, -2
 
-_NEIGHBOURS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+_NEIGHBOURS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])[..., None]
+# A level places a box that is smaller than this badly, yet with confidence. So it is left to the finer levels.
+_FEWEST_CELLS_ACROSS = 1.75
 _SMALLEST_SIDE = 1e-3
 
 
-def _claims(grid: Grid, centres: np.ndarray, sides: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
-    """Each claim's box, slot and cost. A box claims the four cells nearest its centre, for each anchor that fits."""
-    per_level = grid.anchors.shape[1]
+def _matches(grid: Grid, sides: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pair of a box and an anchor that suits it, and their misfit. A box that none suits takes the nearest."""
     ratios = np.abs(np.log(sides[:, None] / grid.anchors.reshape(-1, 2)))
     misfit = np.maximum(ratios[..., 0], ratios[..., 1])
-    box, anchor = np.nonzero(misfit <= np.maximum(np.log(threshold), misfit.min(axis=1, keepdims=True)))
-    level = anchor // per_level
-    position = (centres[box] / grid.strides[level, None] - 0.5)[:, None]
-    shape = grid.shapes[level, None]
+    least_areas = (_FEWEST_CELLS_ACROSS * grid.strides) ** 2
+    least_areas[0] = 0
+    resolved = sides[:, :1] * sides[:, 1:] >= least_areas.repeat(grid.anchors.shape[1])
+    suits = (misfit <= np.log(threshold)) & resolved
+    suits[np.arange(len(sides)), misfit.argmin(axis=1)] |= ~suits.any(axis=1)
+    box, anchor = np.nonzero(suits)
+    return box, anchor, misfit[box, anchor]
+
+
+def _claims(grid: Grid, centres: np.ndarray, sides: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
+    """Each claim's box, slot and cost. For each of its anchors, a box claims the four cells nearest its centre."""
+    box, anchor, misfit = _matches(grid, sides, threshold)
+    per_level = grid.anchors.shape[1]
+    level, own = np.divmod(anchor, per_level)
+    position, shape = centres[box].T / grid.strides[level] - 0.5, grid.shapes[level].T
     # At the edge of the grid a cell is claimed twice, which does no harm.
     cells = np.minimum(np.maximum(np.floor(position).astype(np.int64) + _NEIGHBOURS, 0), shape - 1)
-    slot = (cells[..., 0] * shape[..., 1] + cells[..., 1]) * per_level + (grid.starts[level] + anchor % per_level)[
-        :, None
-    ]
-    offset = np.abs(cells - position)
-    cost = misfit[box, anchor, None] + offset[..., 0] + offset[..., 1]
-    return box.repeat(len(_NEIGHBOURS)), slot.ravel(), cost.ravel()
+    slot = grid.starts[level] + (cells[:, 0] * shape[1] + cells[:, 1]) * per_level + own
+    cost = misfit + np.abs(cells - position).sum(axis=1)
+    return np.concatenate([box] * len(_NEIGHBOURS)), slot.ravel(), cost.ravel()
 
 
 def _owners(box: np.ndarray, slot: np.ndarray, cost: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,8 @@ from official_ext.tasks.detection.config import BoxAugmentationConfig
 
 _LABELS = ("boxes", "classes", "is_crowd")
 _WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
+# The columns of a box that hold the x, and the y, of its four corners.
+_CORNERS = np.array([[1, 3, 1, 3], [0, 0, 2, 2]])
 _MARGIN_COLOUR = np.round(image_ops.RGB_MEAN).astype(np.uint8)
 # Where each image of a mosaic has its top left corner, in its own sizes from the point where all four meet.
 _QUADRANTS = ((-1, -1), (0, -1), (-1, 0), (0, 0))
@@ -24,7 +26,8 @@ _MEETING_RANGE = 0.25
 # Beta(32, 32) keeps both images of a mixup about equally plain, as all their boxes count in full.
 _MIXUP_BETA = 32
 _NEAREST_DEPTH = 0.05
-_LEVELS = np.arange(256)
+_GREY = np.full((3, 3), 1 / 3)
+_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 
 
 def _stretch(scale_x: float, scale_y: float, x: float, y: float) -> np.ndarray:
@@ -42,11 +45,9 @@ def _camera(size: Sequence[int], config: BoxAugmentationConfig, rng: np.random.G
 
 def _moved(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """The upright boxes around the corners of `boxes`, once `matrix` has moved them."""
-    x, y, depth = (
-        matrix[:, :1, None] * boxes.T[[1, 3, 1, 3]]
-        + matrix[:, 1:2, None] * boxes.T[[0, 0, 2, 2]]
-        + (matrix[:, 2:, None])
-    )
+    points = np.ones((3, 4, len(boxes)))
+    points[:2] = boxes.T[_CORNERS]
+    x, y, depth = (matrix @ points.reshape(3, -1)).reshape(points.shape)
     # A corner beyond the horizon is sent far out of view, not round to the other side.
     corners = np.array([y, x]) / np.maximum(depth, _NEAREST_DEPTH)
     return np.concatenate([corners.min(axis=1), corners.max(axis=1)]).T
@@ -54,18 +55,18 @@ def _moved(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def _paint(canvas: np.ndarray, image: np.ndarray, matrix: np.ndarray, bounds: np.ndarray) -> None:
     """Draws `image` within `bounds`. `matrix` maps its fractions to the canvas' pixels."""
-    top, left = max(0, math.floor(bounds[0])), max(0, math.floor(bounds[1]))
-    part = canvas[top : max(0, math.ceil(bounds[2])), left : max(0, math.ceil(bounds[3]))]
+    top, left, bottom, right = (max(0, round(edge)) for edge in bounds.tolist())
+    part = canvas[top:bottom, left:right]
     if not part.size:
         return
     height, width = image.shape[:2]
-    matrix = (
-        _stretch(1, 1, -left - 0.5, -top - 0.5) @ matrix @ _stretch(1 / width, 1 / height, 0.5 / width, 0.5 / height)
-    )
-    if matrix[2, 0] or matrix[2, 1]:
+    from_pixels = _stretch(1 / width, 1 / height, 0.5 / width, 0.5 / height)
+    matrix = _stretch(1, 1, -left - 0.5, -top - 0.5) @ matrix @ from_pixels
+    if matrix[0, 1] or matrix[2, 0] or matrix[2, 1]:
         cv2.warpPerspective(image, matrix, part.shape[1::-1], part, borderMode=cv2.BORDER_TRANSPARENT)
     else:
-        cv2.warpAffine(image, matrix[:2], part.shape[1::-1], part, borderMode=cv2.BORDER_TRANSPARENT)
+        # An upright image fills its bounds, and this border is four times as fast.
+        cv2.warpAffine(image, matrix[:2], part.shape[1::-1], part, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _view(example: Example, size: Sequence[int], config: BoxAugmentationConfig, draw: Draw, mosaic: bool) -> Example:
@@ -104,13 +105,12 @@ def _areas(boxes: np.ndarray) -> np.ndarray:
 
 
 def _recoloured(image: np.ndarray, config: BoxAugmentationConfig, rng: np.random.Generator) -> np.ndarray:
-    if not (config.hue or config.saturation or config.brightness):
-        return image
-    hue, saturation, brightness = rng.uniform(-1, 1, 3) * (config.hue, config.saturation, config.brightness)
-    # OpenCV's hue runs from 0 to 179.
-    columns = [(_LEVELS + round(180 * hue)) % 180, _LEVELS * (1 + saturation), _LEVELS * (1 + brightness)]
-    table = np.minimum(np.stack(columns, axis=1), 255).round().astype(np.uint8)[None]
-    return cv2.cvtColor(cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table), cv2.COLOR_HSV2RGB)
+    """Turns and stretches the colours about the grey axis: one matrix, at a tenth of the cost of going through HSV."""
+    hue, saturation, brightness = rng.uniform(-1, 1, 3).tolist()
+    angle = 2 * math.pi * config.hue * hue
+    colour = math.cos(angle) * (np.eye(3) - _GREY) + math.sin(angle) * _ABOUT_GREY
+    matrix = (1 + config.brightness * brightness) * (_GREY + (1 + config.saturation * saturation) * colour)
+    return cv2.transform(image, matrix)
 
 
 def augment(example: Example, size: Sequence[int], config: BoxAugmentationConfig, draw: Draw) -> Example:

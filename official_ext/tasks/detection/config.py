@@ -45,13 +45,13 @@ class BoxAugmentationConfig(config.Config):
     mosaic_until: float = setting(0.8, "Mosaic and mixup stop after this share of the run.", minimum=0, maximum=1)
     flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
-    scale: list[float] = setting([0.65, 1.3], "Least and most zoom.", minimum=0.05, maximum=10, length=2)
+    scale: list[float] = setting([0.7, 1.4], "Least and most zoom.", minimum=0.05, maximum=10, length=2)
     shift: float = setting(0.1, "Most translation, as a share of the size.", minimum=0, maximum=0.5)
     rotation: float = setting(0.0, "Most degrees to turn by. Turned boxes grow loose.", minimum=0, maximum=180)
     perspective: float = setting(0.0, "Most change of scale from the centre to an edge.", minimum=0, maximum=0.3)
     hue: float = setting(0.015, "Most change of hue, as a share of the colour circle.", minimum=0, maximum=0.5)
-    saturation: float = setting(0.4, "Most relative change of saturation.", minimum=0, maximum=1)
-    brightness: float = setting(0.3, "Most relative change of brightness.", minimum=0, maximum=1)
+    saturation: float = setting(0.3, "Most relative change of saturation.", minimum=0, maximum=1)
+    brightness: float = setting(0.2, "Most relative change of brightness.", minimum=0, maximum=1)
     min_visibility: float = setting(0.25, "A box with less of its area in view is left out.", minimum=0, maximum=1)
 
 
@@ -72,8 +72,11 @@ class SuppressionConfig(config.Config):
     """Class-wise non-maximum suppression, in scoring and in exports."""
 
     min_score: float = setting(0.001, "Detections that score less are left out.", minimum=0, maximum=1)
-    iou_threshold: float = setting(0.6, "Of two boxes that overlap more, the weaker goes.", minimum=0, maximum=1)
-    candidates: int = setting(4096, "The best pairs of box and class that enter suppression.", minimum=1)
+    iou_threshold: float = setting(0.5, "Of two boxes that overlap more, the weaker goes.", minimum=0, maximum=1)
+    vote_threshold: float | None = setting(
+        0.55, "A kept box becomes the weighted mean of those that overlap it more; null is off.", minimum=0, maximum=1
+    )
+    candidates: int = setting(3000, "The best pairs of box and class that enter suppression.", minimum=1)
     max_detections: int = setting(100, "Rows in each image's outputs.", minimum=1, maximum=10000)
 
 

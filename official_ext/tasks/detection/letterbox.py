@@ -22,10 +22,12 @@ def place(image_size: Any, size: Sequence[int], ops: Any = np) -> tuple[Any, Any
 
 def images_in(images: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
     """Raw images as standardised inputs, with margins of the mean colour."""
+    if images.shape[1:3] == size:
+        return image_ops.standardise(images)
     top, left, height, width = place(tf.shape(images)[1:3], size, tf)
     inner = image_ops.standardise(image_ops.resize(images, (height, width)))
     padded = tf.pad(inner, [[0, 0], [top, size[0] - height - top], [left, size[1] - width - left], [0, 0]])
-    return tf.reshape(padded, [-1, size[0], size[1], images.shape[3]])
+    return tf.reshape(padded, [images.shape[0] or -1, size[0], size[1], images.shape[3]])
 
 
 def boxes_in(boxes: np.ndarray, image_size: Sequence[int], size: Sequence[int]) -> np.ndarray:

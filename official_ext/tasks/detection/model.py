@@ -71,8 +71,9 @@ class Head(tf_keras.layers.Layer):
         ]
 
     def call(self, maps: Sequence[tf.Tensor]) -> tf.Tensor:
+        batch = maps[0].shape[0] or -1
         levels = [
-            tf.reshape(predictor(each), [-1, each.shape[1] * each.shape[2] * self._anchors, self._values])
+            tf.reshape(predictor(each), [batch, each.shape[1] * each.shape[2] * self._anchors, self._values])
             for predictor, each in zip(self.predictors, maps, strict=True)
         ]
         return tf.concat(levels, axis=1)

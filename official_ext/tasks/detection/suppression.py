@@ -6,6 +6,29 @@ from official_ext.tasks.detection import letterbox
 from official_ext.tasks.detection.config import SuppressionConfig
 from official_ext.tasks.detection.grid import Grid
 
+_TINY = 1e-20
+_VOTE_RAMP = 0.1
+
+
+def _shared_length(some: list[tf.Tensor], others: list[tf.Tensor], axis: int) -> tf.Tensor:
+    return tf.nn.relu(tf.minimum(some[axis + 2], others[axis + 2]) - tf.maximum(some[axis], others[axis]))
+
+
+def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.Tensor, threshold: float) -> tf.Tensor:
+    """Box voting (Gidaris and Komodakis, 2015): each chosen box as the mean of the like boxes of its class.
+
+    A vote grows from nothing at the threshold, so that a rounding error cannot make a box jump.
+    """
+    own = tf.gather(boxes, chosen)
+    some, others = tf.split(own, 4, axis=1), tf.split(tf.transpose(boxes), 4, axis=0)
+    shared = _shared_length(some, others, 0) * _shared_length(some, others, 1)
+    areas = [(bottom - top) * (right - left) for top, left, bottom, right in (some, others)]
+    iou = shared / (areas[0] + areas[1] - shared + _TINY)
+    alike = tf.cast(tf.equal(tf.gather(classes, chosen)[:, None], classes[None]), tf.float32)
+    votes = tf.minimum(tf.nn.relu(iou - threshold), _VOTE_RAMP) * alike * tf.square(scores)[None]
+    mean = (tf.matmul(votes, boxes) + _TINY * own) / (tf.reduce_sum(votes, axis=1, keepdims=True) + _TINY)
+    return tf.minimum(mean, 1.0)
+
 
 def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
     """One image's detections, from [slots, 4] boxes within 0 to 1 and [slots, classes] scores."""
@@ -25,8 +48,10 @@ def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) ->
     )
     real = tf.cast(tf.range(config.max_detections) < count, tf.int32)
     chosen = tf.reshape(chosen, [config.max_detections]) * real
+    threshold = config.vote_threshold
+    kept = tf.gather(boxes, chosen) if threshold is None else _voted(boxes, scores, classes, chosen, threshold)
     return {
-        "detection_boxes": tf.gather(boxes, chosen) * tf.cast(real, tf.float32)[:, None],
+        "detection_boxes": kept * tf.cast(real, tf.float32)[:, None],
         "detection_scores": tf.gather(scores, chosen) * tf.cast(real, tf.float32),
         "detection_classes": tf.gather(classes, chosen) * real,
         "num_detections": tf.reduce_sum(real),
@@ -36,13 +61,15 @@ def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) ->
 def detections(grid: Grid, logits: tf.Tensor, image_size: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
     """Each image's best detections in order of score, then rows of zeros. Boxes are fractions of the raw image."""
     # A retraced function may have forgotten the number of slots.
-    logits = tf.reshape(logits, [-1, int(grid.starts[-1]), logits.shape[2]])
+    logits = tf.reshape(logits, [logits.shape[0] or -1, int(grid.starts[-1]), logits.shape[2]])
     y, x, height, width = grid.decode(logits[..., :4])
     corners = tf.stack([y - height / 2, x - width / 2, y + height / 2, x + width / 2], axis=-1)
     boxes = letterbox.boxes_out(corners, image_size, grid.size)
     # A box that lies wholly in the margin has no area left.
     areas = (boxes[..., 2:3] - boxes[..., 0:1]) * (boxes[..., 3:4] - boxes[..., 1:2])
     scores = tf.sigmoid(logits[..., 4:5]) * tf.cast(areas > 0, tf.float32) * tf.sigmoid(logits[..., 5:])
+    if logits.shape[0] == 1:  # As for TFLite, which is spared the loop.
+        return {name: value[None] for name, value in _suppress(boxes[0], scores[0], config).items()}
     rows = config.max_detections
     signature = {
         "detection_boxes": tf.TensorSpec([rows, 4], tf.float32),
