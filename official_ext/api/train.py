@@ -7,7 +7,7 @@ import importlib
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from official_ext.common import files
 from official_ext.common.errors import UserError, suggest
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from official_ext.training import events
 
 MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")
+_HERE = "official_ext.api.train_here"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +32,6 @@ class TrainResult:
     step: int | None
     metrics: dict[str, Any]
     is_chief: bool = True
-
-
-def start_workers(
-    strategy: str, workers: int, arguments: dict[str, Any], listeners: Sequence[events.Listener], servers: int = 1
-) -> TrainResult:
-    """Calls `train` with `arguments` in new processes on this machine."""
-    result: TrainResult = launcher.launch(strategy, workers, f"{__name__}:train", arguments, listeners, servers)
-    return result
 
 
 def train(
@@ -77,7 +70,7 @@ def train(
         raise UserError(f"--mode: '{mode}' is not valid. {suggest(mode, MODES)}")
     if mode in ("eval", "continuous_eval") and not model_dir:
         raise UserError(f"--mode={mode} needs the --model_dir of a run.")
-    arguments = {
+    call = {
         "experiment": experiment,
         "data": data,
         "model_dir": model_dir and os.fspath(model_dir),
@@ -95,6 +88,5 @@ def train(
     if strategy in ("horovod", "multi_worker_mirrored") and mode.startswith("train"):
         is_launcher = not surroundings.is_member(surroundings.strategy_for(strategy))
         if is_launcher and isinstance(workers, int) and workers > 0:
-            return start_workers(strategy, workers, arguments, listeners)
-    result: TrainResult = importlib.import_module("official_ext.api.train_here").run(arguments, listeners)
-    return result
+            return cast(TrainResult, launcher.launch(strategy, workers, _HERE + ":run", {"call": call}, listeners))
+    return cast(TrainResult, importlib.import_module(_HERE).run(call, listeners))

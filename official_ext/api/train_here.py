@@ -4,15 +4,15 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from official_ext.api.evaluate import evaluate
 from official_ext.api.experiments import as_list, load_config
-from official_ext.api.train import TrainResult, start_workers
+from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
-from official_ext.distribute import strategies
+from official_ext.distribute import launcher, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
 from official_ext.tasks import catalog
@@ -63,7 +63,7 @@ def _watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[even
 
 
 @contextlib.contextmanager
-def _as_follower() -> Iterator[None]:
+def _only_errors() -> Iterator[None]:
     level = logs.console_handler.level
     logs.console_handler.setLevel(max(level, logging.ERROR))
     try:
@@ -84,7 +84,7 @@ def _train(
     with cluster.working(config.runtime.stall_timeout_s):
         run = cluster.from_chief(lambda: _locate(location, config.experiment))
         if not cluster.is_chief:
-            with _as_follower():
+            with _only_errors():
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as standard:
@@ -92,16 +92,17 @@ def _train(
         return _result(run)
 
 
-def run(arguments: dict[str, Any], listeners: Sequence[events.Listener]) -> TrainResult:
-    """`arguments` are those of `train`, less the listeners."""
-    experiment, location, mode = arguments["experiment"], arguments["model_dir"], arguments["mode"]
-    config_files, imported = as_list(arguments["config_file"]), catalog.register(as_list(arguments["imports"]))
+def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_warned: bool = False) -> TrainResult:
+    """`call` holds the arguments of `train`, less the listeners. `has_warned`: a launcher has read the config too."""
+    experiment, location, mode = call["experiment"], call["model_dir"], call["mode"]
+    config_files, imported = as_list(call["config_file"]), catalog.register(as_list(call["imports"]))
     if location and not (experiment or config_files):
         stored = remote.open_run(location)
         location, config_files, experiment = str(stored), [stored.params], trained.stored_config(stored).experiment
-    layers = {"config_file": config_files, "params_override": arguments["params_override"], "data": arguments["data"]}
-    flags = {name: arguments[name] for name in ("strategy", "workers", "gin_file", "gin_params")}
-    config = load_config(experiment, **layers, **flags)
+    layers = {"config_file": config_files, "params_override": call["params_override"], "data": call["data"]}
+    flags = {name: call[name] for name in ("strategy", "workers", "gin_file", "gin_params")}
+    with _only_errors() if has_warned else contextlib.nullcontext():
+        config = load_config(experiment, **layers, **flags)
     if mode in ("eval", "continuous_eval"):
         if flags["strategy"] or flags["workers"]:
             logs.log.info("--mode=%s scores on one device, which gives the same scores as any strategy.", mode)
@@ -112,8 +113,10 @@ def run(arguments: dict[str, Any], listeners: Sequence[events.Listener]) -> Trai
         return _result(run)
     runtime = config.runtime
     if workers := strategies.processes_to_start(runtime):
-        return start_workers(runtime.distribution_strategy, workers, arguments, listeners, runtime.parameter_servers)
+        strategy, servers = runtime.distribution_strategy, runtime.parameter_servers
+        arguments = {"call": call, "has_warned": True}
+        return cast(TrainResult, launcher.launch(strategy, workers, f"{__name__}:run", arguments, listeners, servers))
     cluster = strategies.connect(runtime)
     if cluster is None:
         return TrainResult(location or "", None, {}, is_chief=False)
-    return _train(cluster, config, location, mode, listeners, imported, arguments["started"])
+    return _train(cluster, config, location, mode, listeners, imported, call["started"])

@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from official_ext import replica
+from official_ext.common import environment
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import RuntimeConfig
@@ -98,6 +99,8 @@ def _serve(config: surroundings.TfConfig, runtime: RuntimeConfig) -> None:
     """Does what the chief asks, until it has come and gone."""
     gpus = devices.one_gpu(runtime, surroundings.local_rank() or 0) if config.job == "worker" else []
     options = tf.compat.v1.ConfigProto(device_count={"GPU": len(gpus)})
+    # A remote call holds one of these threads while it waits, so with one a core a small server deadlocks.
+    options.inter_op_parallelism_threads = environment.usable_cores() + sum(map(len, config.jobs.values()))
     options.gpu_options.allow_growth = True
     options.gpu_options.visible_device_list = ",".join(gpu.name.rpartition(":")[2] for gpu in gpus)
     server = tf.distribute.Server(_cluster_spec(config), config.job, config.index, "grpc", options)
