@@ -1,10 +1,19 @@
 """Settings that make any registered experiment train in seconds, with all its randomness in play."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import tensorflow as tf
 
 import official_ext
-from official_ext.config import keys
+from official_ext.config import keys, loading
+
+OWN_TASK = Path(__file__).parents[1] / "experiments" / "own_task" / "task.py"
+official_ext.list_experiments(OWN_TASK)
+SHIPPED = sorted(
+    name for name, factory in loading.registered_experiments().items() if factory.__module__.startswith("official_ext.")
+)
 
 # Each is applied where an experiment has the key, so a new experiment needs no entry of its own.
 SMALL = {
@@ -57,3 +66,29 @@ def tensors(model_dir, root=""):
     names = [name for name in reader.get_variable_to_shape_map() if name.startswith(root) and name[0] != "_"]
     assert names
     return {name: np.asarray(reader.get_tensor(name)) for name in names}
+
+
+def assert_same_tensors(first, second):
+    """Bit for bit, in the newest checkpoints of two folders."""
+    np.testing.assert_equal(tensors(first), tensors(second))
+
+
+def logged(model_dir, split=None):
+    """The rows of metrics.jsonl, without what depends on the clock."""
+    rows = map(json.loads, (Path(model_dir) / "metrics.jsonl").read_text().splitlines())
+    timed = ("elapsed_s", "images_per_second", "input_wait_share")
+    return [{k: v for k, v in row.items() if k not in timed} for row in rows if split in (None, row["split"])]
+
+
+class CrashError(Exception):
+    pass
+
+
+def crash_at(kind, step):
+    """Arguments of `train` that end it with CrashError at an event."""
+
+    def listener(event):
+        if isinstance(event, kind) and event.step == step:
+            raise CrashError
+
+    return {"listeners": [listener]}

@@ -1,25 +1,23 @@
 """`list` and `config`."""
 
 import inspect
-import os
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 from official_ext.common import files, safe_yaml
 from official_ext.config import ExperimentConfig, length, loading, locations, saving
 from official_ext.config.overrides import Overrides
 from official_ext.tasks import catalog
 
-T = TypeVar("T")
 Paths = files.PathLike | Sequence[files.PathLike]
 OverrideLayers = Overrides | Sequence[Overrides]
 
 
-def as_list(value: T | Sequence[T] | None) -> list[T]:
+def as_list(value: Any) -> list[Any]:
     """For arguments that take one value or several."""
     if value is None:
         return []
-    return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def list_experiments(imports: Paths = ()) -> dict[str, str]:
@@ -54,7 +52,7 @@ def load_config(
     flags = {"runtime.distribution_strategy": strategy, "runtime.workers": workers, "gin": gin or None}
     overrides = [*as_list(params_override), {key: value for key, value in flags.items() if value is not None}]
     config = loading.build_config(experiment, as_list(config_file), overrides)
-    return locations.with_data(config, data and os.fspath(data))
+    return locations.with_data(config, data)
 
 
 def config_as_yaml(config: ExperimentConfig) -> str:

@@ -49,7 +49,9 @@ def read(name: str) -> dict[str, np.ndarray]:
 def load(name: str, layers: Iterable[tuple[ConvNorm, str, str]]) -> None:
     """Fills each layer from the tensors under its convolution's and its norm's names."""
     tensors = read(name)
+    stages = set()
     for layer, conv, norm in layers:
+        stages.add(conv.partition(".")[0])
         variables = {
             f"{conv}.weight": layer.conv.kernel,
             f"{norm}.weight": layer.norm.gamma,
@@ -63,7 +65,7 @@ def load(name: str, layers: Iterable[tuple[ConvNorm, str, str]]) -> None:
             if value.shape != tuple(variable.shape):
                 raise _misfit(name, key)
             variable.assign(value.astype(np.float32))
-    if unused := [key for key in tensors if key.startswith("layer") and not key.endswith("num_batches_tracked")]:
+    if unused := [key for key in tensors if key.partition(".")[0] in stages and "num_batches" not in key]:
         raise _misfit(name, min(unused))
     log.info("Loaded the backbone from %s.", name)
 

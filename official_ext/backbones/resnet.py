@@ -51,7 +51,7 @@ class Block(tf_keras.layers.Layer):
 
 
 class ResNet(tf_keras.layers.Layer):
-    """Maps standardised images to the features after each stage, by level: "2" to "5".
+    """Maps standardised images to the features after each stage, by level: "2" to `last_level`.
 
     Args:
         dilated_levels: Stages that use dilation in place of their stride, and so keep the resolution.
@@ -66,6 +66,7 @@ class ResNet(tf_keras.layers.Layer):
         dilated_levels: Sequence[int] = (),
         halve_before: int | None = None,
         weights: str | None = None,
+        last_level: int = 5,
         name: str = "backbone",
     ) -> None:
         super().__init__(name=name)
@@ -74,7 +75,7 @@ class ResNet(tf_keras.layers.Layer):
         self.stem = layers.ConvNorm(width, 7, 2, name="stem")
         self.stages = []
         dilation = 1
-        for level, count in enumerate(_BLOCKS[depth], start=2):
+        for level, count in enumerate(_BLOCKS[depth][: last_level - 1], start=2):
             stride = 1 if level == 2 or level in dilated_levels else 2
             entry, dilation = dilation, dilation * 2 if level in dilated_levels else dilation
             filters, name = width << (level - 2), f"level{level}_block"

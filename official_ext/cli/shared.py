@@ -3,14 +3,14 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from absl import flags as absl_flags
 
 from official_ext.common import files, logs
 from official_ext.common.errors import UserError
 
-Flags = absl_flags.FlagValues
+Flags: TypeAlias = absl_flags.FlagValues
 
 
 def define_data(flags: Flags) -> None:

@@ -13,7 +13,15 @@ from official_ext.config.fields import keys_of, rule_of
 from official_ext.config.keys import lookup
 
 # Keys of Model Garden's that we do not redeclare, but do use or always satisfy.
-_HONOURED = {"optimizer_config", "model", "name", "is_training", "differential_privacy_config"}
+_HONOURED = {
+    "optimizer_config",
+    "model",
+    "train_data",
+    "validation_data",
+    "name",
+    "is_training",
+    "differential_privacy_config",
+}
 _FOLLOW_THE_LENGTH = {"decay_steps", "total_decay_steps", "boundaries", "staircase"}
 _INHERITED = {
     schema.DataConfig: garden.DataConfig,

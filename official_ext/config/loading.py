@@ -1,6 +1,5 @@
 """Builds a config in Model Garden's order: the experiment's defaults, each file, then the overrides."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,7 +73,7 @@ def build_config(
     """Returns the checked config. Without `experiment`, the last file that names one decides."""
     layers: list[tuple[str, Mapping[str, Any]]] = []
     named = None
-    for path in map(os.fspath, config_files):
+    for path in map(str, config_files):
         document = saving.as_settings(safe_yaml.read_mapping(path), path)
         named = document.get("experiment") or named
         layers.append((path, document))

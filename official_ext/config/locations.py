@@ -21,14 +21,14 @@ def input_paths(data: schema.DataConfig) -> list[str]:
     return [path.strip() for path in paths if path.strip()]
 
 
-def with_data(config: schema.ExperimentConfig, data: str | None) -> schema.ExperimentConfig:
+def with_data(config: schema.ExperimentConfig, data: files.PathLike | None) -> schema.ExperimentConfig:
     """Applies `--data`, and makes local paths absolute so that the run can be used from any folder."""
     task = config.task
     if not isinstance(task, schema.TaskConfig):
         if data:
             raise UserError("--data: this task reads its own data. Set task.train_data.input_path instead.")
         return config
-    path = data or task.data.path
+    path = os.fspath(data or task.data.path)
     task.data.path = path if path == DEMO else _absolute(path)
     for split in (task.train_data, task.validation_data):
         paths = input_paths(split)

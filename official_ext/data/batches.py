@@ -116,12 +116,7 @@ class Batcher:
         def batch(number: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
             dtypes = [image.dtype, np.int32, *(value.dtype for value in labels.values())]
             pixels, sizes, *values = tf.numpy_function(stacked, [number], [tf.as_dtype(each) for each in dtypes])
-            features = self._features(pixels, tf.ensure_shape(sizes, [size, 2]), image.shape[2])
-            if static:
-                one = tf.function(self.preprocess, autograph=False).get_concrete_function(
-                    tf.TensorSpec([size, *image.shape], image.dtype)
-                )
-                features = tf.ensure_shape(features, one.output_shapes)
+            features = self._features(pixels, tf.ensure_shape(sizes, [size, 2]), image.shape, static)
             named = zip(labels.items(), values, strict=True)
             return features, {name: tf.ensure_shape(value, shape_of(like)) for (name, like), value in named}
 
@@ -133,9 +128,12 @@ class Batcher:
         batch = tf.autograph.experimental.do_not_convert(batch)
         return numbers.map(batch, num_parallel_calls=parallel, deterministic=True).prefetch(2).with_options(options)
 
-    def _features(self, pixels: tf.Tensor, sizes: tf.Tensor, channels: int) -> tf.Tensor:
-        def all_at_once() -> tf.Tensor:
-            return self.preprocess(tf.reshape(pixels, [sizes.shape[0], sizes[0, 0], sizes[0, 1], channels]))
+    def _features(self, pixels: tf.Tensor, sizes: tf.Tensor, usual: Sequence[int], static: bool) -> tf.Tensor:
+        """Preprocesses a batch at once where its images have the `usual` shape, and else one by one."""
+        count, channels = sizes.shape[0], usual[2]
+        if not self.fixed_size:
+            shape = usual if static else [sizes[0, 0], sizes[0, 1], channels]
+            return self.preprocess(tf.reshape(pixels, [count, *shape]))
 
         def one_by_one() -> tf.Tensor:
             ends = tf.cumsum(tf.reduce_prod(tf.cast(sizes, tf.int64), axis=1))
@@ -145,6 +143,8 @@ class Batcher:
                 own = pixels[ends[place] - tf.cast(height * width, tf.int64) : ends[place]]
                 return self.preprocess(tf.reshape(own, [1, height, width, channels]))[0]
 
-            return tf.map_fn(one, tf.range(sizes.shape[0]), fn_output_signature=tf.float32)
+            return tf.map_fn(one, tf.range(count), fn_output_signature=tf.float32)
 
-        return tf.cond(tf.reduce_all(sizes == sizes[0]), all_at_once, one_by_one) if self.fixed_size else all_at_once()
+        at_once = tf.function(lambda flat: self.preprocess(tf.reshape(flat, [count, *usual])))
+        features = tf.cond(tf.reduce_all(sizes == usual[:2]), lambda: at_once(pixels), one_by_one)
+        return tf.ensure_shape(features, at_once.get_concrete_function(pixels).output_shapes)

@@ -128,7 +128,7 @@ class Task(base_task.Task):
     def __setattr__(self, name: str, value: Any) -> None:
         # tf.Module reads an attribute before it sets it, which for these two would open the data.
         if name in ("dataset", "info"):
-            vars(self)[name] = value
+            object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
 

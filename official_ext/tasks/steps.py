@@ -53,7 +53,8 @@ def train_step(
     scales_loss = isinstance(optimizer, tf_keras.mixed_precision.LossScaleOptimizer)
     # tf.distribute adds the replicas' gradients. Horovod averages them, and counts as one replica here.
     summed_over = tf.distribute.get_strategy().num_replicas_in_sync
-    weights = gradients = logs = None
+    weights = logs = None
+    gradients: Any = None
     if parts > 1:
         # Only the weights are read, so the graph drops this pass unless they depend on the outputs.
         whole = compute_losses(batch[1], image_ops.as_float32(model(batch[0], training=False)))

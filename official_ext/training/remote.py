@@ -22,10 +22,11 @@ def _remote_files(remote: str, folder: str = "") -> list[str]:
     names = []
     for entry in tf.io.gfile.listdir(os.path.join(remote, folder).rstrip("/")):
         name = os.path.join(folder, entry.strip("/"))
-        if not tf.io.gfile.isdir(os.path.join(remote, name)):
+        if tf.io.gfile.isdir(os.path.join(remote, name)):
+            names += [] if name.startswith(_EXPORTS) else _remote_files(remote, name)
+        # ram:// lists by prefix, so it takes train.log for a file in train/.
+        elif tf.io.gfile.exists(os.path.join(remote, name)):
             names.append(name)
-        elif not name.startswith(_EXPORTS):
-            names += _remote_files(remote, name)
     return names
 
 

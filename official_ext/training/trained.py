@@ -1,7 +1,6 @@
 """A run's model with the weights that were scored, for `eval`, `export`, `predict` and the report."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -141,7 +140,7 @@ def load(
     last, best = Checkpoints(run.path), Checkpoints(run.best)
     if not (last.steps() or best.steps()):
         raise UserError(f"{run} has no checkpoint. Train it first: official-ext train --model_dir={run}")
-    config = locations.with_data(stored_config(run, config_files, overrides), data and os.fspath(data))
+    config = locations.with_data(stored_config(run, config_files, overrides), data)
     choice = str(checkpoint if checkpoint is not None else "best" if best.steps() else "last")
     holders = {str(step): folder for folder in (best, last) for step in folder.steps()}
     named = {name: folder for name, folder in (("best", best), ("last", last)) if folder.steps()}

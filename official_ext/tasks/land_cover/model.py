@@ -22,7 +22,8 @@ class Encoder(tf_keras.layers.Layer):
         self.blocks = [resnet.Block(filters, False, 1, (1, 1), False, name=f"block{i}") for i in range(blocks)]
 
     def call(self, maps: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        for layer in (self.first, *self.blocks):
+        maps = self.first(maps, training=training)
+        for layer in self.blocks:
             maps = layer(maps, training=training)
         return maps
 

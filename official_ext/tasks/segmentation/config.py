@@ -16,6 +16,7 @@ class SegmentationModelConfig(config.ModelConfig):
     type: str = setting("icnet", "The network.", choices=("icnet", "pspnet"))
     backbone: ResNetConfig = section(ResNetConfig)
     dilated: bool = setting(True, "Dilate the last two stages, as in the papers. Striding them is much faster.")
+    last_level: int = setting(5, "4 leaves out the ResNet's last stage, and most of its weights.", choices=(4, 5))
     pyramid_filters: int = setting(128, "Filters of each grid of the pyramid pooling.", minimum=1)
     fusion_filters: int = setting(128, "Filters of ICNet's two fusions.", minimum=1)
     detail_filters: list[int] = setting([32, 64, 96], "Filters of ICNet's full-size branch.", minimum=1, length=3)
@@ -56,6 +57,7 @@ class SegmentationTaskConfig(PixelTaskConfig):
     losses: SegmentationLossConfig = section(SegmentationLossConfig)
     augmentation: AugmentationConfig = section(AugmentationConfig)
     class_colors: list[list[int]] | None = setting(None, "For RGB masks: each class's [r, g, b], in index order.")
+    ignore_color: list[int] | None = setting(None, "For RGB masks: the [r, g, b] of pixels to leave out.", length=3)
 
 
 @dataclasses.dataclass

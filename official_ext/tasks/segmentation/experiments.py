@@ -11,12 +11,16 @@ def _icnet(settings: SegmentationTaskConfig, steps: int) -> config.ExperimentCon
     settings.override(
         {
             "model": {
+                "input_size": [320, 320],
                 "dilated": False,
+                "last_level": 4,
                 "pyramid_filters": 32,
                 "fusion_filters": 64,
                 "detail_filters": [16, 32, 64],
             },
-            "augmentation": {"scale": [0.85, 1.4], "rotation": 10.0, "color": 0.2},
+            "losses": {"dice_weight": 1.0},
+            "augmentation": {"scale": [0.7, 1.5], "shift": 0.1, "rotation": 20.0, "color": 0.35},
+            "backbone_learning_rate_scale": 0.5,
             "train_data": {"global_batch_size": 8},
         }
     )
@@ -29,7 +33,7 @@ def _icnet(settings: SegmentationTaskConfig, steps: int) -> config.ExperimentCon
 @exp_factory.register_config_factory("icnet_pets")
 def icnet_pets() -> config.ExperimentConfig:
     """ICNet on Oxford-IIIT Pet trimaps: pet, background, border."""
-    experiment = _icnet(SegmentationTaskConfig(), steps=800)
+    experiment = _icnet(SegmentationTaskConfig(), steps=500)
     experiment.task.override(
         {
             "data": {"classes": ["pet", "background", "border"]},
@@ -44,9 +48,7 @@ def icnet_pets() -> config.ExperimentConfig:
 def pspnet_pets() -> config.ExperimentConfig:
     """PSPNet on Oxford-IIIT Pet trimaps: pet, background, border."""
     experiment = icnet_pets()
-    experiment.task.model.override(
-        {"type": "pspnet", "dilated": True, "input_size": [128, 128], "pyramid_filters": 128}
-    )
+    experiment.task.model.override({"type": "pspnet", "dilated": True, "input_size": [192, 192], "pyramid_filters": 64})
     experiment.trainer.train_steps = 300
     return experiment
 
@@ -61,5 +63,5 @@ def icnet_custom() -> config.ExperimentConfig:
 def icnet_binary() -> config.ExperimentConfig:
     """ICNet on your own images and masks of one foreground class."""
     experiment = _icnet(BinaryTaskConfig(), steps=800)
-    experiment.task.losses.dice_weight = 1.0
+    experiment.task.augmentation.override({"flip_vertical": True, "quarter_turns": True})
     return experiment

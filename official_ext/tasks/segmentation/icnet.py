@@ -67,7 +67,7 @@ class Heads(tf_keras.layers.Layer):
 class ICNet(tf_keras.Model):
     """Returns `logits` at 1/4 of the input's size, and the auxiliary `aux_8` and `aux_16`.
 
-    The backbone sees the half-size image: its level 3 is the middle branch, and its level 5 the coarse one.
+    The backbone sees the half-size image: its level 3 is the middle branch, and its last level the coarse one.
     """
 
     def __init__(
@@ -86,5 +86,5 @@ class ICNet(tf_keras.Model):
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> dict[str, tf.Tensor]:
         features = self.backbone(tf.nn.avg_pool2d(images, 2, 2, "SAME"), training=training)
-        maps = self.decoder([images, features["3"], features["5"]], training=training)
+        maps = self.decoder([images, features["3"], features[max(features)]], training=training)
         return self.head(maps, training=training)

@@ -48,4 +48,4 @@ def balanced_weights(counts: Sequence[int]) -> list[float]:
     shares = np.asarray(counts, np.float64) / max(sum(counts), 1)
     # A floor keeps a class of a few pixels from ruling the gradient.
     weights = 1 / np.sqrt(np.maximum(shares, 1e-3))
-    return list((weights / max(weights @ shares, 1e-9)).round(4).tolist())
+    return list((weights / max(float(weights @ shares), 1e-9)).round(4).tolist())

@@ -19,5 +19,6 @@ class PSPNet(tf_keras.Model):
         self.head = tf_keras.layers.Conv2D(num_classes, 1, name="head")
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> dict[str, tf.Tensor]:
-        features = self.decoder(self.backbone(images, training=training)["5"], training=training)
+        levels = self.backbone(images, training=training)
+        features = self.decoder(levels[max(levels)], training=training)
         return {"logits": self.head(self.dropout(features, training=training))}

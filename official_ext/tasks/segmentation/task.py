@@ -18,16 +18,21 @@ from official_ext.tasks.segmentation.pixel_task import PixelTask
 from official_ext.tasks.segmentation.pspnet import PSPNet
 
 
+def _rgb(color: list[int], key: str) -> tuple[int, int, int]:
+    if len(color) != 3 or not 0 <= min(color) <= max(color) <= 255:
+        raise UserError(f"{key}: give a colour as [r, g, b], from 0 to 255; found {color}.")
+    return color[0], color[1], color[2]
+
+
 @task_factory.register_task_cls(config.SegmentationTaskConfig)
 class SegmentationTask(PixelTask):
     is_binary = False
 
     def read_data(self, request: Request) -> Source:
-        colors = self.task_config.class_colors or []
-        if any(len(color) != 3 or not 0 <= min(color) <= max(color) <= 255 for color in colors):
-            raise UserError(f"task.class_colors: give each class as [r, g, b], from 0 to 255; found {colors}.")
-        table = tuple((red, green, blue) for red, green, blue in colors)
-        return formats.read(request, formats.MaskOptions(self.is_binary, self.task_config.ignore_label, table))
+        settings = self.task_config
+        colors = tuple(_rgb(color, "task.class_colors") for color in settings.class_colors or ())
+        ignored = _rgb(settings.ignore_color, "task.ignore_color") if settings.ignore_color else None
+        return formats.read(request, formats.MaskOptions(self.is_binary, settings.ignore_label, colors, ignored))
 
     def size_limit(self) -> SizeLimit:
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
@@ -39,9 +44,11 @@ class SegmentationTask(PixelTask):
         model, classes = self.task_config.model, len(self.info.classes)
         dilated = (4, 5) if model.dilated else ()
         if model.type == "pspnet":
-            backbone = ResNet.from_settings(model.backbone, dilated_levels=dilated)
+            backbone = ResNet.from_settings(model.backbone, dilated_levels=dilated, last_level=model.last_level)
             return PSPNet(backbone, classes, model.pyramid_filters, model.dropout)
-        backbone = ResNet.from_settings(model.backbone, dilated_levels=dilated, halve_before=4 if dilated else None)
+        backbone = ResNet.from_settings(
+            model.backbone, dilated_levels=dilated, last_level=model.last_level, halve_before=4 if dilated else None
+        )
         return ICNet(
             backbone,
             classes,

@@ -1,0 +1,45 @@
+# Each target sets up .venv from the pinned versions first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_DIR ?= runs/demo
+
+.PHONY: demo test lint docs constraints
+
+# uv installs the same pins as pip, several times faster.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+$(VENV)/.installed: setup.cfg constraints.txt | $(BIN)/uv
+	$(INSTALL) --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(VENV)/.installed
+	$(BIN)/official-ext train --config_file=configs/icnet_pets/demo.yaml --model_dir=$(DEMO_DIR)
+	$(BIN)/official-ext eval $(DEMO_DIR)
+	$(BIN)/official-ext export $(DEMO_DIR)
+	@echo "The run is in $(DEMO_DIR): open $(DEMO_DIR)/report.html. The SavedModel is in $(DEMO_DIR)/export."
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	.ci/system-packages
+	$(BIN)/official-ext install-horovod
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/make_reference.py
+
+constraints: | $(BIN)/uv
+	(echo '-e .[dev]'; echo uv) | $(BIN)/uv pip compile --quiet --no-header --no-annotate --no-emit-package official-ext --python-version 3.11 - > constraints.txt

@@ -1,0 +1,14 @@
+# official-ext train --config_file=configs/vgg16_custom/resnet.yaml --data=my_data
+# Fine-tunes a ResNet-18 from ImageNet: the recipe for few images.
+experiment: vgg16_custom
+task:
+  model:
+    input_size: [192, 192]
+    backbone: {type: resnet, model_id: 18, pretrained: imagenet}
+  backbone_learning_rate_scale: 0.1
+  train_data: {global_batch_size: 16}
+trainer:
+  train_steps: 200
+  optimizer_config:
+    learning_rate:
+      cosine: {initial_learning_rate: 3.0e-3}

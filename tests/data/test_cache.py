@@ -1,0 +1,111 @@
+import os
+import shutil
+from concurrent import futures
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import official_ext
+from official_ext import UserError
+from official_ext.data import records
+from official_ext.data.cache import Cache
+from official_ext.data.images import read_image
+from official_ext.data.resizing import SizeLimit
+from official_ext.data.source import Item, Split
+
+
+class Folder:
+    """Three pictures, and a split of them that counts its decodes."""
+
+    def __init__(self, path, shade=0):
+        path.mkdir()
+        self.paths, self.decodes = [path / f"{number}.png" for number in range(3)], 0
+        for number, each in enumerate(self.paths):
+            Image.new("RGB", (40, 20), (number, shade, 0)).save(each)
+
+    def load(self, path):
+        self.decodes += 1
+        return {"image": read_image(path)}
+
+    @property
+    def split(self):
+        items = [Item(str(path), lambda path=path: self.load(path)) for path in self.paths]
+        return Split(lambda: items, list(map(str, self.paths)))
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache", 1)
+
+
+def test_a_second_use_decodes_nothing_and_a_changed_file_is_noticed(cache, tmp_path):
+    folder = Folder(tmp_path / "data")
+    first = cache.open("train", folder.split, None)
+    assert cache.open("train", folder.split, None)[2]["image"][0, 0].tolist() == [2, 0, 0]
+    assert folder.decodes == 3
+    before = folder.paths[2].stat()
+    Image.new("RGB", (40, 20), (9, 0, 0)).save(folder.paths[2])
+    os.utime(folder.paths[2], ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed = cache.open("train", folder.split, None)
+    assert changed[2]["image"][0, 0].tolist() == [9, 0, 0]
+    assert changed.summary.fingerprint != first.summary.fingerprint
+    assert sorted(os.listdir(tmp_path / "data")) == ["0.png", "1.png", "2.png"]
+
+
+def test_a_copy_has_the_same_fingerprint_and_a_limit_only_shrinks(cache, tmp_path):
+    first = cache.open("train", Folder(tmp_path / "a").split, None)
+    copy = cache.open("train", Folder(tmp_path / "b").split, SizeLimit(10))
+    assert copy.summary.fingerprint == first.summary.fingerprint
+    assert (copy[0]["image"].shape, copy.summary.widths[0]) == ((10, 20, 3), 40)
+
+
+def test_users_at_the_same_time_build_an_entry_once(tmp_path):
+    folder = Folder(tmp_path / "data")
+    with futures.ThreadPoolExecutor(4) as pool:
+        opened = list(pool.map(lambda _: Cache(tmp_path / "cache", 1).open("train", folder.split, None), range(4)))
+    assert [len(each) for each in opened] == [3] * 4 and folder.decodes == 3
+
+
+@pytest.mark.parametrize("name", ["examples.bin", "index.json"])
+def test_a_truncated_entry_is_built_again(cache, tmp_path, name, capsys):
+    folder = Folder(tmp_path / "data")
+    cache.open("train", folder.split, None)
+    os.truncate(next((tmp_path / "cache").rglob(name)), 50)
+    assert cache.open("train", folder.split, None)[2]["image"][0, 0, 0] == 2
+    assert "damaged" in capsys.readouterr().err
+
+
+def test_the_least_recently_used_entry_goes(tmp_path):
+    cache = Cache(tmp_path / "cache", 18_000 / 1e9)  # An entry takes about 7,700 bytes.
+    first, second, third = (Folder(tmp_path / str(shade), shade) for shade in range(3))
+    cache.open("train", first.split, None)
+    evicted = cache.open("train", second.split, None)
+    for entry in (tmp_path / "cache").rglob("index.json"):
+        os.utime(entry.parent, (1, 1))
+    for folder in (first, third, first, second):
+        cache.open("train", folder.split, None)
+    assert (first.decodes, second.decodes) == (3, 6)
+    assert evicted[1]["image"][0, 0].tolist() == [1, 1, 0]
+    with pytest.raises(UserError, match="cache_limit_gb"):
+        Cache(tmp_path / "small", 1e-6).open("train", first.split, None)
+
+
+def test_records_keep_every_array():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        shapes = [rng.integers(0, 4, rng.integers(0, 4)) for _ in range(3)]
+        example = {
+            kind: np.asarray(rng.random(shape) * 9).astype(kind)
+            for kind, shape in zip(("u1", "f4", "i8"), shapes, strict=True)
+        }
+        decoded = records.decode(bytearray(records.encode(example)))
+        for kind, array in example.items():
+            np.testing.assert_array_equal(decoded[kind], array, strict=True)
+
+
+def test_eval_after_train_reads_the_same_entries(tiny_run, tmp_path, capsys):
+    shutil.copytree(tiny_run("icnet_custom"), tmp_path / "run")
+    capsys.readouterr()
+    official_ext.evaluate(tmp_path / "run")
+    assert "Decoding" not in capsys.readouterr().err

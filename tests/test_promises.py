@@ -1,0 +1,50 @@
+"""The promises, for every registered experiment: a new one joins by being registered."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import official_ext
+from official_ext.training import events, remote, trained
+from tests import tiny
+
+pytestmark = pytest.mark.parametrize("experiment", [*tiny.SHIPPED, "own_task"])
+
+
+def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path):
+    with_average = {"trainer__optimizer_config__ema__average_decay": 0.5}
+    with pytest.raises(tiny.CrashError):
+        tiny.train(experiment, tmp_path, tiny.crash_at(events.Summarised, 3), **with_average)
+    tiny.train(experiment, tmp_path, **with_average)
+    unbroken = tiny_run(experiment)
+    tiny.assert_same_tensors(tmp_path, unbroken)
+    tiny.assert_same_tensors(tmp_path / "best", unbroken / "best")
+    assert tiny.logged(tmp_path) == tiny.logged(unbroken)
+
+
+def test_one_score_at_any_batch_size(experiment, tiny_run):
+    run = tiny_run(experiment)
+    during_training = tiny.logged(run, "validation")[-1]
+    for size in (1, 7):
+        override = f"task.validation_data.global_batch_size={size}"
+        metrics = official_ext.evaluate(run, checkpoint="last", params_override=override).metrics
+        assert metrics["num_examples"] == 5
+        assert metrics == pytest.approx({name: during_training[name] for name in metrics}, abs=1e-4)
+
+
+def test_the_saved_model_gets_the_evaluated_score(experiment, tiny_run, tmp_path):
+    run = tiny_run(experiment)
+    official_ext.export(run, export_dir=tmp_path / "export")
+    served = tf.saved_model.load(str(tmp_path / "export" / "saved_model"))
+    model = trained.load(remote.open_run(run))
+    model.open_data()
+    sums = {"num_examples": 5}
+    for example in model.task.dataset["validation"].sample(5):
+        outputs = served.signatures["serving_default"](inputs=tf.constant(example["image"][None]))
+        for name, value in model.task.measure(
+            example, {name: each.numpy()[0] for name, each in outputs.items()}
+        ).items():
+            sums[name] = sums.get(name, [] if isinstance(value, list) else 0) + value
+    scores = {name: value for name, value in model.task.summarize(sums).items() if np.isscalar(value)}
+    evaluated = model.state["evaluation"]["metrics"]
+    assert scores and scores == pytest.approx({name: evaluated[name] for name in scores}, abs=2e-3)
