@@ -5,9 +5,22 @@ the package does not import TensorFlow.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from official_ext.common import environment
+
+if TYPE_CHECKING:
+    from official_ext.api.check import check as check
+    from official_ext.api.evaluate import evaluate as evaluate
+    from official_ext.api.experiments import list_experiments as list_experiments
+    from official_ext.api.experiments import load_config as load_config
+    from official_ext.api.export import export as export
+    from official_ext.api.predict import load_model as load_model
+    from official_ext.api.predict import predict as predict
+    from official_ext.api.report import report as report
+    from official_ext.api.train import train as train
+    from official_ext.api.tune import tune as tune
+    from official_ext.common.errors import UserError as UserError
 
 __version__ = "0.1.0"
 

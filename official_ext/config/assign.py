@@ -18,6 +18,7 @@ from official_ext.config.fields import Config, keys_of, rule_of
 
 _PART = re.compile(r"([^.\[\]]+)((?:\[\d+\])*)")
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_hints: Any = functools.cache(typing.get_type_hints)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -45,11 +46,6 @@ def assign(config: Any, values: collections.abc.Mapping[Any, Any], prefix: str =
     for key, value in values.items():
         _assign_path(config, type(config), split_key(str(key)), value, prefix, assigned)
     return assigned
-
-
-@functools.cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)
 
 
 def _options(hint: Any) -> list[Any]:

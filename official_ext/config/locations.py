@@ -33,5 +33,5 @@ def with_data(config: schema.ExperimentConfig, data: files.PathLike | None) -> s
     for split in (task.train_data, task.validation_data):
         paths = input_paths(split)
         if (absolute := [_absolute(each) for each in paths]) != paths:
-            vars(split)["input_path"] = absolute
+            split.input_path = absolute
     return config

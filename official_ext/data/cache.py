@@ -38,11 +38,15 @@ def cache_root(configured: str = "") -> Path:
 
 def _in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """`map` on every core, in order, reading only a little ahead so that memory stays flat."""
+
+    def work_on_all(chunk: list[Any]) -> list[Any]:
+        return [work(item) for item in chunk]
+
     workers, items = environment.usable_cores(), iter(items)
     pending: collections.deque[futures.Future[list[Any]]] = collections.deque()
     with futures.ThreadPoolExecutor(workers) as pool:
         while chunk := list(itertools.islice(items, _ITEMS_PER_JOB)):
-            pending.append(pool.submit(list, map(work, chunk)))
+            pending.append(pool.submit(work_on_all, chunk))
             if len(pending) > workers + 1:
                 yield from pending.popleft().result()
         while pending:

@@ -42,7 +42,7 @@ def inspect(item: Item) -> tuple[Example, Facts] | Problem:
     except BadFileError as error:
         return error.problem
     image = example["image"]
-    digest = int.from_bytes(hashlib.sha256(np.ascontiguousarray(image)).digest()[:7], "little")
+    digest = int.from_bytes(hashlib.sha256(np.ascontiguousarray(image).data).digest()[:7], "little")
     return example, Facts(item.name, image.shape, image.dtype.name, digest, _count_classes(example), notes)
 
 

@@ -65,7 +65,7 @@ def _import_module(name: str) -> None:
 def register(imports: Sequence[files.PathLike] = ()) -> list[str]:
     """Makes every known experiment available. Returns `imports`, with files as absolute paths."""
     _register_installed()
-    resolved = [str(Path(name).resolve()) if name.endswith(".py") else name for name in map(os.fspath, imports)]
+    resolved = [str(Path(name).resolve()) if name.endswith(".py") else name for name in map(str, imports)]
     for name in resolved:
         if name.endswith(".py"):
             _import_file(Path(name))
