@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -93,8 +92,12 @@ def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dic
         bar.update()
         return dict(measure(example, prediction))
 
-    with logs.progress_bar("Checking", "image", len(examples)) as bar, mock.patch.object(task, "measure", measure_both):
-        evaluated = trained.evaluate().metrics
+    task.measure = measure_both
+    try:
+        with logs.progress_bar("Checking", "image", len(examples)) as bar:
+            evaluated = trained.evaluate().metrics
+    finally:
+        del task.measure
     if comparison.agreement.faults or not tally.losses:
         return None
     exported = Evaluation.of(task.summarize(tally.measures())).metrics

@@ -126,7 +126,7 @@ def _paint_boxes(
 def _with_legend(canvas: Image.Image, entries: list[_Entry]) -> Image.Image:
     if len(entries) > _MOST_IN_LEGEND:
         entries = [*entries[:_MOST_IN_LEGEND], _Entry(_WHITE, f"and {len(entries) - _MOST_IN_LEGEND} more")]
-    size = round(_text_size(canvas) * 1.2)
+    size = max(13, round(max(canvas.size) / 60))
     font, gap, line = _font(size), size // 2, round(size * 1.5)
     lengths = [size + gap + round(font.getlength(entry.text)) for entry in entries]
     width = max(canvas.width, max(lengths) + 2 * gap)
@@ -192,17 +192,20 @@ def draw(
     Args:
         outputs: A prediction (`mask`, `detection_*` or `probs`) or an example (`mask`, `boxes` with `classes`,
             or `label`), with no batch axis.
-        legend: Adds a strip of class names below, and enlarges a small image to suit it. Without it the
-            result has the image's size, and a classification has nothing to show.
+        legend: Adds a strip of class names below, enlarges a small image to suit it, and puts a raster
+            beside its classes. Without it the result has the image's size, and a classification has nothing to show.
     """
     image = np.asarray(image)
     plain = picture(image)
     if not can_draw(outputs):
         return plain
-    canvas = Image.fromarray(plain)
-    if "mask" in outputs and image.dtype != np.uint8:  # A stretched raster's own colours would pass for classes.
-        canvas = canvas.convert("L").convert("RGB")
-    if legend and (zoom := -(-_SMALLEST_WITH_LEGEND // max(canvas.size))) > 1:
-        canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom), Image.Resampling.NEAREST)
+    original = Image.fromarray(plain)
+    if legend and (zoom := -(-_SMALLEST_WITH_LEGEND // max(original.size))) > 1:
+        original = original.resize((original.width * zoom, original.height * zoom), Image.Resampling.NEAREST)
+    # A stretched raster's own colours would pass for classes, so they go beside the map.
+    is_map = "mask" in outputs and image.dtype != np.uint8
+    canvas = original.convert("L").point(lambda grey: 96 + grey // 2).convert("RGB") if is_map else original
     entries = _paint(canvas, {name: np.asarray(value) for name, value in outputs.items()}, classes, min_score)
+    if legend and is_map:
+        canvas = Image.fromarray(np.hstack([np.asarray(original), np.asarray(canvas)]))
     return np.array(_with_legend(canvas, entries) if legend and entries else canvas)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from official_ext.data.images import TURNS
 from official_ext.serving.formats import INPUT
 
-_JPEG, _PNG, _WEBP = b"\xff\xd8", b"\x89PNG", b"RIFF"
+_JPEG, _PNG, _WEBP, _BMP = b"\xff\xd8", b"\x89PNG", b"RIFF", b"BM"
 _EXIF_HEADER = b"Exif\x00\x00"
 _ORIENTATION_TAG = 0x0112
 _ENTRY_BYTES = 12
@@ -85,12 +85,24 @@ def decode(data: tf.Tensor) -> tf.Tensor:
         return tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
 
     def webp() -> tf.Tensor:
-        return tf.raw_ops.DecodeWebP(contents=data)[0, :, :, :3]
+        # TensorFlow 2.20 writes past its buffer on an animation, which would end the server.
+        is_animated = tf.equal(_part(data, 12, 4), b"VP8X") & tf.equal(_number(data, 20, 1) // 2 % 2, 1)
+        with tf.control_dependencies([tf.Assert(~is_animated, ["An animated WebP cannot be read. Send one frame."])]):
+            # Not DecodeWebP: a model that holds that op does not load in earlier releases.
+            return tf.io.decode_image(tf.identity(data), expand_animations=False)[:, :, :3]
+
+    def bmp_with_palette() -> tf.Tensor:
+        # TensorFlow gives the palette's indices as grey values. Its rows are blue, green, red and a spare.
+        table = _part(data, 14 + _number(data, 14, 4, True), 4 * 256)
+        colors = tf.reshape(tf.io.decode_raw(table, tf.uint8, fixed_length=4 * 256), [256, 4])[:, 2::-1]
+        return tf.gather(colors, tf.cast(other()[:, :, 0], tf.int32))
 
     def other() -> tf.Tensor:
         return tf.io.decode_image(data, channels=3, expand_animations=False)
 
-    image = tf.case([(_starts_with(data, _JPEG), jpeg), (_starts_with(data, _WEBP), webp)], other)
+    has_palette = _starts_with(data, _BMP) & tf.equal(_number(data, 28, 2, True), 8)
+    kinds = [(_starts_with(data, _JPEG), jpeg), (_starts_with(data, _WEBP), webp), (has_palette, bmp_with_palette)]
+    image = tf.case(kinds, other)
     stored = tf.ensure_shape(image, [None, None, 3])
     turn = tf.constant([TURNS[number] for number in sorted(TURNS)])[orientation(data) - 1]
     swapped = tf.cond(turn[0], lambda: tf.transpose(stored, [1, 0, 2]), lambda: stored)

@@ -90,7 +90,8 @@ class Predictor:
         return bands if (scale, offset) == (1, 0) else bands * np.float32(scale) + np.float32(offset)
 
     def warn_of_range(self, name: str, bands: np.ndarray) -> None:
-        for warning in ranges.range_warnings(bands, self.metadata["statistics"]):
+        # Zeros often stand for no data, at the rim of a scene.
+        for warning in ranges.range_warnings(bands[bands != 0], self.metadata["statistics"]):
             log.warning("%s: %s", name, warning)
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from official_ext.common.logs import log
 from official_ext.serving.predictor import Predictor
 
-PLACE = {"crs": "EPSG:32630", "transform": rasterio.transform.from_origin(600_000, 4_200_000, 10, 10)}
+PLACE = {"crs": "EPSG:32630", "transform": rasterio.Affine(10, 0, 600_000, 0, -10, 4_200_000)}
 
 
 def model_of(run_batch, classes=("red", "green", "blue"), **metadata):

@@ -95,7 +95,16 @@ def test_the_saved_model_holds_only_the_weights(exported, tiny_run):
         return sum(np.prod(shape) for name, shape in tf.train.list_variables(str(checkpoint)) if name.startswith(root))
 
     saved = exported("icnet_pets", "saved_model") / "saved_model/variables/variables"
-    assert count(saved, "") - count(saved, "_CHECKPOINTABLE") == count(tiny_run("icnet_pets"), "model/")
+    assert count(saved, "") - count(saved, "_CHECKPOINTABLE") == count(tiny_run("icnet_pets"), "ema/")
+
+
+def test_the_saved_model_needs_only_tensorflow(exported):
+    script = (
+        "import sys, tensorflow as tf; model = tf.saved_model.load(sys.argv[1]);"
+        " mask = model.signatures['serving_default'](inputs=tf.zeros([3, 17, 40, 3], tf.uint8))['mask'];"
+        " assert mask.shape == [3, 17, 40] and 'official_ext' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, exported("icnet_pets", "saved_model") / "saved_model"], check=True)
 
 
 def test_image_bytes_turns_photographs_upright_and_takes_mixed_sizes(exported):

@@ -23,7 +23,7 @@ def test_every_orientation_is_as_pillow_turns_it(form, endian):
         np.testing.assert_array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
-MODES = {"JPEG": "RGB L CMYK", "PNG": "RGB RGBA L LA P 1 I;16", "GIF": "P", "BMP": "RGB RGBA", "WEBP": "RGB RGBA"}
+MODES = {"JPEG": "RGB L CMYK", "PNG": "RGB RGBA L LA P 1 I;16", "GIF": "P", "BMP": "RGB RGBA L P", "WEBP": "RGB RGBA"}
 
 
 @pytest.mark.parametrize(("form", "mode"), [(form, mode) for form, modes in MODES.items() for mode in modes.split()])
@@ -35,6 +35,12 @@ def test_modes_are_read_as_in_training(form, mode):
         picture.putalpha(100)
     data = encoded(picture, form)
     np.testing.assert_allclose(decode(data).numpy().astype(int), images.decode_image(data, "a"), atol=mode == "CMYK")
+
+
+def test_an_animated_webp_is_refused():
+    data = encoded(PICTURE, "WEBP", save_all=True, append_images=[ImageOps.mirror(PICTURE)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="animated WebP"):
+        decode(data)
 
 
 def test_exif_in_a_comment_is_not_the_images_own():
