@@ -67,5 +67,5 @@ def tune(
     summary = runner.run(plan, folder)
     if summary.best is None:
         cause = next((f" Trial {each.number}: {each.message}" for each in summary.trials if each.message), "")
-        raise ReportedError(f"No trial was completed, so there is no best.yaml. See {folder}/report.html.{cause}")
+        raise ReportedError(f"No trial was completed, so there is no best.yaml.{cause}")
     return TuneResult(os.fspath(folder), os.fspath(folder / BEST), summary)

@@ -42,6 +42,5 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     with shared.only_results_on_stdout():
         result = official_ext.tune(sweep, **shared.keywords(flags))
     _print_trials(result.summary)
-    folder = Path(result.model_dir)
-    print(f"The report is {folder / 'report.html'}. Next: {shlex.join(result.summary.train_command(folder))}")
+    print(f"To train the best settings: {shlex.join(result.summary.train_command(Path(result.model_dir)))}")
     return 0

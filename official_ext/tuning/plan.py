@@ -14,6 +14,7 @@ from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, check, keys, locations
 from official_ext.config.assign import assign
 from official_ext.data import findings
+from official_ext.distribute import rendezvous
 from official_ext.tasks import Task
 from official_ext.training import metric_sums, models, session
 from official_ext.training.evaluator import Evaluation
@@ -50,6 +51,8 @@ class Plan:
                 plan._check_dimension(dimension)
             except UserError as error:
                 raise UserError(f"{file.path}: space: {error}") from None
+        if base.runtime.distribution_strategy == "horovod":
+            rendezvous.import_horovod("runner")
         with _off_the_gpu():
             _check_data(task)
             if plan.metric not in ("validation_loss", getattr(task, "best_metric", None)):

@@ -101,6 +101,8 @@ def run(plan: Plan, folder: Path) -> SweepSummary:
             _run_all(plan, study)
         finally:
             summary = _save(plan, study, folder)
-            with only_warning("The sweep's report"):
-                files.write_text(folder / "report.html", sweep_page.render(folder))
+            if plan.base.tracking.report:
+                with only_warning("The sweep's report"):
+                    files.write_text(folder / "report.html", sweep_page.render(folder))
+                    log.info("The report is %s", folder / "report.html")
     return summary
