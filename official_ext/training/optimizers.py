@@ -55,7 +55,7 @@ def learning_rate(optimizer: Any, step: int) -> float:
     """The schedule's value for the update that follows `step` others."""
     own = inner(optimizer)
     rate = own.learning_rate if _is_legacy(own) else own._learning_rate
-    return float(rate(tf.constant(step, tf.int64)) if callable(rate) else rate)
+    return float(rate(tf.constant(step, tf.int64)) if callable(rate) else tf.identity(rate))
 
 
 def scale_rates(optimizer: Any, scale: RateScale) -> None:
