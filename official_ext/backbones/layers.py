@@ -9,6 +9,12 @@ import tf_keras
 from official_ext import replica
 
 
+def _mish(values: tf.Tensor) -> tf.Tensor:
+    """x * tanh(softplus(x)). Written that way, oneDNN fuses it with a batch norm into a kernel that does not exist."""
+    square = tf.square(tf.sigmoid(-values))
+    return values * (1 - square) / (1 + square)
+
+
 class ConvNorm(tf_keras.layers.Layer):
     """A convolution, batch norm and an activation.
 
@@ -40,7 +46,7 @@ class ConvNorm(tf_keras.layers.Layer):
             name="conv",
         )
         self.norm = replica.BatchNorm(gamma_initializer=gamma_initializer, name="norm")
-        self._activation = tf_keras.activations.get(activation)
+        self._activation = _mish if activation == "mish" else tf_keras.activations.get(activation)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         return self._activation(self.norm(self.conv(pad(inputs, self._margin)), training=training))
