@@ -3,7 +3,7 @@
 import numpy as np
 
 from official_ext.tasks import Example
-from official_ext.tasks.detection.grid import Grid
+from official_ext.tasks.detection.grid import REACH, Grid
 
 BACKGROUND, IGNORED = -1, -2
 
@@ -11,12 +11,14 @@ _NEIGHBOURS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])[..., None]
 # A level places a box that is smaller than this badly, yet with confidence. So it is left to the finer levels.
 _FEWEST_CELLS_ACROSS = 1.75
 _SMALLEST_SIDE = 1e-3
+_LAST_RESORT = 100
 
 
 def _matches(grid: Grid, sides: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each pair of a box and an anchor that suits it, and their misfit. A box that none suits takes the nearest."""
-    ratios = np.abs(np.log(sides[:, None] / grid.anchors.reshape(-1, 2)))
-    misfit = np.maximum(ratios[..., 0], ratios[..., 1])
+    heights, widths = np.log(sides.T[:, :, None] / grid.anchors.reshape(-1, 2).T[:, None])
+    out_of_reach = np.maximum(heights, widths) >= np.log(REACH)
+    misfit = np.maximum(np.abs(heights), np.abs(widths)) + _LAST_RESORT * out_of_reach
     least_areas = (_FEWEST_CELLS_ACROSS * grid.strides) ** 2
     least_areas[0] = 0
     resolved = sides[:, :1] * sides[:, 1:] >= least_areas.repeat(grid.anchors.shape[1])

@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 LEVELS = (3, 4, 5)
+# The longest side that `Grid.decode` can give, as a multiple of its anchor's.
+REACH = 4
 
 
 @dataclasses.dataclass(frozen=True)

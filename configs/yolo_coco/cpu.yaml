@@ -1,0 +1,74 @@
+# official-ext train --config_file=configs/yolo_coco/cpu.yaml
+# yolo_custom's recipe, to try COCO on a CPU. It is far too short for 80 classes, and has not been run on the whole set.
+experiment: yolo_coco
+task:
+  init_checkpoint: ''
+  model:
+    input_size: [256, 256]
+    backbone:
+      model_id: 18
+      width: 64
+      pretrained: null
+      type: darknet_tiny
+    activation: relu
+    neck_filters: [64, 96, 128]
+    neck_blocks: 1
+    anchors_per_level: 3
+    anchors: null
+  train_data:
+    tfds_name: coco/2017
+    tfds_split: train
+    global_batch_size: 8
+  validation_data:
+    tfds_name: coco/2017
+    tfds_split: validation
+    global_batch_size: 16
+  data:
+    classes: null
+  seed: 0
+  backbone_learning_rate_scale: 1.0
+  losses:
+    box_weight: 5.0
+    objectness_weight: 1.0
+    class_weight: 1.0
+    anchor_threshold: 2.5
+  augmentation:
+    mosaic: 0.7
+    mixup: 0.0
+    mosaic_until: 0.8
+    flip_horizontal: true
+    flip_vertical: false
+    scale: [0.7, 1.4]
+    shift: 0.1
+    rotation: 0.0
+    perspective: 0.0
+    hue: 0.015
+    saturation: 0.3
+    brightness: 0.2
+    min_visibility: 0.25
+  nms:
+    min_score: 0.001
+    iou_threshold: 0.5
+    vote_threshold: 0.55
+    candidates: 3000
+    max_detections: 100
+  annotation_file: ''
+trainer:
+  optimizer_config:
+    optimizer:
+      type: adamw
+      adamw:
+        weight_decay_rate: 0.05
+        exclude_from_weight_decay: [bias, gamma, beta]
+        gradient_clip_norm: 1.0
+    ema:
+      average_decay: 0.99
+      dynamic_decay: true
+    learning_rate:
+      type: cosine
+      cosine:
+        initial_learning_rate: 0.004
+    warmup:
+      type: linear
+  train_steps: 2000
+  warmup_fraction: 0.05
