@@ -62,9 +62,24 @@ def predict(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[S
     return list(map(Sample, [split.summary.names[index] for index in indices], examples, predictions))
 
 
-def thumbnail(image: np.ndarray, side: int) -> np.ndarray:
-    """uint8 RGB whose longer side is `side`. A small image keeps its square pixels."""
-    picture = Image.fromarray(drawing.picture(image))
-    zoom = side / max(picture.size)
-    size = (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom)))
-    return np.asarray(picture.resize(size, Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR))
+def _resized(picture: np.ndarray, side: int) -> np.ndarray:
+    image = Image.fromarray(picture)
+    zoom = side / max(image.size)
+    size = (max(1, round(image.width * zoom)), max(1, round(image.height * zoom)))
+    return np.asarray(image.resize(size, Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR))
+
+
+def is_photograph(image: np.ndarray) -> bool:
+    return image.dtype == np.uint8 and image.shape[2:] == (3,)
+
+
+def thumbnails(images: Sequence[np.ndarray], side: int) -> list[np.ndarray]:
+    """uint8 RGB pictures whose longer side is `side`. A small image keeps its square pixels."""
+    if not is_photograph(images[0]):
+        # Rasters are stretched together. Alone, a patch of calm water would be all noise.
+        steps = [max(1, max(image.shape[:2]) // side) for image in images]
+        images = [image[::step, ::step] for image, step in zip(images, steps, strict=True)]
+        columns = [image.reshape(image.shape[0] * image.shape[1], 1, -1) for image in images]
+        parts = np.split(drawing.picture(np.concatenate(columns)), np.cumsum(list(map(len, columns))))[:-1]
+        images = [part.reshape(*image.shape[:2], 3) for part, image in zip(parts, images, strict=True)]
+    return [_resized(image, side) for image in images]

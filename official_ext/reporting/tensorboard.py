@@ -49,7 +49,7 @@ class TensorBoard:
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.Started():
-                self._started = event
+                self._started, self._count = event, event.config.tracking.sample_predictions
                 for split in ("validation",) if self._is_evaluator else ("train", "validation"):
                     self._open(event.run.path / split, event.step)
             case events.Summarised(step=step, metrics=metrics):
@@ -76,16 +76,16 @@ class TensorBoard:
         self._writers[split].flush()
 
     def _draw(self, step: int) -> None:
-        task, count = self._started.task, self._started.config.tracking.sample_predictions
+        task, count = self._started.task, self._count
         if not (count and isinstance(task, Task)):
             return
-        indices = spread(len(task.dataset["validation"]), count)
+        found = samples.predict(task, self._started.model, spread(len(task.dataset["validation"]), count))
+        if not drawing.can_draw(found[0].prediction):
+            self._count = 0
+            return
+        pictures = samples.thumbnails([sample.example["image"] for sample in found], _SIDE)
         with self._writers["validation"].as_default(step):
-            for number, sample in enumerate(samples.predict(task, self._started.model, indices)):
-                if drawing.can_draw(sample.prediction):
-                    plain = samples.thumbnail(sample.example["image"], _SIDE)
-                    pair = [
-                        drawing.draw(plain, each, task.info.classes) for each in (sample.example, sample.prediction)
-                    ]
-                    tf.summary.image(f"truth_and_prediction/{number}", _side_by_side(pair)[None])
+            for number, (sample, plain) in enumerate(zip(found, pictures, strict=True)):
+                pair = [drawing.draw(plain, each, task.info.classes) for each in (sample.example, sample.prediction)]
+                tf.summary.image(f"truth_and_prediction/{number}", _side_by_side(pair)[None])
         self._writers["validation"].flush()

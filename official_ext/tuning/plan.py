@@ -32,6 +32,7 @@ class Plan:
     file: SweepFile
     base: ExperimentConfig = dataclasses.field(repr=False)
     imports: list[str]
+    data_fingerprint: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def checked(cls, file: SweepFile, base: ExperimentConfig, imports: Sequence[str]) -> "Plan":
@@ -54,10 +55,10 @@ class Plan:
         if base.runtime.distribution_strategy == "horovod":
             rendezvous.import_horovod("runner")
         with _off_the_gpu():
-            _check_data(task)
+            fingerprint = _check_data(task)
             if plan.metric not in ("validation_loss", getattr(task, "best_metric", None)):
                 plan._check_metric(task)
-        return plan
+        return dataclasses.replace(plan, data_fingerprint=fingerprint)
 
     @property
     def metric(self) -> str:
@@ -123,10 +124,14 @@ def _quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _check_data(task: Any) -> None:
-    if isinstance(task, Task):
-        names = dict.fromkeys(["train", "validation", *task.dataset.splits])
-        findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files)
+def _check_data(task: Any) -> list[str]:
+    """Fills the cache for the trials, too. Returns the fingerprints of the splits that they use."""
+    if not isinstance(task, Task):
+        return []
+    used = ["train", "validation"]
+    names = list(dict.fromkeys([*used, *task.dataset.splits]))
+    findings.require_usable(task.dataset, names, task.task_config.data.skip_bad_files)
+    return [task.dataset[name].summary.fingerprint[:16] for name in used]
 
 
 def _score_names(task: Any) -> set[str]:

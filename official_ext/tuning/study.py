@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import urllib.parse
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -51,6 +50,7 @@ def _definition(plan: Plan) -> dict[str, Any]:
     settings = keys.flatten(safe_yaml.parse(saving.to_yaml(plan.base), "config"))
     return {
         "sampler": plan.file.sampler,
+        "the data's fingerprint": plan.data_fingerprint,
         **{f"space.{each.key}": {each.kind: each.values} for each in plan.file.space},
         **({"grid order": [each.key for each in plan.file.space]} if plan.file.sampler == "grid" else {}),
         **{key: value for key, value in settings.items() if not key.startswith(_MAY_CHANGE)},
@@ -58,7 +58,8 @@ def _definition(plan: Plan) -> dict[str, Any]:
 
 
 def _open_storage(plan: Plan, folder: Path) -> Any:
-    url = plan.file.storage or f"sqlite:///{urllib.parse.quote(str(folder.resolve() / DATABASE))}"
+    own = import_extra("sqlalchemy", "tune").URL.create("sqlite", database=str(folder.resolve() / DATABASE))
+    url = plan.file.storage or own.render_as_string()
     options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
     try:
         return optuna.storages.RDBStorage(url, engine_kwargs=options)

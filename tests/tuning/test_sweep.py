@@ -50,7 +50,7 @@ def processes_in(folder):
 def test_a_killed_sweep_leaves_no_trial_running_and_resumes_it(tmp_path, capsys):
     # Validating at each step makes the trial slow enough to be caught half done.
     length = {"trainer.train_steps": 30, "trainer.validation_interval": 1}
-    path, folder = write(tmp_path, {RATE: {"log_uniform": [1e-3, 1e-2]}}, length, trials=1), tmp_path / "sweep"
+    path, folder = write(tmp_path, {RATE: {"log_uniform": [1e-3, 1e-2]}}, length, trials=1), tmp_path / "a sweep?"
     arguments, run = ["tune", str(path), f"--model_dir={folder}"], RunDirectory(folder / "trial-000")
     with subprocess.Popen([sys.executable, "-m", "official_ext.cli", *arguments]) as first:
         while not list(run.path.glob("ckpt-*.state.json")):
@@ -124,6 +124,8 @@ def test_a_sweep_with_results_refuses_other_settings(tmp_path, fake_trials):
     official_ext.tune(write(tmp_path), model_dir=tmp_path / "s")
     with pytest.raises(UserError, match=r"task\.seed: was 0, now 1"):
         official_ext.tune(write(tmp_path, overrides={"task.seed": 1}), model_dir=tmp_path / "s")
+    with pytest.raises(UserError, match="the data's fingerprint"):
+        official_ext.tune(write(tmp_path, overrides={"task.data.demo_examples": 8}), model_dir=tmp_path / "s")
 
 
 def test_a_mistake_common_to_all_trials_stops_the_sweep_at_the_first(tmp_path, fake_trials):

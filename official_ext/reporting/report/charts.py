@@ -21,7 +21,7 @@ from official_ext.serving import drawing
 BLUE, ORANGE, GREEN, GREY, INK = "#2f7fe0", "#f07f13", "#15935a", "#b4bdc9", "#1c2430"
 
 _MOST_POINTS = 400
-_MOST_MARKERS = 30
+_MOST_MARKERS = 20
 _MOST_NAMED_ROWS = 100
 _LONGEST_LABEL = 18
 _STYLE = {
@@ -54,6 +54,7 @@ class Series:
     label: str
     color: str
     points: Points
+    is_joined: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,9 @@ def _plot(x_label: str, size: tuple[float, float] = (3.0, 1.9), y_label: str = "
     """Margins are fixed, in inches, because a layout pass would double the cost."""
     width, height = size
     left, bottom = 0.62 if y_label else 0.5, 0.38
-    axes = Figure(size).add_axes((left / width, bottom / height, 1 - (left + 0.16) / width, 1 - (bottom + 0.1) / height))
+    axes = Figure(size).add_axes(
+        (left / width, bottom / height, 1 - (left + 0.16) / width, 1 - (bottom + 0.1) / height)
+    )
     axes.grid(True)
     axes.set_xlabel(x_label)
     axes.set_ylabel(y_label)
@@ -110,6 +113,8 @@ def _chart(title: str, axes: Axes, series: Sequence[Series] = ()) -> Chart:
     axes.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
     svg = buffer.getvalue()
     legend = list(dict.fromkeys((each.label, each.color) for each in series if each.label and each.points))
+    if not all(each.is_joined for each in series):
+        legend.append(("○ validation", ""))
     return Chart(title, data_uri(svg[svg.index(b"<svg") :], "svg+xml"), legend)
 
 
@@ -129,8 +134,11 @@ def curves(title: str, series: Sequence[Series], x_label: str = "step", mark: fl
         if mark is not None:
             axes.axvline(mark, color=GREY, linewidth=0.8, linestyle=(0, (3, 3)))
         for each in series:
-            marker = "o" if len(each.points) <= _MOST_MARKERS else None
-            axes.plot(*_table(each.points).T, color=each.color, linewidth=1.3, marker=marker, markersize=2.6)
+            if each.is_joined:
+                style = {"linewidth": 1.2, "marker": "o" * (len(each.points) <= _MOST_MARKERS), "markersize": 2.4}
+            else:
+                style = {"linewidth": 0, "marker": "o", "markersize": 4, "markerfacecolor": "white", "zorder": 3}
+            axes.plot(*_table(each.points).T, color=each.color, **style)
         return _chart(title, axes, series)
 
 
@@ -145,7 +153,8 @@ def scatter(
         if scale == "log":
             axes.set_xscale("log")
             low, high = axes.get_xlim()
-            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1,) if high / low > 200 else (1, 2, 5)))
+            subs = (1,) if high / low > 150 else (1, 3) if high / low > 12 else (1, 2, 5)
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=subs, numticks=6))
             axes.xaxis.set_major_formatter(ticker.FuncFormatter(_tick))
             axes.xaxis.set_minor_locator(ticker.NullLocator())
         elif scale == "integer":

@@ -63,7 +63,7 @@ def _remarks(values: Example) -> list[tuple[int, str]]:
     if "detection_boxes" in values or "boxes" in values:
         labels = values["classes"] if "boxes" in values else _detected(values)
         counts = np.bincount(labels.astype(int))
-        return [(index, f"×{counts[index]}") for index in np.argsort(-counts, kind="stable") if counts[index]]
+        return [(index, str(counts[index])) for index in np.argsort(-counts, kind="stable") if counts[index]]
     if "probs" in values:
         probs = values["probs"]
         return [(index, f"{probs[index]:.0%}") for index in np.argsort(-probs, kind="stable")[:_TOP_CLASSES]]
@@ -88,26 +88,34 @@ class _Painter:
     def _tags(self, values: Example) -> list[tuple[str, str]]:
         if not drawing.can_draw(values):
             return [(f"{name}: {_as_text(value)}", "") for name, value in values.items() if name != "image"]
-        tags = [
-            (f"{self._classes[index]} {remark}", self._colors[index])
-            if 0 <= index < len(self._classes)
-            else (f"{index} {remark}", "")
-            for index, remark in _remarks(values)
-        ]
+        tags = []
+        for index, remark in _remarks(values):
+            is_known = 0 <= index < len(self._classes)
+            name, color = (self._classes[index], self._colors[index]) if is_known else (str(index), "")
+            tags.append((f"{name} ({remark})" if remark else name, color))
         more = [(f"and {len(tags) - _MOST_TAGS} more", "")] if len(tags) > _MOST_TAGS else []
         return tags[:_MOST_TAGS] + more or [("nothing", "")]
 
-    def panel(self, plain: np.ndarray, values: Example) -> Panel:
-        if _layout(values) == "text":
+    def panel(self, plain: np.ndarray, values: Example, as_map: bool = False) -> Panel:
+        """`as_map` shows a mask in solid colours, with white where there is no label."""
+        layout = _layout(values)
+        if layout == "text":
             return Panel("", self._tags(values))
-        return Panel(_jpeg(drawing.draw(plain, values, self._classes, _MIN_SCORE, legend=False)), self._tags(values))
+        if as_map and layout == "masks":
+            mask = values["mask"].astype(np.int64)
+            table = np.concatenate([drawing.palette(int(mask.max(initial=0)) + 1), np.full((1, 3), 255, np.uint8)])
+            (picture,) = samples.thumbnails([table[np.maximum(mask, -1)]], max(plain.shape[:2]))
+        else:
+            picture = drawing.draw(plain, values, self._classes, _MIN_SCORE, legend=False)
+        return Panel(_jpeg(picture), self._tags(values))
 
-    def card(self, sample: samples.Sample, side: int) -> Card:
+    def card(self, sample: samples.Sample, plain: np.ndarray) -> Card:
         example, prediction = sample.example, sample.prediction
-        plain = samples.thumbnail(example["image"], side)
+        as_map = not samples.is_photograph(example["image"])
+        truth, guess = (self.panel(plain, each, as_map) for each in (example, prediction))
         is_one_class = np.ndim(example.get("label", ())) == 0 and np.ndim(prediction.get("probs")) == 1
         is_wrong = is_one_class and int(np.argmax(prediction["probs"])) != int(example["label"])
-        return Card(sample.name, _jpeg(plain), self.panel(plain, example), self.panel(plain, prediction), is_wrong)
+        return Card(sample.name, _jpeg(plain), truth, guess, is_wrong)
 
 
 def predictions(task: Task, model: tf_keras.Model, worst: Sequence[int]) -> dict[str, Any]:
@@ -117,10 +125,9 @@ def predictions(task: Task, model: tf_keras.Model, worst: Sequence[int]) -> dict
     side, count = _LAYOUTS[layout]
     groups = {"fixed": spread(len(examples), count), "worst": list(worst[:count])}
     indices = sorted({*groups["fixed"], *groups["worst"]})
-    cards = {
-        index: painter.card(sample, side)
-        for index, sample in zip(indices, samples.predict(task, model, indices), strict=True)
-    }
+    found = samples.predict(task, model, indices)
+    pictures = samples.thumbnails([sample.example["image"] for sample in found], side)
+    cards = dict(zip(indices, map(painter.card, found, pictures), strict=True))
     chosen = {name: [cards[index] for index in group] for name, group in groups.items()}
     return {"layout": layout, "min_score": _MIN_SCORE, **chosen}
 
@@ -128,11 +135,11 @@ def predictions(task: Task, model: tf_keras.Model, worst: Sequence[int]) -> dict
 def first_batch(task: Task, total_steps: int) -> list[Panel]:
     """The start of the run's first batch, augmented exactly as it was."""
     examples, settings, painter = task.dataset["train"], task.task_config, _Painter(task.info.classes)
-    panels = []
+    batch, panels = [], []
     for place in range(min(settings.train_data.global_batch_size, _MOST_IN_A_BATCH)):
         example = examples[order.training_index(settings.seed, place, len(examples))]
-        example = task.augment(example, order.Draw.at(settings.seed, 0, place, total_steps, examples))
-        plain = samples.thumbnail(example["image"], _BATCH_SIDE)
+        batch.append(task.augment(example, order.Draw.at(settings.seed, 0, place, total_steps, examples)))
+    for example, plain in zip(batch, samples.thumbnails([each["image"] for each in batch], _BATCH_SIDE), strict=True):
         panel = painter.panel(plain, example)
         panels.append(Panel(panel.source, []) if panel.source else Panel(_jpeg(plain), panel.tags))
     return panels

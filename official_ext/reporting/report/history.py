@@ -106,11 +106,10 @@ class History:
         return rest if rest and kind != "loss" and rest in (self.metadata.get("classes") or ()) else None
 
     def overall_scores(self) -> dict[str, Any]:
-        """The best validation's scores that are neither one class's nor one term of the loss, the main one first."""
+        """The best validation's scores, the main one first, less those of one class, head or term of the loss."""
         scores = self.scores
-        names = sorted(scores, key=lambda name: name != self.metric)
-        is_part = [name == "num_examples" or name.startswith("loss/") or self.class_of(name) for name in names]
-        return {name: scores[name] for name, left_out in zip(names, is_part, strict=True) if not left_out}
+        names = [name for name in scores if "/" not in name and name != "num_examples"]
+        return {name: scores[name] for name in (self.metric, *names) if name in scores}
 
     def class_scores(self) -> dict[str, dict[str, Any]]:
         """The best validation's scores by kind, such as `iou`, and then by class."""

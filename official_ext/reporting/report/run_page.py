@@ -10,49 +10,10 @@ import tf_keras
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys, loading
-from official_ext.reporting.report import blocks, charts, classes, gallery, page
-from official_ext.reporting.report.charts import Chart, Series
+from official_ext.reporting.report import blocks, classes, curves, gallery, page
 from official_ext.reporting.report.history import History
 from official_ext.tasks import Task
 from official_ext.training.checkpoints import Checkpoints
-
-_PACE = {"learning_rate": "learning rate", "images_per_second": "images/s"}
-
-
-def _curves(history: History) -> list[Chart]:
-    """A chart for each name in metrics.jsonl, with training and validation together."""
-    best_step = history.best.get("step")
-
-    def chart(title: str, in_training: str, in_validation: str) -> Chart | None:
-        series = [
-            Series("training", charts.BLUE, history.points("train", in_training)),
-            Series("validation", charts.ORANGE, history.points("validation", in_validation)),
-        ]
-        series = [each for each in series if any(value is not None for _, value in each.points)]
-        return charts.curves(title, series, mark=best_step) if series else None
-
-    names = dict.fromkeys([history.metric, *history.names("validation"), *history.names("train")])
-    names_apart = {"training_loss", "validation_loss", "input_wait_share", *_PACE}
-    own = [name for name in names if name not in names_apart]
-    scores = [chart(name, name, name) for name in own if "loss" not in name]
-    terms = [chart(name, name, name) for name in own if "loss" in name]
-    pace = [chart(title, name, "") for name, title in _PACE.items()]
-    loss = chart("loss", "training_loss", "validation_loss")
-    return [each for each in (*scores[:1], loss, *_class_curves(history), *terms, *scores[1:], *pace) if each]
-
-
-def _class_curves(history: History) -> list[Chart]:
-    if not 1 < len(history.classes) <= classes.MOST_COLOURED:
-        return []
-    colored = list(zip(history.classes, charts.colors(len(history.classes)), strict=True))
-    return [
-        charts.curves(
-            f"{kind} of each class",
-            [Series(name, color, history.points("validation", f"{kind}/{name}")) for name, color in colored],
-            mark=history.best.get("step"),
-        )
-        for kind in history.class_scores()
-    ]
 
 
 def _changed_settings(history: History) -> list[tuple[str, Any, Any]] | None:
@@ -133,7 +94,7 @@ def render(
         scores=history.overall_scores(),
         speed=statistics.median(speeds) if speeds else None,
         last_loss=losses[-1][1] if losses else None,
-        curves=_curves(history),
+        curves=curves.run_curves(history),
         class_table=classes.class_table(history),
         confusion=classes.confusion_section(history),
         precision_recall=classes.precision_recall_chart(history),
