@@ -67,6 +67,8 @@ class Fcn(tf_keras.Model):
         if may_be_small:
             missing = tf.maximum(self._least_size - size, 0)
             maps = tf.pad(maps, [[0, 0], [0, missing[0]], [0, missing[1]], [0, 0]])
+            # TFLite's converter loses the number of bands in that padding.
+            maps = tf.reshape(maps, [-1, size[0] + missing[0], size[1] + missing[1], bands.shape[3]])
         maps = self.decoder(self.backbone(maps, training=training), training=training)
         logits = self.head(self.dropout(maps, training=training))
         return {"logits": logits[:, : size[0], : size[1]] if may_be_small else logits}
