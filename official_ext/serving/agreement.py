@@ -87,7 +87,8 @@ class Agreement:
                 score_gaps <= _TIED_SCORES * scores[:, None]
             ).any(axis=1)
             self._counts["detections"] += [counted.sum(), lost.sum(), (lost & ~tied).sum()]
-            self._largest["box_pixels"] = max(self._largest["box_pixels"], float(nearest.max(initial=0, where=matched)))
+            if matched.any():
+                self._largest["box_pixels"] = max(self._largest["box_pixels"], float(nearest[matched].max()))
 
     @property
     def max_difference(self) -> dict[str, float]:

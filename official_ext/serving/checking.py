@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -137,6 +138,19 @@ def _without_labels(trained: Trained, comparison: _Comparison, images: Iterator[
         comparison.add(image, _first(task.postprocess(outputs, tf.constant(image.shape[:2]))))
 
 
+def _with_gaps(trained: Trained, graph: Graph, runtime: Runtime) -> Agreement:
+    """A scene has gaps and edge tiles of odd sizes, which validation patches seldom show to a converter."""
+    agreement, raster = Agreement(), next(itertools.islice(_generated(trained.task), 1, None))
+    raster[10:20, 10:20], raster[40, 40, 0] = np.nan, np.nan
+    try:
+        expected = _first(graph.function(1)(raster[None]))
+    except tf.errors.InvalidArgumentError:  # The model itself needs other sizes.
+        return agreement
+    if all(np.isfinite(value).all() for value in expected.values()):
+        agreement.add(expected, {name: value[0] for name, value in runtime(raster[None]).items()}, raster.shape[:2])
+    return agreement
+
+
 def model_garden_inputs(trained: Trained, limit: int) -> Iterator[np.ndarray]:
     batches = trained.task.build_inputs(trained.config.task.validation_data)
     return batches.map(lambda *batch: features_of(batch)).unbatch().take(limit).as_numpy_iterator()
@@ -176,10 +190,15 @@ def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data:
             if not comparison.count:  # The task aggregates in its own way.
                 examples = task.dataset["validation"].sample(FLOAT_EXAMPLES)
                 _without_labels(trained, comparison, (example["image"] for example in examples))
+        takes_gaps = graph.takes_raw_images and graph.dtype == "float32" and not task.input_size
+        gaps = _with_gaps(trained, graph, runtime) if takes_gaps else Agreement()
     agreement = comparison.agreement
     faults = agreement.faults[:1] or (
         _score_faults(trained, score, max_score_drop) if graph.quantize else agreement.excesses()
     )
+    faults += [
+        f"on a raster with gaps, {fault}" for fault in gaps.faults or ([] if graph.quantize else gaps.excesses())
+    ]
     if faults or not comparison.count:
         reasons = "; ".join(faults) or "the validation data gave no example"
         raise ExportCheckError(f"In {name}, the export is not the evaluated model: {reasons}. Nothing was written.")

@@ -26,10 +26,20 @@ def _name_axes(model: Any) -> None:
             axis.dim_param = name
 
 
+def _keep_selects(_: Any, nodes: list[Any]) -> list[Any]:
+    """The converter would turn `tf.where` into products and a sum, through which a raster's NaN leaks."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2"):
+            node.set_attr("handles_nan", True)
+    return nodes
+
+
 def write(graph: "Graph", path: Path) -> None:
     import tf2onnx
 
-    model, _ = tf2onnx.convert.from_function(graph.function(), [graph.spec()], opset=OPSET)
+    model, _ = tf2onnx.convert.from_function(
+        graph.function(), [graph.spec()], opset=OPSET, custom_rewriter=[_keep_selects]
+    )
     _name_axes(model)
     path.write_bytes(model.SerializeToString())
     try:

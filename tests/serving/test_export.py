@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import official_ext
 from official_ext.cli import dispatch
-from official_ext.serving import placing, saved_model_format, tflite_format
+from official_ext.serving import onnx_format, placing, saved_model_format, tflite_format
 from official_ext.serving.checking import ExportCheckError
 from official_ext.tasks.land_cover.task import LandCoverTask
 from official_ext.training import remote, trained
@@ -47,6 +47,12 @@ def test_serving_that_departs_from_evaluation_fails_and_keeps_the_earlier_export
         with pytest.raises(ExportCheckError, match="logits differs"):
             official_ext.export(run, export_dir=tmp_path / name)
     assert contents(tmp_path) == before
+
+
+def test_a_conversion_that_lets_gaps_spread_fails(run, monkeypatch):
+    monkeypatch.setattr(onnx_format, "_keep_selects", lambda _, nodes: nodes)
+    with pytest.raises(ExportCheckError, match="on a raster with gaps"):
+        official_ext.export(run, format="onnx")
 
 
 def test_a_quantised_model_that_scores_worse_fails(run, monkeypatch):

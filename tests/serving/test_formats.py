@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from PIL import Image
 
 import official_ext
+from official_ext.training import remote, trained
 from tests.serving import helpers
 
 OPS = schema.BuiltinOperator
@@ -79,6 +80,13 @@ def test_int8_leaves_the_bands_and_the_output_layer_in_float(tiny_run, tmp_path)
     assert {kind for code, kind in types if code in (OPS.ABS, OPS.SUB)} == {schema.TensorType.FLOAT32}
     assert check.max_difference["logits"] > 1e-4 and check.equal_share["mask"] > 0.9
     assert check.score["evaluated"] == pytest.approx(official_ext.evaluate(run).metrics["mean_iou"])
+    exact, quantized = official_ext.load_model(run), official_ext.load_model(tmp_path)
+    data = trained.load(remote.open_run(run))
+    data.open_data()
+    for height, width in ((3, 7), (64, 19)):
+        bands = np.vstack([example["image"] for example in data.task.dataset["validation"].sample(2)])
+        logits = [each(bands[:height, :width])["logits"].ravel() for each in (exact, quantized)]
+        assert np.corrcoef(logits)[0, 1] > 0.95
     assert json.loads((tmp_path / "metadata.json").read_text())["check"]["score"] == check.score
 
 
