@@ -4,7 +4,7 @@ experiment: yolo_coco
 task:
   init_checkpoint: ''
   model:
-    input_size: [256, 256]
+    input_size: [320, 320]
     backbone:
       model_id: 18
       width: 64
@@ -18,7 +18,7 @@ task:
   train_data:
     tfds_name: coco/2017
     tfds_split: train
-    global_batch_size: 8
+    global_batch_size: 4
   validation_data:
     tfds_name: coco/2017
     tfds_split: validation
@@ -67,7 +67,7 @@ trainer:
     learning_rate:
       type: cosine
       cosine:
-        initial_learning_rate: 0.004
+        initial_learning_rate: 0.003
     warmup:
       type: linear
   train_steps: 2000

@@ -4,7 +4,7 @@ experiment: yolo_custom
 task:
   init_checkpoint: ''
   model:
-    input_size: [256, 256]
+    input_size: [320, 320]
     backbone:
       model_id: 18
       width: 64
@@ -16,7 +16,7 @@ task:
     anchors_per_level: 3
     anchors: null
   train_data:
-    global_batch_size: 8
+    global_batch_size: 4
   validation_data:
     global_batch_size: 16
   data:
@@ -63,7 +63,7 @@ trainer:
     learning_rate:
       type: cosine
       cosine:
-        initial_learning_rate: 0.004
+        initial_learning_rate: 0.003
     warmup:
       type: linear
   train_steps: 2000

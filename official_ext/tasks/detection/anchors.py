@@ -30,7 +30,7 @@ def fit(sizes: np.ndarray, count: int, zoom: Sequence[float], size: Sequence[int
         return [[round(side, 1)] * 2 for side in np.geomspace(min(size) / 32, min(size) * 0.75, count).tolist()]
     rng = np.random.default_rng(0)
     logs = np.log(np.maximum(rng.choice(sizes, _DRAWS), 1))
-    logs += rng.uniform(*np.log(sorted(zoom)), (_DRAWS, 1)) + rng.normal(0, _JITTER, logs.shape)
+    logs += rng.uniform(np.log(min(zoom)), np.log(max(zoom)), (_DRAWS, 1)) + rng.normal(0, _JITTER, logs.shape)
     logs = np.minimum(logs, np.log([size[1], size[0]]))
     logs = logs[np.argsort(logs.sum(axis=1), kind="stable")].astype(np.float32)
     by_area = (np.arange(_DRAWS) * count // _DRAWS).astype(np.int32)[:, None]

@@ -25,7 +25,7 @@ class DetectionBackboneConfig(ResNetConfig):
 class YoloConfig(config.ModelConfig):
     """The network and its anchors."""
 
-    input_size: list[int] = setting([256, 256], "Height and width of the letterbox; multiples of 32.", minimum=32)
+    input_size: list[int] = setting([320, 320], "Height and width of the letterbox; multiples of 32.", minimum=32)
     backbone: DetectionBackboneConfig = section(DetectionBackboneConfig)
     activation: str = setting("relu", "Used by the neck and a Darknet.", choices=("relu", "swish", "mish"))
     neck_filters: list[int] = setting([64, 96, 128], "The neck's filters at strides 8, 16, 32.", minimum=2, length=3)

@@ -12,8 +12,8 @@ from official_ext.tasks.detection.config import DetectionTaskConfig
 def yolo_custom() -> config.ExperimentConfig:
     """YOLO on your own boxes: COCO JSON, Pascal VOC, YOLO text or TFRecords."""
     settings = DetectionTaskConfig()
-    settings.train_data.global_batch_size = 8
-    optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
+    settings.train_data.global_batch_size = 4
+    optimizer = config.cosine_recipe("adamw", 3e-3, weight_decay_rate=0.05)
     optimizer.ema = optimization.EMAConfig(average_decay=0.99, trainable_weights_only=False)
     return config.ExperimentConfig(
         task=settings, trainer=config.TrainerConfig(train_steps=2000, optimizer_config=optimizer)

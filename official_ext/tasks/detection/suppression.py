@@ -77,4 +77,4 @@ def detections(grid: Grid, logits: tf.Tensor, image_size: tf.Tensor, config: Sup
         "detection_classes": tf.TensorSpec([rows], tf.int32),
         "num_detections": tf.TensorSpec([], tf.int32),
     }
-    return tf.map_fn(lambda image: _suppress(*image, config), (boxes, scores), fn_output_signature=signature)
+    return tf.map_fn(lambda one: _suppress(one[0], one[1], config), (boxes, scores), fn_output_signature=signature)
