@@ -112,8 +112,10 @@ class _Painter:
     def card(self, sample: samples.Sample, plain: np.ndarray) -> Card:
         example, prediction = sample.example, sample.prediction
         as_map = not samples.is_photograph(example["image"])
-        truth, guess = (self.panel(plain, each, as_map) for each in (example, prediction))
-        is_one_class = np.ndim(example.get("label", ())) == 0 and np.ndim(prediction.get("probs")) == 1
+        # Over grey, a mask keeps the colours of its legend.
+        under = np.asarray(Image.fromarray(plain).convert("L").convert("RGB")) if "mask" in example else plain
+        truth, guess = (self.panel(under, each, as_map) for each in (example, prediction))
+        is_one_class = np.ndim(example.get("label", ())) == 0 and np.ndim(prediction.get("probs", 0)) == 1
         is_wrong = is_one_class and int(np.argmax(prediction["probs"])) != int(example["label"])
         return Card(sample.name, _jpeg(plain), truth, guess, is_wrong)
 
