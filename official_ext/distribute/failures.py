@@ -1,14 +1,20 @@
 """How one process's error reaches the others, and the user."""
 
+import atexit
+import contextlib
 import dataclasses
+import faulthandler
+import functools
 import os
 import signal
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from official_ext.common import errors
-from official_ext.common.logs import log
+from official_ext.common import errors, logs
+
+_EXIT_S = 10
 
 
 class RankFailedError(errors.ReportedError):
@@ -42,11 +48,37 @@ class Failure:
 
 
 def _show(failure: Failure) -> None:
-    log.error("%s", failure.message)
+    logs.log.error("%s", failure.message)
 
 
 # A process that our launcher started tells the launcher instead, so that the user gets one message.
 last_words: Callable[[Failure], None] = _show
+
+
+@contextlib.contextmanager
+def crashes_shown() -> Iterator[None]:
+    """Lets native code write to the console again. Before there is a train.log, an abort would leave no word."""
+    if logs.console() is sys.stderr:
+        yield
+        return
+    diverted = os.dup(2)
+    os.dup2(logs.console().fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(diverted, 2)
+        os.close(diverted)
+
+
+@functools.cache
+def limit_exit() -> None:
+    """For after a failure: an engine that shuts down at exit waits for its peers, a stuck one included."""
+
+    def start_countdown() -> None:
+        # Unlike a timer's thread, this one keeps running while Python shuts down. It exits with status 1.
+        faulthandler.dump_traceback_later(_EXIT_S, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+
+    atexit.register(start_countdown)
 
 
 def end_process(failure: Failure) -> NoReturn:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from official_ext import replica
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import devices, hub, install_horovod, rendezvous, surroundings
+from official_ext.distribute import devices, failures, hub, install_horovod, rendezvous, surroundings
 from official_ext.distribute.cluster import DatasetFunction
 from official_ext.distribute.peers import Peers
 
@@ -139,7 +139,7 @@ def connect(runtime: RuntimeConfig) -> HorovodCluster:
 def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     if "HOROVOD_SIZE" not in os.environ:
         if not surroundings.mpi_size() and surroundings.slurm_size():
-            rendezvous.join_slurm_step()
+            rendezvous.join_slurm_step(runtime.stall_timeout_s)
         elif not hvd.mpi_built():
             raise UserError(
                 "This Horovod was built without MPI, so each process of mpirun would train alone. Use horovodrun,"
@@ -150,4 +150,5 @@ def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
     # A rank that waits while the chief saves is not stalled.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
-    hvd.init()
+    with failures.crashes_shown():
+        hvd.init()

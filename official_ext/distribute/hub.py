@@ -82,7 +82,9 @@ class _Link:
                 elif kind == "failure":
                     self._hub.fail(value)
         except (EOFError, OSError):
-            self._hub.fail(Failure(f"Rank {self.rank} died, or cannot be reached. Its own output may say why."))
+            self._hub.fail(
+                Failure(f"Rank {self.rank} died, or cannot be reached. Its own output, with --verbose, may say why.")
+            )
         self.send("bye")
 
 
@@ -161,6 +163,8 @@ class Hub:
         """Tells every rank. The first failure is the cause, and later ones its effects."""
         if self._failure is None:
             self._failure = failure
+            if self._links and failure.kind is failures.RankFailedError:
+                failures.limit_exit()
             for link in self._links:
                 link.send("failure", failure)
             self._failed.set()

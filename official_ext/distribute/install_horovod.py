@@ -72,6 +72,13 @@ MENDS = [
         "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}",
     ),
+    # Gloo's second set of connections ignores the chosen interface, and takes the address of the host's name.
+    # That opens a local job to the network, and breaks a cluster whose hosts' names resolve to loopback.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "  }\n\n  attr device_attr;\n  device_attr.iface = gloo_iface_;",
+        "  }\n\n  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;",
+    ),
     ("setup.py", "cmake_args = [", f"cmake_args = {_CMAKE_ARGUMENTS!r} + ["),
     # The default target also compiles a second copy of Gloo, which nothing links.
     ("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),

@@ -7,7 +7,6 @@ import collections
 import functools
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -87,14 +86,6 @@ def _coordinator() -> Any:
     return tf.distribute.coordinator.ClusterCoordinator(tf.distribute.ParameterServerStrategy(resolver))
 
 
-def _answers(address: str) -> bool:
-    try:
-        socket.create_connection(surroundings.host_and_port(address), timeout=10).close()
-    except OSError:
-        return False
-    return True
-
-
 def _serve(config: surroundings.TfConfig, runtime: RuntimeConfig) -> None:
     """Does what the chief asks, until it has come and gone."""
     gpus = devices.one_gpu(runtime, surroundings.local_rank() or 0) if config.job == "worker" else []
@@ -103,14 +94,17 @@ def _serve(config: surroundings.TfConfig, runtime: RuntimeConfig) -> None:
     options.inter_op_parallelism_threads = environment.usable_cores() + sum(map(len, config.jobs.values()))
     options.gpu_options.allow_growth = True
     options.gpu_options.visible_device_list = ",".join(gpu.name.rpartition(":")[2] for gpu in gpus)
-    server = tf.distribute.Server(_cluster_spec(config), config.job, config.index, "grpc", options)
+    try:
+        server = tf.distribute.Server(_cluster_spec(config), config.job, config.index, "grpc", options)
+    except tf.errors.OpError as error:
+        raise UserError(f"TF_CONFIG: cannot serve at {config.address} ({error.message}). Is the port free?") from None
     log.info("Serving as %s %d at %s", config.job, config.index, server.target)
     signalled: list[float] = []
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda *_: signalled.append(time.monotonic()))
     chief, seen, since = config.jobs["chief"][0], False, time.monotonic()
     while not signalled or time.monotonic() - signalled[0] < _SIGNAL_GRACE_S * seen:
-        if _answers(chief):
+        if surroundings.answers(*surroundings.host_and_port(chief)):
             seen, since = True, time.monotonic()
         elif seen and time.monotonic() - since > _CHIEF_GONE_S:
             return

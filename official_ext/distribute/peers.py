@@ -1,12 +1,14 @@
 """What the strategies of several processes share."""
 
 import contextlib
+import faulthandler
+import sys
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from official_ext import replica
-from official_ext.common.logs import log
+from official_ext.common import logs
 from official_ext.distribute import hub, surroundings
 from official_ext.distribute.cluster import Cluster, T
 
@@ -24,6 +26,8 @@ class Peers(Cluster):
 
     @contextlib.contextmanager
     def working(self, stall_timeout_s: float) -> Iterator[None]:
+        if self.rank and logs.console() is not sys.stderr:
+            faulthandler.enable(logs.console())  # This rank has no train.log, where a crash would show.
         self._hub = hub.Hub.join(self.rank, self.size, self.chief_host, self.share, stall_timeout_s)
         with self._hub.watching(names_ranks=surroundings.local_rank() is None):
             yield
@@ -39,7 +43,7 @@ class Peers(Cluster):
 
 
 def warn_of_open_ports(strategy: str) -> None:
-    log.warning(
+    logs.log.warning(
         "Under %s, TensorFlow's gRPC servers listen on every network interface, with no authentication: whoever"
         " reaches their ports can run code as you. Use a trusted network or a firewall.",
         strategy,

@@ -6,12 +6,13 @@ import os
 import re
 import socket
 import threading
+import time
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from official_ext.common.errors import UserError
-from official_ext.distribute import install_horovod
+from official_ext.common.errors import ReportedError, UserError
+from official_ext.distribute import install_horovod, surroundings
 
 _SLURM_PORTS = range(20000, 30000)
 
@@ -54,7 +55,7 @@ def on_loopback(count: int) -> Iterator[list[dict[str, str]]]:
     slots = _slots([("localhost", count)])
     server = _serve(("127.0.0.1", 0), slots)
     try:
-        yield [_environment(slot, *server.server_address, _loopback_interface()) for slot in slots]
+        yield [_environment(slot, "127.0.0.1", server.server_address[1], _loopback_interface()) for slot in slots]
     finally:
         server.shutdown()
         server.server_close()
@@ -70,7 +71,16 @@ def slurm_tasks_per_node(text: str) -> list[int]:
     return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
 
 
-def join_slurm_step() -> None:
+def _wait_for(host: str, port: int, timeout_s: float) -> None:
+    """Gloo aborts the process if the rendezvous is not up within a second or two."""
+    deadline = time.monotonic() + timeout_s
+    while not surroundings.answers(host, port):
+        if time.monotonic() > deadline:
+            raise ReportedError(f"Task 0 did not answer at {host}:{port} in {timeout_s:g} s. See its output.")
+        time.sleep(0.25)
+
+
+def join_slurm_step(timeout_s: float) -> None:
     """Sets Gloo's variables from `srun`'s. Task 0 serves the rendezvous, on a port that follows from the job's id."""
     given = os.environ
     try:
@@ -93,4 +103,5 @@ def join_slurm_step() -> None:
             _serve(("" if len(counts) > 1 else host, port), slots)
         except OSError as error:
             raise UserError(f"Port {port}: {error.strerror}. Set HOROVOD_GLOO_RENDEZVOUS_PORT to a free one.") from None
+    _wait_for(host, port, timeout_s)
     given.update(_environment(slot, host, port, interface))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import socket
 
 from official_ext.common.errors import UserError
 
@@ -37,6 +38,14 @@ def host_and_port(address: str) -> tuple[str, int]:
     if not host or not 0 < int(port) < 65536:
         raise ValueError(f"'{address}' is not host:port")
     return host, int(port)
+
+
+def answers(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except OSError:
+        return False
+    return True
 
 
 def tf_config() -> TfConfig | None:

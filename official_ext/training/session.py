@@ -78,7 +78,10 @@ def _check_peers_agree(cluster: Cluster, config: ExperimentConfig, metadata: dic
 
 
 def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: Any, learner: Learner) -> Progress:
-    checkpoints = Checkpoints(run.path)
+    checkpoints, best = Checkpoints(run.path), Checkpoints(run.best)
+    if not checkpoints.steps():
+        # Starting afresh would replace the best checkpoint with a worse one.
+        best.restore_newest(lambda step: checkpoints.copy_from(best, step, best.state(step), keep=1))
     state = checkpoints.restore_newest(lambda step: checkpoints.restore(learner.checkpoint, step))
     if state is not None:
         progress = Progress.from_state(state)

@@ -23,6 +23,15 @@ OPS = """
 GpuStreamHandle AsGpuStreamValue(Stream* stream);
 #include "tensorflow/compiler/xla/stream_executor/stream.h"
 """
+GLOO = """
+  gloo_iface_ = gloo_iface;
+  attr device_attr;
+  device_attr.iface = gloo_iface_;
+  }
+
+  attr device_attr;
+  device_attr.iface = gloo_iface_;
+"""
 
 
 def write(path, text=""):
@@ -37,6 +46,7 @@ def source(tmp_path):
     write(root / "setup.py", SETUP)
     write(root / "horovod/tensorflow/CMakeLists.txt", TARGET)
     write(root / "horovod/tensorflow/mpi_ops.cc", OPS)
+    write(root / "horovod/common/gloo/gloo_context.cc", GLOO)
     return root
 
 
@@ -66,11 +76,11 @@ def test_mending(source):
     ops = (source / "horovod/tensorflow/mpi_ops.cc").read_text()
     assert "tensorflow/compiler/xla" not in ops
     assert ops.index('#include "xla/stream_executor/stream.h"') < ops.index("platform_specific_handle")
+    gloo = (source / "horovod/common/gloo/gloo_context.cc").read_text()
+    assert gloo == GLOO.removesuffix("gloo_iface_;\n") + "global_context.gloo_iface_;\n"
     setup = {}
     exec((source / "setup.py").read_text(), setup)
-    assert {"-DCMAKE_POLICY_VERSION_MINIMUM=3.5", "-DCMAKE_BUILD_TYPE=RelWithDebInfo"} < {
-        *setup["cmake_args"]
-    }
+    assert {"-DCMAKE_POLICY_VERSION_MINIMUM=3.5", "-DCMAKE_BUILD_TYPE=RelWithDebInfo"} < {*setup["cmake_args"]}
     assert setup["arguments"]["setup_requires"] == []
 
 
@@ -93,9 +103,7 @@ def test_a_mend_that_does_not_apply_is_an_error(source):
         (["bin/nvcc", "include/nccl.h", "bin/mpicxx"], {"HOROVOD_GPU_OPERATIONS": "MPI"}, "Gloo, MPI"),
     ],
 )
-def test_libraries_follow_the_machine_unless_the_user_chooses(
-    tmp_path, machine, present, variables, libraries
-):
+def test_libraries_follow_the_machine_unless_the_user_chooses(tmp_path, machine, present, variables, libraries):
     for name in present:
         write(tmp_path / name)
     options = install_horovod.build_options(machine | variables)
@@ -123,7 +131,5 @@ def test_missing_build_tools_are_named(tmp_path, machine):
 
 
 def test_the_installer_does_not_load_tensorflow(pytestconfig):
-    code = (
-        f"import sys, {install_horovod.__name__} as m; m.installed_key(); print('tensorflow' in sys.modules)"
-    )
+    code = f"import sys, {install_horovod.__name__} as m; m.installed_key(); print('tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath) == b"False\n"

@@ -84,18 +84,19 @@ def test_mpirun_needs_a_build_with_mpi(environment):
     hvd.init.assert_not_called()
 
 
-def test_slurms_variables_become_gloos(environment):
+def test_slurms_variables_become_gloos(environment, monkeypatch):
+    monkeypatch.setattr(surroundings, "answers", mock.Mock(return_value=True))
     slurm = {"STEP_TASKS_PER_NODE": "2(x2),1", "STEP_NODELIST": "gpu[07-08,11],big", "JOB_ID": "5", "STEP_ID": "1"}
     environment.update({f"SLURM_{name}": value for name, value in slurm.items()}, SLURM_PROCID="3", SLURM_LOCALID="1")
     with pytest.raises(UserError, match="HOROVOD_GLOO_IFACE"):
-        rendezvous.join_slurm_step()
+        rendezvous.join_slurm_step(1)
     environment["HOROVOD_GLOO_IFACE"] = "ib0"
-    rendezvous.join_slurm_step()
+    rendezvous.join_slurm_step(1)
     names = ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "GLOO_RENDEZVOUS_ADDR", "GLOO_RENDEZVOUS_PORT"]
     assert [environment[f"HOROVOD_{name}"] for name in names] == ["3", "5", "1", "2", "1", "gpu07", "20081"]
     environment["SLURM_LOCALID"] = "0"
     with pytest.raises(UserError, match="distribution=block"):
-        rendezvous.join_slurm_step()
+        rendezvous.join_slurm_step(1)
 
 
 @pytest.fixture
