@@ -156,7 +156,7 @@ def predict(
     else:
         model = _with_overrides(run_or_export, _as_list(params_override)) if params_override else run_or_export
     folder, problems = Path(output).expanduser(), []
-    suffixes = {*geotiff.SUFFIXES, ".png"} if model.takes_rasters else images.IMAGE_SUFFIXES
+    suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES
     sources, unmatched = input_files.find(_as_list(inputs), suffixes, folder)
     predicting.require_no_overwrite(model, sources, folder)
     try:
