@@ -67,9 +67,10 @@ class Server:
         while cause := error.__cause__ or error.__context__:
             error = cause
         text = " ".join(str(error).split())
-        address, _, query = self.uri.partition("?")
-        login = address.partition("://")[2].rpartition("@")[0]
-        for secret in filter(None, [query, login, login.partition(":")[2]]):
+        login, _, address = self.uri.partition("://")[2].rpartition("@")
+        password = login.partition(":")[2]
+        # A parser cuts a password at a character that should have been escaped, and may quote the first part.
+        for secret in filter(None, [address.partition("?")[2], login, password, re.split("[/?#]", password)[0]]):
             text = text.replace(secret, "***")
         return re.sub(r"(?<=://)\S*@", "", text)[:200] or type(error).__name__
 
