@@ -119,6 +119,11 @@ def connect(runtime: RuntimeConfig) -> ParameterServerCluster | None:
     config = _cluster()
     if runtime.run_eagerly:
         raise UserError("runtime.run_eagerly: a parameter server's workers run only compiled steps. Turn it off.")
+    if runtime.mixed_precision_dtype == "float16":
+        raise UserError(
+            "runtime.mixed_precision_dtype: Keras has no float16 loss scaling under a parameter server."
+            " Use bfloat16, or null."
+        )
     peers.warn_of_open_ports("parameter_server")
     if config.job != "chief":
         _serve(config, runtime)

@@ -33,6 +33,16 @@ def using(collectives: Collectives) -> Iterator[None]:
         _stack.pop()
 
 
+def is_inferring_shapes() -> bool:
+    """Whether Keras is calling a layer only to learn its output's shape.
+
+    A Sequential model does that again when it meets a new batch size: inside a step, and on one replica alone.
+    """
+    return not tf.executing_eagerly() and getattr(tf.compat.v1.get_default_graph(), "name", "").endswith(
+        "_scratch_graph"
+    )
+
+
 def count() -> int:
     """The number of replicas that share each batch."""
     return _stack[-1].count()
@@ -40,7 +50,7 @@ def count() -> int:
 
 def sum_across(value: tf.Tensor) -> tf.Tensor:
     """The sum of `value` over all replicas. It has a gradient, and every replica must call it."""
-    return value if count() == 1 else _stack[-1].sum_across(value)
+    return value if count() == 1 or is_inferring_shapes() else _stack[-1].sum_across(value)
 
 
 def batch_norm_is_synchronised() -> bool:

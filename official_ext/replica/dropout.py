@@ -8,6 +8,8 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
+from official_ext.replica import collectives
+
 _FLOATS_PER_COUNT = 4  # Philox makes four numbers from each value of its counter.
 _step = threading.local()
 
@@ -28,6 +30,8 @@ def keyed(keys: tf.Tensor) -> Iterator[None]:
 
 def uniform(shape: tf.Tensor) -> tf.Tensor:
     """Numbers in [0, 1) of shape [batch, ...]. An example gets the same ones however the batch is split."""
+    if collectives.is_inferring_shapes():
+        return tf.zeros(shape)
     if getattr(_step, "key", None) is None:
         raise RuntimeError('Call the model inside `with replica.keyed(labels["key"]):` to train it.')
     _step.draws += 1

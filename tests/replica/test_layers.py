@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from official_ext import replica
 
@@ -27,6 +28,13 @@ def test_an_example_has_one_mask_however_the_batch_is_split(shape):
 def test_masks_are_independent_across_seeds_steps_places_and_layers(change):
     agreement = (dropped([1, 20000]) == dropped([1, 20000], **change)).mean()
     assert agreement == pytest.approx(0.25**2 + 0.75**2, abs=0.015)
+
+
+def test_a_sequential_model_that_rebuilds_itself_draws_the_same_mask():
+    model = tf_keras.Sequential([replica.Dropout(0.25)])
+    model(tf.ones([1, 50]))
+    with replica.keyed(tf.constant([[3, 5, 0]], tf.int64)):
+        np.testing.assert_array_equal(model(tf.ones([4, 50]), training=True), dropped([4, 50]))
 
 
 def test_dropout_is_off_in_inference_and_needs_keys_in_training():
