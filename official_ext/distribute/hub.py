@@ -27,6 +27,7 @@ _UNREACHABLE_MS = 15_000
 _JOIN_S = 60
 _GRACE_S = 10
 _CLOSING_S = 2
+_SILENT_S = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +190,7 @@ class Hub:
             raise
         except BaseException as error:
             if self._links and type(error).__module__.startswith(("tensorflow", "horovod")):
-                self._failed.wait(_CLOSING_S)  # A collective breaks when a peer goes; the cause is on its way.
+                self._find_cause()
             if self._failure:
                 raise self._failure.error() from None
             failure = Failure.of(error, f"Rank {self.rank}")
@@ -199,6 +200,12 @@ class Hub:
             raise
         finally:
             self._close()
+
+    def _find_cause(self) -> None:
+        """A collective breaks when a peer goes, so the engine's error may be only an effect. The chief looks first."""
+        self._failed.wait(_CLOSING_S * (2 if self.rank else 1))
+        if silent := [link.rank for link in self._links if time.monotonic() - link.heard > _SILENT_S]:
+            self.fail(Failure(f"{_named(silent)} stopped answering. The run resumes from its last checkpoint."))
 
     def _close(self) -> None:
         self._left.set()

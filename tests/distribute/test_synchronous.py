@@ -1,0 +1,163 @@
+"""Two replicas under each synchronous strategy, in real processes, against one device in this one."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from official_ext.common.errors import StoppedBySignalError
+from official_ext.data.source import UNLABELLED
+from official_ext.distribute import launcher
+from official_ext.distribute.failures import RankFailedError
+from official_ext.training import events
+from official_ext.training.run_directory import RunDirectory
+from tests import tiny
+from tests.distribute import cases
+
+STRATEGIES = ["mirrored", "horovod", "multi_worker_mirrored"]
+TIMES = {"elapsed_s", "images_per_second", "input_wait_share"}
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_device")
+
+    def keep_first_labels(event):
+        if isinstance(event, events.Started) and event.config.experiment in cases.TASKS:
+            _, labels = next(iter(event.task.build_inputs(event.config.task.train_data)))
+            np.savez(event.run.path / "labels.npz", **labels)
+
+    for name in [*cases.COMPARED, "unbroken"]:
+        cases.train(folder, name, listeners=[keep_first_labels])
+    with pytest.raises(StoppedBySignalError):
+        cases.train(folder, "begun_on_one", listeners=[cases.at(3, cases.signal_self)])
+    return folder
+
+
+def new_folder(tmp_path_factory, strategy, one_device):
+    folder = tmp_path_factory.mktemp(strategy, numbered=False)
+    shutil.copytree(one_device / "begun_on_one", folder / "begun_on_one")
+    return folder
+
+
+def launch_to_its_death(strategy, function, folder):
+    with pytest.raises(RankFailedError) as caught:
+        launcher.launch(strategy, 2, f"{cases.__name__}:{function}", {"folder": folder, "strategy": strategy})
+    assert str(caught.value).startswith("Rank 1 was killed by SIGKILL"), caught.value
+    assert "my last words" in str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def mirrored(one_device, tmp_path_factory, request):
+    folder = new_folder(tmp_path_factory, "mirrored", one_device)
+    subprocess.run([sys.executable, "-m", cases.__name__, folder], cwd=request.config.rootpath, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def horovod(one_device, tmp_path_factory):
+    folder = new_folder(tmp_path_factory, "horovod", one_device)
+    launch_to_its_death("horovod", "die_midway", folder)
+    assert max(tiny.tensors(folder / "killed", "global_step").values()) == 4
+    launcher.launch("horovod", 2, f"{cases.__name__}:run_all", {"folder": folder, "strategy": "horovod"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def multi_worker_mirrored(one_device, tmp_path_factory):
+    folder = new_folder(tmp_path_factory, "multi_worker_mirrored", one_device)
+    launch_to_its_death("multi_worker_mirrored", "run_all_and_die", folder)
+    return folder
+
+
+@pytest.fixture(params=STRATEGIES)
+def two_replicas(request):
+    return request.getfixturevalue(request.param)
+
+
+def assert_same_state(run, expected_run, tolerance, root=""):
+    found, expected = tiny.tensors(run, root), tiny.tensors(expected_run, root)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, rtol=0, atol=tolerance, err_msg=name)
+
+
+def rows(run):
+    """The numbers of metrics.jsonl that are defined, and are not times."""
+    return [
+        {key: value for key, value in row.items() if key not in {"split", *TIMES} and value is not None}
+        for row in RunDirectory(run).read_metrics()
+    ]
+
+
+def errors(folder):
+    """Each run's exit status and message, which every rank must share."""
+    chiefs, *others = (json.loads(path.read_text()) for path in sorted(folder.glob("errors-*.json")))
+    assert others == ([] if folder.name == "mirrored" else [chiefs])
+    return chiefs
+
+
+def test_the_comparison_is_a_hard_one(one_device):
+    def labels(name):
+        return np.load(one_device / name / "labels.npz")
+
+    ignored = (labels("icnet_custom")["mask"] == UNLABELLED).reshape(2, -1).sum(1)
+    assert ignored[0] != ignored[1]
+    boxes = labels("yolo_custom")["box_counts"][:, 1].reshape(2, -1).sum(1)
+    assert boxes[0] != boxes[1]
+    assert rows(one_device / "yolo_custom")[-1]["AP50"] > 0
+    assert [rows(one_device / name)[-1]["num_examples"] for name in ("yolo_custom", "one_example")] == [5, 1]
+
+
+@pytest.mark.parametrize("name", cases.COMPARED)
+def test_weights_and_scores_match_one_device(two_replicas, one_device, name):
+    tolerance = 5e-3 if name == "float16" else 1e-4
+    assert_same_state(two_replicas / name, one_device / name, tolerance, "model")
+    if name == "one_example":
+        assert_same_state(two_replicas / name, one_device / name, tolerance, "ema")
+    found, expected = rows(two_replicas / name), rows(one_device / name)
+    assert found == [pytest.approx(row, rel=tolerance * 10, abs=1e-6) for row in expected]
+
+
+def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(two_replicas):
+    status, message = errors(two_replicas)["signalled"]
+    assert (status, message[:38]) == (143, "Stopped by SIGTERM and saved at step 3")
+    assert_same_state(two_replicas / "signalled", two_replicas / "unbroken", 0)
+    assert rows(two_replicas / "signalled") == rows(two_replicas / "unbroken")
+
+
+def test_a_run_goes_on_with_another_number_of_replicas(two_replicas, one_device):
+    cases.train(two_replicas, "begun_on_two")
+    for name in ("begun_on_one", "begun_on_two"):
+        assert_same_state(two_replicas / name, one_device / "unbroken", 1e-4)
+
+
+def test_a_killed_run_resumes_bit_for_bit(horovod):
+    assert_same_state(horovod / "killed", horovod / "unbroken", 0)
+    assert rows(horovod / "killed") == rows(horovod / "unbroken")
+
+
+def test_a_killed_run_goes_on_with_one_device(multi_worker_mirrored):
+    cases.train(multi_worker_mirrored, "killed")
+    assert_same_state(multi_worker_mirrored / "killed", multi_worker_mirrored / "unbroken", 1e-4)
+
+
+def test_refusals_reach_every_rank_and_only_the_chief_writes(two_replicas):
+    found = errors(two_replicas)
+    assert found["odd_batch"] == [
+        2,
+        "task.train_data.global_batch_size: 5 does not divide among 2 replicas. Use 4 or 6.",
+    ]
+    assert found["unbroken"][0] == 2 and "task.seed: was 0, now 1" in found["unbroken"][1]
+    if two_replicas.name != "mirrored":
+        assert found["other_data"][0] == 2 and "Rank 1 differs from the chief in the data" in found["other_data"][1]
+    assert not (two_replicas / "unused").exists()
+
+
+def test_compressed_gradients_are_near_but_not_equal(horovod):
+    assert_same_state(horovod / "compressed", horovod / "unbroken", 5e-3)
+    with pytest.raises(AssertionError):
+        assert_same_state(horovod / "compressed", horovod / "unbroken", 1e-6)
