@@ -78,6 +78,14 @@ def test_a_truncated_newest_checkpoint_falls_back_to_the_one_before(finished, ti
     assert tiny.logged(finished) == tiny.logged(tiny_run("own_task"))
 
 
+def test_a_run_with_only_its_best_checkpoint_goes_on_from_that(tiny_run, tmp_path, capsys):
+    with pytest.raises(tiny.CrashError):
+        tiny.train("own_task", tmp_path, tiny.crash_at(events.Validated, 2), **AVERAGED)
+    official_ext.train(model_dir=tmp_path)
+    assert "Resuming at step 2" in capsys.readouterr().err
+    tiny.assert_same_tensors(tmp_path, tiny_run("own_task"))
+
+
 def test_a_second_trainer_is_refused(finished):
     with RunDirectory(finished).claimed(), pytest.raises(UserError, match="in use"):
         official_ext.train(model_dir=finished)
