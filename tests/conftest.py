@@ -1,16 +1,24 @@
 import os
 from pathlib import Path
 
+import filelock
 import pytest
 
 import official_ext  # noqa: F401  (sets TensorFlow's environment before any test imports it)
 
 
+@pytest.fixture(scope="session")
+def session_folder(tmp_path_factory):
+    """A temporary folder that pytest-xdist's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def own_environment(tmp_path_factory):
+def own_environment(session_folder):
     """Keeps the tests, and the processes that they start, out of the user's cache and MLflow server."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OFFICIAL_EXT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OFFICIAL_EXT_CACHE_DIR", str(session_folder / "cache"))
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         yield
 
@@ -25,17 +33,15 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def tiny_run(tmp_path_factory):
+def tiny_run(session_folder):
     """Gives an experiment's finished tiny run, with an EMA. It is trained once and shared: copy it to change it."""
     from tests import tiny
 
-    runs = {}
-
     def get(experiment):
-        if experiment not in runs:
-            folder = tmp_path_factory.mktemp(experiment)
-            tiny.train(experiment, folder, trainer__optimizer_config__ema__average_decay=0.5)
-            runs[experiment] = folder
-        return runs[experiment]
+        folder = session_folder / f"tiny-{experiment}"
+        with filelock.FileLock(f"{folder}.lock"):
+            if not (folder / "ckpt-4.state.json").exists():
+                tiny.train(experiment, folder, trainer__optimizer_config__ema__average_decay=0.5)
+        return folder
 
     return get

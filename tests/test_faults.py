@@ -76,7 +76,8 @@ def png_of_size(side):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     header = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(bytes(10**6))) + chunk(b"IEND", b"")
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(bytes(10**6))) + chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + chunks
 
 
 CAPPED = """
@@ -98,6 +99,7 @@ def test_what_is_too_large_is_refused_under_a_cap_on_memory_and_time(tmp_path):
         "aliases.yaml": "a0: &a0 [x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12)),
         "tag.yaml": "task: !!python/object/apply:os.mkdir [made]",
         "pictures/cat/huge.png": png_of_size(60_000),
+        "pictures/dog/huge.png": png_of_size(20_000),
         "voc/JPEGImages/a.png": png_of_size(10),
         "voc/Annotations/a.xml": f'<!DOCTYPE a [<!ENTITY e0 "x">{entities}]><annotation>&e11;</annotation>',
     }

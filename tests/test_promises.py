@@ -1,22 +1,24 @@
 """The promises, for every registered experiment: a new one joins by being registered."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import official_ext
-from official_ext.training import events, remote, trained
+from official_ext.training import remote, trained
 from tests import tiny
 
 pytestmark = pytest.mark.parametrize("experiment", [*tiny.SHIPPED, "own_task"])
 
 
-def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path):
-    with_average = {"trainer__optimizer_config__ema__average_decay": 0.5}
-    with pytest.raises(tiny.CrashError):
-        tiny.train(experiment, tmp_path, tiny.crash_at(events.Summarised, 3), **with_average)
-    tiny.train(experiment, tmp_path, **with_average)
+def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path, capsys):
     unbroken = tiny_run(experiment)
+    # As a kill just before the last checkpoint leaves it. tests/test_faults.py does the killing itself.
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("ckpt-4.*"))
+    official_ext.train(model_dir=tmp_path)
+    assert "Resuming at step 2 of 4" in capsys.readouterr().err
     tiny.assert_same_tensors(tmp_path, unbroken)
     tiny.assert_same_tensors(tmp_path / "best", unbroken / "best")
     assert tiny.logged(tmp_path) == tiny.logged(unbroken)
@@ -25,7 +27,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path):
 def test_one_score_at_any_batch_size(experiment, tiny_run):
     run = tiny_run(experiment)
     during_training = tiny.logged(run, "validation")[-1]
-    for size in (1, 7):
+    for size in (1, 7):  # The run itself used 4.
         override = f"task.validation_data.global_batch_size={size}"
         metrics = official_ext.evaluate(run, checkpoint="last", params_override=override).metrics
         assert metrics["num_examples"] == 5

@@ -62,7 +62,7 @@ def train(experiment, model_dir, options=None, **changes):
 
 def tensors(model_dir, root=""):
     """The newest checkpoint's arrays whose keys start with `root`."""
-    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(str(model_dir)))
+    reader = tf.compat.v1.train.NewCheckpointReader(tf.train.latest_checkpoint(str(model_dir)))
     names = [name for name in reader.get_variable_to_shape_map() if name.startswith(root) and name[0] != "_"]
     assert names
     return {name: np.asarray(reader.get_tensor(name)) for name in names}

@@ -1,15 +1,15 @@
 # official-ext train --config_file=configs/yolo_custom/cpu.yaml --data=PATH
-# On BCCD, seed 0: AP 0.590 and AP50 0.896, in 421 CPU-seconds on 2 shared cores of an AMD EPYC with AVX-512.
+# A ResNet-18 from ImageNet.
 experiment: yolo_custom
 task:
   init_checkpoint: ''
   model:
-    input_size: [320, 320]
+    input_size: [288, 288]
     backbone:
       model_id: 18
       width: 64
-      pretrained: null
-      type: darknet_tiny
+      pretrained: imagenet
+      type: resnet
     activation: relu
     neck_filters: [64, 96, 128]
     neck_blocks: 1
@@ -22,7 +22,7 @@ task:
   data:
     classes: null
   seed: 0
-  backbone_learning_rate_scale: 1.0
+  backbone_learning_rate_scale: 0.2
   losses:
     box_weight: 5.0
     objectness_weight: 1.0
@@ -66,5 +66,5 @@ trainer:
         initial_learning_rate: 0.003
     warmup:
       type: linear
-  train_steps: 2000
+  train_steps: 900
   warmup_fraction: 0.05

@@ -1,8 +1,11 @@
-# official-ext train --config_file=configs/yolo_custom/cpu.yaml --config_file=configs/yolo_custom/scratch.yaml --data=PATH
-# The race against YOLO11n, with no pretrained weights. cpu.yaml uses none either, so this only validates more often.
+# official-ext train --config_file=configs/yolo_custom/scratch.yaml --data=PATH
+# A tiny CSP-Darknet with no pretrained weights: quick, and enough for objects that look much alike.
 experiment: yolo_custom
 task:
   model:
+    input_size: [320, 320]
     backbone: {type: darknet_tiny, pretrained: null}
+  backbone_learning_rate_scale: 1.0
 trainer:
+  train_steps: 2000
   validation_interval: 200

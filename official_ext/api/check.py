@@ -1,7 +1,8 @@
 """`check`."""
 
-from official_ext.api.experiments import OverrideLayers, Paths, load_config
+from official_ext.api.experiments import load_config
 from official_ext.common import files
+from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError
 from official_ext.data import findings
 from official_ext.tasks import Task

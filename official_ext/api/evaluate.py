@@ -1,7 +1,7 @@
 """`eval`."""
 
-from official_ext.api.experiments import OverrideLayers, Paths, as_list
 from official_ext.common import files
+from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.logs import log
 from official_ext.tasks import catalog
 from official_ext.training import remote, trained

@@ -2,22 +2,11 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 from official_ext.common import files, safe_yaml
+from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.config import ExperimentConfig, length, loading, locations, saving
-from official_ext.config.overrides import Overrides
 from official_ext.tasks import catalog
-
-Paths = files.PathLike | Sequence[files.PathLike]
-OverrideLayers = Overrides | Sequence[Overrides]
-
-
-def as_list(value: Any) -> list[Any]:
-    """For arguments that take one value or several."""
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def list_experiments(imports: Paths = ()) -> dict[str, str]:

@@ -3,8 +3,8 @@
 import dataclasses
 import os
 
-from official_ext.api.experiments import Paths, as_list
 from official_ext.common import files
+from official_ext.common.arguments import Paths, as_list
 from official_ext.common.logs import log
 from official_ext.reporting.mlflow.tracking import log_export
 from official_ext.serving import exporting, formats

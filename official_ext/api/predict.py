@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from official_ext.common import files, safe_yaml
+from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.data import images
@@ -17,9 +18,6 @@ from official_ext.serving import inputs as input_files
 from official_ext.serving import predicting, predictor, tiling
 from official_ext.serving.predictor import Predictor
 from official_ext.serving.results import Results
-
-Paths = files.PathLike | Sequence[files.PathLike]
-Overrides = str | Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +30,6 @@ class PredictResult:
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str | os.PathLike | Mapping) else list(value)
 
 
 def _from_export(folder: Path, name: object, checkpoint: str | int | None) -> Predictor | None:
@@ -62,7 +56,7 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
     run = remote.open_run(location)
     if model := _from_export(run.path, run, checkpoint):
         return model
-    catalog.register(_as_list(imports))
+    catalog.register(as_list(imports))
     restored = trained.load(run, checkpoint)
     served = graph.of(restored)
     metadata = graph.describe(restored, served)
@@ -111,7 +105,7 @@ def load_model(
         params_override: `task.scale`, `task.offset` and `task.bands`, for rasters stored unlike the training data.
     """
     model = _load(os.fspath(run_or_export), checkpoint, imports)
-    return _with_overrides(model, _as_list(params_override)) if params_override else model
+    return _with_overrides(model, as_list(params_override)) if params_override else model
 
 
 def _check_options(
@@ -123,7 +117,7 @@ def _check_options(
         raise UserError(f"--tile_size: must be from 1 to {tiling.MAX_TILE_SIZE}, not {tile_size}.")
     if batch_size < 1:
         raise UserError(f"--batch_size: must be at least 1, not {batch_size}.")
-    if remote := next(filter(files.is_remote, [output, *_as_list(inputs)]), None):
+    if remote := next(filter(files.is_remote, [output, *as_list(inputs)]), None):
         raise UserError(f"{remote}: `predict` reads and writes local files. Copy them here first.")
 
 
@@ -154,10 +148,10 @@ def predict(
     if not isinstance(run_or_export, Predictor):
         model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
     else:
-        model = _with_overrides(run_or_export, _as_list(params_override)) if params_override else run_or_export
+        model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
     folder, problems = Path(output).expanduser(), []
     suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES
-    sources, unmatched = input_files.find(_as_list(inputs), suffixes, folder)
+    sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
     predicting.require_no_overwrite(model, sources, folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)

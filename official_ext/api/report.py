@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from official_ext.api.experiments import Paths, as_list
 from official_ext.common import files
+from official_ext.common.arguments import Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import locations

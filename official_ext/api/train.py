@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from official_ext.common import files
+from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
 from official_ext.distribute import launcher, surroundings
 
 if TYPE_CHECKING:
-    from official_ext.api.experiments import OverrideLayers, Paths
     from official_ext.training import events
 
 MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")

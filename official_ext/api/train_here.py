@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from official_ext.api.evaluate import evaluate
-from official_ext.api.experiments import as_list, load_config
+from official_ext.api.experiments import load_config
 from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
+from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.distribute import launcher, strategies

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from pathlib import Path
 
-from official_ext.api.experiments import OverrideLayers, Paths, as_list, load_config
+from official_ext.api.experiments import load_config
 from official_ext.common import files
+from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import ReportedError, UserError, import_extra
 from official_ext.reporting.sweep_summary import BEST, SweepSummary
 from official_ext.tasks import catalog

@@ -6,11 +6,12 @@ from typing import Any
 from official.core import exp_factory
 
 from official_ext.common import files, safe_yaml
+from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
 from official_ext.config import check, saving, schema
 from official_ext.config.assign import assign
 from official_ext.config.fields import keys_of
-from official_ext.config.overrides import Overrides, parse_overrides
+from official_ext.config.overrides import parse_overrides
 
 
 def registered_experiments() -> dict[str, Any]:

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from official_ext.common import safe_yaml
+from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.config.assign import Unparsed
-
-Overrides = str | Mapping[str, Any]
 
 _KEY = re.compile(r"\s*([A-Za-z_][\w.\[\]]*)\s*=")
 _ORIGIN = "--params_override"

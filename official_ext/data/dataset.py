@@ -98,7 +98,7 @@ class Dataset:
         if name == "train" and self._task.train_data.stream:
             examples = StreamedExamples(self.splits[name], limit, self._task.data.skip_bad_files)
         else:
-            examples = self._cache.open(self.source_name(name), self.splits[name], limit)
+            examples = self._cache.open("test" if self.source_name(name) == "test" else name, self.splits[name], limit)
         self._set_aside_unknown_labels(examples)
         return examples
 

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import connection
 from typing import IO, Any
 
 from official_ext.common import logs
+from official_ext.common.signals import deferred_signals
 from official_ext.distribute import layouts
 from official_ext.distribute.failures import Failure
 from official_ext.distribute.member import Job
@@ -80,26 +81,6 @@ def _copy_to_console(stream: IO[bytes]) -> None:
     for line in stream:
         with contextlib.suppress(OSError, ValueError):
             print(line.decode(errors="replace"), end="", file=logs.console(), flush=True)
-
-
-@contextlib.contextmanager
-def _signals_passed_to(chief: _Process) -> Iterator[list[int]]:
-    """The chief decides for all ranks when to stop. Yields the signals that have come."""
-    received: list[int] = []
-
-    def pass_on(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        chief.process.send_signal(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class _Supervisor:
@@ -192,5 +173,6 @@ def launch(
             )
             with contextlib.suppress(OSError):  # Its death is reported next.
                 process.line.send(job)
-        with _signals_passed_to(processes[0]) as signals:
+        # The chief decides for all ranks when to stop.
+        with deferred_signals(processes[0].process.send_signal) as signals:
             return _Supervisor(processes, listeners).result(signals)

@@ -1,6 +1,8 @@
 """Puts a finished export in place, here or through `tf.io.gfile`, whole or not at all."""
 
 import contextlib
+import fcntl
+import glob
 import json
 import os
 import tempfile
@@ -109,6 +111,25 @@ def _upload(staged: Path, target: str) -> None:
         _remove_remote(f"{target}/{gone}")
 
 
+def _hold(folder: Path) -> int:
+    """Locks a folder until the returned descriptor is closed. Raises OSError if another export holds it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _remove_abandoned(target: Path) -> None:
+    """Deletes what killed exports to the same place left beside it."""
+    for folder in target.parent.glob(f"{files.PARTIAL_PREFIX}{'?' * 12}-{glob.escape(target.name)}"):
+        with contextlib.suppress(OSError):
+            os.close(_hold(folder))
+            files.remove(folder)
+
+
 @contextlib.contextmanager
 def staging(location: str) -> Iterator[Path]:
     """Yields an empty local folder, which becomes `location` only if the block ends well."""
@@ -121,16 +142,21 @@ def staging(location: str) -> Iterator[Path]:
         staged.mkdir()
     except OSError as error:
         raise UserError(f"{location} cannot be written: {error.strerror}. Choose another --export_dir.") from None
+    held = contextlib.ExitStack()
+    with contextlib.suppress(OSError):  # Not every file system can lock a folder.
+        held.callback(os.close, _hold(staged))
     try:
         yield staged
         _require_replaceable(location)
         if not is_remote:
             target.parent.mkdir(parents=True, exist_ok=True)
             _swap(staged, target)
+            _remove_abandoned(target)
             return
         try:
             _upload(staged, location.rstrip("/"))
         except tf.errors.OpError as error:
             raise ReportedError(f"{location} cannot be written: {error.message}. Check your access.") from None
     finally:
+        held.close()
         files.remove(staged)

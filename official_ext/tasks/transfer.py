@@ -15,11 +15,10 @@ HEAD = "head"
 
 
 def _find_checkpoint(location: str) -> str:
-    if tf.io.gfile.isdir(location):
+    found = location.removesuffix(".index")
+    if not tf.io.gfile.exists(f"{found}.index"):
         found = tf.train.latest_checkpoint(os.path.join(location, "best")) or tf.train.latest_checkpoint(location)
-    else:
-        found = location.removesuffix(".index")
-    if not found or not tf.io.gfile.exists(f"{found}.index"):
+    if not found:
         raise UserError(
             f"task.init_checkpoint: there is no checkpoint at {location}."
             " Give a run directory, or a prefix such as RUN/ckpt-1000."
@@ -31,7 +30,7 @@ class _Stored:
     """A checkpoint's graph of objects, in which a variable is found by the attributes that lead to it."""
 
     def __init__(self, prefix: str) -> None:
-        self.reader = tf.train.load_checkpoint(prefix)
+        self.reader = tf.compat.v1.train.NewCheckpointReader(prefix)
         serialised = self.reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
         self.nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(serialised).nodes
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from official_ext.common import files
 from official_ext.common.errors import DivergedError, StoppedBySignalError
 from official_ext.common.logs import log
+from official_ext.common.signals import deferred_signals
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
 from official_ext.training import events, metric_sums, optimizers, stopping
@@ -78,7 +79,7 @@ class Loop:
         outcome = "failed"
         self.cluster.watch(self._batches_taken)
         try:
-            with stopping.deferred_signals() as signals:
+            with deferred_signals() as signals:
                 self._advance(signals)
             outcome = "finished" if self.progress.step >= self._total else "stopped_early"
         except (StoppedBySignalError, KeyboardInterrupt):
@@ -89,6 +90,7 @@ class Loop:
             raise
         finally:
             self.emit(events.Ended(self.progress.step, outcome))
+            self.trainer.release_input()
 
     def _batches_taken(self) -> int:
         return int(self.trainer.batches_taken.numpy()) + (self.evaluator.batches_taken if self.evaluator else 0)

@@ -1,10 +1,6 @@
-"""Reasons to end a run before its last step, and the choice of its best."""
+"""The best validation of a run, and stopping when it no longer improves."""
 
-import contextlib
 import dataclasses
-import signal
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from official_ext.common.errors import UserError, suggest
@@ -56,23 +52,3 @@ class Scoreboard:
     @property
     def out_of_patience(self) -> bool:
         return 0 < self.patience <= self.validations_without_gain
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gains SIGTERM or SIGINT when one arrives. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    # Python lets only the main thread handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

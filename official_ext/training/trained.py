@@ -8,10 +8,10 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext.common import files, safe_yaml
+from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.config.overrides import Overrides
 from official_ext.data import findings, fingerprint, holdout
 from official_ext.data.dataset import DataInfo
 from official_ext.data.source import SPLITS

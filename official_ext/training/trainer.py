@@ -58,6 +58,11 @@ class Trainer(orbit.StandardTrainer):
         self._input_wait.assign(0.0)
         return {**sums, **metric_sums.drain(self.metrics)}
 
+    def release_input(self) -> None:
+        """Stops the threads that make batches. One that is running Python when the process exits hangs it."""
+        self.train_dataset = None
+        vars(self).pop("_fed", None)
+
     @functools.cached_property
     def _fed(self) -> Iterator[Any]:
         return iter(self.train_dataset)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from official_ext.common import files, safe_yaml
+from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError, suggest
 from official_ext.tuning.space import Dimension, grid_size
 
@@ -86,10 +87,6 @@ def _locate(name: str, folder: Path) -> str:
     return name if files.is_remote(name) or (os.path.exists(name) and not beside.exists()) else str(beside)
 
 
-def _as_list(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
-
-
 def _parse(document: dict[Any, Any], path: Path) -> SweepFile:
     for key, value in document.items():
         _check_value(key, value)
@@ -107,8 +104,8 @@ def _parse(document: dict[Any, Any], path: Path) -> SweepFile:
     if "trials" not in values:
         raise UserError("trials: not set. Give the number of trials to run.")
     folder = path.parent
-    values["config_files"] = [_locate(name, folder) for name in _as_list(values.get("config_files", []))]
-    imports = _as_list(values.get("imports", []))
+    values["config_files"] = [_locate(name, folder) for name in as_list(values.get("config_files", []))]
+    imports = as_list(values.get("imports", []))
     values["imports"] = [_locate(name, folder) if name.endswith(".py") else name for name in imports]
     if values.get("data", "demo") != "demo":
         values["data"] = _locate(values["data"], folder)

@@ -14,6 +14,4 @@ def report(**figures: object) -> None:
     times = os.times()
     wall = time.time() - psutil.Process().create_time()
     cpu = times.user + times.system + times.children_user + times.children_system
-    print(
-        json.dumps({**figures, "cores": CORES, "wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}), flush=True
-    )
+    print(json.dumps({**figures, "cores": CORES, "wall_s": round(wall, 1), "cpu_s": round(cpu, 1)}), flush=True)

@@ -54,8 +54,7 @@ def write_dataset(splits: dict[str, list[Example]], classes: list[str], folder: 
         for image, (width, height), boxes in examples:
             shutil.copyfile(image, images / image.name)
             rows = (
-                f"{classes.index(name)} {(x + w / 2) / width} {(y + h / 2) / height}"
-                f" {w / width} {h / height}\n"
+                f"{classes.index(name)} {(x + w / 2) / width} {(y + h / 2) / height} {w / width} {h / height}\n"
                 for name, (x, y, w, h) in boxes
             )
             (labels / f"{image.stem}.txt").write_text("".join(rows))
@@ -99,9 +98,7 @@ def score(model: Any, examples: list[Example], classes: list[str]) -> dict[str, 
         (result,) = model.predict(str(example.image), imgsz=SIZE, conf=0.001, device="cpu", verbose=False)
         for left, top, right, bottom, confidence, category in result.boxes.data.tolist():
             box = [left, top, right - left, bottom - top]
-            detections.append(
-                {"image_id": image_id, "category_id": int(category), "bbox": box, "score": confidence}
-            )
+            detections.append({"image_id": image_id, "category_id": int(category), "bbox": box, "score": confidence})
     if not detections:
         return {"AP": 0.0, "AP50": 0.0}
     truth = COCO()

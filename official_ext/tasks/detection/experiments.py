@@ -11,12 +11,17 @@ from official_ext.tasks.detection.config import DetectionTaskConfig
 @exp_factory.register_config_factory("yolo_custom")
 def yolo_custom() -> config.ExperimentConfig:
     """YOLO on your own boxes: COCO JSON, Pascal VOC, YOLO text or TFRecords."""
-    settings = DetectionTaskConfig()
-    settings.train_data.global_batch_size = 4
+    settings = DetectionTaskConfig(
+        {
+            "model": {"input_size": [288, 288], "backbone": {"type": "resnet", "pretrained": "imagenet"}},
+            "backbone_learning_rate_scale": 0.2,
+            "train_data": {"global_batch_size": 4},
+        }
+    )
     optimizer = config.cosine_recipe("adamw", 3e-3, weight_decay_rate=0.05)
     optimizer.ema = optimization.EMAConfig(average_decay=0.99, trainable_weights_only=False)
     return config.ExperimentConfig(
-        task=settings, trainer=config.TrainerConfig(train_steps=2000, optimizer_config=optimizer)
+        task=settings, trainer=config.TrainerConfig(train_steps=900, optimizer_config=optimizer)
     )
 
 

@@ -1,0 +1,17 @@
+"""Arguments that take one value or several."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from official_ext.common.files import PathLike
+
+Paths = PathLike | Sequence[PathLike]
+Overrides = str | Mapping[str, Any]
+OverrideLayers = Overrides | Sequence[Overrides]
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | os.PathLike | Mapping) else list(value)
