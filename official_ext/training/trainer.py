@@ -22,6 +22,8 @@ INPUT_WAIT = "input_wait_s"
 class Trainer(orbit.StandardTrainer):
     """Runs the task's `train_step`. `run_steps` returns sums, which the caller may add over loops."""
 
+    _train_iter: Any  # Orbit's iterator over the batches, made at the first step.
+
     def __init__(self, config: ExperimentConfig, task: Any, learner: Learner, cluster: Cluster) -> None:
         self._task, self._learner, self._cluster = task, learner, cluster
         # TensorFlow refuses to read the clock in a deterministic graph.
@@ -48,7 +50,8 @@ class Trainer(orbit.StandardTrainer):
         with replica.using(self._cluster.collectives), batches.original_errors():
             if self._cluster.is_asynchronous:
                 # Orbit's loop would keep one worker busy at a time, and wait on a lost one.
-                self._cluster.schedule(self._update, (self._next_batch(self._fed) for _ in range(count)))
+                fed = self._train_iter = iter(self.train_dataset) if self._train_iter is None else self._train_iter
+                self._cluster.schedule(self._update, (self._next_batch(fed) for _ in range(count)))
             else:
                 self.train(tf.constant(count))
         logs = self._log_sums.numpy()
@@ -60,12 +63,7 @@ class Trainer(orbit.StandardTrainer):
 
     def release_input(self) -> None:
         """Stops the threads that make batches. One that is running Python when the process exits hangs it."""
-        self.train_dataset = None
-        vars(self).pop("_fed", None)
-
-    @functools.cached_property
-    def _fed(self) -> Iterator[Any]:
-        return iter(self.train_dataset)
+        self._train_iter = None
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, iterator: Iterator[Any]) -> None:
