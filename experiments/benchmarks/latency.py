@@ -31,6 +31,7 @@ def untrained_run(network: str, folder: Path, options: argparse.Namespace) -> Pa
         "task.data.demo_examples": 8,
         "task.model.input_size": options.size,
         "task.model.dilated": True,
+        "task.model.last_level": 5,
         "task.model.backbone.model_id": options.resnet,
         "task.model.backbone.pretrained": None,
         "task.model.fusion_filters": 128,
