@@ -35,6 +35,8 @@ class ConvNorm(tf_keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self._margin = kernel_size // 2 if stride > 1 else 0
+        # With AVX2 and under 8 channels, oneDNN's gradient of a strided 1 x 1 convolution is wrong and corrupts memory.
+        self._pick_every, stride = (stride, 1) if kernel_size == 1 else (1, stride)
         self.conv = tf_keras.layers.Conv2D(
             filters,
             kernel_size,
@@ -49,6 +51,8 @@ class ConvNorm(tf_keras.layers.Layer):
         self._activation = _mish if activation == "mish" else tf_keras.activations.get(activation)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if self._pick_every > 1:
+            inputs = inputs[:, :: self._pick_every, :: self._pick_every]
         return self._activation(self.norm(self.conv(pad(inputs, self._margin)), training=training))
 
 

@@ -48,6 +48,15 @@ def fetch(run: RunDirectory) -> None:
         raise UserError(f"{run.remote} cannot be read: {error.message}. Check the path and your access.") from None
 
 
+def _upload(path: Path, target: str) -> None:
+    tf.io.gfile.makedirs(os.path.dirname(target))
+    tf.io.gfile.copy(str(path), target, overwrite=True)
+    # Object stores replace a file in one step, but ram:// appends to it.
+    if tf.io.gfile.stat(target).length > path.stat().st_size:
+        tf.io.gfile.remove(target)
+        tf.io.gfile.copy(str(path), target)
+
+
 class Uploader:
     """Copies what has changed in a run since the last call."""
 
@@ -68,8 +77,7 @@ class Uploader:
         try:
             # A checkpoint counts only while its state file is there, so that comes last and goes first.
             for name in sorted(changed, key=lambda name: (name.endswith("checkpoint"), name.endswith(STATE_SUFFIX))):
-                tf.io.gfile.makedirs(os.path.dirname(os.path.join(remote, name)))
-                tf.io.gfile.copy(str(self._run.path / name), os.path.join(remote, name), overwrite=True)
+                _upload(self._run.path / name, os.path.join(remote, name))
             for name in sorted(self._sent.keys() - stamps.keys(), key=lambda name: not name.endswith(STATE_SUFFIX)):
                 if tf.io.gfile.exists(os.path.join(remote, name)):
                     tf.io.gfile.remove(os.path.join(remote, name))

@@ -36,7 +36,8 @@ def stop_after(run, line_start, number):
     return process.returncode, said
 
 
-def test_a_run_survives_sigkill_sigterm_and_ctrl_c(tmp_path):
+def test_a_run_survives_sigkill_sigterm_and_ctrl_c(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Importing tf2onnx sets it.
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     tiny.train("icnet_pets", unbroken, **CHANGES)
     assert Checkpoints(unbroken).steps()[-1] == 50

@@ -153,4 +153,6 @@ def test_a_remote_run_is_copied_and_fetched(tiny_run, tmp_path, monkeypatch):
     assert starts == [2]
     tiny.assert_same_tensors(remote, tiny_run("own_task"))
     assert official_ext.evaluate(remote).metrics == result.metrics
+    with tf.io.gfile.GFile(f"{remote}/metrics.jsonl") as file:
+        assert len(file.readlines()) == len(tiny.logged(tiny_run("own_task")))
     tiny.train("own_task", tmp_path / "tuned", task__init_checkpoint=remote)
