@@ -21,7 +21,7 @@ from official_ext.distribute.member import Job
 
 # After a failure the chief gets this long to close its logs, and to say what it knows.
 _GRACE_S = 5
-_TAIL_BYTES, _TAIL_LINES = 8000, 20
+_TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 100_000, 20, 400
 _PROGRAM = (
     "import sys; from official_ext.distribute import member; member.main(int(sys.argv[2]), set(map(int, sys.argv[3:])))"
 )
@@ -57,9 +57,7 @@ class _Process:
         how = f"was killed by {_signal_name(-status)}" if status < 0 else f"ended with status {status}"
         hint = " The system does that when memory runs out." * (status == -signal.SIGKILL)
         self._output.seek(max(0, os.fstat(self._output.fileno()).st_size - _TAIL_BYTES))
-        tail = "".join(
-            f"\n  {line}" for line in self._output.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
-        )
+        tail = "".join(f"\n  {line}" for line in _last_words(self._output.read().decode(errors="replace")))
         output = " Its output is in the run's train.log." if self.is_chief else tail and f" Its last output:{tail}"
         return Failure(f"{self.seat.name} {how}.{hint}{output}")
 
@@ -71,6 +69,14 @@ class _Process:
         for opened in (self.line, self._output, self.process.stdin):
             if opened:
                 opened.close()
+
+
+def _last_words(output: str) -> list[str]:
+    """A crash's cause comes before Python's long dump of every thread, of which only the top is kept."""
+    before, crash, dump = output.partition("Fatal Python error")
+    stack = dump.partition("Current thread")[2].splitlines()[1:6]
+    lines = [*before.splitlines()[-_TAIL_LINES:], *(crash + dump).splitlines()[:1], *stack]
+    return [line[:_LONGEST_LINE] for line in lines]
 
 
 def _signal_name(number: int) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import resource
 import signal
 import socket
 import sys
@@ -44,6 +45,10 @@ def _join(folder, rank, size, stall_timeout_s):
     return hub.Hub.join(rank, size, "127.0.0.1", share, stall_timeout_s)
 
 
+def _abort_from_depth(depth):
+    return _abort_from_depth(depth - 1) if depth else os.abort()
+
+
 def work(folder, fault="", culprit=1, stall_timeout_s=60, listeners=()):
     """Three ranks gather their numbers; then `culprit` has the fault while the others wait for it."""
     rank = surroundings.local_rank()
@@ -65,6 +70,10 @@ def work(folder, fault="", culprit=1, stall_timeout_s=60, listeners=()):
                 raise UserError("task.seed: mend it.")
             if fault == "frozen":
                 os.kill(os.getpid(), signal.SIGSTOP)
+            if fault == "abort":
+                print("free(): invalid pointer", flush=True)
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                _abort_from_depth(40)
             if fault == "exit":
                 print("out of disk", flush=True)
                 os._exit(3)
