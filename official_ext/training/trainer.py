@@ -83,9 +83,12 @@ class Trainer(orbit.StandardTrainer):
         with tf.control_dependencies([asked]):
             batch = next(iterator)
         with tf.control_dependencies(tf.nest.flatten(self._cluster.strategy.experimental_local_results(batch))[:1]):
-            self._input_wait.assign_add(clock() - asked)
+            given = clock()
             self.batches_taken.assign_add(1)
-        return batch
+        self._input_wait.assign_add(given - asked)
+        # A busy thread pool would otherwise put off reading the clock until the step is over.
+        with tf.control_dependencies([given]):
+            return tf.nest.map_structure(_held_back, batch, expand_composites=True)
 
     def _replica_step(self, batch: Any) -> None:
         learner = self._learner
@@ -96,6 +99,14 @@ class Trainer(orbit.StandardTrainer):
             raise ValueError(f"train_step logs {len(scalars)} values; the limit is {MOST_LOGS}.")
         self._log_names[:] = scalars
         self._log_sums.assign_add(tf.pad(tf.stack(list(scalars.values())), [[0, MOST_LOGS - len(scalars)]]))
+
+
+def _held_back(tensor: Any) -> Any:
+    """The same tensor on the same device, after the current control dependencies."""
+    if not tf.is_tensor(tensor):
+        return tensor
+    with tf.device(tensor.device):
+        return tf.identity(tensor)
 
 
 def _is_scalar(value: Any) -> bool:
