@@ -40,7 +40,8 @@ def disk_that_fills():
 
 def test_a_full_disk_loses_nothing(tiny_run, tmp_path, capsys):
     unbroken = tiny_run("own_task")
-    with pytest.raises(ReportedError, match=r"ckpt-4 cannot be written.*same command"), disk_that_fills() as fill:
+    message = r"ckpt-4 cannot be written: File too large\. .*same command"
+    with pytest.raises(ReportedError, match=message), disk_that_fills() as fill:
         listener = {"listeners": [lambda event: isinstance(event, events.Saved) and fill(50_000)]}
         tiny.train("own_task", tmp_path / "run", listener, **AVERAGED)
     assert official_ext.evaluate(tmp_path / "run", checkpoint="last").metrics["num_examples"] == 5

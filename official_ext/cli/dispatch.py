@@ -8,12 +8,12 @@ import textwrap
 import traceback
 import types
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from absl import flags as absl_flags
 
 import official_ext
-from official_ext.common import logs
+from official_ext.common import logs, signals
 from official_ext.common.errors import ReportedError, StoppedBySignalError, UserError, suggest
 
 VERBS = {
@@ -103,15 +103,10 @@ def main(arguments: Sequence[str]) -> int:
         return 1
 
 
-def _terminate(number: int, _: Any) -> NoReturn:
-    # Not an Exception, which a library's import or callback might swallow.
-    raise SystemExit(128 + number)
-
-
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """The entry point of a process: it also takes over standard error and SIGTERM."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if "--verbose" not in arguments:
         logs.divert_noise()
-    signal.signal(signal.SIGTERM, _terminate)
+    signals.exit_on_sigterm()
     sys.exit(main(arguments))

@@ -7,6 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+def exit_on_sigterm() -> None:
+    """For a process that we own: SIGTERM unwinds it, and it ends with status 143."""
+
+    def terminate(number: int, _: Any) -> None:
+        # Not an Exception, which a library's import or callback might swallow.
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, terminate)
+
+
 @contextlib.contextmanager
 def deferred_signals(pass_on: Callable[[int], object] = lambda number: None) -> Iterator[list[int]]:
     """Yields a list that gains SIGTERM or SIGINT when one arrives. A second Ctrl-C interrupts at once."""

@@ -12,7 +12,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from official_ext.common import logs
+from official_ext.common import logs, signals
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import failures
 
@@ -51,10 +51,6 @@ def _die_with_launcher() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _terminate(number: int, _: Any) -> NoReturn:
-    raise SystemExit(128 + number)
-
-
 def main(descriptor: int, cores: set[int]) -> NoReturn:
     if cores:
         os.sched_setaffinity(0, cores)  # TensorFlow sizes its thread pools by this.
@@ -76,7 +72,7 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
     failures.last_words = lambda failure: tell("failure", failure)
     outcome: tuple[str, Any]
     try:
-        signal.signal(signal.SIGTERM, _terminate)
+        signals.exit_on_sigterm()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.path[:] = job.search_path
         logs.console_handler.setLevel(job.console_level)

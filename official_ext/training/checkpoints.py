@@ -27,6 +27,13 @@ class DamagedCheckpointError(UserError):
     """A checkpoint's files are not as they were written."""
 
 
+def _cause(error: Exception) -> str:
+    """The system's words, without the node and the temporary file that TensorFlow puts around them."""
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return str(getattr(error, "message", error)).partition("[Op:")[0].rpartition("; ")[2].strip()
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -74,6 +81,12 @@ class Checkpoints:
             ) from None
         return state
 
+    def restore_scored(self, model: Any, step: int) -> dict[str, Any]:
+        """Fills `model` with the weights that were scored: the moving average, where the run keeps one."""
+        self.state(step)
+        is_averaged = any(name.startswith("ema/") for name, _ in tf.train.list_variables(str(self.prefix(step))))
+        return self.restore(tf.train.Checkpoint(**{"ema" if is_averaged else "model": model}), step)
+
     def restore_newest(self, restore: Callable[[int], Any]) -> Any:
         """Calls `restore` with each step, newest first, until one is not damaged. None if there are none."""
         steps = self.steps()
@@ -113,7 +126,7 @@ class Checkpoints:
             self.keep_newest(step, keep)
         except (OSError, tf.errors.OpError) as error:
             raise ReportedError(
-                f"The checkpoint {self.prefix(step)} cannot be written: {getattr(error, 'message', error)}."
+                f"The checkpoint {self.prefix(step)} cannot be written: {_cause(error)}."
                 " Earlier ones are whole: free some space or mend the permissions, then run the same command."
             ) from None
         finally:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
 import tf_keras
 
 from official_ext.common import files, safe_yaml
@@ -67,10 +66,7 @@ class Trained:
         return cls(run, config, metadata, task, models.build_model(task), cluster)
 
     def restore(self, checkpoints: Checkpoints, step: int, which: str = "chosen") -> "Trained":
-        checkpoints.state(step)
-        names = tf.train.list_variables(str(checkpoints.prefix(step)))
-        root = "ema" if any(name.startswith("ema/") for name, _ in names) else "model"
-        self.state = checkpoints.restore(tf.train.Checkpoint(**{root: self.model}), step)
+        self.state = checkpoints.restore_scored(self.model, step)
         self.step, self.which = step, which
         return self
 

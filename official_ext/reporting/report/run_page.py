@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
 import tf_keras
 
 from official_ext.common.errors import UserError
@@ -28,9 +27,7 @@ def _changed_settings(history: History) -> list[tuple[str, Any, Any]] | None:
 def _restore(history: History, model: tf_keras.Model) -> None:
     """Puts the weights that the report is about into `model`."""
     checkpoints = Checkpoints(history.run.best if history.best else history.run.path)
-    step = (history.best or history.last)["step"]
-    is_averaged = any(name.startswith("ema/") for name, _ in tf.train.list_variables(str(checkpoints.prefix(step))))
-    checkpoints.restore(tf.train.Checkpoint(**{"ema" if is_averaged else "model": model}), step)
+    checkpoints.restore_scored(model, (history.best or history.last)["step"])
 
 
 def _check_data(history: History, task: Task, split: str) -> None:

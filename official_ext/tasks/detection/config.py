@@ -103,7 +103,7 @@ def check(settings: DetectionTaskConfig) -> None:
     if model.backbone.type != "resnet" and model.backbone.pretrained not in (None, "", "none"):
         raise UserError(
             f"task.model.backbone.pretrained: there are no pretrained weights for {model.backbone.type}."
-            " Set task.model.backbone.type to resnet, or take a run's weights with task.init_checkpoint."
+            " Set it to null to train from scratch, or set task.model.backbone.type to resnet."
         )
     count = len(LEVELS) * model.anchors_per_level
     if model.anchors is not None and (
