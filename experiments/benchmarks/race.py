@@ -20,17 +20,18 @@ def main() -> None:
     parser.add_argument("race", choices=RACES)
     parser.add_argument("--data", required=True)
     parser.add_argument("--peer_python", required=True, help="A Python with peers/requirements.txt installed.")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--keep", type=Path, help="A new folder in which to keep our runs.")
     flags = parser.parse_args()
     experiment, overlays, score, script = RACES[flags.race]
     configs = [f"--config_file={harness.CONFIGS / experiment / name}" for name in overlays]
 
     peers, curves = [], []
-    for seed in range(flags.seeds):
+    for seed in flags.seeds:
         peers.append(harness.peer(flags.peer_python, script, f"--data={flags.data}", f"--seed={seed}"))
         harness.report(**peers[-1])
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, "run")
+            folder = Path(flags.keep or scratch, f"{flags.race}-{seed}")
             command = harness.train_command(experiment, flags.data, folder, {"task.seed": seed}, *configs)
             finished = harness.run(command, OFFICIAL_EXT_CACHE_DIR=Path(scratch, "cache"))
             curves.append([(row["elapsed_s"], row[score]) for row in harness.logged(folder, "validation")])
