@@ -38,15 +38,21 @@ def size_limit(size: Sequence[int], config: AugmentationConfig) -> SizeLimit:
     return SizeLimit(math.ceil(max(size) * max(1, *config.scale)))
 
 
+def _mirrored(pixels: np.ndarray) -> np.ndarray:
+    # NumPy copies a mirrored photograph three bytes at a time, which is 40 times slower.
+    is_photograph = pixels.dtype == np.uint8 and pixels.shape[2:] == (3,)
+    return np.asarray(cv2.flip(pixels, 1)) if is_photograph else pixels[:, ::-1]
+
+
 def flip_and_turn(example: Example, config: FlipsConfig, rng: np.random.Generator) -> Example:
-    mirror_x, mirror_y, transpose = rng.random(3) < 0.5
+    mirror_x, mirror_y, transpose = (pick < 0.5 for pick in rng.random(3).tolist())
     if config.quarter_turns and not (config.flip_horizontal or config.flip_vertical):
         transpose = mirror_x != mirror_y  # The four arrangements that are turns, not mirror images.
     step_x = -1 if mirror_x and (config.flip_horizontal or config.quarter_turns) else 1
     step_y = -1 if mirror_y and (config.flip_vertical or config.quarter_turns) else 1
     changed = dict(example)
     for key in example.keys() & {"image", "mask"}:
-        flipped = example[key][::step_y, ::step_x]
+        flipped = (_mirrored(example[key]) if step_x < 0 else example[key])[::step_y]
         changed[key] = flipped.swapaxes(0, 1) if transpose and config.quarter_turns else flipped
     return changed
 
@@ -82,7 +88,8 @@ def augment(example: Example, size: Sequence[int], config: AugmentationConfig, r
     view, target = _random_view(size, config, rng), (size[1], size[0])
     image = example["image"]
     # Warping samples four pixels only, so a steep reduction is made beforehand.
-    needed = [math.ceil(side * math.hypot(*view[0, :2])) for side in size]
+    zoom = math.hypot(view.item(0), view.item(1))
+    needed = [math.ceil(side * zoom) for side in size]
     if image.shape[0] >= 2 * needed[0] or image.shape[1] >= 2 * needed[1]:
         image = resize_image(image, needed)
     matrix = _from_source(view, image.shape, size)

@@ -40,7 +40,9 @@ class Draw:
 
     @classmethod
     def at(cls, seed: int, step: int, place: int, total_steps: int, examples: Examples) -> "Draw":
-        return cls(np.random.default_rng([_AUGMENT_STREAM, seed, step, place]), step / total_steps, examples)
+        # The same stream as `default_rng` of a list, which takes far longer to make.
+        entropy = np.array([_AUGMENT_STREAM, seed, step, place], np.uint32)
+        return cls(np.random.Generator(np.random.PCG64(entropy)), step / total_steps, examples)
 
     def partner(self) -> Example:
         """Another example of the whole training split, for mixup or a mosaic."""

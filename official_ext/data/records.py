@@ -1,5 +1,6 @@
 """An example as bytes: a short JSON header, then each array as it lies in memory."""
 
+import functools
 import json
 import math
 
@@ -28,12 +29,18 @@ def encode(example: Example) -> bytes:
     return b"".join(parts)
 
 
+@functools.lru_cache(maxsize=256)
+def _layout(header: bytes) -> list[tuple[str, tuple[int, ...], np.dtype, int]]:
+    """Each array's key, shape, type and place. Small examples share a header, so it is parsed once."""
+    position, arrays = _LENGTH_BYTES + len(header), []
+    for key, dtype, shape in json.loads(header):
+        arrays.append((key, tuple(shape), np.dtype(dtype), position))
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        position += size + _padding(size)
+    return arrays
+
+
 def decode(record: bytearray) -> Example:
     """The arrays are writable views of `record`."""
-    position = _LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little")
-    example = {}
-    for key, dtype, shape in json.loads(record[_LENGTH_BYTES:position]):
-        array = np.frombuffer(record, dtype, math.prod(shape), position).reshape(shape)
-        position += array.nbytes + _padding(array.nbytes)
-        example[key] = array
-    return example
+    header = bytes(record[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little")])
+    return {key: np.ndarray(shape, dtype, record, position) for key, shape, dtype, position in _layout(header)}
