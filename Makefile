@@ -36,7 +36,7 @@ lint: $(VENV)/.installed-dev
 test: lint
 	.ci/system-packages
 	$(BIN)/official-ext install-horovod
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/make_reference.py

@@ -7,6 +7,14 @@ import pytest
 import official_ext  # noqa: F401  (sets TensorFlow's environment before any test imports it)
 
 
+# These start many processes. One that began last would leave the other workers idle for minutes.
+SLOWEST_FILES = ("test_synchronous.py", "test_faults.py", "test_promises.py", "test_processes.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
 @pytest.fixture(scope="session")
 def session_folder(tmp_path_factory):
     """A temporary folder that pytest-xdist's workers share."""

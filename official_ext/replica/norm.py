@@ -69,8 +69,10 @@ class BatchNorm(tf_keras.layers.Layer):
 
     def _normalise(self, inputs: tf.Tensor, training: bool | None) -> tf.Tensor:
         if not (training and self.trainable):
-            moving = (self.moving_mean, self.moving_variance)
-            return _fused(inputs, self.gamma, self.beta, *moving, epsilon=self.epsilon, is_training=False)[0]
+            # Not the fused kernel: oneDNN joins that to the convolution, which on AVX2 is ten times slower at batch 1.
+            scale = self.gamma * tf.math.rsqrt(self.moving_variance + self.epsilon)
+            offset = self.beta - self.moving_mean * scale
+            return tf.nn.bias_add(inputs * tf.cast(scale, inputs.dtype), tf.cast(offset, inputs.dtype))
         if collectives.batch_norm_is_synchronised():
             outputs, mean, variance = self._normalise_across_replicas(inputs)
         else:
