@@ -6,7 +6,6 @@ import pytest
 
 import official_ext  # noqa: F401  (sets TensorFlow's environment before any test imports it)
 
-
 # These start many processes. One that began last would leave the other workers idle for minutes.
 SLOWEST_FILES = ("test_synchronous.py", "test_faults.py", "test_promises.py", "test_processes.py")
 
