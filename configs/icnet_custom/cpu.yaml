@@ -1,5 +1,5 @@
 # official-ext train --config_file=configs/icnet_custom/cpu.yaml --data=my_data
-# The pets recipe, for longer.
+# icnet_pets' recipe, for longer. It has no score of its own.
 experiment: icnet_custom
 task:
   init_checkpoint: ''

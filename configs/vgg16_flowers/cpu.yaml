@@ -1,5 +1,5 @@
 # official-ext train --config_file=configs/vgg16_flowers/cpu.yaml --data=flowers
-# VGG16
+# vgg16_custom's recipe, from scratch. It has no measured score.
 experiment: vgg16_flowers
 task:
   init_checkpoint: ''
