@@ -8,9 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 HERE = Path(__file__).resolve().parent
 CONFIGS = HERE.parents[1] / "configs"
@@ -24,19 +24,38 @@ class Finished:
     output: str
 
 
+def _start(command: Sequence[object], output: IO[str], environment: Mapping[str, object]) -> subprocess.Popen[bytes]:
+    variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+    return subprocess.Popen(list(map(str, command)), env=variables, stdout=output, stderr=output)
+
+
+def _checked_output(process: subprocess.Popen[bytes], output: IO[str]) -> str:
+    output.seek(0)
+    text = output.read()
+    if process.returncode:
+        raise RuntimeError(f"{process.args!r} ended with status {process.returncode}:\n{text[-3000:]}")
+    return text
+
+
 def run(command: Sequence[object], **environment: object) -> Finished:
     """Runs a command to its end, and raises with its output if it fails."""
-    variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
     with tempfile.TemporaryFile("w+") as output:
         started = time.monotonic()
-        process = subprocess.Popen(list(map(str, command)), env=variables, stdout=output, stderr=output)
+        process = _start(command, output, environment)
         _, status, usage = os.wait4(process.pid, 0)
         wall_s, process.returncode = time.monotonic() - started, os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        finished = Finished(wall_s, usage.ru_maxrss / 1024, output.read())
-    if process.returncode:
-        raise RuntimeError(f"{command} ended with status {process.returncode}:\n{finished.output[-3000:]}")
-    return finished
+        return Finished(wall_s, usage.ru_maxrss / 1024, _checked_output(process, output))
+
+
+def run_until(command: Sequence[object], is_enough: Callable[[], bool], **environment: object) -> None:
+    """Runs a command until it ends or `is_enough`, which is asked every two seconds."""
+    with tempfile.TemporaryFile("w+") as output, _start(command, output, environment) as process:
+        while process.poll() is None:
+            if is_enough():
+                process.terminate()
+                return
+            time.sleep(2)
+        _checked_output(process, output)
 
 
 def train_command(
@@ -53,7 +72,9 @@ def peer(python: str, script: str, *flags: str) -> dict[str, Any]:
 
 
 def logged(folder: Path, split: str) -> list[dict[str, Any]]:
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    """The whole rows so far, also of a run that is still going."""
+    path = folder / "metrics.jsonl"
+    rows = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
     return [row for row in rows if row["split"] == split]
 
 

@@ -1,4 +1,7 @@
-"""Wall time, from the start of the process, to reach a peer's final score. Our runs start with an empty cache."""
+"""Wall time, from the start of the process, to reach a peer's final score. Our runs start with an empty cache.
+
+With each seed the peer runs and then we do, so that a drift in the machine's speed affects both.
+"""
 
 import argparse
 import math
@@ -15,6 +18,24 @@ RACES = {
 }
 
 
+def our_curve(race: str, data: str, seed: int, goal: float, keep: Path | None) -> list[tuple[float, float]]:
+    """(seconds, score) at each validation, up to the first that reaches the goal."""
+    experiment, overlays, score, _ = RACES[race]
+    configs = [f"--config_file={harness.CONFIGS / experiment / name}" for name in overlays]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(keep or scratch, f"{race}-{seed}")
+
+        def curve() -> list[tuple[float, float]]:
+            return [(row["elapsed_s"], row[score]) for row in harness.logged(folder, "validation")]
+
+        harness.run_until(
+            harness.train_command(experiment, data, folder, {"task.seed": seed}, *configs),
+            lambda: any(value >= goal for _, value in curve()),
+            OFFICIAL_EXT_CACHE_DIR=Path(scratch, "cache"),
+        )
+        return curve()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("race", choices=RACES)
@@ -23,26 +44,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, help="A new folder in which to keep our runs.")
     flags = parser.parse_args()
-    experiment, overlays, score, script = RACES[flags.race]
-    configs = [f"--config_file={harness.CONFIGS / experiment / name}" for name in overlays]
+    *_, score, script = RACES[flags.race]
 
-    peers, curves = [], []
+    heats = []
     for seed in flags.seeds:
-        peers.append(harness.peer(flags.peer_python, script, f"--data={flags.data}", f"--seed={seed}"))
-        harness.report(**peers[-1])
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(flags.keep or scratch, f"{flags.race}-{seed}")
-            command = harness.train_command(experiment, flags.data, folder, {"task.seed": seed}, *configs)
-            finished = harness.run(command, OFFICIAL_EXT_CACHE_DIR=Path(scratch, "cache"))
-            curves.append([(row["elapsed_s"], row[score]) for row in harness.logged(folder, "validation")])
-        harness.report(ours=experiment, seed=seed, wall_s=finished.wall_s, curve=curves[-1])
-
-    goal, peer_s = (statistics.median(peer[name] for peer in peers) for name in (score, "wall_s"))
-    ours_s = statistics.median(next((when for when, value in curve if value >= goal), math.inf) for curve in curves)
-    final = statistics.median(max(value for _, value in curve) for curve in curves)
-    harness.report(
-        race=flags.race, peer_score=goal, our_score=final, peer_s=peer_s, ours_s=ours_s, ratio=ours_s / peer_s
-    )
+        peer = harness.peer(flags.peer_python, script, f"--data={flags.data}", f"--seed={seed}")
+        harness.report(**peer)
+        goal, peer_s = peer[score], peer["wall_s"]
+        curve = our_curve(flags.race, flags.data, seed, goal, flags.keep)
+        ours_s = next((when for when, value in curve if value >= goal), math.inf)
+        heats.append({"peer_score": goal, "peer_s": peer_s, "ours_s": ours_s, "ratio": ours_s / peer_s})
+        harness.report(seed=seed, **heats[-1], curve=curve)
+    harness.report(race=flags.race, **{name: statistics.median(heat[name] for heat in heats) for name in heats[0]})
 
 
 if __name__ == "__main__":
