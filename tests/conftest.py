@@ -4,7 +4,9 @@ from pathlib import Path
 import filelock
 import pytest
 
-import official_ext  # noqa: F401  (sets TensorFlow's environment before any test imports it)
+from official_ext.common import environment  # The package sets TensorFlow's variables before any test imports it.
+
+environment.collect_garbage_rarely()
 
 # These start many processes. One that began last would leave the other workers idle for minutes.
 SLOWEST_FILES = ("test_synchronous.py", "test_faults.py", "test_promises.py", "test_processes.py")

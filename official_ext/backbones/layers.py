@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext import replica
+from official_ext.backbones import small_maps
 
 
 def _mish(values: tf.Tensor) -> tf.Tensor:
@@ -34,6 +35,7 @@ class ConvNorm(tf_keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._is_plain = (kernel_size, stride, dilation) == (3, 1, 1)
         self._margin = kernel_size // 2 if stride > 1 else 0
         # With AVX2 and under 8 channels, oneDNN's gradient of a strided 1 x 1 convolution is wrong and corrupts memory.
         self._pick_every, stride = (stride, 1) if kernel_size == 1 else (1, stride)
@@ -53,7 +55,11 @@ class ConvNorm(tf_keras.layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self._pick_every > 1:
             inputs = inputs[:, :: self._pick_every, :: self._pick_every]
-        return self._activation(self.norm(self.conv(pad(inputs, self._margin)), training=training))
+        if training and self._is_plain and self.conv.built and small_maps.is_quicker(inputs):
+            maps = small_maps.convolve(inputs, tf.convert_to_tensor(self.conv.kernel))
+        else:
+            maps = self.conv(pad(inputs, self._margin))
+        return self._activation(self.norm(maps, training=training))
 
 
 def pad(maps: tf.Tensor, margin: int) -> tf.Tensor:

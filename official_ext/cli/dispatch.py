@@ -13,7 +13,7 @@ from typing import NoReturn
 from absl import flags as absl_flags
 
 import official_ext
-from official_ext.common import logs, signals
+from official_ext.common import environment, logs, signals
 from official_ext.common.errors import ReportedError, StoppedBySignalError, UserError, suggest
 
 VERBS = {
@@ -109,4 +109,5 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     if "--verbose" not in arguments:
         logs.divert_noise()
     signals.exit_on_sigterm()
+    environment.collect_garbage_rarely()
     sys.exit(main(arguments))

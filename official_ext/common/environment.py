@@ -1,8 +1,11 @@
-"""Settings that TensorFlow reads once, when it loads."""
+"""The process and its machine: settings that are made once, at the start, and what the processor offers."""
 
+import functools
+import gc
 import os
 import platform
 import time
+from pathlib import Path
 
 # The package is the first thing that the command imports, so this is when its process began.
 STARTED = time.monotonic()
@@ -21,6 +24,19 @@ def set_tensorflow_defaults() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Without this, TensorFlow's gs:// client asks the Compute Engine metadata host for credentials.
     os.environ.setdefault("NO_GCE_CHECK", "true")
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Importing and tracing make millions of objects that stay, which each sweep visits."""
+    gc.set_threshold(100_000)
+
+
+@functools.cache
+def uses_avx2_kernels() -> bool:
+    """Whether oneDNN is on, and AVX2 is the widest that the processor offers it. False where Linux cannot tell."""
+    description = Path("/proc/cpuinfo")
+    features = set(description.read_text().split()) if description.exists() else set()
+    return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and "avx2" in features and "avx512f" not in features
 
 
 def usable_cores() -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from official_ext.config import Config, setting
 from official_ext.data.resizing import SizeLimit, resize_image
-from official_ext.data.source import UNLABELLED, Example
+from official_ext.data.source import UNLABELLED, Example, is_photograph
 
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
 
@@ -40,19 +40,19 @@ def size_limit(size: Sequence[int], config: AugmentationConfig) -> SizeLimit:
 
 def _mirrored(pixels: np.ndarray) -> np.ndarray:
     # NumPy copies a mirrored photograph three bytes at a time, which is 40 times slower.
-    is_photograph = pixels.dtype == np.uint8 and pixels.shape[2:] == (3,)
-    return np.asarray(cv2.flip(pixels, 1)) if is_photograph else pixels[:, ::-1]
+    return np.asarray(cv2.flip(pixels, 1)) if is_photograph(pixels) else pixels[:, ::-1]
 
 
 def flip_and_turn(example: Example, config: FlipsConfig, rng: np.random.Generator) -> Example:
     mirror_x, mirror_y, transpose = (pick < 0.5 for pick in rng.random(3).tolist())
     if config.quarter_turns and not (config.flip_horizontal or config.flip_vertical):
         transpose = mirror_x != mirror_y  # The four arrangements that are turns, not mirror images.
-    step_x = -1 if mirror_x and (config.flip_horizontal or config.quarter_turns) else 1
-    step_y = -1 if mirror_y and (config.flip_vertical or config.quarter_turns) else 1
+    mirror_x &= config.flip_horizontal or config.quarter_turns
+    mirror_y &= config.flip_vertical or config.quarter_turns
     changed = dict(example)
     for key in example.keys() & {"image", "mask"}:
-        flipped = (_mirrored(example[key]) if step_x < 0 else example[key])[::step_y]
+        flipped = _mirrored(example[key]) if mirror_x else example[key]
+        flipped = flipped[::-1] if mirror_y else flipped
         changed[key] = flipped.swapaxes(0, 1) if transpose and config.quarter_turns else flipped
     return changed
 
@@ -76,6 +76,23 @@ def _from_source(view: np.ndarray, source: Sequence[int], size: Sequence[int]) -
     return view @ np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
 
 
+def _shifted(image: np.ndarray, x: int, y: int) -> np.ndarray:
+    padded = cv2.copyMakeBorder(image, max(y, 0), max(-y, 0), max(x, 0), max(-x, 0), cv2.BORDER_REFLECT_101)
+    return padded[max(-y, 0) :, max(-x, 0) :][: image.shape[0], : image.shape[1]]
+
+
+def _warped(image: np.ndarray, view: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    (cos, _, x), (sin, _, y) = view.tolist()
+    if (cos, sin, *image.shape[:2]) == (1, 0, *size):
+        return _shifted(image, round(x), round(y))  # The same pixels, several times sooner.
+    # Warping samples four pixels only, so a steep reduction is made beforehand.
+    needed = [math.ceil(side * math.hypot(cos, sin)) for side in size]
+    if image.shape[0] >= 2 * needed[0] or image.shape[1] >= 2 * needed[1]:
+        image = resize_image(image, needed)
+    matrix = _from_source(view, image.shape, size)
+    return np.asarray(cv2.warpAffine(image, matrix, (size[1], size[0]), borderMode=cv2.BORDER_REFLECT_101))
+
+
 def jitter_color(image: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
     brightness, contrast, saturation = 1 + rng.uniform(-strength, strength, 3)
     mixing = (saturation * np.eye(3) + (1 - saturation) * _GREY_WEIGHTS) * brightness * contrast
@@ -86,14 +103,7 @@ def jitter_color(image: np.ndarray, strength: float, rng: np.random.Generator) -
 def augment(example: Example, size: Sequence[int], config: AugmentationConfig, rng: np.random.Generator) -> Example:
     """A random view of `size`. Beyond the image's edge the picture is mirrored, and the mask is UNLABELLED."""
     view, target = _random_view(size, config, rng), (size[1], size[0])
-    image = example["image"]
-    # Warping samples four pixels only, so a steep reduction is made beforehand.
-    zoom = math.hypot(view.item(0), view.item(1))
-    needed = [math.ceil(side * zoom) for side in size]
-    if image.shape[0] >= 2 * needed[0] or image.shape[1] >= 2 * needed[1]:
-        image = resize_image(image, needed)
-    matrix = _from_source(view, image.shape, size)
-    changed = {**example, "image": cv2.warpAffine(image, matrix, target, borderMode=cv2.BORDER_REFLECT_101)}
+    changed = {**example, "image": _warped(example["image"], view, size)}
     if "mask" in example:
         mask = example["mask"]
         # OpenCV does not warp int32; float32 holds every 16-bit label exactly.

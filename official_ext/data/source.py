@@ -30,6 +30,11 @@ SPLITS = ("train", "validation", "test")
 DEMO = "demo"
 
 
+def is_photograph(image: np.ndarray) -> bool:
+    """Whether it is RGB bytes, and not a raster's bands or a mask."""
+    return image.dtype == np.uint8 and image.shape[2:] == (3,)
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """Something wrong with a file; the message gives the cause and the mend."""

@@ -12,7 +12,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from official_ext.common import logs, signals
+from official_ext.common import environment, logs, signals
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import failures
 
@@ -79,6 +79,7 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
         if job.diverts_noise:
             logs.divert_noise()
         faulthandler.enable()
+        environment.collect_garbage_rarely()
         module, _, name = job.function.partition(":")
         function = getattr(importlib.import_module(module), name)
         outcome = "result", function(**job.arguments, **({"listeners": [relay]} if job.relays else {}))

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 from PIL import Image
 
-from official_ext.data.source import Example
+from official_ext.data.source import Example, is_photograph
 from official_ext.serving import drawing
 from official_ext.tasks import Task, image_ops
 
@@ -67,10 +67,6 @@ def _resized(picture: np.ndarray, side: int) -> np.ndarray:
     zoom = side / max(image.size)
     size = (max(1, round(image.width * zoom)), max(1, round(image.height * zoom)))
     return np.asarray(image.resize(size, Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR))
-
-
-def is_photograph(image: np.ndarray) -> bool:
-    return image.dtype == np.uint8 and image.shape[2:] == (3,)
 
 
 def thumbnails(images: Sequence[np.ndarray], side: int) -> list[np.ndarray]:

@@ -83,7 +83,7 @@ class Checkpoints:
 
     def restore_scored(self, model: Any, step: int) -> dict[str, Any]:
         """Fills `model` with the weights that were scored: the moving average, where the run keeps one."""
-        self.state(step)
+        self.state(step)  # Names a damaged checkpoint, where listing its variables would raise TensorFlow's error.
         is_averaged = any(name.startswith("ema/") for name, _ in tf.train.list_variables(str(self.prefix(step))))
         return self.restore(tf.train.Checkpoint(**{"ema" if is_averaged else "model": model}), step)
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -69,6 +69,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._total: int = self.config.trainer.train_steps or 0
         self._saved_step = self.progress.step
+        self._profile, self._is_profiling = contextlib.ExitStack(), False
 
     def emit(self, event: events.Event) -> None:
         for listener in self.listeners:
@@ -79,7 +80,7 @@ class Loop:
         outcome = "failed"
         self.cluster.watch(self._batches_taken)
         try:
-            with deferred_signals() as signals:
+            with deferred_signals() as signals, self._profile:
                 self._advance(signals)
             outcome = "finished" if self.progress.step >= self._total else "stopped_early"
         except (StoppedBySignalError, KeyboardInterrupt):
@@ -136,21 +137,23 @@ class Loop:
             stops += [stop for stop in (trainer.profile_steps[0] - 1, trainer.profile_steps[1]) if stop > step]
         return min(self._total, *stops)
 
-    @contextlib.contextmanager
-    def _profiling(self) -> Iterator[None]:
+    def _follow_profile_steps(self) -> None:
+        """Starts or stops the profiler, so that its steps make one profile however many loops they span."""
         first, last = self.config.trainer.profile_steps or (0, 0)
-        if self.cluster.is_chief and first - 1 <= self.progress.step < last:
-            with tf.profiler.experimental.Profile(str(self.run.path / "train")):
-                yield
-        else:
-            yield
+        is_due = self.cluster.is_chief and first - 1 <= self.progress.step < min(last, self._total)
+        if is_due and not self._is_profiling:
+            self._profile.enter_context(tf.profiler.experimental.Profile(str(self.run.path / "train")))
+        elif not is_due:
+            self._profile.close()
+        self._is_profiling = is_due
 
     def _train(self, steps: int) -> None:
+        self._follow_profile_steps()
         started = time.perf_counter()
-        with self._profiling():
-            sums = metric_sums.add(self.cluster.gather(self.trainer.run_steps(steps)))
+        sums = metric_sums.add(self.cluster.gather(self.trainer.run_steps(steps)))
         seconds = time.perf_counter() - started
         self.progress.step += steps
+        self._follow_profile_steps()
         loss = float(sums[metric_sums.LOSS]) / steps
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")

@@ -50,11 +50,10 @@ def fetch(run: RunDirectory) -> None:
 
 def _upload(path: Path, target: str) -> None:
     tf.io.gfile.makedirs(os.path.dirname(target))
-    tf.io.gfile.copy(str(path), target, overwrite=True)
     # Object stores replace a file in one step, but ram:// appends to it.
-    if tf.io.gfile.stat(target).length > path.stat().st_size:
+    if target.startswith("ram://") and tf.io.gfile.exists(target):
         tf.io.gfile.remove(target)
-        tf.io.gfile.copy(str(path), target)
+    tf.io.gfile.copy(str(path), target, overwrite=True)
 
 
 class Uploader:

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from official.core import base_task, config_definitions, exp_factory, task_factory
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 import official_ext
 from official_ext import config
@@ -174,6 +175,13 @@ def test_tasks_written_the_model_garden_way(tmp_path, experiment):
     assert result.metrics == pytest.approx(expected) == official_ext.evaluate(tmp_path).metrics
 
 
-def test_a_profile_is_captured(tmp_path):
-    train(tmp_path, "trainer.train_steps=4,trainer.profile_steps=[2,3]")
-    assert list((tmp_path / "train").rglob("*.xplane.pb"))
+def test_one_profile_holds_the_chosen_steps(tmp_path):
+    train(tmp_path, "trainer.train_steps=5,trainer.steps_per_loop=1,trainer.profile_steps=[2,4]")
+    (path,) = (tmp_path / "train").rglob("*.xplane.pb")
+    names = [
+        plane.event_metadata[event.metadata_id].name
+        for plane in xplane_pb2.XSpace.FromString(path.read_bytes()).planes
+        for line in plane.lines
+        for event in line.events
+    ]
+    assert names.count("loop_fn") == 3

@@ -11,7 +11,7 @@ from PIL import Image
 
 from official_ext.data import order
 from official_ext.data.examples import spread
-from official_ext.data.source import Example
+from official_ext.data.source import Example, is_photograph
 from official_ext.reporting import samples
 from official_ext.reporting.report import charts
 from official_ext.serving import drawing
@@ -111,7 +111,7 @@ class _Painter:
 
     def card(self, sample: samples.Sample, plain: np.ndarray) -> Card:
         example, prediction = sample.example, sample.prediction
-        as_map = not samples.is_photograph(example["image"])
+        as_map = not is_photograph(example["image"])
         # Over grey, a mask keeps the colours of its legend.
         under = np.asarray(Image.fromarray(plain).convert("L").convert("RGB")) if "mask" in example else plain
         truth, guess = (self.panel(under, each, as_map) for each in (example, prediction))
