@@ -11,7 +11,7 @@ import tensorflow as tf
 from official_ext.common import environment
 
 # Outside these limits the usual gradient is as fast or faster.
-_LEAST_BATCH, _LEAST_CHANNELS, _MOST_PIXELS = 4, 16, 1 << 14
+_LEAST_BATCH, _LEAST_CHANNELS, _MOST_PIXELS = 4, 16, 1 << 12
 _MARGIN = [[0, 0], [1, 1], [1, 1], [0, 0]]
 
 

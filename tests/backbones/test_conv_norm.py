@@ -22,7 +22,7 @@ def test_the_gradient_of_a_strided_pointwise_convolution(channels, side):
     np.testing.assert_allclose(gradient()[0, 0], np.einsum("nyxi,nyxo->io", picked, weights), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("shape", [(4, 1, 1, 16), (5, 2, 2, 32), (12, 7, 3, 17), (8, 40, 40, 16), (4, 20, 200, 16)])
+@pytest.mark.parametrize("shape", [(4, 1, 1, 16), (5, 2, 2, 32), (12, 7, 3, 17), (8, 20, 20, 16), (4, 5, 200, 16)])
 def test_the_gradients_on_small_maps(shape):
     rng = np.random.default_rng(0)
     maps, weights = rng.normal(size=shape), rng.normal(size=(*shape[:3], 5))
