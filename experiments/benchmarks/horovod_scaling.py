@@ -1,7 +1,12 @@
-"""ICNet on two Horovod ranks with a core each, against one rank on one core, at the same batch for each rank."""
+"""ICNet on two Horovod ranks with a core each, against one rank on one core, at the same batch for each rank.
+
+Two unconnected runs side by side show the most that the machine allows: cores share caches and memory.
+"""
 
 import os
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
@@ -9,8 +14,8 @@ import harness
 BATCH_PER_RANK = 8
 
 
-def speed(ranks: int, sync_batch_norm: bool = True) -> float:
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
+def speed(cores: Sequence[int], sync_batch_norm: bool = True) -> float:
+    ranks = len(cores)
     override = {
         "trainer": {"train_steps": 18, "summary_interval": 3, "checkpoint_interval": 0},
         "task.train_data.global_batch_size": BATCH_PER_RANK * ranks,
@@ -20,12 +25,16 @@ def speed(ranks: int, sync_batch_norm: bool = True) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         flags = ("--strategy=horovod", f"--workers={ranks}", "--mode=train")
         command = harness.train_command("icnet_pets", "demo", Path(scratch), override, *flags)
-        harness.run(["taskset", "--cpu-list", cores, *command])
+        harness.run(["taskset", "--cpu-list", ",".join(map(str, cores)), *command])
         return harness.steady_speed(Path(scratch))
 
 
 if __name__ == "__main__":
-    one = speed(1)
+    pair = sorted(os.sched_getaffinity(0))[:2]
+    one = speed(pair[:1])
+    with ThreadPoolExecutor() as pool:
+        apart = sum(pool.map(speed, [pair[:1], pair[1:]]))
+    harness.report(one_rank=one, two_unconnected=apart, efficiency=apart / (2 * one))
     for is_synchronised in (True, False):
-        two = speed(2, is_synchronised)
+        two = speed(pair, is_synchronised)
         harness.report(sync_batch_norm=is_synchronised, one_rank=one, two_ranks=two, efficiency=two / (2 * one))

@@ -150,5 +150,8 @@ def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
     # A rank that waits while the chief saves is not stalled.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
+    if not runtime.sync_batch_norm and not devices.usable_gpus(runtime):
+        # Polling every millisecond takes a tenth of a core from the step, and pays only where exchanges are many.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     with failures.crashes_shown():
         hvd.init()
