@@ -10,10 +10,11 @@ EXPERIMENTS = ("icnet_pets", "vgg16_cifar10", "fcn_land_cover", "yolo_custom")
 
 
 def main() -> None:
-    imports = [sys.executable, "-c", "import tensorflow, tf_keras, official.core.base_task, orbit"]
-    import_s = min(harness.run(imports).wall_s for _ in range(2))
+    # An orderly exit would add seconds that are no part of importing.
+    imports = [sys.executable, "-c", "import os, tensorflow, tf_keras, official.core.base_task, orbit; os._exit(0)"]
     for experiment in EXPERIMENTS:
         harness.run([*harness.COMMAND, "check", f"--experiment={experiment}", "--data=demo"])
+        import_s = harness.run(imports).wall_s
         with tempfile.TemporaryDirectory() as scratch:
             override = {"trainer.train_steps": 1, "tracking.report": False}
             harness.run(harness.train_command(experiment, "demo", Path(scratch), override, "--mode=train"))

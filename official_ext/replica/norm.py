@@ -77,8 +77,8 @@ class BatchNorm(tf_keras.layers.Layer):
             outputs, mean, variance = self._normalise_across_replicas(inputs)
         else:
             outputs, mean, variance = _fused(inputs, self.gamma, self.beta, epsilon=self.epsilon)
-        self.moving_mean.assign_sub((self.moving_mean - mean) * (1 - self.momentum))
-        self.moving_variance.assign_sub((self.moving_variance - variance) * (1 - self.momentum))
+        self.moving_mean.assign_sub((self.moving_mean - mean) * (1 - self.momentum), read_value=False)
+        self.moving_variance.assign_sub((self.moving_variance - variance) * (1 - self.momentum), read_value=False)
         return outputs
 
     def _normalise_across_replicas(self, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

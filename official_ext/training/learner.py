@@ -111,7 +111,7 @@ class Learner:
         strategy = self._cluster.strategy
 
         def move(scored: tf.Variable, live: tf.Variable) -> None:
-            scored.assign_sub((scored - live) * share)
+            scored.assign_sub(tf.multiply(tf.subtract(scored, live), share), read_value=False)
 
         for scored, live in self._pairs(averaged=True):
             for pair in zip(*map(strategy.experimental_local_results, (scored, live)), strict=True):
