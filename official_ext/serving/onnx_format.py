@@ -26,6 +26,18 @@ def _name_axes(model: Any) -> None:
             axis.dim_param = name
 
 
+def _round_scales_up(model: Any) -> None:
+    """The converter turns a resize from 3 to 10 into a scale just under 10/3, from which ONNX makes 9."""
+    from onnx import numpy_helper
+
+    names = {node.input[2] for node in model.graph.node if node.op_type == "Resize"}
+    for constant in model.graph.initializer:
+        if constant.name in names:
+            scales = numpy_helper.to_array(constant)
+            raised = np.where(scales % 1 == 0, scales, np.nextafter(scales, np.float32(np.inf)))
+            constant.CopyFrom(numpy_helper.from_array(raised, constant.name))
+
+
 def _keep_selects(_: Any, nodes: list[Any]) -> list[Any]:
     """The converter would turn `tf.where` into products and a sum, through which a raster's NaN leaks."""
     for node in nodes:
@@ -41,6 +53,7 @@ def write(graph: "Graph", path: Path) -> None:
         graph.function(), [graph.spec()], opset=OPSET, custom_rewriter=[_keep_selects]
     )
     _name_axes(model)
+    _round_scales_up(model)
     path.write_bytes(model.SerializeToString())
     try:
         load(path)
