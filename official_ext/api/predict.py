@@ -51,8 +51,10 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
 
     from official_ext.serving import graph
     from official_ext.tasks import catalog
-    from official_ext.training import remote, trained
+    from official_ext.training import remote, run_directory, trained
 
+    if not (path.exists() or files.is_remote(location) or location == run_directory.LATEST):
+        raise UserError(f"{location}: no run here, and no export. Give a folder that `train` or `export` wrote.")
     run = remote.open_run(location)
     if model := _from_export(run.path, run, checkpoint):
         return model

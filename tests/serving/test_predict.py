@@ -128,6 +128,11 @@ def test_wrong_options_are_named(option, tmp_path):
         official_ext.predict(SEGMENTER, tmp_path, tmp_path / "out", **option)
 
 
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(official_ext.UserError, match="export-onnx: no run here, and no export"):
+        official_ext.load_model(tmp_path / "export-onnx")
+
+
 def test_a_damaged_export_is_named(exported, tmp_path):
     folder = shutil.copytree(exported("fcn_land_cover", "onnx"), tmp_path / "export")
     (folder / "model.onnx").write_bytes(b"half")

@@ -8,7 +8,9 @@ from official.core import task_factory
 
 from official_ext.backbones import ResNet
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 from official_ext.data import augment
+from official_ext.data.examples import Examples
 from official_ext.data.formats import segmentation as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.tasks import Draw, Example, Loss, Request, Source
@@ -16,6 +18,8 @@ from official_ext.tasks.segmentation import config, loss, metrics
 from official_ext.tasks.segmentation.icnet import ICNet
 from official_ext.tasks.segmentation.pixel_task import PixelTask
 from official_ext.tasks.segmentation.pspnet import PSPNet
+
+_MANY_CLASSES = 100
 
 
 def _rgb(color: list[int], key: str) -> tuple[int, int, int]:
@@ -36,6 +40,16 @@ class SegmentationTask(PixelTask):
 
     def size_limit(self) -> SizeLimit:
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        statistics, classes = super().fit(examples), self.dataset.classes
+        if len(classes) > _MANY_CLASSES and all(map(str.isdigit, classes)):
+            log.warning(
+                "The masks' values make %d classes with no names. If they show one foreground with soft edges,"
+                " use --experiment=icnet_binary.",
+                len(classes),
+            )
+        return statistics
 
     def augment(self, example: Example, draw: Draw) -> Example:
         return augment.augment(example, self.task_config.model.input_size, self.task_config.augmentation, draw.rng)

@@ -9,6 +9,7 @@ from official_ext.tasks import confusion
 from official_ext.tasks.segmentation import loss, metrics, pyramid
 from official_ext.training import models
 from tests import tiny
+from tests.data.formats import writers
 
 RNG = np.random.default_rng(0)
 MASKS = RNG.integers(-1, 3, (2, 6, 5)).astype(np.int32)
@@ -63,6 +64,17 @@ def test_training_logs_each_head_and_the_iou(tiny_run):
     row = tiny.logged(tiny_run("icnet_binary"), "train")[0]
     parts = row["loss/main"] + row["loss/dice"] + 0.4 * (row["loss/aux_8"] + row["loss/aux_16"])
     assert row["training_loss"] == pytest.approx(parts) and 0 < row["mean_iou"] <= row["accuracy"] <= 1
+
+
+@pytest.mark.parametrize(("experiment", "is_warned"), [("icnet_custom", True), ("icnet_binary", False)])
+def test_soft_edges_taken_for_classes_get_a_warning(experiment, is_warned, tmp_path, capsys):
+    for level, split in enumerate(("train", "val")):
+        writers.write(tmp_path / "images" / split / "a.png", writers.flat(level))
+        writers.write(
+            tmp_path / "masks" / split / "a.png", writers.encode(np.arange(0, 240, 5, np.uint8).reshape(6, 8))
+        )
+    assert len(task_of(experiment, task__data__path=str(tmp_path)).info.classes) == (236 if is_warned else 2)
+    assert ("use --experiment=icnet_binary" in capsys.readouterr().err) == is_warned
 
 
 def test_the_binary_threshold():
