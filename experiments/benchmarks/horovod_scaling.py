@@ -31,10 +31,11 @@ def speed(cores: Sequence[int], sync_batch_norm: bool = True) -> float:
 
 if __name__ == "__main__":
     pair = sorted(os.sched_getaffinity(0))[:2]
-    one = speed(pair[:1])
     with ThreadPoolExecutor() as pool:
-        apart = sum(pool.map(speed, [pair[:1], pair[1:]]))
-    harness.report(one_rank=one, two_unconnected=apart, efficiency=apart / (2 * one))
+        harness.report(unconnected=list(pool.map(speed, [pair[:1], pair[1:]])))
+    before = speed(pair[:1])
     for is_synchronised in (True, False):
-        two = speed(pair, is_synchronised)
+        # One rank runs before and after, as the machine's speed drifts.
+        two, after = speed(pair, is_synchronised), speed(pair[:1])
+        one, before = (before + after) / 2, after
         harness.report(sync_batch_norm=is_synchronised, one_rank=one, two_ranks=two, efficiency=two / (2 * one))
