@@ -1,10 +1,12 @@
 """The process and its machine: settings that are made once, at the start, and what the processor offers."""
 
+import contextlib
 import functools
 import gc
 import os
 import platform
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 # The package is the first thing that the command imports, so this is when its process began.
@@ -44,3 +46,17 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """Threads that this block starts interrupt no other when they wake, but keep their fair share of a core.
+
+    They inherit Linux's batch policy. A policy of the user's own is left as it is.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Other systems, and some sandboxes, have no such policy.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

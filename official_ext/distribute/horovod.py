@@ -1,5 +1,6 @@
 """Horovod: a process a device, each running single-device code, with averaged gradients."""
 
+import contextlib
 import itertools
 import os
 import socket
@@ -9,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from official_ext import replica
+from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
 from official_ext.distribute import devices, failures, hub, install_horovod, rendezvous, surroundings
@@ -150,8 +152,9 @@ def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
     # A rank that waits while the chief saves is not stalled.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
-    if not runtime.sync_batch_norm and not devices.usable_gpus(runtime):
-        # Polling every millisecond takes a tenth of a core from the step, and pays only where exchanges are many.
+    on_cpu = not devices.usable_gpus(runtime)
+    # Horovod's threads poll every millisecond, on the cores that compute the step.
+    if on_cpu and not runtime.sync_batch_norm:
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
-    with failures.crashes_shown():
+    with failures.crashes_shown(), environment.starting_patient_threads() if on_cpu else contextlib.nullcontext():
         hvd.init()

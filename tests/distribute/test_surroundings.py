@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -82,6 +83,29 @@ def test_mpirun_needs_a_build_with_mpi(environment):
     with mock.patch.object(rendezvous, "import_horovod", lambda _: hvd), pytest.raises(UserError, match="without MPI"):
         horovod.connect(RuntimeConfig())
     hvd.init.assert_not_called()
+
+
+def policies_under_horovod(own):
+    """Linux's scheduling policy of a thread that Horovod starts, and of its caller afterwards."""
+    started = []
+
+    def init():
+        with ThreadPoolExecutor() as pool:
+            started.append(pool.submit(os.sched_getscheduler, 0).result())
+
+    def connect():
+        os.sched_setscheduler(0, own, os.sched_param(0))
+        horovod._initialise(mock.Mock(init=init), RuntimeConfig())
+        return os.sched_getscheduler(0)
+
+    with mock.patch.dict(os.environ, HOROVOD_SIZE="2"), ThreadPoolExecutor() as pool:
+        after = pool.submit(connect).result()
+    return started[0], after
+
+
+def test_only_horovods_threads_become_batch_threads():
+    assert policies_under_horovod(os.SCHED_OTHER) == (os.SCHED_BATCH, os.SCHED_OTHER)
+    assert policies_under_horovod(os.SCHED_IDLE) == (os.SCHED_IDLE, os.SCHED_IDLE)
 
 
 def test_slurms_variables_become_gloos(environment, monkeypatch):
