@@ -1,5 +1,5 @@
 # official-ext train --config_file=configs/vgg16_custom/cpu.yaml --data=my_data
-# VGG16 at a quarter of its width, from scratch. It has no measured score. With few images, use resnet.yaml.
+# VGG16 at a quarter of its width, from scratch. It has no score of its own. With few images, use resnet.yaml.
 experiment: vgg16_custom
 task:
   init_checkpoint: ''

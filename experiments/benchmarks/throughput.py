@@ -18,7 +18,7 @@ from official_ext.training import events, models, optimizers
 
 # Steps in a turn: a second or two.
 TURNS = {"icnet_pets": 10, "vgg16_cifar10": 30, "fcn_land_cover": 30, "yolo_custom": 10}
-ROUNDS = 7
+ROUNDS = 15
 
 
 def bare_loop(config: ExperimentConfig, task: Any) -> Callable[[int], float]:
