@@ -114,7 +114,7 @@ def test_a_model_learns_and_its_export_scores_the_same_under_pycocotools(coco_fo
         task__model__neck_filters=[16, 16, 16],
         task__augmentation__mosaic_until=0.0,
         trainer__optimizer_config__learning_rate__cosine__initial_learning_rate=0.02,
-        trainer__train_steps=150,
+        trainer__train_steps=350,  # Enough to clear the bar whatever the seed, or the processor's rounding.
         trainer__validation_interval=0,
         trainer__checkpoint_interval=0,
     )
