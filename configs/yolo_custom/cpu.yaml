@@ -1,5 +1,5 @@
 # official-ext train --config_file=configs/yolo_custom/cpu.yaml --data=PATH
-# YOLO on a ResNet-18 from ImageNet. AP 0.571 and AP50 0.891 on BCCD, in 17 minutes on two cores.
+# YOLO on a ResNet-18 from ImageNet. AP 0.569 and AP50 0.879 on BCCD, in 15 minutes on two cores.
 experiment: yolo_custom
 task:
   init_checkpoint: ''
