@@ -1,5 +1,6 @@
 """Configs: Model Garden's dataclasses, loaded, overridden, checked and saved strictly."""
 
+from official_ext.config.choice import Choice
 from official_ext.config.fields import Config, section, setting
 from official_ext.config.optimization import cosine_recipe
 from official_ext.config.schema import (
@@ -13,6 +14,7 @@ from official_ext.config.schema import (
 )
 
 __all__ = [
+    "Choice",
     "Config",
     "DataConfig",
     "DatasetConfig",

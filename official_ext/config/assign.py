@@ -14,6 +14,8 @@ from official.modeling import hyperparams
 
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError, suggest
+from official_ext.common.logs import log
+from official_ext.config.choice import Choice
 from official_ext.config.fields import Config, keys_of, rule_of
 
 _PART = re.compile(r"([^.\[\]]+)((?:\[\d+\])*)")
@@ -40,12 +42,94 @@ def split_key(key: str) -> list[str | int]:
     return path
 
 
+@dataclasses.dataclass(frozen=True)
+class _Postponed:
+    """A value for `path` within the Choice block at `key`."""
+
+    block: Choice
+    key: str
+    path: list[str | int]
+    value: Any
+
+
+@dataclasses.dataclass
+class Layer:
+    """One file or override. Its keys within a Choice wait for `settle`, as a later layer may choose another part.
+
+    Attributes:
+        origin: What its errors and warnings begin with, if anything.
+        assigned: The dotted keys that it has set.
+    """
+
+    origin: str = ""
+    assigned: set[str] = dataclasses.field(default_factory=set)
+    postponed: list[_Postponed] = dataclasses.field(default_factory=list)
+
+    def apply(self, config: Any, values: collections.abc.Mapping[Any, Any], prefix: str = "") -> None:
+        """Sets `values`, which may be nested or have dotted keys."""
+        with self.naming_errors():
+            _assign_all(config, values, prefix, self)
+
+    def named(self, message: object) -> str:
+        return f"{self.origin}: {message}" if self.origin else str(message)
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> collections.abc.Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(self.named(error)) from None
+
+
 def assign(config: Any, values: collections.abc.Mapping[Any, Any], prefix: str = "") -> set[str]:
-    """Sets `values`, which may be nested or have dotted keys. Returns the dotted keys that it set."""
-    assigned: set[str] = set()
+    """Applies one layer of `values`. Returns the dotted keys that it set."""
+    layer = Layer()
+    layer.apply(config, values, prefix)
+    settle([layer])
+    return layer.assigned
+
+
+def settle(layers: collections.abc.Sequence[Layer]) -> None:
+    """Sets the postponed keys: each block's last `type`, then the keys that were not given for another part."""
+    while first := next((each for layer in layers for each in layer.postponed), None):
+        block, given = first.block, []
+        for layer in layers:
+            own = [each for each in layer.postponed if each.block is block]
+            layer.postponed = [each for each in layer.postponed if each.block is not block]
+            given.append((layer, _chosen_name(layer, own), [each for each in own if each.path != ["type"]]))
+        if names := [name for _, name, _ in given if name]:
+            block.choose(names[-1])
+        for layer, name, own in given:
+            if not name or block.block_class(name) is block.block_class(block.type):
+                for each in own:
+                    _assign_postponed(layer, each)
+
+
+def _chosen_name(layer: Layer, own: list[_Postponed]) -> str:
+    """The `type` that a layer gives a block; empty if it gives none."""
+    for each in reversed(own):
+        if each.path == ["type"]:
+            with layer.naming_errors():
+                name = str(_assign_path("", str, [], each.value, f"{each.key}.type", layer))
+                if name != each.block.type:
+                    each.block.block_class(name, f"{each.key}.type")
+            return name
+    return ""
+
+
+def _assign_postponed(layer: Layer, each: _Postponed) -> None:
+    block, name = each.block, each.path[0]
+    others = (getattr(entry.config, "__dataclass_fields__", ()) for entry in block.registry.values())
+    if name not in keys_of(block) and any(name in fields for fields in others):
+        log.warning("%s", layer.named(f"{each.key}.{name} has no effect while {each.key}.type is {block.type}."))
+        return
+    with layer.naming_errors():
+        _assign_key(block, each.path, each.value, each.key, layer)
+
+
+def _assign_all(block: Any, values: collections.abc.Mapping[Any, Any], prefix: str, layer: Layer) -> None:
     for key, value in values.items():
-        _assign_path(config, type(config), split_key(str(key)), value, prefix, assigned)
-    return assigned
+        _assign_path(block, type(block), split_key(str(key)), value, prefix, layer)
 
 
 def _options(hint: Any) -> list[Any]:
@@ -74,25 +158,34 @@ def _field_hint(block: Any, name: str) -> Any:
     return typing.Optional[hint] if nullable else hint  # noqa: UP045
 
 
-def _assign_path(current: Any, hint: Any, path: list[str | int], value: Any, key: str, assigned: set[str]) -> Any:
+def _assign_path(current: Any, hint: Any, path: list[str | int], value: Any, key: str, layer: Layer) -> Any:
     """Returns `current` with `value` put at `path`. Blocks are changed in place."""
     if not path:
-        assigned.add(key)
-        return _convert(value, hint, current, key, assigned)
+        layer.assigned.add(key)
+        return _convert(value, hint, current, key, layer)
     step, rest = path[0], path[1:]
     if isinstance(step, int):
         if not isinstance(current, list | tuple) or step >= len(current):
             raise UserError(f"{key}[{step}]: no such item in {current!r}. Give the whole list instead.")
         items = list(current)
-        items[step] = _assign_path(items[step], _item_hint(hint), rest, value, f"{key}[{step}]", assigned)
+        items[step] = _assign_path(items[step], _item_hint(hint), rest, value, f"{key}[{step}]", layer)
         return items
     block = _as_block(current, hint)
     if block is None:
         raise UserError(f"{key}.{step}: unknown key; {key} takes {_describe(hint)}, not further keys.")
+    if isinstance(block, Choice):
+        layer.postponed.append(_Postponed(block, key, path, value))
+    else:
+        _assign_key(block, path, value, key, layer)
+    return block
+
+
+def _assign_key(block: Any, path: list[str | int], value: Any, key: str, layer: Layer) -> None:
+    step, rest = str(path[0]), path[1:]
     child = f"{key}.{step}" if key else step
     if step not in keys_of(block):
         raise UserError(f"{child}: unknown key. {_hint_for_unknown(block, step, key)}")
-    result = _assign_path(vars(block)[step], _field_hint(block, step), rest, value, child, assigned)
+    result = _assign_path(vars(block)[step], _field_hint(block, step), rest, value, child, layer)
     if rule := rule_of(block, step):
         rule.check(result, child)
     if isinstance(block, hyperparams.OneOfConfig) and step == "type" and result is not None:
@@ -101,7 +194,6 @@ def _assign_path(current: Any, hint: Any, path: list[str | int], value: Any, key
             raise UserError(f"{child}: '{result}' is not valid. {suggest(result, branches)}")
     # Not setattr, which merges lists of blocks and refuses lists of lists.
     vars(block)[step] = result
-    return block
 
 
 def _as_block(current: Any, hint: Any) -> Any:
@@ -128,30 +220,30 @@ def _describe(hint: Any) -> str:
     return " or ".join(dict.fromkeys(map(one, _options(hint))))
 
 
-def _convert_text(text: str, hint: Any, current: Any, key: str, assigned: set[str]) -> Any:
+def _convert_text(text: str, hint: Any, current: Any, key: str, layer: Layer) -> Any:
     takes_text = str in _options(hint) or hint is Any
     try:
         parsed = None if text in ("None", "none") and type(None) in _options(hint) else safe_yaml.parse(text, key)
         if isinstance(parsed, str) and text[0] not in "'\"":
             parsed = text
-        return _convert(parsed, hint, current, key, assigned)
+        return _convert(parsed, hint, current, key, layer)
     except UserError:
         if takes_text:
             return text
         raise
 
 
-def _convert(value: Any, hint: Any, current: Any, key: str, assigned: set[str]) -> Any:
+def _convert(value: Any, hint: Any, current: Any, key: str, layer: Layer) -> Any:
     if isinstance(value, Unparsed):
-        return _convert_text(value.text, hint, current, key, assigned)
+        return _convert_text(value.text, hint, current, key, layer)
     options = _options(hint)
     if isinstance(value, collections.abc.Mapping):
         if (block := _as_block(current, hint)) is not None:
-            assigned |= assign(block, value, key)
+            _assign_all(block, value, key, layer)
             return block
     elif isinstance(value, list | tuple):
         if (item_hint := _item_hint(hint)) is not None:
-            return [_convert(item, item_hint, None, f"{key}[{i}]", assigned) for i, item in enumerate(value)]
+            return [_convert(item, item_hint, None, f"{key}[{i}]", layer) for i, item in enumerate(value)]
     elif hint is Any:
         return value
     elif value is None or (value == "None" and type(None) in options):

@@ -9,7 +9,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
 from official_ext.config import check, saving, schema
-from official_ext.config.assign import assign
+from official_ext.config.assign import Layer, settle
 from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
 
@@ -50,20 +50,18 @@ def default_config(experiment: str) -> schema.ExperimentConfig:
     return config
 
 
-def _apply(config: schema.ExperimentConfig, values: Mapping[str, Any], origin: str) -> None:
-    experiment = config.experiment
-    try:
-        assigned = assign(config, values)
-    except UserError as error:
-        raise UserError(f"{origin}: {error}") from None
+def _apply(config: schema.ExperimentConfig, values: Mapping[str, Any], origin: str) -> Layer:
+    experiment, layer = config.experiment, Layer(origin)
+    layer.apply(config, values)
     config.experiment = experiment
     lengths = {"train_steps", "epochs"}
-    given = {name for name in lengths if f"trainer.{name}" in assigned and getattr(config.trainer, name)}
+    given = {name for name in lengths if f"trainer.{name}" in layer.assigned and getattr(config.trainer, name)}
     if given == lengths:
         raise UserError(f"{origin}: sets both trainer.train_steps and trainer.epochs; keep one.")
     if given:
         setattr(config.trainer, (lengths - given).pop(), None)
-    check.warn_of_idle_keys(config, assigned, origin)
+    check.warn_of_idle_keys(config, layer.assigned, origin)
+    return layer
 
 
 def build_config(
@@ -82,7 +80,6 @@ def build_config(
     if not (experiment or named):
         raise UserError("No experiment is named. Pass --experiment; `official-ext list` shows them.")
     config = default_config(experiment or str(named))
-    for origin, values in layers:
-        _apply(config, values, origin)
+    settle([_apply(config, values, origin) for origin, values in layers])
     check.check_config(config)
     return config

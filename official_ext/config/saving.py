@@ -6,9 +6,8 @@ from typing import Any
 from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.config.length import with_settings
+from official_ext.config.migrations import FORMAT_VERSION, upgrade
 from official_ext.config.schema import ExperimentConfig
-
-FORMAT_VERSION = 1
 
 _DERIVED_NOTE = "# These follow the length of the run: they are worked out again unless you change them above.\n"
 
@@ -35,8 +34,10 @@ def check_format_version(version: Any, origin: files.PathLike) -> None:
 
 
 def as_settings(document: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Takes what `to_yaml` added out of a document, so that only settings remain."""
-    check_format_version(document.pop("format_version", FORMAT_VERSION), origin)
+    """Takes what `to_yaml` added out of a document, so that only settings remain, in the current format."""
+    version = document.pop("format_version", FORMAT_VERSION)
+    check_format_version(version, origin)
+    upgrade(document, version)
     derived = document.pop("derived", None) or {}
     if not isinstance(derived, dict):
         raise UserError(f"{origin}: derived: expected a block of keys. Remove it.")

@@ -1,0 +1,57 @@
+"""A config block whose `type` names a registered part, and whose other keys are that part's own."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from official_ext.common.errors import UserError
+from official_ext.common.registry import Registry
+from official_ext.config.fields import Config, setting
+
+
+@dataclasses.dataclass
+class Choice(Config):
+    """The base of one registry's blocks sets `registry`; each part's block is a subclass of that base.
+
+    Setting `type` turns the block into the chosen part's, with that part's defaults. Parts that share a
+    config class keep each other's values.
+    """
+
+    registry: ClassVar[Registry[Any]]
+
+    type: str = setting("", "The name that it is registered under.")
+
+    @classmethod
+    def block_class(cls, name: str, key: str = "type") -> Any:
+        """The class of a part's block: the one that it was registered with, or else the registry's base."""
+        base = next(each for each in cls.__mro__ if "registry" in vars(each))
+        chosen = cls.registry.require(name, key).config or base
+        if not issubclass(chosen, base):
+            raise UserError(f"{key}: the config of the {cls.registry.what} '{name}' must subclass {base.__name__}.")
+        return chosen
+
+    @classmethod
+    def of(cls, name: str, **values: Any) -> Any:
+        """A part's block, with `values` in place of its defaults."""
+        return cls.block_class(name)(type=name, **values)
+
+    def choose(self, name: str, key: str = "type") -> None:
+        """Sets `type`. It works in place, because Model Garden's `override` and `setattr` must do it too."""
+        if name == self.type:
+            return
+        chosen = self.block_class(name, key)
+        if self.type not in self.registry or chosen is not self.block_class(self.type):
+            fresh = vars(chosen())
+            object.__setattr__(self, "__class__", chosen)
+            vars(self).clear()
+            vars(self).update(fresh)
+        vars(self)["type"] = name
+
+    def _set(self, name: str, value: Any) -> None:
+        if name == "type" and "type" in vars(self):
+            self.choose(value)
+        else:
+            super()._set(name, value)
+
+    def _override(self, values: dict[str, Any], is_strict: bool = True) -> None:
+        self.choose(values.get("type", self.type))
+        super()._override(values, is_strict)

@@ -1,0 +1,28 @@
+"""Brings a config that an earlier release saved up to the current format. The file itself is not changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+FORMAT_VERSION = 2
+
+Document = dict[str, Any]
+
+
+def block_at(document: Document, key: str) -> Document:
+    """The block at a dotted key; a detached, empty one where the document has none."""
+    block: Any = document
+    for name in key.split("."):
+        block = block.get(name) if isinstance(block, dict) else None
+    return block if isinstance(block, dict) else {}
+
+
+# By the version that they start from. Each changes a document in place, so that it means what it meant then.
+_STEPS: dict[int, list[Callable[[Document], None]]] = {
+    1: [],
+}
+
+
+def upgrade(document: Document, version: int) -> None:
+    for start in range(version, FORMAT_VERSION):
+        for step in _STEPS[start]:
+            step(document)
