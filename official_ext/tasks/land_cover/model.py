@@ -46,7 +46,8 @@ class Fcn(tf_keras.Model):
         batch_norm: bool = False,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__(name="fcn")
+        # Under mixed precision Keras would round the raw bands to 16 bits before they are normalised.
+        super().__init__(name="fcn", autocast=False)
         self.margin = kernel_size - 1 + 2 * residual_blocks
         self._least_size = 0 if batch_norm else kernel_size
         self.bands = BandNormalisation(statistics)

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import rasterio
+import tf_keras
 
 import official_ext
 from official_ext import UserError
@@ -61,3 +62,17 @@ def test_any_size_and_the_margin_is_the_reach(options):
     changed[0, 10, 10] += 1000
     rows = np.flatnonzero((model(changed)["logits"] != model(image)["logits"]).numpy().any(axis=(0, 2, 3)))
     assert (rows.min(), rows.max()) == (10 - model.margin, 10 + model.margin)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision_does_not_round_the_raw_bands(policy):
+    # Neighbours that 16 bits cannot tell apart, in a band that fits float16 and in one that overflows it.
+    image = np.float32([[[[10_000, 65_534], [10_001, 65_535]]]])
+    tf_keras.mixed_precision.set_global_policy(policy)
+    try:
+        model = Fcn({"band_mean": [10_000, 65_533], "band_deviation": [1, 1]}, 2, 1, 2, 2)
+        model(image)
+    finally:
+        tf_keras.mixed_precision.set_global_policy("float32")
+    model.set_weights([np.eye(2).reshape(each.shape) if each.ndim > 1 else 0 * each for each in model.get_weights()])
+    assert np.float32(model(image)["logits"]).tolist() == [[[[0, 1], [1, 2]]]]
