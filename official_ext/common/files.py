@@ -68,15 +68,20 @@ def write_text(path: PathLike, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def read_text(path: PathLike, max_bytes: int) -> str:
-    """Reads a user's text file: UTF-8, or UTF-16 with a byte-order mark. Lines end in a bare newline."""
+def read_bytes(path: PathLike, max_bytes: int) -> bytes:
+    """Reads a user's file, for a parser that does its own decoding."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > max_bytes:
                 raise UserError(f"{path}: larger than the limit of {max_bytes:,} bytes for such a file.")
-            data = file.read(max_bytes)
+            return file.read(max_bytes)
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+
+
+def read_text(path: PathLike, max_bytes: int) -> str:
+    """Reads a user's text file: UTF-8, or UTF-16 with a byte-order mark. Lines end in a bare newline."""
+    data = read_bytes(path, max_bytes)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

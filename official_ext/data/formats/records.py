@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import google_crc32c
 import numpy as np
 
 from official_ext.common import files
@@ -71,12 +72,7 @@ def _length(header: bytes) -> int | None:
     """The length in a record's header, or None if its checksum (masked CRC-32C) is wrong."""
     if len(header) != _HEADER.size:
         return None
-    crc = 0xFFFFFFFF
-    for byte in header[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
+    crc = google_crc32c.value(header[:8])
     length, stored = _HEADER.unpack(header)
     return length if stored == ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF else None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,11 +10,11 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders, locations, records, tfds
 from official_ext.data.formats.detection import boxes
+from official_ext.data.formats.detection.label_map import read_label_map
 from official_ext.data.source import BadFileError
 
 _OBJECT = "image/object/"
 _LABEL, _TEXT = _OBJECT + "class/label", _OBJECT + "class/text"
-_MAX_LABEL_MAP_BYTES = 16 << 20
 
 
 def _numbers(record: records.Record, key: str) -> list[float]:
@@ -66,22 +65,6 @@ def truth(names: Mapping[int, str], record: records.Record) -> boxes.Truth:
     found = [boxes.Box(name, (x0, y0, x1, y1), bool(crowd), area) for name, x0, y0, x1, y1, crowd, area in rows]
     width, height = _numbers(record, "image/width"), _numbers(record, "image/height")
     return boxes.Truth(record.name, found, True, (width[0], height[0]) if width and height else None)
-
-
-def read_label_map(path: str) -> dict[int, str]:
-    """Reads a `label_map.pbtxt`: `item { id: 1 name: "cat" }` for each class."""
-    text = re.sub(r"(?m)^\s*#.*$", "", files.read_text(path, _MAX_LABEL_MAP_BYTES))
-    names = {}
-    for item in re.split(r"\bitem\s*:?\s*\{", text)[1:]:
-        fields = {key: value for key, _, value in re.findall(r"""\b(\w*name)\s*:\s*(["'])(.*?)\2""", item)}
-        number, name = (
-            re.search(r"\bid\s*:\s*(\d{1,18})", item),
-            fields.get("display_name") or fields.get("name"),
-        )
-        if not number or not name or int(number[1]) in names:
-            raise UserError(f"{path}: each item needs a name and an id of its own.")
-        names[int(number[1])] = name
-    return dict(zip(sorted(names), class_names.checked((names[key] for key in sorted(names)), path), strict=True))
 
 
 def _label_map_beside(sets: locations.RecordSets) -> dict[int, str]:

@@ -61,7 +61,9 @@ class CocoFile:
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
         try:
-            document = json.loads(files.read_text(path, MAX_BYTES), object_pairs_hook=_slim)
+            document = json.loads(files.read_bytes(path, MAX_BYTES), object_pairs_hook=_slim)
+        except UnicodeDecodeError as error:
+            raise BadFileError(path, f"byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
         except (ValueError, RecursionError) as error:
             raise BadFileError(path, f"not valid JSON ({error}). Correct it, or export it again.") from None
         self.images = self._by_id(self._list(document, "images", ("id",)), "images")

@@ -5,10 +5,11 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders
 from official_ext.data.formats.detection import boxes, label_files
-from official_ext.data.formats.text import parse_number, read_label_text
+from official_ext.data.formats.text import as_bad_file, parse_number
 from official_ext.data.source import BadFileError, note
 
 LAYOUT = "YOLO text"
@@ -19,7 +20,9 @@ _LARGEST_FRACTION = 1.5
 
 def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
     """Each line's number, class index and coordinates."""
-    for number, line in enumerate(read_label_text(path, MAX_BYTES).split("\n"), 1):
+    with as_bad_file(path):
+        text = files.read_text(path, MAX_BYTES)
+    for number, line in enumerate(text.split("\n"), 1):
         line = line.partition("#")[0].strip(folders.BLANKS)
         if not line:
             continue
