@@ -105,7 +105,9 @@ class TrainerConfig(garden.TrainerConfig):
     scale_learning_rate: bool = setting(False, "Multiply the learning rate by the number of replicas.")
     best_checkpoint_eval_metric: str = setting("", "The score that picks `best/`; empty for the task's own.")
     best_checkpoint_metric_comp: str = setting(
-        "", "Which is better; empty takes `lower` for a loss or an error.", choices=("", "higher", "lower")
+        "",
+        "Which is better; empty takes what the task declares or the score's name implies.",
+        choices=("", "higher", "lower"),
     )
     early_stopping: EarlyStoppingConfig = section(EarlyStoppingConfig)
     continuous_eval_timeout: int = setting(3600, "Seconds that `continuous_eval` waits for a checkpoint.", minimum=0)

@@ -3,8 +3,8 @@
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -33,11 +33,14 @@ class Task(base_task.Task):
 
     Attributes:
         best_metric: The score that picks the best checkpoint.
+        score_directions: `higher` or `lower` by score, whichever is better; `iou` covers `iou/road`. Of the
+            scores left out, those named like an error (`mae`, `pixel_error`) are better lower.
         remaining_steps: The steps still to train; the trainer sets it.
         accumulation: The parts that a batch is taken in; the trainer sets it.
     """
 
     best_metric = "validation_loss"
+    score_directions: ClassVar[Mapping[str, str]] = {}
     remaining_steps = range(1)
     accumulation = 1
 

@@ -18,7 +18,7 @@ from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
 from official_ext.training.loop import Loop, Progress
 from official_ext.training.run_directory import RunDirectory
-from official_ext.training.stopping import Scoreboard
+from official_ext.training.stopping import Scoreboard, announce
 from official_ext.training.trainer import Trainer
 
 
@@ -84,7 +84,10 @@ def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: An
         best.restore_newest(lambda step: checkpoints.copy_from(best, step, best.state(step), keep=1))
     state = checkpoints.restore_newest(lambda step: checkpoints.restore(learner.checkpoint, step))
     if state is not None:
-        progress = Progress.from_state(state)
+        progress, current = Progress.from_state(state), Scoreboard.of(config, task)
+        if progress.scoreboard.is_reverse_of(current):
+            log.warning("best/ held %s. From this step on it holds %s.", progress.scoreboard.goal, current.goal)
+            progress.scoreboard, progress.validated_step = current, None
         checkpoints.keep_newest(progress.step, config.trainer.max_to_keep)
         return progress
     task.initialize(learner.model)
@@ -161,5 +164,7 @@ def train(
         listeners=listeners,
         elapsed=lambda: earlier_s + time.monotonic() - started,
     )
+    if loop.evaluator:
+        announce(config, task)
     loop.emit(events.Started(run, config, task, learner.scored_model, progress.step, total))
     loop.finish()

@@ -1,15 +1,32 @@
 """The best validation of a run, and stopping when it no longer improves."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from official_ext.common.errors import UserError, suggest
+from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
+from official_ext.tasks import directions
+
+
+def _own_direction(metric: str, task: Any) -> str | None:
+    """What the task declares or the name implies, whatever the config says."""
+    if declared := directions.declared_direction(metric, getattr(task, "score_directions", {})):
+        return declared
+    # Asking for the classes may open the data, so ask only when they could matter.
+    needs_classes = "/" in metric and not directions.named_direction(metric.partition("/")[0])
+    classes = task.info.classes if needs_classes and hasattr(task, "info") else ()
+    return directions.named_direction(metric, classes)
 
 
 @dataclasses.dataclass
 class Scoreboard:
-    """The best validation so far, and how long ago it last improved. An undefined score is never the best."""
+    """The best validation so far, and how long ago it last improved. An undefined score is never the best.
+
+    Attributes:
+        score_directions: The task's, kept for reports, which are made without its code.
+    """
 
     metric: str
     higher_is_better: bool
@@ -19,14 +36,22 @@ class Scoreboard:
     best_step: int | None = None
     score_to_beat: float | None = None
     validations_without_gain: int = 0
+    score_directions: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, config: ExperimentConfig, task: Any) -> "Scoreboard":
-        trainer = config.trainer
+        trainer, stopping = config.trainer, config.trainer.early_stopping
         metric = trainer.best_checkpoint_eval_metric or getattr(task, "best_metric", "validation_loss")
-        is_a_cost = any(word in metric for word in ("loss", "error"))
-        direction = trainer.best_checkpoint_metric_comp or ("lower" if is_a_cost else "higher")
-        return cls(metric, direction == "higher", trainer.early_stopping.patience, trainer.early_stopping.min_delta)
+        is_higher = (trainer.best_checkpoint_metric_comp or _own_direction(metric, task)) != directions.LOWER
+        declared = dict(getattr(task, "score_directions", {}))
+        return cls(metric, is_higher, stopping.patience, stopping.min_delta, score_directions=declared)
+
+    @property
+    def goal(self) -> str:
+        return f"the {'highest' if self.higher_is_better else 'lowest'} {self.metric}"
+
+    def is_reverse_of(self, other: "Scoreboard") -> bool:
+        return self.metric == other.metric and self.higher_is_better != other.higher_is_better
 
     def _beats(self, score: float | None, other: float | None, margin: float) -> bool:
         if score is None or other is None:
@@ -52,3 +77,30 @@ class Scoreboard:
     @property
     def out_of_patience(self) -> bool:
         return 0 < self.patience <= self.validations_without_gain
+
+
+def announce(config: ExperimentConfig, task: Any) -> None:
+    """Logs which way the best checkpoint is picked, with a warning if the config reverses the score's own."""
+    board, chosen = Scoreboard.of(config, task), config.trainer.best_checkpoint_metric_comp
+    own = _own_direction(board.metric, task)
+    advice = "" if own or chosen else " If lower is better, set trainer.best_checkpoint_metric_comp=lower."
+    log.info("The best checkpoint is the one with %s.%s", board.goal, advice)
+    if own and chosen and own != chosen:
+        log.warning(
+            "trainer.best_checkpoint_metric_comp is '%s', but %s is better when %s. Remove the key unless you mean it.",
+            chosen,
+            board.metric,
+            own,
+        )
+
+
+def warn_if_reversed(state: Mapping[str, Any], config: ExperimentConfig, task: Any) -> None:
+    """For a stored best checkpoint's state. Runs of format 1 took errors such as `mae` for scores to raise."""
+    stored, current = Scoreboard(**state["scoreboard"]), Scoreboard.of(config, task)
+    if stored.is_reverse_of(current):
+        log.warning(
+            "This run kept the checkpoint with %s as its best, but the best is %s. Pass --checkpoint=last, or"
+            " train it again with the same command, which replaces best/.",
+            stored.goal,
+            current.goal,
+        )

@@ -17,7 +17,7 @@ from official_ext.data.source import SPLITS
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import Task
-from official_ext.training import models
+from official_ext.training import models, stopping
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.evaluator import Evaluation, Evaluator
 from official_ext.training.run_directory import RunDirectory
@@ -150,6 +150,7 @@ def load(
             last.restore_newest(lambda step: trained.restore(last, step, choice))
         elif choice == "best":
             trained.restore(best, best.steps()[-1], choice)
+            stopping.warn_if_reversed(trained.state, config, trained.task)
         else:
             trained.restore(holders[choice], int(choice))
     except DamagedCheckpointError as error:

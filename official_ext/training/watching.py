@@ -10,7 +10,7 @@ from official_ext.config import ExperimentConfig
 from official_ext.training import events
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.run_directory import RunDirectory
-from official_ext.training.stopping import Scoreboard
+from official_ext.training.stopping import Scoreboard, announce
 from official_ext.training.trained import Trained
 
 _POLL_S = 0.5
@@ -40,6 +40,7 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[event
         if row["split"] == "validation":
             scoreboard.record(done := row["step"], row)
     total, timeout_s = trained.metadata["train_steps"], config.trainer.continuous_eval_timeout
+    announce(config, trained.task)
     emit(events.Started(run, config, trained.task, trained.model, done, total))
     outcome = "interrupted"
     try:

@@ -6,6 +6,7 @@ from typing import Any
 from official_ext.reporting.report import charts, page
 from official_ext.reporting.report.charts import Chart, Series
 from official_ext.reporting.report.history import History
+from official_ext.tasks import directions
 
 MOST_RUNS = 24
 
@@ -36,8 +37,9 @@ def differing_settings(runs: Sequence[History]) -> dict[str, list[Any]]:
 
 
 def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
-    stated = [run.higher_is_better for run in runs if run.metric == name]
-    is_higher = stated[0] if stated else not any(word in name for word in ("loss", "error"))
+    declared = {score: direction for run in reversed(runs) for score, direction in run.score_directions.items()}
+    classes = [owner for run in runs if (owner := run.class_of(name))]
+    is_higher = directions.higher_is_better(name, declared, classes)
     defined = [value for value in values if value is not None]
     return (max if is_higher else min)(defined) if len(set(defined)) > 1 else None
 

@@ -88,8 +88,11 @@ class History:
         return str((self.best or self.last).get("scoreboard", {}).get("metric", ""))
 
     @property
-    def higher_is_better(self) -> bool:
-        return bool((self.best or self.last).get("scoreboard", {}).get("higher_is_better"))
+    def score_directions(self) -> dict[str, str]:
+        """Those that the task declared, and the main score's if the config sets it."""
+        declared = (self.best or self.last).get("scoreboard", {}).get("score_directions", {})
+        chosen = self.settings.get("trainer.best_checkpoint_metric_comp")
+        return {**declared, **({self.metric: chosen} if chosen else {})}
 
     @property
     def scores(self) -> dict[str, Any]:

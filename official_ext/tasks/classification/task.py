@@ -24,6 +24,7 @@ _DENSE_UNITS = 512
 @task_factory.register_task_cls(config.ClassificationTaskConfig)
 class ClassificationTask(Task):
     best_metric = "accuracy"
+    score_directions = dict.fromkeys(("accuracy", "top_5_accuracy"), "higher")
 
     def read_data(self, request: Request) -> Source:
         return formats.read(request)

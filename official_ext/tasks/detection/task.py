@@ -25,6 +25,7 @@ _IMAGES_FOR_ANCHORS = 2000
 @task_factory.register_task_cls(config.DetectionTaskConfig)
 class DetectionTask(Task):
     best_metric = "AP"
+    score_directions = dict.fromkeys(metrics.NAMES, "higher") | {"unassigned_boxes": "lower"}
 
     def __init__(self, params: config.DetectionTaskConfig, *args: Any, **kwargs: Any) -> None:
         config.check(params)

@@ -9,6 +9,11 @@ import tf_keras
 
 from official_ext.tasks import confusion
 
+DIRECTIONS = {
+    **dict.fromkeys(("mean_iou", "iou", "accuracy", "f1", "precision", "recall"), "higher"),
+    "error_rate": "lower",
+}
+
 
 def scores(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
     return {

@@ -18,6 +18,7 @@ class PixelTask(Task):
     """For a model that returns `logits`, at any resolution. Scores are taken at each mask's own."""
 
     best_metric = "mean_iou"
+    score_directions = metrics.DIRECTIONS
     first_dice_class = 0
 
     def fit(self, examples: Examples) -> dict[str, Any]:
