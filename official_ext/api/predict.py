@@ -16,8 +16,11 @@ from official_ext.data.formats import geotiff
 from official_ext.data.source import Problem
 from official_ext.serving import inputs as input_files
 from official_ext.serving import predicting, predictor, tiling
+from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
 from official_ext.serving.results import Results
+
+DEFAULT_MIN_SCORE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,13 +131,14 @@ def predict(
     inputs: Paths,
     output: files.PathLike,
     *,
-    min_score: float = 0.25,
+    min_score: float = DEFAULT_MIN_SCORE,
     tile_size: int | None = None,
     batch_size: int = 16,
     pictures: bool = True,
     checkpoint: str | int | None = None,
     params_override: Overrides | Sequence[Overrides] = (),
     imports: Paths = (),
+    overwrite: bool = False,
 ) -> PredictResult:
     """Predicts files, folders and globs, and writes the results into the folder `output`.
 
@@ -145,16 +149,24 @@ def predict(
         min_score: Detections below it are left out.
         tile_size: The side of a GeoTIFF's tiles: by default 512, or for an RGB model that of its training images.
         pictures: Whether to draw each result over its image too.
+        overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
     """
     _check_options(output, inputs, min_score, tile_size, batch_size)
     if not isinstance(run_or_export, Predictor):
         model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
+    elif checkpoint is not None:
+        raise UserError("checkpoint: this model is loaded already. Pass `checkpoint` to `load_model`.")
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
     folder, problems = Path(output).expanduser(), []
     suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
-    predicting.require_no_overwrite(model, sources, folder)
+    target = OutputFolder(folder, overwrite)
+    predicting.require_no_overwrite(model, sources, target, pictures)
+    if min_score != DEFAULT_MIN_SCORE and "detection_scores" not in model.metadata["outputs"]:
+        log.warning("--min_score has no effect: this model gives no detections.")
+    if tile_size and not any(predicting.is_scene(model, source) for source in sources):
+        log.warning("--tile_size has no effect: only a GeoTIFF, given to a model that makes masks, is cut into tiles.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -166,6 +178,6 @@ def predict(
 
     for problem in unmatched:
         report(problem)
-    with Results(folder, model.metadata, min_score, pictures) as results:
+    with Results(target, model.metadata, min_score, pictures) as results:
         count = predicting.predict_files(model, sources, results, batch_size, tile_size, report)
     return PredictResult(str(folder), count, problems)

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import re
 import signal
 import sys
 import textwrap
@@ -97,7 +98,7 @@ def main(arguments: Sequence[str]) -> int:
         return 128 + signal.SIGPIPE
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-            logs.log.error("%s. Nothing earlier is lost: free space or mend the permissions, and run it again.", error)
+            logs.log.error("%s. Nothing earlier is lost: free space or fix the permissions, and run it again.", error)
         else:
             logs.log.error("%s", traceback.format_exc().rstrip())
         return 1
@@ -106,7 +107,8 @@ def main(arguments: Sequence[str]) -> int:
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """The entry point of a process: it also takes over standard error and SIGTERM."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if "--verbose" not in arguments:
+    # The flags are parsed later, so these are the spellings that absl takes for true.
+    if not any(re.fullmatch(r"--?verbose(=(true|t|1))?", each, re.IGNORECASE) for each in arguments):
         logs.divert_noise()
     signals.exit_on_sigterm()
     environment.collect_garbage_rarely()

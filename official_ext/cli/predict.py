@@ -17,7 +17,7 @@ def define(flags: shared.Flags) -> None:
         "min_score", 0.25, "Leave out detections below this; 0.25 by default, 0 keeps all.", flag_values=flags
     )
     absl_flags.DEFINE_integer(
-        "tile_size", None, "The side of a GeoTIFF's tiles; for a raster model, 512 by default.", flags
+        "tile_size", None, "The side of a GeoTIFF's tiles; for a raster model, 512 by default.", flag_values=flags
     )
     absl_flags.DEFINE_integer(
         "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags
@@ -25,6 +25,8 @@ def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
     text = "For rasters stored unlike the training data: task.scale, task.offset or task.bands, as key=value."
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+    text = "Replace files in --output that `predict` did not write, or that changed since. Never an input."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
     shared.define_checkpoint(flags)
     shared.define_json(flags)
 

@@ -23,6 +23,8 @@ def set_tensorflow_defaults() -> None:
     # Batches are made side by side already; OpenCV's own threads would only compete with TensorFlow's.
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # ONNX Runtime reads this once, as it starts. Its own switch leaves the uploader and the device id on.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Without this, TensorFlow's gs:// client asks the Compute Engine metadata host for credentials.
     os.environ.setdefault("NO_GCE_CHECK", "true")

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import glob
 import os
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -36,15 +35,19 @@ def _expand(argument: str, suffixes: Collection[str]) -> tuple[str, list[str]]:
         return argument, list(folders.walk(argument, suffixes))
     if os.path.lexists(argument):
         return os.path.dirname(argument), [argument]
+    # A folder that exists is meant as it is spelled, brackets and all.
+    root = os.path.dirname(argument)
+    while root and not os.path.isdir(root):
+        root = os.path.dirname(root)
     paths: list[str] = []
-    for match in sorted(glob.glob(argument, recursive=True)):
+    for match in sorted(glob.glob(glob.escape(root) + argument[len(root) :], recursive=True)):
         if any(map(folders.is_litter, _matched(match, argument))):
             continue
         if os.path.isdir(match):
             paths += folders.walk(match, suffixes)
         elif folders.suffix(match) in suffixes:
             paths.append(match)
-    return os.path.dirname(re.split(r"[*?[]", argument)[0]), paths
+    return root, paths
 
 
 def _matched(path: str, pattern: str) -> set[str]:

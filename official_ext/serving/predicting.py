@@ -13,9 +13,10 @@ from official_ext.common.errors import UserError
 from official_ext.data import resizing
 from official_ext.data.source import BadFileError, Problem
 from official_ext.serving import scenes
-from official_ext.serving.inputs import OVERLAY, InputFile
+from official_ext.serving.inputs import InputFile
+from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Outputs, Predictor
-from official_ext.serving.results import Results
+from official_ext.serving.results import Results, file_names
 
 # Logits at the size of a large photograph would take gigabytes, for detail that the network never saw.
 MOST_LOGITS = 1 << 27
@@ -25,14 +26,28 @@ _READ_AHEAD = 3
 Loaded = tuple[InputFile, np.ndarray]
 
 
-def require_no_overwrite(model: Predictor, sources: Sequence[InputFile], folder: Path) -> None:
-    endings = [f"{OVERLAY}.jpg", *((".png", ".tif") if "mask" in model.metadata["outputs"] else ())]
-    folder = folder.resolve()
+def is_scene(model: Predictor, source: InputFile) -> bool:
+    """Whether the input becomes a GeoTIFF. One that cannot be used is reported in its turn."""
+    try:
+        return scenes.is_scene(model, source.path)
+    except BadFileError:
+        return False
+
+
+def require_no_overwrite(model: Predictor, sources: Sequence[InputFile], folder: OutputFolder, pictures: bool) -> None:
+    """Refuses, before any work, results that would replace an input or another file of the user's."""
+    outputs = model.metadata["outputs"]
+    names = dict.fromkeys(
+        name for source in sources for name in file_names(outputs, source.stem, pictures, is_scene(model, source))
+    )
     # Some disks ignore case.
-    targets = {str(folder / f"{source.stem}{ending}").casefold() for source in sources for ending in endings}
+    place = folder.path.resolve()
+    targets = {str(place / name).casefold() for name in names}
     for source in sources:
-        if str(Path(source.path).resolve()).casefold() in targets:
+        path = Path(source.path)
+        if targets & {str(each).casefold() for each in (path.resolve(), path.parent.resolve() / path.name)}:
             raise UserError(f"--output: a result could overwrite the input {source.path}. Choose another folder.")
+    folder.require_free(names)
 
 
 def _load(model: Predictor, source: InputFile) -> np.ndarray | Problem | None:
@@ -102,7 +117,7 @@ def predict_files(
 
     def as_scene(source: InputFile) -> Problem | None:
         try:
-            preview = scenes.predict_scene(model, source.path, results.folder / f"{source.stem}.tif", tile_size)
+            preview = scenes.predict_scene(model, source.path, results.folder, f"{source.stem}.tif", tile_size)
         except BadFileError as error:
             return Problem(source.path, error.problem.message)
         results.draw(source, preview.bands, {"mask": preview.mask})

@@ -2,10 +2,10 @@
 
 import contextlib
 import csv
+import io
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from PIL import Image
 from official_ext.common import files
 from official_ext.serving import drawing
 from official_ext.serving.inputs import OVERLAY, InputFile
+from official_ext.serving.output_folder import OutputFolder
 
 Outputs = dict[str, np.ndarray]
 
@@ -38,10 +39,27 @@ def shrunk(image: np.ndarray) -> np.ndarray:
     return np.asarray(picture)
 
 
+def file_names(outputs: Collection[str], stem: str, pictures: bool, is_scene: bool) -> list[str]:
+    """The files that one input's results go to, from the names of the model's outputs."""
+    overlay = [f"{stem}{OVERLAY}.jpg"] if pictures else []
+    if "mask" in outputs:
+        return [f"{stem}.tif" if is_scene else f"{stem}.png", *overlay]
+    if "detection_boxes" in outputs:
+        return ["predictions.json", *overlay]
+    return ["predictions.csv", *overlay] if "probs" in outputs else ["predictions.json", f"{stem}.npz"]
+
+
+def _encoded(picture: Image.Image, form: str, **options: Any) -> bytes:
+    # Saving straight to a file, Pillow takes a short write on a full disk for a whole one.
+    stream = io.BytesIO()
+    picture.save(stream, form, **options)
+    return stream.getvalue()
+
+
 class Results(contextlib.ExitStack):
     """A folder of results. Tables are written row by row, and appear when the block ends well."""
 
-    def __init__(self, folder: Path, metadata: dict[str, Any], min_score: float, pictures: bool) -> None:
+    def __init__(self, folder: OutputFolder, metadata: dict[str, Any], min_score: float, pictures: bool) -> None:
         super().__init__()
         self.folder, self.pictures, self.classes = folder, pictures, list(metadata["classes"])
         self._class_ids, self._min_score = metadata.get("class_ids"), min_score
@@ -65,11 +83,11 @@ class Results(contextlib.ExitStack):
     def draw(self, source: InputFile, image: np.ndarray, outputs: Outputs) -> None:
         if self.pictures:
             drawn = drawing.draw(shrunk(image), outputs, self.classes, self._min_score)
-            with files.atomic_path(self.folder / f"{source.stem}{OVERLAY}.jpg") as partial:
-                Image.fromarray(drawn).save(partial, "JPEG", quality=90, subsampling=0)
+            content = _encoded(Image.fromarray(drawn), "JPEG", quality=90, subsampling=0)
+            self.folder.write(f"{source.stem}{OVERLAY}.jpg", content)
 
     def _open(self, name: str) -> IO[str]:
-        partial = self.enter_context(files.atomic_path(self.folder / name))
+        partial = self.enter_context(self.folder.writing(name))
         return self.enter_context(open(partial, "w", encoding="utf-8", errors="backslashreplace", newline=""))
 
     def _write_mask(self, source: InputFile, mask: np.ndarray) -> None:
@@ -78,8 +96,7 @@ class Results(contextlib.ExitStack):
         picture = Image.fromarray(mask.astype(np.uint8 if is_small else np.uint16))
         if is_small:
             picture.putpalette(drawing.palette(256).tobytes())
-        with files.atomic_path(self.folder / f"{source.stem}.png") as partial:
-            picture.save(partial, "PNG")
+        self.folder.write(f"{source.stem}.png", _encoded(picture, "PNG"))
 
     def _name(self, index: int) -> str:
         return self.classes[index] if index < len(self.classes) else str(index)
@@ -119,6 +136,6 @@ class Results(contextlib.ExitStack):
         """Small outputs go in the row, and large ones in a NumPy file that the row names."""
         large = {name: value for name, value in outputs.items() if np.size(value) > MOST_VALUES_IN_JSON}
         if large:
-            with files.atomic_path(self.folder / f"{source.stem}.npz") as partial, open(partial, "wb") as file:
+            with self.folder.writing(f"{source.stem}.npz") as partial, open(partial, "wb") as file:
                 np.savez_compressed(file, allow_pickle=False, **large)
         yield {"file_name": source.name, **outputs, **dict.fromkeys(large, f"{source.stem}.npz")}

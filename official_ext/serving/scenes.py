@@ -4,18 +4,20 @@ import contextlib
 import importlib.util
 import math
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from official_ext.common import files, logs
-from official_ext.common.errors import import_extra
+from official_ext.common import logs
+from official_ext.common.errors import ReportedError, import_extra
 from official_ext.data.formats import folders, geotiff
 from official_ext.data.formats.geotiff import Window
 from official_ext.data.source import UNLABELLED, BadFileError
 from official_ext.serving import drawing
+from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
 from official_ext.serving.tiling import Tiling
 
@@ -49,25 +51,58 @@ def _cache_bytes(dataset: Any, rows: int) -> int:
     return int(min(max(1.1 * wanted, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES))
 
 
-@contextlib.contextmanager
-def _output(path: Path, dataset: Any, classes: list[str]) -> Iterator[Any]:
+class _Writer:
+    """Writes windows of classes, and can tell afterwards whether the file holds them."""
+
+    def __init__(self, output: Any) -> None:
+        self._output, self._checksum = output, 0
+        self._spans: list[tuple[tuple[int, int], tuple[int, int]]] = []
+
+    def write(self, window: Window, mask: np.ndarray) -> None:
+        values = np.where(mask == UNLABELLED, self._output.nodata, mask).astype(self._output.dtypes[0], order="C")
+        self._spans.append(((window.top, window.top + window.height), (window.left, window.left + window.width)))
+        self._checksum = zlib.crc32(values.data, self._checksum)
+        self._output.write(values, 1, window=self._spans[-1])
+
+    def is_stored_in(self, written: Any) -> bool:
+        checksum = 0
+        for span in self._spans:
+            checksum = zlib.crc32(written.read(1, window=span).data, checksum)
+        return checksum == self._checksum
+
+
+def _open(path: Path, mode: str, **profile: Any) -> Any:
     rasterio = import_extra("rasterio", "raster")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        return rasterio.open(path.absolute(), mode, "GTiff", **profile)
+
+
+@contextlib.contextmanager
+def _output(folder: OutputFolder, name: str, dataset: Any, classes: list[str]) -> Iterator[_Writer]:
+    errors = import_extra("rasterio.errors", "raster")
     dtype = "uint8" if len(classes) <= 255 else "uint16"
     points, points_crs = dataset.gcps
     place = {"gcps": points, "crs": points_crs} if points else {"crs": dataset.crs, "transform": dataset.transform}
     profile = {"width": dataset.width, "height": dataset.height, "count": 1, "dtype": dtype, "rpcs": dataset.rpcs}
     layout = {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK, "compress": "deflate", "bigtiff": "if_safer"}
-    with files.atomic_path(path) as partial:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-            output = rasterio.open(
-                partial.absolute(), "w", "GTiff", nodata=np.iinfo(dtype).max, **profile, **place, **layout
-            )
-        with output:
-            output.write_colormap(1, dict(enumerate(map(tuple, drawing.palette(len(classes)).tolist()))))
-            output.set_band_description(1, "class")
-            output.update_tags(1, **{f"class_{index}": name for index, name in enumerate(classes)})
-            yield output
+    with folder.writing(name) as partial:
+        try:
+            with _open(partial, "w", nodata=np.iinfo(dtype).max, **profile, **place, **layout) as output:
+                output.write_colormap(1, dict(enumerate(map(tuple, drawing.palette(len(classes)).tolist()))))
+                output.set_band_description(1, "class")
+                output.update_tags(1, **{f"class_{index}": each for index, each in enumerate(classes)})
+                yield (writer := _Writer(output))
+            # GDAL writes its cached blocks, and a CRS that needs a sidecar, at close, where rasterio raises nothing.
+            with _open(partial, "r") as written:
+                has_crs = bool(written.crs or written.gcps[1])
+                if has_crs < bool(place["crs"]) or not writer.is_stored_in(written):
+                    raise errors.RasterioIOError("it does not read back as written")
+        except errors.RasterioError as error:
+            raise ReportedError(
+                f"{folder.path / name} could not be written ({error.__cause__ or error}). An earlier file of that"
+                " name is unchanged. Check the free space and the permissions, and run it again."
+            ) from None
 
 
 def _read(model: Predictor, dataset: Any, window: Window, indexes: list[int]) -> tuple[np.ndarray, Any]:
@@ -107,7 +142,7 @@ def is_scene(model: Predictor, path: str) -> bool:
     return has_masks and is_placed and count >= 3
 
 
-def predict_scene(model: Predictor, source: str, target: Path, tile_size: int | None) -> Preview:
+def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str, tile_size: int | None) -> Preview:
     """Memory depends on the tile size and the bands, not on the scene. Raises BadFileError about `source`."""
     rasterio = import_extra("rasterio", "raster")
     with geotiff.open_raster(source) as dataset:
@@ -116,7 +151,7 @@ def predict_scene(model: Predictor, source: str, target: Path, tile_size: int | 
         preview, range_is_checked = Preview(dataset.shape, np.float32 if model.takes_rasters else np.uint8), False
         with (
             rasterio.Env(GDAL_CACHEMAX=_cache_bytes(dataset, tiling.size + 2 * tiling.margin)),
-            _output(target, dataset, model.classes) as output,
+            _output(folder, name, dataset, model.classes) as output,
             logs.progress_bar(Path(source).name, "tile", len(tiling)) as bar,
         ):
             for window, wider in tiling:
@@ -127,8 +162,7 @@ def predict_scene(model: Predictor, source: str, target: Path, tile_size: int | 
                 top, left = window.top - wider.top, window.left - wider.left
                 inner = np.s_[top : top + window.height, left : left + window.width]
                 mask = _classify(model, bands, gaps)[inner]
-                span = rasterio.windows.Window(window.left, window.top, window.width, window.height)
-                output.write(np.where(mask == UNLABELLED, output.nodata, mask).astype(output.dtypes[0]), 1, window=span)
+                output.write(window, mask)
                 preview.add(window, bands[inner], mask)
                 bar.update()
     return preview

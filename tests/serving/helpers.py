@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import resource
 
 import numpy as np
 import rasterio
@@ -60,6 +61,21 @@ def write_raster(path, bands, **profile):
 def read_raster(path):
     with rasterio.open(path) as raster:
         return raster.read(1)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """Writes past this size fail, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @contextlib.contextmanager

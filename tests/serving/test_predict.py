@@ -128,6 +128,18 @@ def test_wrong_options_are_named(option, tmp_path):
         official_ext.predict(SEGMENTER, tmp_path, tmp_path / "out", **option)
 
 
+@pytest.mark.parametrize("option", [{"min_score": 0.5}, {"tile_size": 64}, {}])
+def test_an_option_with_no_effect_is_warned_of(option, tmp_path):
+    with helpers.warnings_logged() as warnings:
+        official_ext.predict(SEGMENTER, save(tmp_path / "a.png", solid(0)), tmp_path / "out", **option)
+    assert [warning.split()[0] for warning in warnings] == [f"--{name}" for name in option]
+
+
+def test_a_loaded_model_takes_no_checkpoint(tmp_path):
+    with pytest.raises(official_ext.UserError, match="loaded already"):
+        official_ext.predict(SEGMENTER, tmp_path, tmp_path / "out", checkpoint="last")
+
+
 def test_a_missing_model_is_named(tmp_path):
     with pytest.raises(official_ext.UserError, match="export-onnx: no run here, and no export"):
         official_ext.load_model(tmp_path / "export-onnx")

@@ -4,6 +4,7 @@ import rasterio
 
 import official_ext
 from official_ext.serving import drawing
+from official_ext.serving.output_folder import MANIFEST
 from official_ext.serving.tiling import Tiling
 from tests.serving import helpers
 from tests.serving.helpers import read_raster, write_raster
@@ -75,7 +76,7 @@ def test_bad_rasters_are_named_and_leave_nothing(model, tmp_path):
     (tmp_path / "cut.tif").write_bytes(whole[: len(whole) // 2])
     cut, twelve = official_ext.predict(model, tmp_path, tmp_path / "out", tile_size=32).problems
     assert cut.file.endswith("cut.tif") and "has 12 bands, but the model was trained on 13" in twelve.message
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"whole.tif", "whole.overlay.jpg"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"whole.tif", "whole.overlay.jpg", MANIFEST}
 
 
 def test_other_units_are_warned_of_and_can_be_converted(model, tmp_path):

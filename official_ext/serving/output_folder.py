@@ -1,0 +1,113 @@
+"""The folder that `predict` writes into. It replaces only files that it can prove it wrote.
+
+The proof is a hidden manifest of names and SHA-256 digests. A line is appended before its file is put in
+place, so after a kill at any moment both the old file and the new one are listed.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.serving import ownership
+
+MANIFEST = ".official-ext-results.jsonl"
+# GDAL takes a raster's CRS, statistics, overviews and mask from files with these further endings.
+RASTER_SIDECARS = (".aux.xml", ".ovr", ".msk", ".aux")
+
+
+def _sidecars(name: str) -> Sequence[str]:
+    return RASTER_SIDECARS if name.endswith(".tif") else ()
+
+
+class OutputFolder:
+    """Writes files atomically. With `overwrite`, files that are not ours are replaced too."""
+
+    def __init__(self, path: Path, overwrite: bool = False) -> None:
+        self.path, self._overwrite = path, overwrite
+        self._written: set[tuple[str, str]] = set()
+        manifest = path / MANIFEST
+        if manifest.is_symlink() or (manifest.exists() and not manifest.is_file()):
+            raise UserError(f"--output: {manifest} is not a plain file. Remove it, or choose another folder.")
+        for line in manifest.read_bytes().splitlines() if manifest.exists() else ():
+            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # A line that was cut short.
+                entry = json.loads(line)
+                self._written.add((entry["file"], entry["sha256"]))
+
+    def _is_ours(self, name: str) -> bool:
+        return (name, ownership.local_digest(self.path / name)) in self._written
+
+    def _in_the_way(self, name: str) -> Iterator[str]:
+        if not self._is_ours(name):
+            for each in (name, *(name + ending for ending in _sidecars(name))):
+                if os.path.lexists(self.path / each) and (each == name or not self._is_ours(each)):
+                    yield each
+
+    def require_free(self, names: Iterable[str]) -> None:
+        """Raises UserError if writing these files would lose something of the user's."""
+        found = []
+        for name in names:
+            if (path := self.path / name).is_dir() and not path.is_symlink():
+                raise UserError(f"--output: {path} is a folder, where a result would go. Choose another --output.")
+            found += [] if self._overwrite else self._in_the_way(name)
+        if found:
+            raise UserError(
+                f"--output: {self.path} holds {ownership.some_of(found)}, which `predict` did not write, or which"
+                " changed since. Choose another folder, or pass --overwrite to replace such files."
+            )
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.writing(name) as partial:
+            partial.write_bytes(content)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields a path to write to. It becomes `name`, with a raster's sidecars, only if the block ends well."""
+        partial = files.partial_name(self.path / name)
+        parts = {name + ending: Path(f"{partial}{ending}") for ending in (*_sidecars(name), "")}
+        try:
+            yield partial
+            self._place(name, {each: path for each, path in parts.items() if path.exists()})
+        except OSError as error:
+            if error.errno and error.filename in (None, str(partial)):
+                error.filename = str(self.path / name)
+            raise
+        finally:
+            for path in parts.values():
+                files.remove(path)
+
+    def _place(self, name: str, parts: dict[str, Path]) -> None:
+        self.require_free([name])  # The user may have saved a file since the work began.
+        digests = {each: ownership.local_digest(path) or "" for each, path in parts.items()}
+        for each, path in parts.items():
+            files.flush_to_disk(path)
+            self._record(each, digests[each])
+        for sidecar in (name + ending for ending in _sidecars(name)):
+            if not os.path.lexists(self.path / sidecar):
+                continue
+            if self._is_ours(sidecar) or (self._overwrite and not (self.path / sidecar).is_dir()):
+                (self.path / sidecar).unlink()
+            elif sidecar in parts or digests[name] != ownership.local_digest(self.path / name):
+                self._set_aside(self.path / sidecar)
+        for each, path in parts.items():
+            os.replace(path, self.path / each)
+
+    def _record(self, name: str, digest: str) -> None:
+        if (name, digest) not in self._written:
+            with open(self.path / MANIFEST, "a", encoding="ascii") as manifest:
+                # The newline comes first, to end a line that a full disk cut short.
+                manifest.write("\n" + json.dumps({"file": name, "sha256": digest}))
+            self._written.add((name, digest))
+
+    @staticmethod
+    def _set_aside(sidecar: Path) -> None:
+        """A viewer made it for our earlier raster, and would show it for the new one."""
+        names = (Path(f"{sidecar}.old{number or ''}") for number in itertools.count())
+        free = next(path for path in names if not os.path.lexists(path))
+        sidecar.rename(free)
+        log.warning("%s belongs to the earlier prediction, so it was renamed to %s.", sidecar, free.name)
