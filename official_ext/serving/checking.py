@@ -16,7 +16,7 @@ from official_ext.data.examples import spread
 from official_ext.data.source import Example
 from official_ext.serving.agreement import Agreement
 from official_ext.serving.graph import Graph, features_of
-from official_ext.tasks import Task, image_ops
+from official_ext.tasks import Task, directions, image_ops
 from official_ext.tasks.tally import Tally
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.stopping import Scoreboard
@@ -41,8 +41,8 @@ class Check:
         inputs: `validation`, or `generated` where the run's data is gone.
         max_difference: The largest difference of each float output.
         equal_share: The share of each integer output's values, or of the detections, that are the same.
-        score: The run's main `metric` on the examples: `evaluated`, `exported` and their `change`. It is
-            None where there are no labels, or the metric is not one that served outputs give.
+        score: A `metric` on the examples: `evaluated`, `exported` and their `change`. It is the run's main one
+            or, where served outputs cannot give that (a loss), the task's. None where there is no such score.
     """
 
     runtime: str
@@ -70,6 +70,7 @@ class Check:
 class _Comparison:
     def __init__(self, runtime: Runtime, quantized: bool) -> None:
         self._runtime, self.agreement, self.count = runtime, Agreement(quantized), 0
+        self._largest_values: dict[str, float] = {}
 
     def add(self, image: np.ndarray, expected: Example) -> Example:
         """Returns the export's outputs. The first image goes in a batch, after its mirror image."""
@@ -77,7 +78,21 @@ class _Comparison:
         found = {name: value[-1] for name, value in self._runtime(batch).items()}
         self.agreement.add(expected, found, image.shape[:2])
         self.count += 1
+        for name in self.agreement.max_difference.keys() & expected.keys():
+            largest = np.abs(expected[name]).max(initial=1, where=np.isfinite(expected[name]))
+            self._largest_values[name] = max(self._largest_values.get(name, 1), float(largest))
         return found
+
+    def changes_beyond(self, share: float) -> list[str]:
+        """For a quantised model with no score: the share of its decisions that changed, or else of its floats."""
+        changes = {name: 1 - equal for name, equal in self.agreement.equal_share.items()} or {
+            name: self.agreement.max_difference[name] / largest for name, largest in self._largest_values.items()
+        }
+        return [
+            f"there is no score to compare, and {name} changes by {change:.2%}, more than --max_score_drop={share:g}"
+            for name, change in changes.items()
+            if change > share
+        ]
 
 
 def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dict[str, Any] | None:
@@ -102,11 +117,14 @@ def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dic
     if comparison.agreement.faults or not tally.losses:
         return None
     exported = Evaluation.of(task.summarize(tally.measures())).metrics
-    names = [Scoreboard.of(trained.config, task).metric, *exported]
-    name = next((name for name in names if None not in (evaluated.get(name), exported.get(name))), None)
+    names = [Scoreboard.of(trained.config, task).metric, task.best_metric, *exported]
+    name = next((name for name in names if name in exported and evaluated.get(name) is not None), None)
     if name is None:
         return None
     before, after = evaluated[name], exported[name]
+    if after is None:
+        comparison.agreement.faults.append(f"{name} goes from {before:.4f} to undefined")
+        return None
     return {"metric": name, "evaluated": before, "exported": after, "change": after - before}
 
 
@@ -167,11 +185,22 @@ def _exact_arithmetic() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
-def _score_faults(trained: Trained, score: dict[str, Any] | None, max_drop: float) -> list[str]:
-    board = Scoreboard.of(trained.config, trained.task)
-    if not score or score["metric"] != board.metric:
-        return []
-    drop = -score["change"] if board.higher_is_better else score["change"]
+def _score_faults(
+    trained: Trained, comparison: _Comparison, score: dict[str, Any] | None, max_drop: float
+) -> list[str]:
+    if not score:
+        return comparison.changes_beyond(max_drop)
+    board, task, name = Scoreboard.of(trained.config, trained.task), trained.task, score["metric"]
+    if name == board.metric:
+        drop = -score["change"] if board.higher_is_better else score["change"]
+    else:
+        direction = directions.declared_direction(name, task.score_directions) or directions.named_direction(
+            name, task.info.classes
+        )
+        # With no known direction, a change either way may be a loss.
+        drop = {directions.HIGHER: -score["change"], directions.LOWER: score["change"]}.get(
+            direction or "", abs(score["change"])
+        )
     text = "{metric} goes from {evaluated:.4f} to {exported:.4f}, by more than --max_score_drop".format(**score)
     return [f"{text}={max_drop:g}"] if drop > max_drop else []
 
@@ -194,7 +223,7 @@ def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data:
         gaps = _with_gaps(trained, graph, runtime) if takes_gaps else Agreement()
     agreement = comparison.agreement
     faults = agreement.faults[:1] or (
-        _score_faults(trained, score, max_score_drop) if graph.quantize else agreement.excesses()
+        _score_faults(trained, comparison, score, max_score_drop) if graph.quantize else agreement.excesses()
     )
     faults += [
         f"on a raster with gaps, {fault}" for fault in gaps.faults or ([] if graph.quantize else gaps.excesses())

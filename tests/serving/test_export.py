@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import official_ext
+from official_ext.api import experiments
 from official_ext.cli import dispatch
 from official_ext.serving import onnx_format, placing, saved_model_format, tflite_format
 from official_ext.serving.checking import ExportCheckError
@@ -55,13 +56,24 @@ def test_a_conversion_that_lets_gaps_spread_fails(run, monkeypatch):
         official_ext.export(run, format="onnx")
 
 
-def test_a_quantised_model_that_scores_worse_fails(run, monkeypatch):
-    def load(path, real=tflite_format.load):
-        model = real(path)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "mean_iou goes from"),
+        ({"trainer.best_checkpoint_eval_metric": "validation_loss"}, "mean_iou goes from"),
+        ({"task.data.path": "gone"}, "no score to compare, and mask changes"),
+    ],
+)
+def test_a_quantised_model_that_scores_worse_fails(settings, message, run, monkeypatch):
+    def load(path):
+        model = official_ext.load_model(run).run_batch
         return lambda images: {**model(images), "mask": np.zeros(images.shape[:3], np.int32)}
 
+    config = trained.stored_config(remote.open_run(run), overrides=[settings])
+    (run / "params.yaml").write_text(experiments.config_as_yaml(config))
+    monkeypatch.setattr(tflite_format, "write", lambda graph, path: path.touch())
     monkeypatch.setattr(tflite_format, "load", load)
-    with pytest.raises(ExportCheckError, match="mean_iou goes from"):
+    with pytest.raises(ExportCheckError, match=message):
         official_ext.export(run, format="tflite", quantize="float16", max_score_drop=0)
 
 
