@@ -1,11 +1,15 @@
 """Atomic writes, and text and JSON files."""
 
+import atexit
 import codecs
 import contextlib
+import functools
 import json
 import math
 import os
+import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +26,26 @@ def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
+def glob_safe(folder: PathLike) -> str:
+    """A name for `folder` under which TensorFlow can read a checkpoint or a SavedModel.
+
+    TensorFlow takes such a path both as a glob and literally, so no escaping helps `run [lr=0.1]`. That gets a
+    symbolic link, which lasts as long as the process because a restore may be deferred. Other names stay as they are.
+    """
+    name = os.fspath(folder)
+    if is_remote(name) or not re.search(r"[*?\[\\]", name):
+        return name
+    return _link_to(os.path.abspath(name))
+
+
+@functools.cache
+def _link_to(folder: str) -> str:
+    link = Path(tempfile.mkdtemp(prefix="official-ext-")) / "link"
+    atexit.register(remove, link.parent)
+    link.symlink_to(folder)
+    return str(link)
+
+
 def partial_name(path: Path) -> Path:
     """A new hidden name beside `path`, under which it is written before it is put in place."""
     return path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}-{path.name[-100:]}")
@@ -35,9 +59,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def remove_partials(folder: Path) -> None:
-    """Deletes what killed writers left in a folder. The caller must be its only writer."""
-    for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+def partials(folder: Path, name: str = "*") -> list[Path]:
+    """What `partial_name` has named in a folder, for targets that match the glob `name`."""
+    return sorted(folder.glob(f"{PARTIAL_PREFIX}{'[0-9a-f]' * 12}-{name}"))
+
+
+def remove_partials(folder: Path, name: str = "*") -> None:
+    """Deletes what killed writers left of the targets that match `name`. The caller must be their only writer."""
+    for leftover in partials(folder, name):
         remove(leftover)
 
 
