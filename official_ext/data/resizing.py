@@ -8,6 +8,8 @@ import cv2
 import numpy as np
 
 from official_ext.data.source import Example
+from official_ext.kinds import Declared, Resize, warp_labels
+from official_ext.kinds.transforms import resize_mask as resize_mask
 
 
 def resize_image(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -20,15 +22,6 @@ def resize_image(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return resized.reshape(height, width, *image.shape[2:])
 
 
-def resize_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Resizes to (height, width) by nearest neighbour, so that no new label appears."""
-    for axis in (0, 1):
-        if mask.shape[axis] != size[axis]:
-            centres = (2 * np.arange(size[axis]) + 1) * mask.shape[axis] // (2 * size[axis])
-            mask = mask.take(centres, axis=axis)
-    return mask
-
-
 @dataclasses.dataclass(frozen=True)
 class SizeLimit:
     """The most detail that a task's training can use. Larger training images are cached at this size."""
@@ -36,13 +29,10 @@ class SizeLimit:
     pixels: int
     side: Literal["shortest", "longest"] = "shortest"
 
-    def apply(self, example: Example) -> Example:
+    def apply(self, example: Example, kinds: Declared = None) -> Example:
         shape = example["image"].shape[:2]
         scale = self.pixels / (min(shape) if self.side == "shortest" else max(shape))
         if scale >= 1:
             return example
         size = [max(1, round(length * scale)) for length in shape]
-        smaller = {**example, "image": resize_image(example["image"], size)}
-        if "mask" in example:
-            smaller["mask"] = resize_mask(example["mask"], size)
-        return smaller
+        return {**warp_labels(example, Resize(size), kinds), "image": resize_image(example["image"], size)}

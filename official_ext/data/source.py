@@ -22,10 +22,10 @@ from typing import Any
 import numpy as np
 
 from official_ext.common.errors import UserError
+from official_ext.kinds import UNLABELLED as UNLABELLED
 
 Example = dict[str, np.ndarray]
 
-UNLABELLED = -1
 SPLITS = ("train", "validation", "test")
 DEMO = "demo"
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.data.source import BadFileError, Example, Item, Problem, collecting_notes
+from official_ext.kinds import Declared, check_labels, count_labels
 
 
 @dataclasses.dataclass
@@ -22,28 +23,18 @@ class Facts:
     notes: collections.Counter[str]
 
 
-def _count_classes(example: Example) -> dict[int, int]:
-    """Images, pixels or boxes of each class."""
-    for key in ("label", "mask", "classes"):
-        if key in example and np.asarray(example[key]).dtype.kind in "iu":
-            labels = np.ravel(example[key])
-            if key != "mask":
-                return dict(collections.Counter(labels.tolist()))
-            counts = np.bincount(labels[labels >= 0])
-            return {int(label): int(counts[label]) for label in np.flatnonzero(counts)}
-    return {}
-
-
-def inspect(item: Item) -> tuple[Example, Facts] | Problem:
+def inspect(item: Item, kinds: Declared = None) -> tuple[Example, Facts] | Problem:
     """Decodes an item, or says what is wrong with it."""
     try:
         with collecting_notes() as notes:
             example = item.load()
     except BadFileError as error:
         return error.problem
+    if fault := check_labels(example, kinds):
+        return Problem(item.name, fault)
     image = example["image"]
     digest = int.from_bytes(hashlib.sha256(np.ascontiguousarray(image).data).digest()[:7], "little")
-    return example, Facts(item.name, image.shape, image.dtype.name, digest, _count_classes(example), notes)
+    return example, Facts(item.name, image.shape, image.dtype.name, digest, count_labels(example, kinds), notes)
 
 
 @dataclasses.dataclass

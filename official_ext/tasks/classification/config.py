@@ -5,7 +5,7 @@ import dataclasses
 from official_ext import config
 from official_ext.backbones import ResNetConfig
 from official_ext.config import section, setting
-from official_ext.data.augment import AugmentationConfig
+from official_ext.config.augmentation import AugmentationConfig
 
 
 @dataclasses.dataclass

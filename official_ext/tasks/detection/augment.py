@@ -11,21 +11,19 @@ import cv2
 import numpy as np
 
 from official_ext.data.resizing import resize_image
+from official_ext.kinds import box_geometry
 from official_ext.tasks import Draw, Example, image_ops
 from official_ext.tasks.detection import letterbox
 from official_ext.tasks.detection.config import BoxAugmentationConfig
 
 _LABELS = ("boxes", "classes", "is_crowd")
 _WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
-# The columns of a box that hold the x, and the y, of its four corners.
-_CORNERS = np.array([[1, 3, 1, 3], [0, 0, 2, 2]])
 _MARGIN_COLOUR = np.round(image_ops.RGB_MEAN).astype(np.uint8)
 # Where each image of a mosaic has its top left corner, in its own sizes from the point where all four meet.
 _QUADRANTS = ((-1, -1), (0, -1), (-1, 0), (0, 0))
 _MEETING_RANGE = 0.25
 # Beta(32, 32) keeps both images of a mixup about equally plain, as all their boxes count in full.
 _MIXUP_BETA = 32
-_NEAREST_DEPTH = 0.05
 _GREY = np.full((3, 3), 1 / 3)
 _ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 
@@ -41,16 +39,6 @@ def _camera(size: Sequence[int], config: BoxAugmentationConfig, rng: np.random.G
     cos, sin = math.cos(angle), math.sin(angle)
     turned = np.array([[cos, -sin, 0], [sin, cos, 0], [tilt * tilt_x / size[1], tilt * tilt_y / size[0], 1]])
     return _stretch(1, 1, size[1] * (0.5 + config.shift * shift_x), size[0] * (0.5 + config.shift * shift_y)) @ turned
-
-
-def _moved(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """The upright boxes around the corners of `boxes`, once `matrix` has moved them."""
-    points = np.ones((3, 4, len(boxes)))
-    points[:2] = boxes.T[_CORNERS]
-    x, y, depth = (matrix @ points.reshape(3, -1)).reshape(points.shape)
-    # A corner beyond the horizon is sent far out of view, not round to the other side.
-    corners = np.array([y, x]) / np.maximum(depth, _NEAREST_DEPTH)
-    return np.concatenate([corners.min(axis=1), corners.max(axis=1)]).T
 
 
 def _paint(canvas: np.ndarray, image: np.ndarray, matrix: np.ndarray, bounds: np.ndarray) -> None:
@@ -90,18 +78,13 @@ def _view(example: Example, size: Sequence[int], config: BoxAugmentationConfig, 
         matrix = camera @ _stretch(
             -width if flip_x else width, -height if flip_y else height, (x + flip_x) * width, (y + flip_y) * height
         )
-        boxes = _moved(np.concatenate([_WHOLE, tile["boxes"]]), matrix)
+        boxes = box_geometry.moved(np.concatenate([_WHOLE, tile["boxes"]]), matrix)
         _paint(canvas, image, matrix, boxes[0])
         moved.append(boxes[1:])
     whole = np.concatenate(moved) / (size[0], size[1], size[0], size[1])
-    seen = whole.clip(0, 1).astype(np.float32)
     classes, is_crowd = (np.concatenate([tile[name] for tile, _ in tiles]) for name in ("classes", "is_crowd"))
-    kept = (_areas(seen) > 0) & (is_crowd | (_areas(seen) >= (config.min_visibility - 1e-4) * _areas(whole)))
+    seen, kept = box_geometry.visible(whole, config.min_visibility, is_crowd)
     return {"image": canvas, "boxes": seen[kept], "classes": classes[kept], "is_crowd": is_crowd[kept]}
-
-
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def _recoloured(image: np.ndarray, config: BoxAugmentationConfig, rng: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ import dataclasses
 
 from official_ext import config
 from official_ext.config import section, setting
-from official_ext.data.augment import FlipsConfig
+from official_ext.config.augmentation import FlipsConfig
 from official_ext.tasks.segmentation.config import PixelTaskConfig
 
 

@@ -1,0 +1,43 @@
+"""Kinds of labels and outputs. Each owns how its arrays are checked, warped, counted, drawn, written and compared.
+
+This package needs NumPy, OpenCV and Pillow only.
+"""
+
+from official_ext.kinds import box_geometry
+from official_ext.kinds.base import Declared, Kind
+from official_ext.kinds.boxes import Boxes
+from official_ext.kinds.canvas import Canvas
+from official_ext.kinds.comparison import Comparison
+from official_ext.kinds.fields import UNLABELLED, Arrays, Field
+from official_ext.kinds.image_class import Class
+from official_ext.kinds.labels import check_labels, count_labels, warp_labels
+from official_ext.kinds.mask import Mask
+from official_ext.kinds.registry import register
+from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Transform
+from official_ext.kinds.values import Values
+from official_ext.kinds.writer import Writer
+
+__all__ = [
+    "UNLABELLED",
+    "Affine",
+    "Arrays",
+    "Boxes",
+    "Canvas",
+    "Class",
+    "Comparison",
+    "Crop",
+    "Declared",
+    "Field",
+    "Flip",
+    "Kind",
+    "Mask",
+    "Resize",
+    "Transform",
+    "Values",
+    "Writer",
+    "box_geometry",
+    "check_labels",
+    "count_labels",
+    "register",
+    "warp_labels",
+]

@@ -1,0 +1,102 @@
+"""The interface of a kind of label or output."""
+
+import dataclasses
+import io
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from official_ext.common.errors import UserError
+from official_ext.kinds.canvas import Canvas
+from official_ext.kinds.comparison import Comparison
+from official_ext.kinds.fields import Arrays, Field, mismatch
+from official_ext.kinds.transforms import Transform
+from official_ext.kinds.writer import Writer
+
+MOST_VALUES_IN_JSON = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """What the framework must know of one sort of label, and of the outputs that predict it.
+
+    Every method takes one image's arrays, with no batch axis, and leaves them unchanged. A kind's settings are
+    its dataclass fields. They are stored as JSON with a run, and sent to worker processes.
+
+    Attributes:
+        style: How it shows in a picture: as `regions` that cover it, as `marks` on it, in the legend as a
+            `caption`, or not at all.
+        has_scores: Whether it leaves out predictions under `min_score`.
+    """
+
+    style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
+    has_scores: ClassVar[bool] = False
+
+    @property
+    def label_fields(self) -> Mapping[str, Field]:
+        """Its arrays in an example."""
+        return {}
+
+    @property
+    def output_fields(self) -> Mapping[str, Field]:
+        """Its arrays in a prediction: by default, the same."""
+        return self.label_fields
+
+    # Labels.
+
+    def check(self, example: Arrays) -> str | None:
+        """What is wrong with an example's labels, and the fix."""
+        return mismatch(self.label_fields, example, example["image"].shape[:2])
+
+    def count(self, example: Arrays) -> Mapping[int, int]:
+        """How much there is of each class."""
+        return {}
+
+    def warp(self, example: Arrays, transform: Transform) -> Arrays:
+        """The arrays that change when the image undergoes `transform`."""
+        if transform.moves:
+            raise UserError(
+                f"Augmentation cannot move the labels {list(self.label_fields)}: {type(self).__name__} has no"
+                " `warp`. Write one, or turn off the flips, scale, shift and rotation."
+            )
+        return {}
+
+    def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
+        """Draws the labels, and adds their classes to the legend."""
+
+    # Outputs.
+
+    def draw_outputs(self, canvas: Canvas, outputs: Arrays) -> None:
+        """Draws a prediction: by default, as labels."""
+        self.draw_labels(canvas, outputs)
+
+    def file_names(self, stem: str) -> Sequence[str]:
+        """The files that `write` may make for an image. `predict` sees that they are free before it starts."""
+        return ["predictions.json", f"{stem}.npz"]
+
+    def write(self, writer: Writer, outputs: Arrays) -> None:
+        """Writes a prediction. By default small arrays go in a JSON row, and large ones in a file that it names."""
+        own: dict[str, Any] = {name: outputs[name] for name in self.output_fields if name in outputs}
+        large = {name: value for name, value in own.items() if np.size(value) > MOST_VALUES_IN_JSON}
+        if large:
+            np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **large)
+            own.update(dict.fromkeys(large, writer.file(".npz", content.getvalue())))
+        writer.json_rows([own])
+
+    def compare(
+        self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]
+    ) -> Collection[str]:
+        """Compares an export's outputs with the model's, for an image of `size` (height, width).
+
+        Returns the names of the outputs that it has dealt with. The rest are compared value by value.
+        """
+        return ()
+
+    def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
+        """Whether the report is to mark a prediction as plainly wrong."""
+        return False
+
+
+# None stands for a task that declares nothing.
+Declared = Sequence[Kind] | None

@@ -1,0 +1,45 @@
+"""Pairs an export's detections with the model's by class and place, since equal scores may come in any order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from official_ext.kinds.comparison import TOLERANCE, Comparison
+
+# A box whose overlap is just at the limit may be suppressed in one runtime only.
+LEAST_MATCHED_SHARE = 0.98
+_BOX_PIXELS = 1.0
+_QUANTIZED_BOX_SHARE = 0.1
+_CONFIDENT = 0.25
+_TIED_SCORES = 1e-5
+
+
+class Detections(NamedTuple):
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+
+    def in_pixels(self, size: tuple[int, ...]) -> "Detections":
+        return self._replace(boxes=self.boxes * [*size, *size])
+
+
+def find_twins(comparison: Comparison, detections: Detections, others: Detections) -> None:
+    """Reports `detections`, the share with a twin of the same class and score within a pixel, and `box_pixels`.
+
+    For a quantised model it is the share of the confident ones with a twin within a tenth of their size.
+    """
+    boxes, scores, classes = detections
+    distances = np.abs(boxes[:, None] - others.boxes).max(axis=2)
+    score_gaps = np.abs(scores[:, None] - others.scores)
+    fits = (classes[:, None] == others.classes) & (comparison.quantized | (score_gaps <= TOLERANCE))
+    nearest = np.where(fits, distances, np.inf).min(axis=1, initial=np.inf)
+    reach, counted = np.full(len(boxes), _BOX_PIXELS), np.ones(len(boxes), bool)
+    if comparison.quantized:
+        reach, counted = _QUANTIZED_BOX_SHARE * (boxes[:, 2:] - boxes[:, :2]).max(axis=1), scores >= _CONFIDENT
+    matched = counted & (nearest <= reach)
+    # Among rivals of one score, which survives suppression is a matter of rounding.
+    has_rival = (np.abs(scores[:, None] - scores) <= _TIED_SCORES * scores).sum(axis=1) > 1
+    tied = has_rival & (score_gaps <= _TIED_SCORES * scores[:, None]).any(axis=1)
+    comparison.add_matches("detections", matched[counted], tied[counted], LEAST_MATCHED_SHARE)
+    if matched.any():
+        comparison.add_difference("box_pixels", nearest[matched].max())

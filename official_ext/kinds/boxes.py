@@ -1,0 +1,145 @@
+"""Upright boxes, each with a class."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from official_ext.kinds import box_geometry, box_matching
+from official_ext.kinds.base import Kind
+from official_ext.kinds.canvas import Canvas, font
+from official_ext.kinds.comparison import Comparison
+from official_ext.kinds.fields import Arrays, Field
+from official_ext.kinds.registry import register
+from official_ext.kinds.transforms import Transform
+from official_ext.kinds.writer import Writer
+
+_EDGE_SLACK = 1e-3
+
+
+def _detections(outputs: Arrays, min_score: float | None = None) -> box_matching.Detections:
+    """Those that are not padding, and score enough."""
+    scores = outputs["detection_scores"]
+    rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
+    rows = rows if min_score is None else rows[scores[rows] >= min_score]
+    return box_matching.Detections(outputs["detection_boxes"][rows], scores[rows], outputs["detection_classes"][rows])
+
+
+def _draw(canvas: Canvas, boxes: np.ndarray, labels: np.ndarray, remarks: Sequence[str]) -> None:
+    pen, (width, height) = canvas.pen, canvas.image.size
+    size = max(11, round(max(width, height) / 50))
+    corners = np.nan_to_num(boxes).clip(0, 1) * [height - 1, width - 1, height - 1, width - 1]
+    # The first boxes are the surest, so they go on top, and all names go over all frames.
+    drawn = list(zip(corners.tolist(), map(int, labels), remarks, strict=True))[::-1]
+    for (top, left, bottom, right), label, _ in drawn:
+        frame = (left, top, max(left, right), max(top, bottom))
+        pen.rectangle(frame, outline=canvas.color(label), width=max(2, size // 6))
+    for (top, left, _, _), label, remark in drawn:
+        text, color = f"{canvas.name(label)} {remark}".strip(), canvas.color(label)
+        length, tall = font(size).getlength(text) + 4, round(size * 1.25)
+        x, y = max(0, min(left, width - length)), top - tall if top >= tall else top
+        pen.rectangle((x, y, x + length, y + tall), fill=color)
+        is_light = np.dot(color, (0.299, 0.587, 0.114)) > 140
+        pen.text((x + 2, y + tall / 2), text, "black" if is_light else "white", font(size), anchor="lm")
+    found, counts = np.unique(labels, return_counts=True)
+    for place in np.argsort(-counts, kind="stable"):
+        canvas.tag(found[place], str(counts[place]))
+
+
+@register("boxes")
+@dataclasses.dataclass(frozen=True)
+class Boxes(Kind):
+    """Boxes are top, left, bottom and right, in fractions of the image.
+
+    Attributes:
+        min_visibility: `warp` drops a box with less of its area in view.
+        per_box: Further labels with a row for each box, such as a track's id. They are dropped with it.
+    """
+
+    style = "marks"
+    has_scores = True
+
+    min_visibility: float = 0.25
+    per_box: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "per_box", (self.per_box,) if isinstance(self.per_box, str) else tuple(self.per_box))
+
+    @property
+    def label_fields(self) -> dict[str, Field]:
+        return {
+            "boxes": Field("float", ("n", 4)),
+            "classes": Field("int", ("n",)),
+            "is_crowd": Field("bool", ("n",), required=False),
+            "area": Field("number", ("n",), required=False),
+            **dict.fromkeys(self.per_box, Field("any", ("n", ...))),
+        }
+
+    @property
+    def output_fields(self) -> dict[str, Field]:
+        return {
+            "detection_boxes": Field("float", ("n", 4)),
+            "detection_scores": Field("float", ("n",)),
+            "detection_classes": Field("number", ("n",)),
+            "num_detections": Field("number", required=False),
+        }
+
+    def check(self, example: Arrays) -> str | None:
+        if problem := super().check(example):
+            return problem
+        boxes = np.asarray(example["boxes"])
+        is_inside = (np.abs(boxes - 0.5) <= 0.5 + _EDGE_SLACK).all(axis=1)
+        if (bad := boxes[~(is_inside & (boxes[:, :2] <= boxes[:, 2:]).all(axis=1))]).size:
+            corners = ", ".join(f"{edge:.4g}" for edge in bad[0])
+            return f"'boxes' has [{corners}]. Give top, left, bottom and right, in fractions of the image from 0 to 1."
+        return None
+
+    def count(self, example: Arrays) -> dict[int, int]:
+        return collections.Counter(np.ravel(example["classes"]).tolist())
+
+    def warp(self, example: Arrays, transform: Transform) -> Arrays:
+        if not transform.moves:
+            return {}
+        whole = box_geometry.moved(example["boxes"], transform.matrix)
+        boxes, kept = box_geometry.visible(whole, self.min_visibility, example.get("is_crowd", False))
+        kept |= box_geometry.areas(example["boxes"]) == 0  # Padding, which keeps the arrays' shapes.
+        return {**{name: example[name][kept] for name in self.label_fields if name in example}, "boxes": boxes[kept]}
+
+    def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
+        boxes = example["boxes"].reshape(-1, 4)
+        _draw(canvas, boxes, example["classes"], [""] * len(boxes))
+
+    def draw_outputs(self, canvas: Canvas, outputs: Arrays) -> None:
+        boxes, scores, labels = _detections(outputs, canvas.min_score)
+        _draw(canvas, boxes, labels, [f"{score:.2f}" for score in scores])
+        if not len(boxes):
+            canvas.notes.append(f"nothing scores {canvas.min_score:g} or more")
+
+    def file_names(self, stem: str) -> list[str]:
+        return ["predictions.json"]
+
+    def write(self, writer: Writer, outputs: Arrays) -> None:
+        """Rows as in COCO's results: `bbox` is left, top, width and height in pixels."""
+
+        def rows() -> Iterator[dict[str, Any]]:
+            for box, score, label in zip(*_detections(outputs, writer.min_score), strict=True):
+                top, left, bottom, right = (box * [*writer.size, *writer.size]).round(2).tolist()
+                yield {
+                    "category": writer.class_name(int(label)),
+                    **({"category_id": writer.class_ids[int(label)]} if writer.class_ids else {}),
+                    "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
+                    "score": float(str(score)),  # The float32's shortest digits.
+                }
+
+        writer.json_rows(rows())
+
+    def compare(
+        self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]
+    ) -> Collection[str]:
+        one, other = (_detections(each).in_pixels(size) for each in (expected, found))
+        # Both ways, so that a box too many counts as well as a box too few.
+        box_matching.find_twins(comparison, one, other)
+        box_matching.find_twins(comparison, other, one)
+        return self.output_fields.keys()

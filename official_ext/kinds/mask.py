@@ -1,0 +1,96 @@
+"""A class for each pixel."""
+
+import dataclasses
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from official_ext.kinds.base import Kind
+from official_ext.kinds.canvas import Canvas, palette, thumbnail
+from official_ext.kinds.fields import UNLABELLED, Arrays, Field
+from official_ext.kinds.registry import register
+from official_ext.kinds.transforms import Transform, resize_mask
+from official_ext.kinds.writer import Writer
+
+_OPACITY, _EDGE_ALPHA = 0.5, 220
+
+
+def _pixel_counts(mask: np.ndarray) -> np.ndarray:
+    return np.bincount(mask[mask >= 0].ravel())
+
+
+def _tint(picture: Image.Image, mask: np.ndarray, count: int, clear: list[int]) -> None:
+    labels = np.asarray(Image.fromarray(mask.astype(np.int32)).resize(picture.size, Image.Resampling.NEAREST))
+    layer = np.zeros((count + 1, 4), np.uint8)  # The last row, which UNLABELLED picks, stays clear.
+    layer[:-1] = np.insert(palette(count), 3, round(255 * _OPACITY), axis=1)
+    layer[clear] = 0
+    colors = layer[np.maximum(labels, UNLABELLED)]
+    edges = np.zeros(labels.shape, bool)
+    edges[1:] |= labels[1:] != labels[:-1]
+    edges[:, 1:] |= labels[:, 1:] != labels[:, :-1]
+    colors[edges & (colors[..., 3] > 0), 3] = _EDGE_ALPHA
+    tint = Image.fromarray(colors)
+    picture.paste(tint, mask=tint)
+
+
+def _solid(mask: np.ndarray, count: int, side: int) -> Image.Image:
+    table = np.concatenate([palette(count), np.full((1, 3), 255, np.uint8)])
+    return Image.fromarray(thumbnail(table[np.maximum(mask.astype(np.int64), UNLABELLED)], side))
+
+
+@register("mask")
+@dataclasses.dataclass(frozen=True)
+class Mask(Kind):
+    """Label and output alike are class indices of the image's size. A label may be UNLABELLED."""
+
+    style = "regions"
+
+    @property
+    def label_fields(self) -> dict[str, Field]:
+        return {"mask": Field("int", ("height", "width"))}
+
+    def count(self, example: Arrays) -> dict[int, int]:
+        counts = _pixel_counts(np.asarray(example["mask"]))
+        return {int(label): int(counts[label]) for label in np.flatnonzero(counts)}
+
+    def warp(self, example: Arrays, transform: Transform) -> Arrays:
+        return {"mask": transform.pixels(example["mask"], UNLABELLED)}
+
+    def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
+        """Pixels with no label are left as they are, and so is a class named `background`."""
+        mask, counts = example["mask"], _pixel_counts(example["mask"])
+        names = [str(name).strip("_").lower() for name in canvas.classes[: len(counts)]]
+        clear = [label for label, name in enumerate(names) if name == "background"]
+        if canvas.solid:
+            canvas.image = _solid(mask, len(counts), max(canvas.image.size))
+        else:
+            _tint(canvas.image, mask, len(counts), clear)
+        shares = counts / max(counts.sum(), 1)
+        for label in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist():
+            canvas.tag(label, f"{shares[label]:.0%}" if shares[label] >= 0.01 else "<1%", label not in clear)
+
+    def file_names(self, stem: str) -> list[str]:
+        return [f"{stem}.png"]
+
+    def write(self, writer: Writer, outputs: Arrays) -> None:
+        """The pixels are the class indices; the palette only makes them visible."""
+        mask = outputs["mask"]
+        is_small = len(writer.classes) <= 256 and mask.max() < 256
+        picture = Image.fromarray(mask.astype(np.uint8 if is_small else np.uint16))
+        if is_small:
+            picture.putpalette(palette(256).tobytes())
+        picture.save(content := io.BytesIO(), "PNG")
+        writer.file(".png", content.getvalue())
+
+    def enlarge(self, outputs: Arrays, size: Sequence[int]) -> Arrays:
+        """The prediction for an image of `size`, from that for a smaller copy."""
+        return {"mask": resize_mask(outputs["mask"], size)}
+
+    def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
+        """A tile's part in its scene's mask: the `inner` part, which no other tile covers, less the gaps."""
+        return np.where(gaps[inner], UNLABELLED, outputs["mask"][inner])
+
+    def as_outputs(self, mask: np.ndarray) -> Arrays:
+        return {"mask": mask}
