@@ -16,9 +16,16 @@ def block_at(document: Document, key: str) -> Document:
     return block if isinstance(block, dict) else {}
 
 
+def _clip_norm_of_zero(document: Document) -> None:
+    """In format 1, 0 left clipping to the optimizer, as null does. It now turns clipping off."""
+    task = block_at(document, "task")
+    if task.get("gradient_clip_norm") == 0:
+        task["gradient_clip_norm"] = None
+
+
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
-    1: [],
+    1: [_clip_norm_of_zero],
 }
 
 

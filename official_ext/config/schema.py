@@ -61,7 +61,12 @@ class TaskConfig(garden.TaskConfig):
     freeze_backbone: bool = setting(False, "Leave the backbone's weights and statistics as they start.")
     backbone_learning_rate_scale: float = setting(1.0, "The backbone's share of the learning rate.", minimum=0)
     weight_decay: float = setting(0.0, "L2 decay of kernels, not of biases and norms.", minimum=0)
-    gradient_clip_norm: float = setting(0.0, "Limits the global norm of the gradients; 0 is off.", minimum=0)
+    gradient_clip_norm: float | None = setting(
+        None, "Limits the gradients' global norm; 0 is off; null leaves it to the optimizer (1 for AdamW).", minimum=0
+    )
+    bias_warmup_learning_rate: float = setting(
+        0.0, "Biases start at this rate and fall to the schedule's during its warm-up; 0 is off.", minimum=0
+    )
 
 
 @dataclasses.dataclass

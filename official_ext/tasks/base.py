@@ -37,12 +37,14 @@ class Task(base_task.Task):
             scores left out, those named like an error (`mae`, `pixel_error`) are better lower.
         remaining_steps: The steps still to train; the trainer sets it.
         accumulation: The parts that a batch is taken in; the trainer sets it.
+        scales_learning_rate: Whether `learning_rate_scale` is consulted.
     """
 
     best_metric = "validation_loss"
     score_directions: ClassVar[Mapping[str, str]] = {}
     remaining_steps = range(1)
     accumulation = 1
+    scales_learning_rate = True
 
     # Data, in NumPy.
 
@@ -57,6 +59,10 @@ class Task(base_task.Task):
     def fit(self, examples: Examples) -> dict[str, Any]:
         """Statistics of the training split, as JSON. The run keeps them, as `self.info.statistics`."""
         return {}
+
+    def inherit_statistics(self, statistics: dict[str, Any], start: transfer.InitCheckpoint) -> dict[str, Any]:
+        """What `fit` gave, with those replaced that the weights of `task.init_checkpoint` depend on."""
+        return statistics
 
     def augment(self, example: Example, draw: order.Draw) -> Example:
         """A training example, changed at random. All randomness must come from `draw`."""
@@ -123,10 +129,14 @@ class Task(base_task.Task):
     def info(self) -> DataInfo:
         """Classes and statistics: worked out from the data, unless a run's stored ones are put here."""
         train, ids = self.dataset["train"], self.dataset.source.class_ids
-        summary = train.summary
-        return DataInfo(
-            self.dataset.classes, list(ids) if ids else None, summary.channels, summary.dtype, self.fit(train)
-        )
+        summary, statistics = train.summary, self.fit(train)
+        if start := self._init_checkpoint():
+            statistics = self.inherit_statistics(statistics, start)
+        return DataInfo(self.dataset.classes, list(ids) if ids else None, summary.channels, summary.dtype, statistics)
+
+    def _init_checkpoint(self) -> transfer.InitCheckpoint | None:
+        location, modules = self.task_config.init_checkpoint, self.task_config.init_checkpoint_modules
+        return transfer.InitCheckpoint.find(location, modules) if location else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # tf.Module reads an attribute before it sets it, which for these two would open the data.
@@ -142,21 +152,15 @@ class Task(base_task.Task):
 
     def initialize(self, model: tf_keras.Model) -> None:
         """Loads a new run's first weights: the backbone's pretrained ones, then `init_checkpoint`."""
-        checkpoint, modules = self.task_config.init_checkpoint, self.task_config.init_checkpoint_modules
-        replaces_backbone = checkpoint and {"all", "backbone"} & set(tf.nest.flatten(modules))
-        if hasattr(getattr(model, "backbone", None), "load_pretrained") and not replaces_backbone:
+        start = self._init_checkpoint()
+        if hasattr(getattr(model, "backbone", None), "load_pretrained") and not (start and start.loads("backbone")):
             model.backbone.load_pretrained()
-        if checkpoint:
-            transfer.load_modules(model, checkpoint, modules)
+        if start:
+            transfer.load(model, start, self.info.classes)
 
     def learning_rate_scale(self, variable: tf.Variable, step: tf.Tensor) -> tf.Tensor | float:
-        """A factor on one variable's learning rate at a step, as for a separate warm-up of biases."""
+        """A factor on one variable's learning rate at a step. The newer Keras optimizers allow only the float 1."""
         return 1.0
-
-    @property
-    def scales_learning_rate(self) -> bool:
-        """Whether `learning_rate_scale` is in use, which not every optimizer allows."""
-        return type(self).learning_rate_scale is not Task.learning_rate_scale
 
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
         context = input_context or tf.distribute.InputContext()

@@ -30,10 +30,16 @@ def _split(batch: Any, parts: int) -> list[Any]:
     return [tf.nest.pack_sequence_as(batch, list(part)) for part in zip(*pieces, strict=True)]
 
 
+def _sum(total: Any, value: Any) -> Any:
+    if isinstance(total, tf.IndexedSlices):
+        # A sparse gradient stays sparse, as optimizers leave the rows that it does not name alone.
+        rows, indices = tf.concat([total.values, value.values], 0), tf.concat([total.indices, value.indices], 0)
+        return tf.IndexedSlices(rows, indices, total.dense_shape)
+    return None if total is None else tf.add(total, value)
+
+
 def _add(totals: Any, values: Any) -> Any:
-    if totals is None:
-        return values
-    return tf.nest.map_structure(lambda total, value: None if total is None else tf.add(total, value), totals, values)
+    return values if totals is None else tf.nest.map_structure(_sum, totals, values)
 
 
 def train_step(
@@ -83,8 +89,10 @@ def _decayed(gradients: Any, variables: Sequence[tf.Variable], rate: float) -> l
     pairs = [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
     if not rate:
         return pairs
+    # Decay reaches every row of an embedding, so its sparse gradient becomes dense.
     return [
-        (gradient + rate * variable if variable.shape.rank > 1 else gradient, variable) for gradient, variable in pairs
+        (tf.convert_to_tensor(gradient) + rate * variable if variable.shape.rank > 1 else gradient, variable)
+        for gradient, variable in pairs
     ]
 
 

@@ -45,9 +45,9 @@ class Learner:
         self._ema = config.trainer.optimizer_config.ema
         dtype = config.runtime.mixed_precision_dtype
         with cluster.scope():
-            self.model = models.build_model(task, dtype)
-            is_apart = self._ema is not None or dtype not in (None, "float32")
-            self.scored_model = models.build_model(task) if is_apart else self.model
+            self.model = models.seed_and_build_model(task, dtype)
+            needs_eval_copy = self._ema is not None or dtype not in (None, "float32")
+            self.scored_model = models.seed_and_build_model(task) if needs_eval_copy else self.model
             self.optimizer = optimizers.create(task, config)
             self._scale_rates(config, task)
             cluster.prepare_optimizer(self.optimizer)
@@ -67,18 +67,19 @@ class Learner:
     def _scale_rates(self, config: ExperimentConfig, task: Any) -> None:
         overall = float(self._cluster.replicas if config.trainer.scale_learning_rate else 1)
         backbone_scale = getattr(config.task, "backbone_learning_rate_scale", 1.0)
-        has_own = isinstance(task, Task) and task.scales_learning_rate
-        if overall == backbone_scale == 1 and not has_own:
-            return
+        warm_up = optimizers.bias_warmup(config)
+        has_hook = isinstance(task, Task) and task.scales_learning_rate
         backbone = set()
         if backbone_scale != 1:
             backbone = set(map(_name_of, models.backbone_of(self.model, "task.backbone_learning_rate_scale").weights))
 
         def scale(variable: tf.Variable, step: tf.Tensor) -> Any:
             factor = overall * (backbone_scale if _name_of(variable) in backbone else 1.0)
-            return factor * task.learning_rate_scale(variable, step) if has_own else factor
+            if warm_up:
+                factor = factor * warm_up(variable, step)
+            return factor * task.learning_rate_scale(variable, step) if has_hook else factor
 
-        optimizers.scale_rates(self.optimizer, scale)
+        optimizers.scale_rates(self.optimizer, scale, self.model.trainable_variables)
 
     def _pairs(self, averaged: bool) -> list[tuple[tf.Variable, tf.Variable]]:
         """(scored, live) variables: those that the EMA averages, or the others."""

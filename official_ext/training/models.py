@@ -10,6 +10,7 @@ from official.core import task_factory
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.tasks import Task
+from official_ext.training import seeds
 
 _ANY_SIZE = (32, 32)
 
@@ -33,6 +34,12 @@ def _example_features(task: Any) -> Any:
 
 def build_model(task: Any, dtype: str | None = None) -> tf_keras.Model:
     """The task's model with all its variables made, from the task's seed. `dtype` is for mixed precision."""
+    with seeds.preserved():
+        return seed_and_build_model(task, dtype)
+
+
+def seed_and_build_model(task: Any, dtype: str | None = None) -> tf_keras.Model:
+    """As `build_model`, but the global generators stay seeded, for a training step that draws from them."""
     policy = tf_keras.mixed_precision.global_policy()
     tf_keras.mixed_precision.set_global_policy("float32" if dtype in (None, "float32") else f"mixed_{dtype}")
     tf_keras.utils.set_random_seed(getattr(task.task_config, "seed", None) or 0)

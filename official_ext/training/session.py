@@ -12,7 +12,7 @@ from official_ext.data import findings
 from official_ext.data.dataset import DataInfo
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import Task
-from official_ext.training import events, models, record
+from official_ext.training import events, models, record, seeds
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -104,6 +104,7 @@ def _rewind(run: RunDirectory, progress: Progress, resumes: bool) -> float:
     return float(max([progress.elapsed_s, *(row["elapsed_s"] for row in rows)]))
 
 
+@seeds.preserved()
 def train(
     config: ExperimentConfig,
     run: RunDirectory,
@@ -127,6 +128,9 @@ def train(
     if found and stored:
         record.check_same_data(run, stored, task)
         task.info = DataInfo.from_metadata(stored)
+    elif found and config.task.init_checkpoint:
+        # Some statistics come from that run, which only the chief needs to reach.
+        task.info = cluster.from_chief(lambda: task.info)
     derived = length.derived_settings(config, len(task.dataset["train"]) if found else None)
     params, config = saving.to_yaml(config, derived), length.with_settings(config, derived)
     total = config.trainer.train_steps

@@ -1,6 +1,7 @@
 """What one update does, against NumPy, on a linear model."""
 
 import dataclasses
+import random
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 import official_ext
 from official_ext import config
 from official_ext.tasks import Loss, Source, Split, Task
+from official_ext.training import seeds
 from tests import tiny
 
 COUNT, RATE = 8, 0.1
@@ -96,6 +98,35 @@ class GardenTask(base_task.Task):
         return {"largest": max(aggregated_logs)}
 
 
+class Lookup(tf_keras.Model):
+    """Every example reads row 1 of a table, whose gradient is sparse, and a bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = tf_keras.layers.Embedding(2, 1, "ones")
+        self.bias = self.add_weight("bias", (), initializer="ones")
+
+    def call(self, images):
+        return self.backbone(tf.ones(tf.shape(images)[:1], tf.int32))[:, 0] + self.bias
+
+
+@dataclasses.dataclass
+class LookupConfig(config.TaskConfig):
+    halves_the_rate: bool = False
+
+
+@task_factory.register_task_cls(LookupConfig)
+class LookupTask(LinearTask):
+    def build_model(self):
+        return Lookup()
+
+    def compute_losses(self, labels, outputs):
+        return {"loss": Loss(3 * outputs)}
+
+    def learning_rate_scale(self, variable, step):
+        return tf.constant(0.5) if self.task_config.halves_the_rate else 1.0
+
+
 EXAMPLES = [make(np.random.default_rng([0, index])) for index in range(COUNT)]
 FEATURES = np.array([example["image"].ravel() for example in EXAMPLES])
 WEIGHTS = np.array([example["weight"] for example in EXAMPLES])
@@ -103,7 +134,11 @@ SGD = {"optimizer": {"type": "sgd"}, "learning_rate": {"type": "constant", "cons
 WHOLE_BATCH = {"train_data": {"global_batch_size": COUNT, "is_training": True}}
 TRAINER = {"train_steps": 1, "optimizer_config": SGD}
 
-for name, kind in (("test_linear", LinearConfig), ("test_scalar_loss", ScalarLossConfig)):
+for name, kind in (
+    ("test_linear", LinearConfig),
+    ("test_scalar_loss", ScalarLossConfig),
+    ("test_lookup", LookupConfig),
+):
     exp_factory.register_config_factory(name)(
         lambda kind=kind: config.ExperimentConfig(
             task=kind({**WHOLE_BATCH, "model": {"input_size": None}}), trainer=config.TrainerConfig(TRAINER)
@@ -151,6 +186,73 @@ def test_one_update(tmp_path, override, step, tolerance):
     np.testing.assert_allclose(kernel, ONES - step, atol=tolerance)
     loss = np.average(np.square(FEATURES @ kernel), weights=WEIGHTS) / 2
     assert result.metrics["validation_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def train_lookup(folder, override):
+    """How far the table's rows and the bias fell. The gradient is 3 for the second row and for the bias."""
+    overrides = [override.replace("OPTIMIZER", "trainer.optimizer_config.optimizer"), "tracking.report=false"]
+    official_ext.train("test_lookup", model_dir=folder, params_override=overrides, mode="train")
+    found = tiny.tensors(folder)
+    table, bias = (found[f"model/{path}/.ATTRIBUTES/VARIABLE_VALUE"] for path in ("backbone/embeddings", "bias"))
+    return 1 - np.append(table, bias)
+
+
+SLOWED = "task.backbone_learning_rate_scale=0.25"
+# With so large an epsilon, Adam's first step shows the gradient's size, which it would otherwise divide out.
+ADAMW = "OPTIMIZER={type: adamw, adamw: {epsilon: 1.0, beta_2: 0.0}}"
+
+
+@pytest.mark.parametrize(
+    ("override", "steps"),
+    [
+        (SLOWED, [0, 0.75, 3]),
+        (f"{SLOWED},OPTIMIZER.sgd.momentum=0.9,trainer.gradient_accumulation_steps=2", [0, 0.75, 3]),
+        (f"{SLOWED},OPTIMIZER.type=adam", [0, 0.25, 1]),
+        (f"{SLOWED},task.weight_decay=0.5", [0.125, 0.875, 3]),
+        ("task.halves_the_rate=true", [0, 1.5, 1.5]),
+        ("OPTIMIZER={type: sgd_experimental, sgd_experimental: {jit_compile: false}}", [0, 3, 3]),
+        (f"{ADAMW},task.gradient_clip_norm=0", [0, 0.75, 0.75]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_update_of_a_sparse_and_a_dense_variable(tmp_path, override, steps):
+    np.testing.assert_allclose(train_lookup(tmp_path, override), RATE * np.array(steps), atol=1e-5)
+
+
+def test_adamw_clips_by_default_and_in_a_config_of_format_1(tmp_path):
+    stored = tmp_path / "params.yaml"
+    stored.write_text("format_version: 1\ntask: {gradient_clip_norm: 0.0}")
+    assert official_ext.load_config("test_linear", config_file=stored).task.gradient_clip_norm is None
+    kernel, _ = train(tmp_path / "run", ADAMW.replace("OPTIMIZER", "trainer.optimizer_config.optimizer"))
+    clipped = STEP / np.linalg.norm(STEP)
+    assert np.linalg.norm(gradient(ONES)) > 1.1
+    np.testing.assert_allclose(kernel, ONES - RATE * clipped / (clipped + 1), atol=1e-6)
+
+
+def test_an_optimizer_that_cannot_scale_its_rate_is_refused(tmp_path):
+    with pytest.raises(official_ext.UserError, match="cannot scale the learning rate"):
+        train_lookup(tmp_path, "task.halves_the_rate=true,OPTIMIZER.type=sgd_experimental")
+
+
+def test_biases_warm_up_from_their_own_rate(tmp_path):
+    warmup = "trainer.optimizer_config.warmup={type: linear, linear: {warmup_steps: 4, warmup_learning_rate: 0.02}}"
+    fell = train_lookup(tmp_path, f"{warmup},trainer.train_steps=5,task.bias_warmup_learning_rate=0.4")
+    rates, extras = np.array([0.02, 0.04, 0.06, 0.08, 0.1]), np.array([0.4, 0.3, 0.2, 0.1, 0])
+    np.testing.assert_allclose(fell, [0, 3 * rates.sum(), 3 * (rates + extras).sum()], rtol=1e-5)
+
+
+def test_the_callers_random_numbers_are_left_alone(tmp_path):
+    def draws(between):
+        tf_keras.utils.set_random_seed(123)
+        tf.random.uniform([])
+        between()
+        layer = tf_keras.initializers.RandomNormal()([])
+        return random.random(), np.random.random(), float(tf.random.uniform([])), float(layer)
+
+    with seeds.preserved():
+        expected = draws(lambda: None)
+        assert draws(lambda: train(tmp_path)) == expected
+        assert draws(lambda: official_ext.load_model(tmp_path)) == expected
 
 
 def test_the_average_is_scored_and_the_live_weights_are_untouched(tmp_path):

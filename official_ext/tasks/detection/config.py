@@ -89,9 +89,6 @@ class DetectionTaskConfig(config.TaskConfig):
     augmentation: BoxAugmentationConfig = section(BoxAugmentationConfig)
     nms: SuppressionConfig = section(SuppressionConfig)
     annotation_file: str = setting("", "A COCO JSON file that replaces the validation split's own boxes.")
-    bias_warmup_learning_rate: float = setting(
-        0.0, "Biases start at this rate and fall to the schedule's during its warm-up; 0 is off.", minimum=0
-    )
 
 
 def check(settings: DetectionTaskConfig) -> None:

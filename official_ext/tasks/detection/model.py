@@ -70,6 +70,11 @@ class Head(tf_keras.layers.Layer):
             for level in LEVELS
         ]
 
+    def channel_names(self, classes: Sequence[str]) -> list[tuple[int, int | str]]:
+        """A name for each output channel of a predictor, by which `task.init_checkpoint` matches it."""
+        values: list[int | str] = [*range(5), *classes]
+        return [(anchor, value) for anchor in range(self._anchors) for value in values]
+
     def call(self, maps: Sequence[tf.Tensor]) -> tf.Tensor:
         batch = maps[0].shape[0] or -1
         levels = [

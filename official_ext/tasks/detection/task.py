@@ -7,15 +7,15 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 from official.core import task_factory
-from official.modeling import optimization
 
 from official_ext.backbones import ResNet
 from official_ext.backbones.darknet import Darknet
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 from official_ext.data.examples import Examples
 from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
-from official_ext.tasks import Draw, Example, Loss, Request, Source, Task
+from official_ext.tasks import Draw, Example, InitCheckpoint, Loss, Request, Source, Task
 from official_ext.tasks.detection import anchors, assign, augment, config, letterbox, loss, metrics, model, suppression
 from official_ext.tasks.detection.grid import LEVELS, Grid
 
@@ -47,6 +47,24 @@ class DetectionTask(Task):
         sizes = anchors.box_sizes(examples.sample(_IMAGES_FOR_ANCHORS), self._size)
         count = len(LEVELS) * settings.model.anchors_per_level
         return {"anchors": anchors.fit(sizes, count, settings.augmentation.scale, self._size)}
+
+    def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
+        """A head predicts sizes relative to its anchors, so one that is kept needs them too."""
+        if not start.loads("head"):
+            return statistics
+        if start.info is None:
+            if not self.task_config.model.anchors:
+                log.warning("The anchors of %s are unknown. If you have them, set task.model.anchors.", start.prefix)
+            return statistics
+        stored = start.info.statistics.get("anchors", [])
+        if len(stored) != len(statistics["anchors"]) or set(start.info.classes).isdisjoint(self.dataset.classes):
+            return statistics
+        if not self.task_config.model.anchors:
+            log.info("The anchors are those of task.init_checkpoint.")
+            return {**statistics, "anchors": stored}
+        if stored != statistics["anchors"]:
+            log.warning("task.model.anchors are not those of task.init_checkpoint, so box sizes are learned again.")
+        return statistics
 
     @functools.cached_property
     def grid(self) -> Grid:
@@ -83,20 +101,3 @@ class DetectionTask(Task):
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         return metrics.scores(sums["truth"], sums["detections"], self.info.classes)
-
-    def create_optimizer(self, optimizer_config: Any, *args: Any, **kwargs: Any) -> Any:
-        warmup = optimizer_config.warmup
-        self._warmup_steps = warmup.get().warmup_steps if warmup.type else 0
-        self._schedule = optimization.OptimizerFactory(optimizer_config).build_learning_rate()
-        return super().create_optimizer(optimizer_config, *args, **kwargs)
-
-    @property
-    def scales_learning_rate(self) -> bool:
-        return self.task_config.bias_warmup_learning_rate > 0
-
-    def learning_rate_scale(self, variable: tf.Variable, step: tf.Tensor) -> tf.Tensor | float:
-        """Adds to the biases' rate an amount that falls to nothing over the warm-up."""
-        if not self._warmup_steps or not {"bias", "beta"} & set(variable.name.partition(":")[0].split("/")):
-            return 1.0
-        left = tf.nn.relu(1 - tf.cast(step, tf.float32) / self._warmup_steps)
-        return 1 + tf.math.divide_no_nan(self.task_config.bias_warmup_learning_rate * left, self._schedule(step))

@@ -7,8 +7,12 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from official_ext.common.logs import log
+from official_ext.data import ranges
+
 # The logarithm is linear below this share of a band's typical value, so zero and negative values are safe.
 _LINEAR_SHARE = 0.05
+_NAMES = ("band_mean", "band_deviation", "log_knee", "log_mean", "log_deviation")
 
 
 def _moments(images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -32,6 +36,21 @@ def statistics(images: Any, logarithm: bool) -> dict[str, list[float]]:
         logs = (np.sign(image) * np.log1p(np.abs(image) / knee) for image in images())
         found["log_mean"], found["log_deviation"] = _moments(logs)
     return {name: values.tolist() for name, values in found.items()}
+
+
+def inherited(own: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """The statistics for a backbone that was trained with `stored`: those, unless they cannot suit this data."""
+    if len(stored.get("band_mean", ())) != len(own["band_mean"]):
+        return own  # Loading the weights will name the mismatch.
+    if ("log_knee" in stored) != ("log_knee" in own):
+        cause = "its run had another task.model.log_bands."
+    elif warnings := ranges.range_warnings(np.hypot(own["band_mean"], own["band_deviation"]), stored):
+        cause = f"this data is on another scale: {warnings[0]}"
+    else:
+        log.info("The band statistics are those of task.init_checkpoint.")
+        return {**own, **{name: stored[name] for name in _NAMES if name in stored}}
+    log.warning("The band statistics are this data's own, not those of task.init_checkpoint, because %s", cause)
+    return own
 
 
 class BandNormalisation(tf_keras.layers.Layer):

@@ -11,7 +11,7 @@ from official_ext.data import augment, ranges
 from official_ext.data.examples import Examples
 from official_ext.data.formats import rasters
 from official_ext.data.source import UNLABELLED
-from official_ext.tasks import Draw, Example, Request, Source
+from official_ext.tasks import Draw, Example, InitCheckpoint, Request, Source
 from official_ext.tasks.land_cover import bands, config
 from official_ext.tasks.land_cover.model import Fcn
 from official_ext.tasks.segmentation.pixel_task import PixelTask
@@ -54,6 +54,11 @@ class LandCoverTask(PixelTask):
         side = min(self.task_config.patch_size, max(examples.summary.heights + examples.summary.widths))
         found = bands.statistics(images, self.task_config.model.log_bands)
         return {**super().fit(examples), **found, "training_patch_size": side}
+
+    def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
+        if start.info is None or not start.loads("backbone"):
+            return statistics
+        return bands.inherited(statistics, start.info.statistics)
 
     def augment(self, example: Example, draw: Draw) -> Example:
         settings, rng = self.task_config.augmentation, draw.rng

@@ -15,7 +15,7 @@ from official_ext.backbones import ConvNorm
 from official_ext.common.errors import UserError
 from official_ext.config import length
 from official_ext.tasks.detection import metrics
-from official_ext.training import models, optimizers
+from official_ext.training import models
 from tests import tiny
 
 CATEGORIES = {7: "red", 90: "green", 200: "absent"}
@@ -137,22 +137,6 @@ def test_a_model_learns_and_its_export_scores_the_same_under_pycocotools(coco_fo
         apart.summarize()
     ours = [-1 if scores[name] is None else scores[name] for name in metrics.NAMES]
     np.testing.assert_allclose(ours, apart.stats, atol=0.005)
-
-
-def test_biases_warm_up_from_their_own_rate():
-    task, config = make_task(
-        task__bias_warmup_learning_rate=0.1,
-        trainer__train_steps=100,
-        trainer__warmup_fraction=0.1,
-        trainer__optimizer_config__optimizer__type="sgd",
-    )
-    optimizer = optimizers.create(task, config)
-    bias, kernel = tf.Variable(0.0, name="head/bias"), tf.Variable(0.0, name="head/kernel")
-    for step, extra in [(1, 0.09), (5, 0.05), (10, 0), (50, 0)]:
-        rate = optimizers.learning_rate(optimizer, step)
-        assert rate * float(task.learning_rate_scale(bias, tf.constant(step))) == pytest.approx(rate + extra)
-        assert task.learning_rate_scale(kernel, tf.constant(step)) == 1
-    assert task.scales_learning_rate and not make_task()[0].scales_learning_rate
 
 
 @pytest.mark.parametrize("backbone", ["darknet53", "resnet"])
