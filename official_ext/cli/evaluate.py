@@ -27,7 +27,9 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     if flags.json:
         shared.print_json(evaluation.metrics)
         return 0
-    shared.print_scores(evaluation.metrics)
+    shared.print_scores(shown := evaluation.metrics_to_show())
+    if len(shown) < len(evaluation.metrics):
+        print(f"  --json gives the {len(evaluation.metrics) - len(shown):,} scores of single classes too.")
     matrix, classes = evaluation.details.get("confusion_matrix"), evaluation.details.get("classes")
     if matrix and classes and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
         print()

@@ -7,6 +7,7 @@ training `key`, for `replica.keyed`.
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +21,8 @@ from official_ext.data.source import Example
 Row = tuple[np.ndarray, Example]
 
 _MOST_BATCHES_AT_ONCE = 8
+# Of raw images. Each pixel is copied a few times, twice as float32, before it is shrunk.
+_MOST_PIXELS_AT_ONCE = 1 << 25
 _failures: list[Exception] = []
 
 
@@ -66,13 +69,12 @@ class Batcher:
             example = augment(self.examples[index], order.Draw.at(seed, step, place, steps.stop, self.examples))
             return self._row(example, index, key=np.array([seed, step, place], np.int64))
 
-        def rows(number: int) -> list[Row]:
+        def row_of_batch(number: int, place: int) -> Row:
             step, replica = divmod(number, local)
-            first = (context.input_pipeline_id * local + replica) * size
-            return [row(step, place) for place in range(first, first + size)]
+            return row(step, (context.input_pipeline_id * local + replica) * size + place)
 
-        numbers = tf.data.Dataset.range(steps.start * local, np.iinfo(np.int64).max)
-        return self._dataset(numbers, rows, row(0, 0), size, static=True)
+        numbers, probe = tf.data.Dataset.range(steps.start * local, np.iinfo(np.int64).max), row(0, 0)
+        return self._dataset(numbers, row_of_batch, probe, size, static=True, most_pixels=probe[0][..., 0].size)
 
     def for_evaluation(self, global_batch_size: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         """This pipeline's share of one pass. Every replica gets the same number of full batches."""
@@ -81,26 +83,36 @@ class Batcher:
         batches = order.evaluation_batches(self.examples, size, replicas, mix_sizes=self.fixed_size)
         mine = batches[context.input_pipeline_id :: context.num_input_pipelines]
 
-        def rows(number: int) -> list[Row]:
-            indices = mine[number].tolist()
-            filler = self._row(self.examples[max(indices[0], 0)], order.PADDING)
-            return [filler if index == order.PADDING else self._row(self.examples[index], index) for index in indices]
+        def row_of_batch(number: int, place: int) -> Row:
+            index = int(mine[number, place])
+            filler = max(int(mine[number, 0]), 0)
+            return self._row(self.examples[filler if index == order.PADDING else index], index)
 
-        probe = self._row(self.examples[0], 0)
-        return self._dataset(tf.data.Dataset.range(len(mine)), rows, probe, size, static=self.fixed_size)
+        numbers, probe = tf.data.Dataset.range(len(mine)), self._row(self.examples[0], 0)
+        most_pixels = max(map(operator.mul, self.examples.summary.heights, self.examples.summary.widths))
+        return self._dataset(numbers, row_of_batch, probe, size, static=self.fixed_size, most_pixels=most_pixels)
 
     def _row(self, example: Example, index: int, **extra: np.ndarray) -> Row:
         labels = {name: np.asarray(value) for name, value in self.targets(example).items()}
         return example["image"], {**labels, "index": np.array(index, np.int64), **extra}
 
     def _dataset(
-        self, numbers: tf.data.Dataset, rows: Callable[[int], list[Row]], probe: Row, size: int, static: bool
+        self,
+        numbers: tf.data.Dataset,
+        row_of_batch: Callable[[int, int], Row],
+        probe: Row,
+        batch_size: int,
+        static: bool,
+        most_pixels: int,
     ) -> tf.data.Dataset:
+        """Large photographs are read and shrunk one at a time, and only then made into a batch."""
         image, labels = probe
+        size = 1 if self.fixed_size and batch_size * most_pixels > _MOST_PIXELS_AT_ONCE else batch_size
 
-        def stacked(number: np.int64) -> list[np.ndarray]:
+        def stacked(number: np.int64, first: np.int64) -> list[np.ndarray]:
             try:
-                images, targets = zip(*rows(int(number)), strict=True)
+                rows = [row_of_batch(int(number), place) for place in range(first, first + size)]
+                images, targets = zip(*rows, strict=True)
                 # Images may differ in size, so they travel as one list of pixels.
                 pixels = np.concatenate([each.reshape(-1, each.shape[2]) for each in images], dtype=image.dtype)
                 sizes = np.array([each.shape[:2] for each in images], np.int32)
@@ -113,9 +125,9 @@ class Batcher:
             varies = not static and value.ndim >= 2
             return [size, None, None, *value.shape[2:]] if varies else [size, *value.shape]
 
-        def batch(number: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-            dtypes = [image.dtype, np.int32, *(value.dtype for value in labels.values())]
-            pixels, sizes, *values = tf.numpy_function(stacked, [number], [tf.as_dtype(each) for each in dtypes])
+        def batch(number: tf.Tensor, first: tf.Tensor | int = 0) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            dtypes = map(tf.as_dtype, [image.dtype, np.int32, *(value.dtype for value in labels.values())])
+            pixels, sizes, *values = tf.numpy_function(stacked, [number, first], list(dtypes))
             features = self._features(pixels, tf.ensure_shape(sizes, [size, 2]), image.shape, static)
             named = zip(labels.items(), values, strict=True)
             return features, {name: tf.ensure_shape(value, shape_of(like)) for (name, like), value in named}
@@ -126,7 +138,14 @@ class Batcher:
         options.autotune.enabled = False  # Keeps the memory to a known number of batches.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         batch = tf.autograph.experimental.do_not_convert(batch)
-        return numbers.map(batch, num_parallel_calls=parallel, deterministic=True).prefetch(2).with_options(options)
+        if size < batch_size:
+            numbers = numbers.flat_map(lambda number: tf.data.Dataset.range(batch_size).map(lambda at: (number, at)))
+        if self.fixed_size:
+            parallel = min(parallel, max(1, 2 * _MOST_PIXELS_AT_ONCE // (size * most_pixels)))
+        batches = numbers.map(batch, num_parallel_calls=parallel, deterministic=True)
+        if size < batch_size:
+            batches = batches.rebatch(batch_size, drop_remainder=True)
+        return batches.prefetch(2).with_options(options)
 
     def _features(self, pixels: tf.Tensor, sizes: tf.Tensor, usual: Sequence[int], static: bool) -> tf.Tensor:
         """Preprocesses a batch at once where its images have the `usual` shape, and else one by one."""

@@ -55,7 +55,7 @@ class TensorBoard:
             case events.Summarised(step=step, metrics=metrics):
                 self._write("train", step, metrics)
             case events.Validated(step=step, evaluation=evaluation):
-                self._write("validation", step, evaluation.metrics)
+                self._write("validation", step, evaluation.metrics_to_show())
                 self._draw(step)
             case events.Ended():
                 for writer in self._writers.values():

@@ -232,12 +232,11 @@ class Task(base_task.Task):
         for size, group in itertools.groupby(real, lambda place: (heights[indices[place]], widths[indices[place]])):
             while places := list(itertools.islice(group, max(1, _MOST_PIXELS_AT_ONCE // (size[0] * size[1])))):
                 own = tf.nest.map_structure(functools.partial(np.take, indices=places, axis=0), outputs)
-                served = {
-                    name: value.numpy() for name, value in self._compiled_postprocess(own, tf.constant(size)).items()
-                }
-                for row, place in enumerate(places):
-                    yield (
-                        place,
-                        examples[indices[place]],
-                        {name: value[row] for name, value in served.items()},
-                    )
+                for place, prediction in zip(places, self.postprocess_for_scoring(own, size), strict=True):
+                    yield place, examples[indices[place]], prediction
+
+    def postprocess_for_scoring(self, outputs: Any, image_size: tuple[int, int]) -> Iterator[Example]:
+        """What `postprocess` gives for each image of a batch, in NumPy. A task may get there with less memory."""
+        served = self._compiled_postprocess(outputs, tf.constant(image_size))
+        for values in zip(*(value.numpy() for value in served.values()), strict=True):
+            yield dict(zip(served, values, strict=True))

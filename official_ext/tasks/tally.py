@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 WORST_EXAMPLES = 8
 
@@ -29,7 +30,7 @@ class Tally:
                 self._add_to_sum(name, value)
 
     def _add_to_sum(self, name: str, value: Any) -> None:
-        value = np.asarray(value)
+        value = value if sparse.issparse(value) else np.asarray(value)
         self.sums[name] = self.sums.get(name, 0) + value.astype(np.float64 if value.dtype.kind == "f" else np.int64)
 
     def merge(self, other: "Tally") -> "Tally":

@@ -16,7 +16,7 @@ from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.data import batches
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import Task
+from official_ext.tasks import Task, confusion
 from official_ext.training import metric_sums
 
 
@@ -37,6 +37,12 @@ class Evaluation:
         results = files.plain(results)
         metrics = {name: value for name, value in results.items() if value is None or isinstance(value, int | float)}
         return cls(metrics, {name: value for name, value in results.items() if name not in metrics})
+
+    def metrics_to_show(self) -> dict[str, Any]:
+        """`metrics`, less the scores of single classes where those are too many to chart or to print."""
+        classes = self.details.get("classes")
+        left_out = set(classes) if isinstance(classes, list) and len(classes) > confusion.MOST_IN_A_MATRIX else ()
+        return {name: value for name, value in self.metrics.items() if name.partition("/")[2] not in left_out}
 
 
 def _keeps_a_tally(task: Any) -> bool:

@@ -69,6 +69,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._total: int = self.config.trainer.train_steps or 0
         self._saved_step = self.progress.step
+        self.progress.window = metric_sums.from_checkpoint(self.trainer.metrics, self.progress.window)
         self._profile, self._is_profiling = contextlib.ExitStack(), False
 
     def emit(self, event: events.Event) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import tf_keras
 
 from official_ext.common import files
+from official_ext.tasks import confusion
 
 Sums = dict[str, Any]
 
@@ -33,6 +34,13 @@ def add(parts: Iterable[Mapping[str, Any]]) -> Sums:
         for name, value in part.items():
             total[name] = np.add(total.get(name, 0.0), value)
     return total
+
+
+def from_checkpoint(metrics: Sequence[tf_keras.metrics.Metric], sums: Sums) -> Sums:
+    """Stored sums in the metrics' shapes. Format 1 kept a per-pixel task's counts as a whole confusion matrix."""
+    flat = [name for name, variable in _variables(metrics).items() if variable.shape.rank == 1]
+    matrices = {name: np.array(sums[name]) for name in flat if np.ndim(sums.get(name)) == 2}
+    return sums | {name: confusion.margins(matrix).ravel() for name, matrix in matrices.items()}
 
 
 def logs_in(sums: Sums) -> Sums:

@@ -1,5 +1,6 @@
 """The report's sections on classes: their balance and scores, and what is confused with what."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,21 +8,21 @@ import numpy as np
 from official_ext.reporting.report import charts
 from official_ext.reporting.report.charts import Chart, Series
 from official_ext.reporting.report.history import History
-from official_ext.tasks import confusion
+from official_ext.tasks import confusion, directions
 
 MOST_COLOURED = 12
 
 _MOST_IN_A_TABLE = 16
 _MOST_CONFUSIONS = 10
+_MOST_LISTED = 1000
 
 
-def _matrix(history: History) -> np.ndarray | None:
-    """None unless the task gave one with a row and a column for each class."""
-    try:
-        matrix = np.asarray(history.details.get("confusion_matrix", ()), float)
-    except (TypeError, ValueError):
-        return None
-    return matrix if matrix.shape == (len(history.classes),) * 2 and matrix.size else None
+def listed_classes(classes: Sequence[str], scores: Mapping[str, Any], higher_is_better: bool) -> list[str]:
+    """All the classes; of too many for a page, those that score worst."""
+    if len(classes) <= _MOST_LISTED:
+        return list(classes)
+    sign = 1 if higher_is_better else -1
+    return sorted(classes, key=lambda name: np.inf if scores.get(name) is None else sign * scores[name])[:_MOST_LISTED]
 
 
 def class_table(history: History) -> dict[str, Any] | None:
@@ -29,7 +30,7 @@ def class_table(history: History) -> dict[str, Any] | None:
     classes, splits = history.classes, history.metadata.get("data", {}).get("splits", {})
     counts = {name: split["class_counts"] for name, split in splits.items() if any(split["class_counts"].values())}
     scores = history.class_scores()
-    if (matrix := _matrix(history)) is not None:
+    if (matrix := confusion.from_details(history.details, len(classes))) is not None:
         for kind, values in (("precision", confusion.recalls(matrix.T)), ("recall", confusion.recalls(matrix))):
             by_class = dict(zip(classes, values, strict=True))
             if by_class not in scores.values():
@@ -42,34 +43,39 @@ def class_table(history: History) -> dict[str, Any] | None:
         count, (total, most) = counts[split].get(name, 0), totals[split]
         return {"count": count, "share": count / total, "bar": count / most}
 
+    colors, first = dict(zip(classes, charts.colors(len(classes)), strict=True)), next(iter(scores), "")
+    is_higher = directions.higher_is_better(first, history.score_directions)
     rows = [
         {
             "name": name,
-            "color": color,
+            "color": colors[name],
             "counts": [balance(split, name) for split in counts],
             "scores": [by_class.get(name) for by_class in scores.values()],
         }
-        for name, color in zip(classes, charts.colors(len(classes)), strict=True)
+        for name in listed_classes(classes, scores.get(first, {}), is_higher)
     ]
-    return {"splits": list(counts), "kinds": list(scores), "rows": rows}
+    return {"splits": list(counts), "kinds": list(scores), "rows": rows, "count": len(classes)}
 
 
 def confusion_section(history: History) -> dict[str, Any] | None:
-    """The matrix, as table rows or as a chart, and its largest errors."""
-    if (matrix := _matrix(history)) is None:
-        return None
+    """The largest errors, and the matrix as table rows or as a chart where the classes are few enough."""
     classes = history.classes
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    errors = matrix * (1 - np.eye(len(classes)))
-    largest = np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:_MOST_CONFUSIONS], errors.shape)
+    if (counts := confusion.from_details(history.details, len(classes))) is None:
+        return None
+    totals, used = np.maximum(counts.sum(axis=1), 1), counts.tocoo()
+    errors = np.flatnonzero(used.row != used.col)
+    largest = errors[np.argsort(-used.data[errors], kind="stable")[:_MOST_CONFUSIONS]]
     section: dict[str, Any] = {
         "classes": classes,
         "largest": [
-            {"truth": classes[i], "predicted": classes[j], "count": int(errors[i, j]), "share": shares[i, j]}
-            for i, j in zip(*largest, strict=True)
-            if errors[i, j]
+            {"truth": classes[i], "predicted": classes[j], "count": int(count), "share": count / totals[i]}
+            for i, j, count in zip(used.row[largest], used.col[largest], used.data[largest], strict=True)
         ],
     }
+    if len(classes) > confusion.MOST_IN_A_MATRIX:
+        return {**section, "chart": None, "rows": None} if len(largest) else None
+    matrix = counts.toarray()
+    shares = matrix / totals[:, None]
     if len(classes) > _MOST_IN_A_TABLE:
         return {**section, "chart": charts.heat_map(shares, classes), "rows": None}
     cells = [list(zip(*pair, strict=True)) for pair in zip(matrix.astype(int).tolist(), shares.tolist(), strict=True)]

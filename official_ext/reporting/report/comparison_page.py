@@ -5,6 +5,7 @@ from typing import Any
 
 from official_ext.reporting.report import charts, page
 from official_ext.reporting.report.charts import Chart, Series
+from official_ext.reporting.report.classes import listed_classes
 from official_ext.reporting.report.history import History
 from official_ext.tasks import directions
 
@@ -36,12 +37,15 @@ def differing_settings(runs: Sequence[History]) -> dict[str, list[Any]]:
     }
 
 
-def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
+def _is_higher(name: str, runs: Sequence[History]) -> bool:
     declared = {score: direction for run in reversed(runs) for score, direction in run.score_directions.items()}
     classes = [owner for run in runs if (owner := run.class_of(name))]
-    is_higher = directions.higher_is_better(name, declared, classes)
+    return directions.higher_is_better(name, declared, classes)
+
+
+def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
     defined = [value for value in values if value is not None]
-    return (max if is_higher else min)(defined) if len(set(defined)) > 1 else None
+    return (max if _is_higher(name, runs) else min)(defined) if len(set(defined)) > 1 else None
 
 
 def _curves(runs: Sequence[History], labels: Sequence[str], colors: Sequence[str], scores: list[str]) -> list[Chart]:
@@ -54,14 +58,15 @@ def _curves(runs: Sequence[History], labels: Sequence[str], colors: Sequence[str
     return found
 
 
-def _class_tables(runs: Sequence[History]) -> dict[str, list[dict[str, Any]]]:
+def _class_tables(runs: Sequence[History]) -> dict[str, Any]:
     by_run = [run.class_scores() for run in runs]
     tables: dict[str, list[dict[str, Any]]] = {}
-    for kind in _union(by_run):
-        for name in _union(scores.get(kind, ()) for scores in by_run):
+    classes = {kind: _union(scores.get(kind, ()) for scores in by_run) for kind in _union(by_run)}
+    for kind, names in classes.items():
+        for name in listed_classes(names, by_run[0].get(kind, {}), _is_higher(kind, runs)):
             values = [scores.get(kind, {}).get(name) for scores in by_run]
             tables.setdefault(kind, []).append({"name": name, "scores": values, "winner": _winner(kind, values, runs)})
-    return tables
+    return {"class_tables": tables, "num_classes": {kind: len(names) for kind, names in classes.items()}}
 
 
 def render(runs: Sequence[History]) -> str:
@@ -78,5 +83,5 @@ def render(runs: Sequence[History]) -> str:
         is_same_data=len(fingerprints) == 1,
         settings=differing_settings(runs),
         curves=_curves(runs, labels, colors, names),
-        class_tables=_class_tables(runs),
+        **_class_tables(runs),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import shlex
 from typing import Any
 
@@ -103,10 +104,14 @@ class History:
     def details(self) -> dict[str, Any]:
         return dict(self.best.get("evaluation", {}).get("details", {}))
 
+    @functools.cached_property
+    def _class_names(self) -> frozenset[str]:
+        return frozenset(self.classes)
+
     def class_of(self, name: str) -> str | None:
         """The class that a score such as `iou/road` belongs to."""
         kind, _, rest = name.partition("/")
-        return rest if rest and kind != "loss" and rest in (self.metadata.get("classes") or ()) else None
+        return rest if rest and kind != "loss" and rest in self._class_names else None
 
     def overall_scores(self) -> dict[str, Any]:
         """The best validation's scores, the main one first, less those of one class, head or term of the loss."""

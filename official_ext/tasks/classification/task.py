@@ -84,9 +84,10 @@ class ClassificationTask(Task):
         return {"logits": outputs, "probs": tf.nn.softmax(outputs), "classes": classes}
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
-        label = int(example["label"])
-        top_5 = np.argsort(-prediction["logits"], kind="stable")[:5]
-        return {"pairs": [(label, int(prediction["classes"]))], "top_5": int(label in top_5)}
+        label, logits = int(example["label"]), prediction["logits"]
+        # Of equal logits the lower class ranks first, as in argmax.
+        rank = np.count_nonzero(logits[:label] >= logits[label]) + np.count_nonzero(logits[label:] > logits[label])
+        return {"pairs": [(label, int(prediction["classes"]))], "top_5": int(rank < 5)}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         classes = self.info.classes
@@ -96,6 +97,6 @@ class ClassificationTask(Task):
             "accuracy": confusion.accuracy(matrix),
             "top_5_accuracy": sums["top_5"] / sums["num_examples"],
             **{f"accuracy/{name}": share for name, share in zip(classes, confusion.recalls(matrix), strict=True)},
-            "confusion_matrix": matrix,
+            **confusion.as_details(matrix),
             "classes": classes,
         }

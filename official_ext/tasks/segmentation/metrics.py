@@ -15,12 +15,12 @@ DIRECTIONS = {
 }
 
 
-def scores(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+def scores(matrix: confusion.Matrix, classes: Sequence[str]) -> dict[str, Any]:
     return {
         "mean_iou": confusion.mean_iou(matrix),
         "accuracy": confusion.accuracy(matrix),
         **{f"iou/{name}": iou for name, iou in zip(classes, confusion.ious(matrix), strict=True)},
-        "confusion_matrix": matrix,
+        **confusion.as_details(matrix),
         "classes": list(classes),
     }
 
@@ -37,24 +37,25 @@ def binary_scores(matrix: np.ndarray) -> dict[str, float | None]:
 
 
 class TrainingScores(tf_keras.metrics.Metric):
-    """Accuracy and mean IoU of the training batches."""
+    """Accuracy and mean IoU of the training batches. Its variable is `confusion.margins`, flattened."""
 
     def __init__(self, num_classes: int) -> None:
         super().__init__(name="training_scores", dtype="float64")
-        self.matrix = self.add_weight("matrix", (num_classes, num_classes), initializer="zeros")
+        self.counts = self.add_weight("counts", (3 * num_classes,), initializer="zeros")
 
     def update_state(self, masks: tf.Tensor, predicted: tf.Tensor) -> None:
-        classes = self.matrix.shape[0]
-        truth, guess = (tf.one_hot(tf.reshape(each, [-1]), classes) for each in (masks, predicted))
-        self.matrix.assign_add(tf.cast(tf.matmul(truth, guess, transpose_a=True), tf.float64))
+        truth, guess = (tf.cast(tf.reshape(each, [-1]), tf.int32) for each in (masks, predicted))
+        # One-hot rows of -1 are all zero. A segment sum would not be deterministic on every GPU.
+        marked = tf.stack([tf.where(truth == guess, truth, -1), truth, tf.where(truth >= 0, guess, -1)], axis=1)
+        rows = tf.reshape(tf.one_hot(marked, self.counts.shape[0] // 3), [-1, self.counts.shape[0]])
+        self.counts.assign_add(tf.cast(tf.reduce_sum(rows, axis=0), tf.float64))
 
     def reset_state(self) -> None:
-        self.matrix.assign(tf.zeros(self.matrix.shape, tf.float64))
+        self.counts.assign(tf.zeros(self.counts.shape, tf.float64))
 
     def result(self) -> dict[str, tf.Tensor]:
-        matrix = tf.convert_to_tensor(self.matrix)
-        hits = tf.linalg.diag_part(matrix)
-        unions = tf.reduce_sum(matrix, axis=0) + tf.reduce_sum(matrix, axis=1) - hits
+        hits, true, predicted = tf.split(tf.convert_to_tensor(self.counts), 3)
+        unions = true + predicted - hits
         present = tf.reduce_sum(tf.cast(unions > 0, tf.float64))
         mean_iou = tf.reduce_sum(tf.math.divide_no_nan(hits, unions)) / present
-        return {"accuracy": tf.reduce_sum(hits) / tf.reduce_sum(matrix), "mean_iou": mean_iou}
+        return {"accuracy": tf.reduce_sum(hits) / tf.reduce_sum(true), "mean_iou": mean_iou}

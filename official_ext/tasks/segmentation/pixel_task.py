@@ -1,6 +1,8 @@
 """What every task that labels pixels shares: its loss, its scores and its outputs."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -10,8 +12,10 @@ from official_ext.data.examples import Examples
 from official_ext.data.resizing import resize_mask
 from official_ext.tasks import Example, Loss, Task, confusion
 from official_ext.tasks.segmentation import loss, metrics
+from official_ext.tasks.segmentation.upsampling import LargePrediction
 
 _MOST_CLASSES = 1000
+_MOST_LOGITS_AT_ONCE = 1 << 25
 
 
 class PixelTask(Task):
@@ -57,7 +61,19 @@ class PixelTask(Task):
 
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
         logits = tf.image.resize(outputs["logits"], image_size) if self.input_size else outputs["logits"]
-        return {"logits": logits, "mask": tf.argmax(logits, axis=-1, output_type=tf.int32)}
+        return {"logits": logits, **self.classify_pixels(logits)}
+
+    def classify_pixels(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The other served outputs. It may be given a strip of an image, so each pixel must be taken alone."""
+        return {"mask": tf.argmax(logits, axis=-1, output_type=tf.int32)}
+
+    def postprocess_for_scoring(self, outputs: Any, image_size: tuple[int, int]) -> Iterator[Example]:
+        # A subclass's own postprocess may look across pixels, so it gets whole images.
+        if self.input_size and type(self).postprocess is PixelTask.postprocess:
+            batch = outputs["logits"]
+            if len(batch) * math.prod(image_size) * batch.shape[-1] > _MOST_LOGITS_AT_ONCE:
+                return (cast(Example, LargePrediction(each, image_size, self.classify_pixels)) for each in batch)
+        return super().postprocess_for_scoring(outputs, image_size)
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         return {"confusion": confusion.count(example["mask"], prediction["mask"], len(self.info.classes))}

@@ -87,11 +87,10 @@ class BinarySegmentationTask(SegmentationTask):
     is_binary = True
     first_dice_class = 1
 
-    def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = super().postprocess(outputs, image_size)["logits"]
+    def classify_pixels(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         probability = tf.sigmoid(logits[..., 1] - logits[..., 0])
         mask = tf.cast(probability > self.task_config.threshold, tf.int32)
-        return {"logits": logits, "mask": mask, "foreground_probability": probability}
+        return {"mask": mask, "foreground_probability": probability}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         return {**metrics.binary_scores(sums["confusion"]), **super().summarize(sums)}

@@ -1,0 +1,44 @@
+"""Large photographs take bounded memory, and get the same scores. The limits are lowered to make them large."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import official_ext
+from official_ext.data import batches
+from official_ext.tasks.segmentation import pixel_task, upsampling
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_strips_are_tensorflows_resize_bit_for_bit(seed, monkeypatch):
+    monkeypatch.setattr(upsampling, "_MOST_LOGITS_IN_A_STRIP", 2000)
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(size=(*rng.integers(1, 40, 2), 2 + seed % 4)).astype(np.float32)
+    size = rng.integers(1, 150, 2).tolist()
+    strips = list(upsampling.strips(logits, size))
+    assert max(strip.size for strip in strips) <= 2000
+    np.testing.assert_array_equal(np.concatenate(strips), tf.image.resize(logits, size))
+
+
+def test_logits_are_there_for_a_task_that_reads_them():
+    logits = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32)
+    prediction = dict(upsampling.LargePrediction(logits, (9, 7), lambda strip: {"mask": tf.argmax(strip, -1)}))
+    np.testing.assert_array_equal(prediction["logits"].argmax(-1), prediction["mask"])
+
+
+@pytest.mark.parametrize("experiment", ["icnet_binary", "own_task"])
+def test_one_at_a_time_gives_the_same_scores(experiment, tiny_run, monkeypatch):
+    run, held, features = tiny_run(experiment), set(), batches.Batcher._features
+    expected = official_ext.evaluate(run)
+
+    def watched(self, pixels, sizes, *others):
+        held.add(sizes.shape[0])
+        return features(self, pixels, sizes, *others)
+
+    monkeypatch.setattr(batches.Batcher, "_features", watched)
+    monkeypatch.setattr(batches, "_MOST_PIXELS_AT_ONCE", 1000)
+    monkeypatch.setattr(pixel_task, "_MOST_LOGITS_AT_ONCE", 1000)
+    monkeypatch.setattr(upsampling, "_MOST_LOGITS_IN_A_STRIP", 5000)
+    monkeypatch.setattr(pixel_task.PixelTask, "postprocess", lambda *_: pytest.fail("Whole logits were made."))
+    assert official_ext.evaluate(run) == expected
+    assert held == {1}
