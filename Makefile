@@ -22,7 +22,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 demo: $(VENV)/.installed
-	$(BIN)/official-ext train --config_file=configs/icnet_pets/demo.yaml --model_dir=$(DEMO_DIR)
+	$(BIN)/official-ext train --experiment=icnet_pets --recipe=demo --model_dir=$(DEMO_DIR)
 	$(BIN)/official-ext eval $(DEMO_DIR)
 	$(BIN)/official-ext export $(DEMO_DIR)
 	@echo "The run is in $(DEMO_DIR): open $(DEMO_DIR)/report.html. The SavedModel is in $(DEMO_DIR)/export."

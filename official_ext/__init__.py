@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from official_ext.api.check import check as check
     from official_ext.api.evaluate import evaluate as evaluate
     from official_ext.api.experiments import list_experiments as list_experiments
+    from official_ext.api.experiments import list_recipes as list_recipes
     from official_ext.api.experiments import load_config as load_config
     from official_ext.api.export import export as export
     from official_ext.api.predict import load_model as load_model
@@ -29,6 +30,7 @@ environment.set_tensorflow_defaults()
 _HOMES = {
     "UserError": "common.errors",
     "list_experiments": "api.experiments",
+    "list_recipes": "api.experiments",
     "load_config": "api.experiments",
     "check": "api.check",
     "train": "api.train",

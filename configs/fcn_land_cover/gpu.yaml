@@ -1,19 +1,3 @@
-# official-ext train --config_file=configs/fcn_land_cover/gpu.yaml --data=my_data
-# For the whole data set on one GPU. It has not been run.
+# Short form: --experiment=fcn_land_cover --recipe=gpu. Copy this file, and add the keys that you change.
 experiment: fcn_land_cover
-task:
-  model: {kernel_size: 3, filters: 96, decoder_filters: 96, residual_blocks: 6}
-  patch_size: 128
-  train_data: {global_batch_size: 64}
-trainer:
-  epochs: 100
-  steps_per_loop: 100
-  optimizer_config:
-    optimizer:
-      type: adamw
-    learning_rate:
-      cosine: {initial_learning_rate: 2.0e-3}
-runtime:
-  mixed_precision_dtype: float16
-  enable_xla: true
-  sync_batch_norm: false
+recipe: gpu

@@ -1,24 +1,3 @@
-# official-ext train --config_file=configs/fcn_land_cover/reference.yaml --data=my_data
-# The well-known two-layer network: Adam, batch 512, 100 epochs. Mean IoU 0.356 on 3,275 Sentinel-2 patches.
+# Short form: --experiment=fcn_land_cover --recipe=reference. Copy this file, and add the keys that you change.
 experiment: fcn_land_cover
-task:
-  model:
-    log_bands: false
-    kernel_size: 5
-    filters: 32
-    decoder_filters: 16
-    residual_blocks: 0
-    batch_norm: false
-  losses: {class_weights: null}
-  augmentation: {flip_horizontal: false, flip_vertical: false, quarter_turns: false, gain: 0.0}
-  train_data: {global_batch_size: 512}
-trainer:
-  epochs: 100
-  optimizer_config:
-    optimizer:
-      type: adam
-    learning_rate:
-      type: constant
-      constant: {learning_rate: 1.0e-3}
-    warmup: {type: null}
-    ema: null
+recipe: reference

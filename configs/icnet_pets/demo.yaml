@@ -1,16 +1,3 @@
-# official-ext train --config_file=configs/icnet_pets/demo.yaml
-# What `make demo` runs: a small ICNet from scratch on generated shapes. It downloads nothing.
+# Short form: --experiment=icnet_pets --recipe=demo. Copy this file, and add the keys that you change.
 experiment: icnet_pets
-task:
-  data:
-    path: demo
-    classes: null
-    demo_examples: 512
-  model:
-    input_size: [128, 128]
-    backbone: {model_id: 10, width: 16, pretrained: null}
-    pyramid_filters: 16
-    fusion_filters: 32
-  backbone_learning_rate_scale: 1.0
-trainer:
-  train_steps: 500
+recipe: demo

@@ -1,22 +1,3 @@
-# official-ext train --config_file=configs/vgg16_custom/gpu.yaml --data=my_data
-# For the whole data set on one GPU. It has not been run.
+# Short form: --experiment=vgg16_custom --recipe=gpu. Copy this file, and add the keys that you change.
 experiment: vgg16_custom
-task:
-  model: {input_size: [224, 224], width: 1.0, dropout: 0.2}
-  augmentation: {mixup_alpha: 0.2}
-  weight_decay: 5.0e-4
-  train_data: {global_batch_size: 64}
-trainer:
-  epochs: 100
-  warmup_fraction: 0.03
-  steps_per_loop: 100
-  optimizer_config:
-    optimizer:
-      type: sgd
-      sgd: {momentum: 0.9, nesterov: true}
-    learning_rate:
-      cosine: {initial_learning_rate: 0.05}
-runtime:
-  mixed_precision_dtype: float16
-  enable_xla: true
-  sync_batch_norm: false
+recipe: gpu

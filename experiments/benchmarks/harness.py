@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 HERE = Path(__file__).resolve().parent
-CONFIGS = HERE.parents[1] / "configs"
 COMMAND = (sys.executable, "-m", "official_ext.cli")
 
 

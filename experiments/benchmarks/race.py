@@ -11,17 +11,16 @@ from pathlib import Path
 
 import harness
 
-# Experiment, overlays, score, and the peer's script.
+# Experiment, recipe, score, and the peer's script.
 RACES = {
-    "pets": ("icnet_pets", ["cpu.yaml"], "mean_iou", "unet.py"),
-    "bccd": ("yolo_custom", ["cpu.yaml", "scratch.yaml"], "AP", "yolo11n.py"),
+    "pets": ("icnet_pets", "cpu", "mean_iou", "unet.py"),
+    "bccd": ("yolo_custom", "scratch", "AP", "yolo11n.py"),
 }
 
 
 def our_curve(race: str, data: str, seed: int, goal: float, keep: Path | None) -> list[tuple[float, float]]:
     """(seconds, score) at each validation, up to the first that reaches the goal."""
-    experiment, overlays, score, _ = RACES[race]
-    configs = [f"--config_file={harness.CONFIGS / experiment / name}" for name in overlays]
+    experiment, recipe, score, _ = RACES[race]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(keep or scratch, f"{race}-{seed}")
 
@@ -29,7 +28,7 @@ def our_curve(race: str, data: str, seed: int, goal: float, keep: Path | None) -
             return [(row["elapsed_s"], row[score]) for row in harness.logged(folder, "validation")]
 
         harness.run_until(
-            harness.train_command(experiment, data, folder, {"task.seed": seed}, *configs),
+            harness.train_command(experiment, data, folder, {"task.seed": seed}, f"--recipe={recipe}"),
             lambda: any(value >= goal for _, value in curve()),
             OFFICIAL_EXT_CACHE_DIR=Path(scratch, "cache"),
         )

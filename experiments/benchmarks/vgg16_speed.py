@@ -18,7 +18,7 @@ def our_speed() -> float:
         "trainer": {"train_steps": 15, "summary_interval": 3, "checkpoint_interval": 0},
         "tracking.report": False,
     }
-    reference = f"--config_file={harness.CONFIGS / 'vgg16_cifar10' / 'reference.yaml'}"
+    reference = "--recipe=reference"
     with tempfile.TemporaryDirectory() as scratch:
         harness.run(harness.train_command("vgg16_cifar10", "demo", Path(scratch), override, reference, "--mode=train"))
         return harness.steady_speed(Path(scratch))

@@ -13,13 +13,14 @@ def check(
     experiment: str | None = None,
     *,
     data: files.PathLike | None = None,
+    recipe: str | None = None,
     config_file: Paths = (),
     params_override: OverrideLayers = (),
     imports: Paths = (),
 ) -> findings.Findings:
     """Decodes every file as `train` would, into the cache. Bad files are returned as `problems`, not raised."""
     config = load_config(
-        experiment, config_file=config_file, params_override=params_override, data=data, imports=imports
+        experiment, recipe=recipe, config_file=config_file, params_override=params_override, data=data, imports=imports
     )
     task = models.make_task(config)
     if not isinstance(task, Task):

@@ -1,24 +1,44 @@
 """`list` and `config`."""
 
+import importlib
 import inspect
 from collections.abc import Sequence
 
 from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
-from official_ext.config import ExperimentConfig, length, loading, locations, saving
+from official_ext.config import ExperimentConfig, length, loading, locations, recipes, saving
 from official_ext.tasks import catalog
 
 
-def list_experiments(imports: Paths = ()) -> dict[str, str]:
-    """Each registered experiment's name, with the first line of its docstring."""
+def list_experiments(imports: Paths = (), *, model_garden: bool = False) -> dict[str, str]:
+    """Each registered experiment's name, with the first line of its docstring.
+
+    Args:
+        model_garden: Also list Model Garden's own vision experiments.
+    """
+    imported = catalog.register(as_list(imports))
+    if model_garden:
+        importlib.import_module(loading.MODEL_GARDEN)
+    # They are also registered by anything that uses one of its backbones, and would then swamp the list.
+    shows_all = model_garden or any(name.startswith(loading.MODEL_GARDEN) for name in imported)
+    return {
+        name: (inspect.getdoc(factory) or "").partition("\n")[0]
+        for name, factory in sorted(loading.registered_experiments().items())
+        if shows_all or not factory.__module__.startswith(loading.MODEL_GARDEN)
+    }
+
+
+def list_recipes(experiment: str, imports: Paths = ()) -> dict[str, str]:
+    """The name of each of an experiment's recipes, with what it is for."""
     catalog.register(as_list(imports))
-    factories = sorted(loading.registered_experiments().items())
-    return {name: (inspect.getdoc(factory) or "").partition("\n")[0] for name, factory in factories}
+    loading.require_experiment(experiment)
+    return {name: recipe.describe() for name, recipe in recipes.recipes_of(experiment).items()}
 
 
 def load_config(
     experiment: str | None = None,
     *,
+    recipe: str | None = None,
     config_file: Paths = (),
     params_override: OverrideLayers = (),
     data: files.PathLike | None = None,
@@ -31,6 +51,7 @@ def load_config(
     """Builds and checks a config. The arguments are the command line's flags, applied in this order.
 
     Args:
+        recipe: One of the experiment's recipes, such as `gpu`.
         params_override: `key=value` pairs, YAML, a YAML file's path or a dict; or a list of these.
 
     Raises:
@@ -38,9 +59,14 @@ def load_config(
     """
     catalog.register(as_list(imports))
     gin = [*(files.read_text(path, safe_yaml.MAX_BYTES) for path in as_list(gin_file)), *as_list(gin_params)]
-    flags = {"runtime.distribution_strategy": strategy, "runtime.workers": workers, "gin": gin or None}
-    overrides = [*as_list(params_override), {key: value for key, value in flags.items() if value is not None}]
-    config = loading.build_config(experiment, as_list(config_file), overrides)
+    overrides = [
+        *as_list(params_override),
+        *loading.from_flag("--strategy", "runtime.distribution_strategy", strategy),
+        *loading.from_flag("--workers", "runtime.workers", workers),
+        *loading.from_flag("--gin_params", "gin", gin or None),
+    ]
+    config_files = [*loading.from_flag("--recipe", "recipe", recipe), *as_list(config_file)]
+    config = loading.build_config(experiment, config_files, overrides)
     return locations.with_data(config, data)
 
 

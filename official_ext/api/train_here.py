@@ -12,7 +12,7 @@ from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
 from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig
+from official_ext.config import ExperimentConfig, check, loading
 from official_ext.distribute import launcher, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
@@ -96,10 +96,12 @@ def _train(
 def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_warned: bool = False) -> TrainResult:
     """`call` holds the arguments of `train`, less the listeners. `has_warned`: a launcher has read the config too."""
     experiment, location, mode = call["experiment"], call["model_dir"], call["mode"]
-    config_files, imported = as_list(call["config_file"]), catalog.register(as_list(call["imports"]))
-    if location and not (experiment or config_files):
+    imported = catalog.register(as_list(call["imports"]))
+    config_files = [*loading.from_flag("--recipe", "recipe", call.get("recipe")), *as_list(call["config_file"])]
+    if location and not (experiment or call["config_file"]):
         stored = remote.open_run(location)
-        location, config_files, experiment = str(stored), [stored.params], trained.stored_config(stored).experiment
+        location, experiment = str(stored), trained.stored_config(stored).experiment
+        config_files.insert(0, stored.params)
     layers = {"config_file": config_files, "params_override": call["params_override"], "data": call["data"]}
     flags = {name: call[name] for name in ("strategy", "workers", "gin_file", "gin_params")}
     with _only_errors() if has_warned else contextlib.nullcontext():
@@ -112,6 +114,8 @@ def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_war
             return TrainResult(str(run), None, evaluate(str(run), **layers).metrics)
         _watch(run, config, listeners)
         return _result(run)
+    if missing := check.missing_setting(config):
+        raise UserError(missing)
     runtime = config.runtime
     if workers := strategies.processes_to_start(runtime):
         strategy, servers = runtime.distribution_strategy, runtime.parameter_servers

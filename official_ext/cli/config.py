@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from official_ext.cli import shared
 
-USAGE = "--experiment=NAME [--config_file=YAML] [--params_override=KEY=VALUE,...]"
+USAGE = "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--params_override=KEY=VALUE,...]"
 
 
 def define(flags: shared.Flags) -> None:

@@ -32,7 +32,8 @@ def define_json(flags: Flags) -> None:
 
 def define_experiment(flags: Flags) -> None:
     absl_flags.DEFINE_string("experiment", None, "The experiment; `official-ext list` shows them.", flags)
-    absl_flags.DEFINE_multi_string("config_file", [], "YAML laid over the experiment's defaults. Repeatable.", flags)
+    absl_flags.DEFINE_string("recipe", None, "One of the experiment's recipes, such as gpu; `list` shows them.", flags)
+    absl_flags.DEFINE_multi_string("config_file", [], "YAML laid over the experiment and recipe. Repeatable.", flags)
     define_overrides(flags)
     define_data(flags)
 

@@ -9,7 +9,7 @@ import official_ext
 from official_ext.cli import shared
 from official_ext.common import environment
 
-USAGE = "--experiment=NAME [--config_file=YAML] [--data=PATH] [--model_dir=RUN]"
+USAGE = "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--data=PATH] [--model_dir=RUN]"
 
 
 def define(flags: shared.Flags) -> None:

@@ -3,6 +3,7 @@
 from official_ext.config.choice import Choice
 from official_ext.config.fields import Config, section, setting
 from official_ext.config.optimization import cosine_recipe
+from official_ext.config.recipes import register_recipe
 from official_ext.config.schema import (
     DataConfig,
     DatasetConfig,
@@ -24,6 +25,7 @@ __all__ = [
     "TaskConfig",
     "TrainerConfig",
     "cosine_recipe",
+    "register_recipe",
     "section",
     "setting",
 ]

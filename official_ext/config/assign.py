@@ -22,6 +22,11 @@ _PART = re.compile(r"([^.\[\]]+)((?:\[\d+\])*)")
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 _hints: Any = functools.cache(typing.get_type_hints)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# Keys to which Model Garden's own experiments give values that their annotations forbid.
+_AS_MODEL_GARDEN_USES_THEM: dict[str, Any] = {
+    "input_size": list[int | None],
+    "include_in_weight_decay": list[str] | str,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +64,14 @@ class Layer:
     Attributes:
         origin: What its errors and warnings begin with, if anything.
         assigned: The dotted keys that it has set.
+        faults: For each key that it gave a value, what is wrong with the value, or None. `settle` reports
+            those that no later layer replaces.
     """
 
     origin: str = ""
     assigned: set[str] = dataclasses.field(default_factory=set)
     postponed: list[_Postponed] = dataclasses.field(default_factory=list)
+    faults: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     def apply(self, config: Any, values: collections.abc.Mapping[Any, Any], prefix: str = "") -> None:
         """Sets `values`, which may be nested or have dotted keys."""
@@ -90,6 +98,19 @@ def assign(config: Any, values: collections.abc.Mapping[Any, Any], prefix: str =
 
 
 def settle(layers: collections.abc.Sequence[Layer]) -> None:
+    """Ends the layering: sets the postponed keys, and raises UserError for a wrong value that still stands."""
+    _settle_choices(layers)
+    standing: dict[str, str] = {}
+    for layer in layers:
+        for key, fault in layer.faults.items():
+            standing = {old: text for old, text in standing.items() if not f"{old}.".startswith((f"{key}.", f"{key}["))}
+            if fault:
+                standing[key] = layer.named(fault)
+    if standing:
+        raise UserError(next(iter(standing.values())))
+
+
+def _settle_choices(layers: collections.abc.Sequence[Layer]) -> None:
     """Sets the postponed keys: each block's last `type`, then the keys that were not given for another part."""
     while first := next((each for layer in layers for each in layer.postponed), None):
         block, given = first.block, []
@@ -153,6 +174,9 @@ def _item_hint(hint: Any) -> Any:
 def _field_hint(block: Any, name: str) -> Any:
     hint = _hints(type(block)).get(name, Any)
     field = getattr(block, "__dataclass_fields__", {}).get(name)
+    owner = next((cls for cls in type(block).__mro__ if name in vars(cls).get("__annotations__", ())), type(block))
+    if owner.__module__.startswith("official."):
+        hint = _AS_MODEL_GARDEN_USES_THEM.get(name, hint)
     # Model Garden often writes `size: int = None`.
     nullable = field is not None and field.default is None and hint is not Any
     return typing.Optional[hint] if nullable else hint  # noqa: UP045
@@ -185,15 +209,29 @@ def _assign_key(block: Any, path: list[str | int], value: Any, key: str, layer: 
     child = f"{key}.{step}" if key else step
     if step not in keys_of(block):
         raise UserError(f"{child}: unknown key. {_hint_for_unknown(block, step, key)}")
-    result = _assign_path(vars(block)[step], _field_hint(block, step), rest, value, child, layer)
-    if rule := rule_of(block, step):
-        rule.check(result, child)
-    if isinstance(block, hyperparams.OneOfConfig) and step == "type" and result is not None:
-        branches = [name for name in keys_of(block) if name != "type"]
-        if result not in branches:
-            raise UserError(f"{child}: '{result}' is not valid. {suggest(result, branches)}")
+    current, hint = vars(block)[step], _field_hint(block, step)
+    is_whole_value = not rest and not isinstance(current, hyperparams.ParamsDict) and not _block_type(hint)
+    try:
+        result = _assign_path(current, hint, rest, value, child, layer)
+        _check_value(block, step, result, child)
+    except UserError as error:
+        if not is_whole_value:
+            raise
+        layer.faults[child] = str(error)
+        return
+    if is_whole_value or result is None:
+        layer.faults[child] = None
     # Not setattr, which merges lists of blocks and refuses lists of lists.
     vars(block)[step] = result
+
+
+def _check_value(block: Any, name: str, value: Any, key: str) -> None:
+    if rule := rule_of(block, name):
+        rule.check(value, key)
+    if isinstance(block, hyperparams.OneOfConfig) and name == "type" and value is not None:
+        branches = [each for each in keys_of(block) if each != "type"]
+        if value not in branches:
+            raise UserError(f"{key}: '{value}' is not valid. {suggest(value, branches)}")
 
 
 def _as_block(current: Any, hint: Any) -> Any:

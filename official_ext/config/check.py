@@ -7,7 +7,6 @@ from official.core import config_definitions as garden
 from official.modeling import hyperparams
 
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
 from official_ext.config import schema
 from official_ext.config.fields import keys_of, rule_of
 from official_ext.config.keys import lookup
@@ -39,8 +38,9 @@ def has_no_effect(block: Any, name: str) -> bool:
     return inherited and name not in _HONOURED and rule_of(block, name) is None
 
 
-def warn_of_idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str], origin: str) -> None:
-    """Warns of keys that were just set, and are valid, but change nothing."""
+def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[str, str]:
+    """A warning for each of the keys that is valid, but changes nothing."""
+    warnings = {}
     for key in sorted(assigned):
         parent, _, name = key.rpartition(".")
         block = lookup(config, parent)
@@ -49,16 +49,24 @@ def warn_of_idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str], 
         grandparent, _, branch = parent.rpartition(".")
         choice = lookup(config, grandparent)
         if isinstance(choice, hyperparams.OneOfConfig) and choice.type != branch:
-            log.warning("%s: %s has no effect while %s.type is %s.", origin, key, grandparent, choice.type)
+            warnings[key] = f"{key} has no effect while {grandparent}.type is {choice.type}."
         elif has_no_effect(block, name) and getattr(block, name) != getattr(type(block), name, None):
-            log.warning("%s: %s is a Model Garden key that has no effect here.", origin, key)
+            warnings[key] = f"{key} is a Model Garden key that has no effect here."
+    return warnings
+
+
+def missing_setting(config: schema.ExperimentConfig) -> str | None:
+    """The message for the first of the length, the optimizer and the schedule that is not set."""
+    if config.trainer.train_steps is None and config.trainer.epochs is None:
+        return "trainer.train_steps: the run has no length. Set it, or trainer.epochs."
+    for name in ("optimizer", "learning_rate"):
+        if getattr(config.trainer.optimizer_config, name).type is None:
+            return f"trainer.optimizer_config.{name}.type: not set. Choose one."
+    return None
 
 
 def _check_optimizer(config: schema.ExperimentConfig) -> None:
     optimization = config.trainer.optimizer_config
-    for name in ("optimizer", "learning_rate"):
-        if getattr(optimization, name).type is None:
-            raise UserError(f"trainer.optimizer_config.{name}.type: not set. Choose one.")
     schedule = optimization.learning_rate.get()
     prefix = f"trainer.optimizer_config.learning_rate.{optimization.learning_rate.type}"
     for name in keys_of(schedule):
@@ -74,11 +82,13 @@ def _check_optimizer(config: schema.ExperimentConfig) -> None:
         raise UserError("trainer.optimizer_config.ema.average_decay: use a value from 0 to just under 1.")
 
 
-def check_config(config: schema.ExperimentConfig) -> None:
-    """Raises UserError if the keys do not fit together."""
-    if config.trainer.train_steps is None and config.trainer.epochs is None:
-        raise UserError("trainer.train_steps: the run has no length. Set it, or trainer.epochs.")
-    _check_optimizer(config)
+def check_config(config: schema.ExperimentConfig, must_be_complete: bool = True) -> None:
+    """Raises UserError if the keys do not fit together, or if one that training needs is not set."""
+    missing = missing_setting(config)
+    if missing and must_be_complete:
+        raise UserError(missing)
+    if not missing:
+        _check_optimizer(config)
     if isinstance(config.runtime.loss_scale, str) and config.runtime.loss_scale != "dynamic":
         raise UserError(f"runtime.loss_scale: use 'dynamic' or a number, not '{config.runtime.loss_scale}'.")
     if isinstance(config.task, schema.TaskConfig):

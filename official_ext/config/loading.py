@@ -1,23 +1,55 @@
-"""Builds a config in Model Garden's order: the experiment's defaults, each file, then the overrides."""
+"""Builds a config from its layers: the experiment's defaults, a recipe, each file, then the overrides."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import importlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from official.core import exp_factory
 
 from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
-from official_ext.config import check, saving, schema
-from official_ext.config.assign import Layer, settle
+from official_ext.common.logs import log
+from official_ext.config import check, recipes, saving, schema
+from official_ext.config.assign import Layer, Unparsed, settle
 from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
+
+MODEL_GARDEN = "official.vision"
+
+
+class Settings(NamedTuple):
+    """One layer's keys, with the file or flag that its errors name. It can stand in for a file or an override."""
+
+    origin: str
+    values: Mapping[str, Any]
+
+
+def from_flag(flag: str, key: str, value: Any) -> list[Settings]:
+    """The layer of a flag that stands for one key; none if the flag was not given."""
+    return [] if value is None else [Settings(flag, {key: value})]
 
 
 def registered_experiments() -> dict[str, Any]:
     """Each experiment's name and factory."""
     # Model Garden has no public way to list them.
     return {name: factory for name, factory in exp_factory._REGISTERED_CONFIGS.items() if callable(factory)}
+
+
+def is_registered(experiment: Any) -> bool:
+    """Model Garden's own experiments take a second to import, so that waits for a name that is not known."""
+    if experiment not in registered_experiments():
+        importlib.import_module(MODEL_GARDEN)
+    return experiment in registered_experiments()
+
+
+def require_experiment(experiment: str) -> None:
+    if not is_registered(experiment):
+        raise UserError(
+            f"Unknown experiment '{experiment}'. {suggest(experiment, registered_experiments())}"
+            " For one of your own, pass --import with the file that registers it."
+        )
 
 
 def _adopt(theirs: Any, ours: Any) -> Any:
@@ -33,12 +65,7 @@ def _adopt(theirs: Any, ours: Any) -> Any:
 
 def default_config(experiment: str) -> schema.ExperimentConfig:
     """An experiment's defaults, whether it was written with our dataclasses or Model Garden's."""
-    known = registered_experiments()
-    if experiment not in known:
-        raise UserError(
-            f"Unknown experiment '{experiment}'. {suggest(experiment, known)}"
-            " For one of your own, pass --import with the file that registers it."
-        )
+    require_experiment(experiment)
     made = exp_factory.get_exp_config(experiment)
     config = _adopt(made, schema.ExperimentConfig())
     vars(config).update(
@@ -50,36 +77,80 @@ def default_config(experiment: str) -> schema.ExperimentConfig:
     return config
 
 
-def _apply(config: schema.ExperimentConfig, values: Mapping[str, Any], origin: str) -> Layer:
-    experiment, layer = config.experiment, Layer(origin)
-    layer.apply(config, values)
+def _read_file(file: files.PathLike | Settings) -> Settings:
+    if isinstance(file, Settings):
+        return file
+    return Settings(str(file), saving.as_settings(safe_yaml.read_mapping(file), str(file)))
+
+
+def _read_override(override: Overrides | Settings) -> Settings:
+    if isinstance(override, Settings):
+        return override
+    if isinstance(override, str) and os.path.isfile(override):
+        return _read_file(override)
+    return Settings("--params_override", parse_overrides(override))
+
+
+def _with_recipe(settings: Settings, experiment: str, including: tuple[str, ...] = ()) -> Iterator[Settings]:
+    """A layer, after the recipe that its `recipe` key names: `name`, or `experiment/name` for another's."""
+    values = dict(settings.values)
+    given = values.pop("recipe", None)
+    if given is not None:
+        owner, _, name = str(given.text if isinstance(given, Unparsed) else given).rpartition("/")
+        owner = owner or str(values.get("experiment") or experiment)
+        origin = f"recipe {owner}/{name}"
+        with Layer(settings.origin).naming_errors():
+            if origin in including:
+                raise UserError(f"the {origin} builds on itself. Remove a `recipe` key.")
+            recipe = recipes.require(owner, name)
+        yield from _with_recipe(Settings(origin, recipe.settings()), owner, (*including, origin))
+    yield Settings(settings.origin, values)
+
+
+def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
+    experiment, layer = config.experiment, Layer(settings.origin)
+    layer.apply(config, settings.values)
     config.experiment = experiment
     lengths = {"train_steps", "epochs"}
     given = {name for name in lengths if f"trainer.{name}" in layer.assigned and getattr(config.trainer, name)}
     if given == lengths:
-        raise UserError(f"{origin}: sets both trainer.train_steps and trainer.epochs; keep one.")
+        raise UserError(layer.named("sets both trainer.train_steps and trainer.epochs; keep one."))
     if given:
         setattr(config.trainer, (lengths - given).pop(), None)
-    check.warn_of_idle_keys(config, layer.assigned, origin)
     return layer
+
+
+def _check(config: schema.ExperimentConfig, layers: Sequence[Layer], is_template: bool) -> None:
+    try:
+        check.check_config(config, must_be_complete=not is_template)
+    except UserError as error:
+        key = str(error).partition(":")[0]
+        giver = next((layer for layer in reversed(layers) if key in layer.assigned), Layer())
+        raise UserError(giver.named(error)) from None
 
 
 def build_config(
     experiment: str | None = None,
-    config_files: Sequence[files.PathLike] = (),
-    overrides: Sequence[Overrides] = (),
+    config_files: Sequence[files.PathLike | Settings] = (),
+    overrides: Sequence[Overrides | Settings] = (),
 ) -> schema.ExperimentConfig:
-    """Returns the checked config. Without `experiment`, the last file that names one decides."""
-    layers: list[tuple[str, Mapping[str, Any]]] = []
-    named = None
-    for path in map(str, config_files):
-        document = saving.as_settings(safe_yaml.read_mapping(path), path)
-        named = document.get("experiment") or named
-        layers.append((path, document))
-    layers += [("--params_override", parse_overrides(override)) for override in overrides]
+    """The config, checked once all layers are in. Without `experiment`, the last file that names one decides."""
+    documents = [_read_file(file) for file in config_files]
+    named = [each.values["experiment"] for each in documents if each.values.get("experiment")]
     if not (experiment or named):
         raise UserError("No experiment is named. Pass --experiment; `official-ext list` shows them.")
-    config = default_config(experiment or str(named))
-    settle([_apply(config, values, origin) for origin, values in layers])
-    check.check_config(config)
+    config = default_config(experiment or str(named[-1]))
+    # Model Garden's `retinanet` and the like leave the length and the optimizer to a file. They can still be printed.
+    is_template = check.missing_setting(config) is not None
+    layers, idle = [], []
+    for given in (*documents, *map(_read_override, overrides)):
+        for settings in _with_recipe(given, config.experiment):
+            layers.append(layer := _apply(config, settings))
+            idle.append(check.idle_keys(config, layer.assigned))
+    settle(layers)
+    _check(config, layers, is_template)
+    # A key is no mistake if it was in use when it was set, or if a later layer puts it to use.
+    for layer, keys in zip(layers, idle, strict=True):
+        for warning in check.idle_keys(config, keys).values():
+            log.warning("%s", layer.named(warning))
     return config

@@ -13,9 +13,11 @@ from pathlib import Path
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.config import register_recipe
 
 PLUGIN_GROUP = "official_ext.plugins"
 
+_RECIPES = Path(__file__).parents[1] / "recipes"
 _SHIPPED = (
     "classification",
     "detection",
@@ -28,6 +30,8 @@ _SHIPPED = (
 def _register_installed() -> None:
     for name in _SHIPPED:
         importlib.import_module(f"official_ext.tasks.{name}.experiments")
+    for path in _RECIPES.glob("*/*.yaml"):
+        register_recipe(path.parent.name, path.stem, path)
     for plugin in importlib.metadata.entry_points(group=PLUGIN_GROUP):
         try:
             plugin.load()

@@ -30,7 +30,7 @@ def stored_config(
 ) -> ExperimentConfig:
     """The run's config, with further layers on top."""
     experiment = safe_yaml.read_mapping(run.params).get("experiment")
-    if experiment not in loading.registered_experiments() and run.metadata.exists():
+    if not loading.is_registered(experiment) and run.metadata.exists():
         # Naming the code is safe; running it because a directory says so would not be.
         flags = " ".join(f"--import={name}" for name in run.read_metadata()["imports"]) or "--import"
         raise UserError(f"{run}: its experiment '{experiment}' is not registered. Pass {flags}")

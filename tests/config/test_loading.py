@@ -134,3 +134,27 @@ def test_saved_yaml_loads_back_and_still_rescales(load):
     assert length.derived_settings(load(text, override="trainer.train_steps=500"))["trainer.validation_interval"] == 100
     edited = text.replace("  validation_interval: 20", "  validation_interval: 3")
     assert load(edited).trainer.validation_interval == 3
+
+
+def test_values_are_checked_after_the_last_layer(load, capsys):
+    text = "runtime: {distribution_strategy: tpu}\ntask: {seed: none, model: {input_size: [0, 8]}}"
+    fixes = ["runtime.distribution_strategy=mirrored", "task.seed=3", "task.model.input_size=[64, 64]"]
+    assert load(text, override=fixes).task.seed == 3
+    for left, key in enumerate(["distribution_strategy: 'tpu'", "seed: expected", "input_size: 0 is too small"]):
+        with pytest.raises(UserError, match=rf"0\.yaml: \S*{key}"):
+            load(text, "trainer: {epochs: 1}", override=fixes[:left] + fixes[left + 1 :])
+    choice = "trainer.optimizer_config.optimizer"
+    assert (
+        load(f"{choice}.sgd.momentum: 0.5", override=f"{choice}.type=sgd")
+        .trainer.optimizer_config.optimizer.get()
+        .momentum
+        == 0.5
+    )
+    assert not capsys.readouterr().err
+
+
+def test_an_error_names_the_file_or_flag_that_gave_the_value(load):
+    with pytest.raises(UserError, match=r"^--strategy: runtime\.distribution_strategy"):
+        official_ext.load_config("icnet_pets", strategy="tpu")
+    with pytest.raises(UserError, match=r"1\.yaml: task\.data\.classes: give each name once"):
+        load("task.data.classes: [a]", "task.data.classes: [a, a]", "task.seed: 1")

@@ -1,4 +1,4 @@
-"""The detection experiments. Their defaults are the recipes in configs/<experiment>/cpu.yaml."""
+"""The detection experiments. Their defaults are the `cpu` recipe; the others are in official_ext/recipes/."""
 
 from official.core import exp_factory
 from official.modeling import optimization

@@ -1,4 +1,4 @@
-"""The land-cover experiment. Its defaults are the recipe in configs/fcn_land_cover/cpu.yaml."""
+"""The land-cover experiment. Its defaults are the `cpu` recipe; the others are in official_ext/recipes/."""
 
 from official.core import exp_factory
 

@@ -1,4 +1,4 @@
-"""The segmentation experiments. Their defaults are the recipes in configs/<experiment>/cpu.yaml."""
+"""The segmentation experiments. Their defaults are the `cpu` recipe; the others are in official_ext/recipes/."""
 
 from official.core import exp_factory
 

@@ -1,0 +1,4 @@
+# For the whole data set on one GPU. It has not been run.
+recipe: icnet_pets/gpu
+task:
+  model: {input_size: [768, 768]}

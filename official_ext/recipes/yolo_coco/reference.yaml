@@ -1,0 +1,7 @@
+# Model Garden's scaled_yolo: CSP-Darknet-53 at 640 x 640, mosaic, Nesterov SGD, an EMA, 300 epochs.
+# Only its first steps have been run, at a smaller batch. docs/detection.md lists where it differs from the original.
+recipe: yolo_custom/reference
+task:
+  model:
+    anchors: [[12, 16], [19, 36], [40, 28], [36, 75], [76, 55], [72, 146], [142, 110], [192, 243], [459, 401]]
+  train_data: {global_batch_size: 256}
