@@ -11,12 +11,14 @@ import tensorflow as tf
 import tf_keras
 from official.core import base_task
 
+from official_ext import kinds
 from official_ext.data import order
 from official_ext.data.batches import Batcher
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
+from official_ext.kinds import undeclared
 from official_ext.tasks import image_ops, losses, steps, transfer
 from official_ext.tasks.tally import Tally
 
@@ -35,6 +37,8 @@ class Task(base_task.Task):
         best_metric: The score that picks the best checkpoint.
         score_directions: `higher` or `lower` by score, whichever is better; `iou` covers `iou/road`. Of the
             scores left out, those named like an error (`mae`, `pixel_error`) are better lower.
+        label_kinds: The kinds of an example's labels, such as `(kinds.Mask(),)`. None leaves them to be recognised.
+        output_kinds: The kinds of what `postprocess` gives, likewise.
         remaining_steps: The steps still to train; the trainer sets it.
         accumulation: The parts that a batch is taken in; the trainer sets it.
         scales_learning_rate: Whether `learning_rate_scale` is consulted.
@@ -42,9 +46,15 @@ class Task(base_task.Task):
 
     best_metric = "validation_loss"
     score_directions: ClassVar[Mapping[str, str]] = {}
+    label_kinds: kinds.Declared = None
+    output_kinds: kinds.Declared = None
     remaining_steps = range(1)
     accumulation = 1
     scales_learning_rate = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        undeclared.forget_inherited(cls)
 
     # Data, in NumPy.
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras
 from official.core import task_factory
 
+from official_ext import kinds
 from official_ext.backbones import ResNet
 from official_ext.backbones.vgg import VGG16
 from official_ext.common.errors import UserError
@@ -24,6 +25,7 @@ _DENSE_UNITS = 512
 @task_factory.register_task_cls(config.ClassificationTaskConfig)
 class ClassificationTask(Task):
     best_metric = "accuracy"
+    label_kinds = output_kinds = (kinds.Class(),)
     score_directions = dict.fromkeys(("accuracy", "top_5_accuracy"), "higher")
 
     def read_data(self, request: Request) -> Source:
@@ -39,10 +41,10 @@ class ClassificationTask(Task):
 
     def augment(self, example: Example, draw: Draw) -> Example:
         size, settings = self.task_config.model.input_size, self.task_config.augmentation
-        example = augment.augment(example, size, settings, draw.rng)
+        example = augment.augment(example, size, settings, draw.rng, self.label_kinds)
         if not settings.mixup_alpha:
             return example
-        other = augment.augment(draw.partner(), size, settings, draw.rng)
+        other = augment.augment(draw.partner(), size, settings, draw.rng, self.label_kinds)
         share = float(draw.rng.beta(settings.mixup_alpha, settings.mixup_alpha))
         share = max(share, 1 - share)  # The example's own label stays the likelier one.
         return {

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras
 from official.core import task_factory
 
+from official_ext import kinds
 from official_ext.backbones import ResNet
 from official_ext.backbones.darknet import Darknet
 from official_ext.common.errors import UserError
@@ -25,6 +26,7 @@ _IMAGES_FOR_ANCHORS = 2000
 @task_factory.register_task_cls(config.DetectionTaskConfig)
 class DetectionTask(Task):
     best_metric = "AP"
+    label_kinds = output_kinds = (kinds.Boxes(),)
     score_directions = dict.fromkeys(metrics.NAMES, "higher") | {"unassigned_boxes": "lower"}
 
     def __init__(self, params: config.DetectionTaskConfig, *args: Any, **kwargs: Any) -> None:

@@ -7,10 +7,10 @@ import tensorflow as tf
 import tf_keras
 from official.core import task_factory
 
+from official_ext import kinds
 from official_ext.data import augment, ranges
 from official_ext.data.examples import Examples
 from official_ext.data.formats import rasters
-from official_ext.data.source import UNLABELLED
 from official_ext.tasks import Draw, Example, InitCheckpoint, Request, Source
 from official_ext.tasks.land_cover import bands, config
 from official_ext.tasks.land_cover.model import Fcn
@@ -19,22 +19,10 @@ from official_ext.tasks.segmentation.pixel_task import PixelTask
 _MOST_PATCHES_FOR_STATISTICS = 20_000
 
 
-def _window(example: Example, side: int, rng: np.random.Generator) -> Example:
-    """A random square of the patch, filled up with gaps where the patch is smaller."""
-    height, width = example["mask"].shape
-    if height == width == side:
-        return example
-    top, left = (rng.integers(max(length - side, 0) + 1) for length in (height, width))
-    missing = [(0, max(side - height, 0)), (0, max(side - width, 0))]
-    image, mask = (example[key][top : top + side, left : left + side] for key in ("image", "mask"))
-    return {
-        "image": np.pad(image, [*missing, (0, 0)], constant_values=np.nan),
-        "mask": np.pad(mask, missing, constant_values=UNLABELLED),
-    }
-
-
 @task_factory.register_task_cls(config.LandCoverTaskConfig)
 class LandCoverTask(PixelTask):
+    label_kinds = (kinds.Mask(),)
+
     def read_data(self, request: Request) -> Source:
         settings = self.task_config
         options = rasters.RasterOptions(
@@ -62,9 +50,9 @@ class LandCoverTask(PixelTask):
 
     def augment(self, example: Example, draw: Draw) -> Example:
         settings, rng = self.task_config.augmentation, draw.rng
-        example = augment.flip_and_turn(
-            _window(example, self.info.statistics["training_patch_size"], rng), settings, rng
-        )
+        side = self.info.statistics["training_patch_size"]
+        example = augment.random_crop(example, (side, side), np.nan, rng, self.label_kinds)
+        example = augment.flip_and_turn(example, settings, rng, self.label_kinds)
         if settings.gain or settings.band_gain:
             picks = 2 * rng.random(1 + self.info.channels, np.float32) - 1
             example["image"] = example["image"] * (

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
+from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data.examples import Examples
 from official_ext.data.resizing import resize_mask
@@ -22,6 +23,7 @@ class PixelTask(Task):
     """For a model that returns `logits`, at any resolution. Scores are taken at each mask's own."""
 
     best_metric = "mean_iou"
+    output_kinds = (kinds.Mask(),)
     score_directions = metrics.DIRECTIONS
     first_dice_class = 0
 

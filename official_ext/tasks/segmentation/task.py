@@ -6,6 +6,7 @@ import tensorflow as tf
 import tf_keras
 from official.core import task_factory
 
+from official_ext import kinds
 from official_ext.backbones import ResNet
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
@@ -30,6 +31,7 @@ def _rgb(color: list[int], key: str) -> tuple[int, int, int]:
 
 @task_factory.register_task_cls(config.SegmentationTaskConfig)
 class SegmentationTask(PixelTask):
+    label_kinds = (kinds.Mask(),)
     is_binary = False
 
     def read_data(self, request: Request) -> Source:
@@ -52,7 +54,8 @@ class SegmentationTask(PixelTask):
         return statistics
 
     def augment(self, example: Example, draw: Draw) -> Example:
-        return augment.augment(example, self.task_config.model.input_size, self.task_config.augmentation, draw.rng)
+        size, settings = self.task_config.model.input_size, self.task_config.augmentation
+        return augment.augment(example, size, settings, draw.rng, self.label_kinds)
 
     def build_model(self) -> tf_keras.Model:
         model, classes = self.task_config.model, len(self.info.classes)
@@ -84,6 +87,7 @@ class SegmentationTask(PixelTask):
 @task_factory.register_task_cls(config.BinaryTaskConfig)
 class BinarySegmentationTask(SegmentationTask):
     best_metric = "f1"
+    output_kinds = (kinds.Mask(),)
     is_binary = True
     first_dice_class = 1
 
