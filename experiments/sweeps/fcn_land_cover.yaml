@@ -1,6 +1,6 @@
 # official-ext tune experiments/sweeps/fcn_land_cover.yaml --data=PATH --model_dir=runs/land_cover_sweep
 experiment: fcn_land_cover
-config_files: [../../configs/fcn_land_cover/cpu.yaml]
+recipe: cpu
 # A quarter of the recipe's length. For the final model, train best.yaml with trainer.train_steps=2000.
 params_override:
   trainer.train_steps: 500

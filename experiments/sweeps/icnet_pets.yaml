@@ -1,7 +1,7 @@
 # official-ext tune experiments/sweeps/icnet_pets.yaml --data=PATH --model_dir=runs/pets_sweep
 # It needs Horovod: official-ext install-horovod
 experiment: icnet_pets
-config_files: [../../configs/icnet_pets/cpu.yaml]
+recipe: cpu
 # In epochs, so that every batch size sees the same number of images.
 params_override:
   trainer.epochs: 15

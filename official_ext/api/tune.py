@@ -55,6 +55,7 @@ def tune(
     try:
         base = load_config(
             file.experiment,
+            recipe=file.recipe,
             config_file=file.config_files,
             params_override=[file.params_override, *as_list(params_override)],
             data=data or file.data,

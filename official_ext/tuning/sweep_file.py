@@ -16,6 +16,7 @@ MOST_KEYS = 100
 
 _TYPES: dict[str, tuple[Any, str]] = {
     "experiment": (str, "a name"),
+    "recipe": (str, "a name"),
     "config_files": (str | list, "a list of paths"),
     "params_override": (str | dict, "a block of config keys"),
     "data": (str, "a path"),
@@ -50,6 +51,7 @@ class SweepFile:
     space: list[Dimension]
     trials: int
     experiment: str | None = None
+    recipe: str | None = None
     config_files: list[str] = dataclasses.field(default_factory=list)
     params_override: str | dict[str, Any] = dataclasses.field(default="", repr=False)
     data: str | None = None

@@ -67,6 +67,14 @@ def test_a_wrong_name_lists_the_right_ones(verb, capsys):
     )
 
 
+def test_a_sweep_file_names_a_recipe(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(
+        "{experiment: yolo_custom, recipe: gpus, trials: 1, space: {task.seed: {choice: [1, 2]}}}"
+    )
+    with pytest.raises(UserError, match=r"sweep\.yaml: .*no recipe 'gpus'"):
+        official_ext.tune(tmp_path / "sweep.yaml")
+
+
 def test_a_plug_in_has_recipes(own_recipes, tmp_path, capsys):
     with pytest.raises(UserError, match="It has none"):
         official_ext.load_config("own_task", recipe="long")
