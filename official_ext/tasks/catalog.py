@@ -1,21 +1,12 @@
 """Registers experiments: ours, installed plug-ins', and those in files that the user names."""
 
 import functools
-import hashlib
 import importlib
-import importlib.metadata
-import importlib.util
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from official_ext.common import files
-from official_ext.common.errors import UserError
-from official_ext.common.logs import log
+from official_ext.common import files, plugins
 from official_ext.config import register_recipe
-
-PLUGIN_GROUP = "official_ext.plugins"
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHIPPED = (
@@ -32,47 +23,10 @@ def _register_installed() -> None:
         importlib.import_module(f"official_ext.tasks.{name}.experiments")
     for path in _RECIPES.glob("*/*.yaml"):
         register_recipe(path.parent.name, path.stem, path)
-    for plugin in importlib.metadata.entry_points(group=PLUGIN_GROUP):
-        try:
-            plugin.load()
-        except Exception as error:
-            log.warning("The plug-in %s (%s) failed to load: %r", plugin.name, plugin.value, error)
-
-
-def _import_file(path: Path) -> None:
-    if not path.is_file():
-        raise UserError(f"--import: there is no file {path}.")
-    # Two files may both be called task.py, and importing one twice would register its names twice.
-    name = f"official_ext_import_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
-    if name in sys.modules:
-        return
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # So that it can import its neighbours.
-    try:
-        spec.loader.exec_module(sys.modules[name])
-    except BaseException:
-        del sys.modules[name]
-        raise
-
-
-def _import_module(name: str) -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise UserError(f"--import={name}: {error}. Give an importable module or a .py file.") from None
+    plugins.load_installed()
 
 
 def register(imports: Sequence[files.PathLike] = ()) -> list[str]:
     """Makes every known experiment available. Returns `imports`, with files as absolute paths."""
     _register_installed()
-    resolved = [str(Path(name).resolve()) if name.endswith(".py") else name for name in map(str, imports)]
-    for name in resolved:
-        if name.endswith(".py"):
-            _import_file(Path(name))
-        else:
-            _import_module(name)
-    return resolved
+    return plugins.load(imports)
