@@ -4,13 +4,16 @@ import dataclasses
 import os
 
 from official_ext.common import files
-from official_ext.common.arguments import Paths, as_list
+from official_ext.common.arguments import OverrideLayers, Paths, as_list
+from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.reporting.mlflow.tracking import log_export
-from official_ext.serving import exporting, formats
+from official_ext.serving import export_files, exporting, formats
 from official_ext.serving.checking import Check
 from official_ext.tasks import catalog
 from official_ext.training import remote, trained
+
+DEFAULT_MAX_SCORE_DROP = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,33 +30,46 @@ def export(
     export_dir: files.PathLike | None = None,
     format: str = "saved_model",
     quantize: str | None = None,
-    max_score_drop: float = 0.05,
+    max_score_drop: float = DEFAULT_MAX_SCORE_DROP,
     data: files.PathLike | None = None,
     checkpoint: str | int | None = None,
     imports: Paths = (),
+    options: OverrideLayers = (),
+    overwrite: bool = False,
 ) -> ExportResult:
     """Writes a run's model with its pre- and post-processing, after running it against the evaluated one.
 
     Args:
-        export_dir: By default RUN/export, or RUN/export-onnx, RUN/export-tflite-int8 and so on. An earlier
-            export there is replaced; anything else is refused.
-        format: `saved_model`, `onnx` or `tflite`.
+        export_dir: By default RUN/export, or RUN/export-onnx, RUN/export-tflite-int8 and so on. An earlier,
+            unchanged export there is replaced; anything else is refused.
+        format: `saved_model`, `onnx`, `tflite`, or one that a plug-in registers.
         quantize: For `tflite`: `float16`, or `int8`, which is calibrated on the training data.
         max_score_drop: How much worse a quantised model's main score may be.
         data: Where the run's data is now. Without any, the check is on generated inputs.
         checkpoint: `best`, `last` or a step; by default the best, where there is one.
+        options: The format's own, as a dict or as key=value pairs.
+        overwrite: Whether to write into a folder that holds other files. Those with the names of the new
+            export's are replaced, and the rest are kept.
 
     Raises:
         UserError: The run, data or arguments are wrong, or the format's extra is not installed.
         ExportCheckError: The export differs from the model. Nothing is written.
     """
-    form = formats.choose(format, quantize)
-    form.module(to_write=True)
+    if not max_score_drop >= 0:
+        raise UserError(f"--max_score_drop: must be 0 or more, not {max_score_drop}.")
     catalog.register(as_list(imports))
-    model = trained.load(remote.open_run(run), checkpoint, data)
-    name = "-".join(filter(None, ["export", None if format == "saved_model" else format, quantize]))
-    location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(model.run), name)
+    form = formats.FORMATS.require(format, "--format").part()
+    chosen = formats.options_for(format, as_list(options), quantize)
+    form.check_options(chosen)
+    quantize = getattr(chosen, "quantize", None)
+    if max_score_drop != DEFAULT_MAX_SCORE_DROP and not quantize:
+        log.warning("--max_score_drop has no effect without --quantize: a float export may differ only by rounding.")
+    source = remote.open_run(run)
+    name = "-".join(map(str, filter(None, ["export", None if format == "saved_model" else format, quantize])))
+    location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(source), name)
+    export_files.require_replaceable(location, overwrite)
+    model = trained.load(source, checkpoint, data)
     log.info("Exporting %s", model.describe())
-    check = exporting.export(model, location, form, quantize, max_score_drop, bool(data))
+    check = exporting.export(model, location, format, chosen, max_score_drop, bool(data), overwrite)
     log_export(model.run, model.config, location, name)
     return ExportResult(location, check)

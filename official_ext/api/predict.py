@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from official_ext.common import files, safe_yaml
+from official_ext.common import files, plugins, safe_yaml
 from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.data import images
 from official_ext.data.formats import geotiff
 from official_ext.data.source import Problem
+from official_ext.serving import formats, predicting, predictor, tiling
 from official_ext.serving import inputs as input_files
-from official_ext.serving import predicting, predictor, tiling
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
 from official_ext.serving.results import Results
@@ -35,31 +35,36 @@ class PredictResult:
         return dataclasses.asdict(self)
 
 
-def _from_export(folder: Path, name: object, checkpoint: str | int | None) -> Predictor | None:
+def _from_export(
+    folder: Path, name: object, checkpoint: str | int | None, imports: Paths, file: str | None = None
+) -> Predictor | None:
+    """`file` is what the user named within the folder: the model's own file stands for its export."""
     metadata = predictor.export_metadata(folder)
-    if metadata is None:
+    if metadata is None or file not in (None, metadata.get("file")):
         return None
     if checkpoint is not None:
         raise UserError(f"--checkpoint: {name} is an export, which holds one model. Give the run instead.")
+    plugins.load(as_list(imports))
     log.info("Using the %s export in %s", metadata["export_format"], name)
     return predictor.from_export(folder, metadata)
 
 
 def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predictor:
     path = Path(location).expanduser()
-    # The model's own file stands for its export.
-    folder = path.parent if path.name == "saved_model" or path.suffix in (".onnx", ".tflite") else path
-    if model := _from_export(folder, location, checkpoint):
+    if model := _from_export(path, location, checkpoint, imports):
+        return model
+    is_part = path.exists() and not (path / formats.PARAMS).exists()
+    if is_part and (model := _from_export(path.parent, location, checkpoint, imports, path.name)):
         return model
 
     from official_ext.serving import graph
     from official_ext.tasks import catalog
     from official_ext.training import remote, run_directory, trained
 
-    if not (path.exists() or files.is_remote(location) or location == run_directory.LATEST):
+    if not (path.is_dir() or files.is_remote(location) or location == run_directory.LATEST):
         raise UserError(f"{location}: no run here, and no export. Give a folder that `train` or `export` wrote.")
-    run = remote.open_run(location)
-    if model := _from_export(run.path, run, checkpoint):
+    run = remote.open_run(os.path.expanduser(location))
+    if model := _from_export(run.path, run, checkpoint, imports):
         return model
     catalog.register(as_list(imports))
     restored = trained.load(run, checkpoint)
@@ -108,6 +113,7 @@ def load_model(
     Args:
         checkpoint: For a run: `best`, `last` or a step; by default the best, where there is one.
         params_override: `task.scale`, `task.offset` and `task.bands`, for rasters stored unlike the training data.
+        imports: What registers a run's task, or an export's format.
     """
     model = _load(os.fspath(run_or_export), checkpoint, imports)
     return _with_overrides(model, as_list(params_override)) if params_override else model

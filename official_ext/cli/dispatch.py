@@ -39,6 +39,16 @@ def _module(verb: str) -> types.ModuleType:
     return importlib.import_module(f"official_ext.cli.{VERBS[verb]}")
 
 
+def flags_of(verb: str) -> absl_flags.FlagValues:
+    flags = absl_flags.FlagValues()
+    _module(verb).define(flags)
+    absl_flags.DEFINE_multi_string(
+        "import", [], "A module or .py file that registers tasks or other parts. Repeatable.", flags
+    )
+    absl_flags.DEFINE_bool("verbose", False, "Leave TensorFlow's own messages on standard error.", flags)
+    return flags
+
+
 def _overview() -> str:
     lines = [f"  {verb:<17}{_module(verb).__doc__}" for verb in VERBS]
     return "\n".join(
@@ -65,10 +75,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in _HELP | {"help", "--version"}:
         print(f"official-ext {official_ext.__version__}" if "--version" in arguments else _overview())
         return 0 if arguments else 2
-    verb, module, flags = arguments[0], _module(arguments[0]), absl_flags.FlagValues()
-    module.define(flags)
-    absl_flags.DEFINE_multi_string("import", [], "A module or .py file that registers tasks. Repeatable.", flags)
-    absl_flags.DEFINE_bool("verbose", False, "Leave TensorFlow's own messages on standard error.", flags)
+    verb, module, flags = arguments[0], _module(arguments[0]), flags_of(arguments[0])
     if _HELP & set(arguments):
         print(_verb_help(verb, module, flags))
         return 0

@@ -13,10 +13,14 @@ USAGE = "RUN [--export_dir=DIR] [--format=saved_model|tflite|onnx] [--data=PATH]
 def define(flags: shared.Flags) -> None:
     text = "Where to write. The default is RUN/export, or RUN/export-onnx and so on for another format."
     absl_flags.DEFINE_string("export_dir", None, text, flags)
-    absl_flags.DEFINE_string("format", "saved_model", "saved_model (the default), tflite or onnx.", flags)
+    absl_flags.DEFINE_string("format", "saved_model", "saved_model (the default), tflite, onnx, or a plug-in's.", flags)
+    text = "The format's own options, as key=value pairs joined by commas. Repeatable."
+    absl_flags.DEFINE_multi_string("options", [], text, flags)
     absl_flags.DEFINE_string("quantize", None, "For tflite: float16, or int8 calibrated on the run's data.", flags)
     text = "How much worse a quantised model's main score may be before the export fails. The default is 0.05."
     absl_flags.DEFINE_float("max_score_drop", 0.05, text, 0, flag_values=flags)
+    text = "Write into a folder that holds other files: replace those with the export's names, and keep the rest."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
     shared.define_data(flags)
     shared.define_checkpoint(flags)
     shared.define_json(flags)

@@ -1,20 +1,24 @@
 """Writes an export, checks it, and only then puts it in place."""
 
+import contextlib
 import dataclasses
+import errno
+import os
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from official_ext.common import files
+from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.serving import checking, graph, placing
-from official_ext.serving.formats import Format
+from official_ext.serving import checking, formats, graph, placing
 from official_ext.tasks import Task
 from official_ext.training.trained import Trained
 
-CALIBRATION_EXAMPLES = 200
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _open_data(trained: Trained, required: bool) -> bool:
@@ -36,35 +40,63 @@ def _without_gaps(image: np.ndarray) -> np.ndarray:
     return np.where(gaps, np.ma.array(image, mask=gaps).mean(axis=(0, 1)).filled(0), image).astype(image.dtype)
 
 
-def _calibration(trained: Trained) -> Iterator[np.ndarray]:
+def _calibration(trained: Trained, count: int) -> Iterator[np.ndarray]:
     """Training images where there are some, so that the score is taken on others."""
     if not isinstance(trained.task, Task):
-        return checking.model_garden_inputs(trained, CALIBRATION_EXAMPLES)
+        return checking.model_garden_inputs(trained, count)
     dataset = trained.task.dataset
     examples = dataset["train" if "train" in dataset.splits else "validation"]
-    return (_without_gaps(example["image"]) for example in examples.sample(CALIBRATION_EXAMPLES))
+    return (_without_gaps(example["image"]) for example in examples.sample(count))
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(location: str) -> Iterator[None]:
+    """TensorFlow has its own errors for it, and Python's does not say where."""
+    try:
+        yield
+    except (tf.errors.OpError, OSError) as error:
+        code = next((code for code in _DISK_ERRORS if os.strerror(code) in str(error)), None)
+        if code is None:
+            raise
+        raise OSError(code, os.strerror(code), location) from None
 
 
 def export(
-    trained: Trained, location: str, form: Format, quantize: str | None, max_score_drop: float, data_given: bool
+    trained: Trained, location: str, name: str, options: Any, max_score_drop: float, data_given: bool, overwrite: bool
 ) -> checking.Check:
-    module = form.module(to_write=True)
-    with placing.staging(location) as folder:
+    """`name` is a registered format's, and `options` its checked block."""
+    form, quantize = formats.FORMATS[name].part(), getattr(options, "quantize", None)
+    with _naming_a_full_disk(location), placing.staging(location, overwrite) as folder:
         try:
             has_data = _open_data(trained, required=data_given or quantize == "int8")
         except UserError as error:
             raise error if data_given else UserError(f"int8 is calibrated on data: pass --data. {error}") from None
-        served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=lambda: _calibration(trained))
+
+        def calibration(count: int) -> Iterator[np.ndarray]:
+            if not has_data:
+                raise UserError(f"The {name} format is calibrated on data: pass --data.")
+            return _calibration(trained, count)
+
+        served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=calibration)
         if not served.takes_raw_images:
             log.warning("This task has no `serve`: the export is its bare model, and takes preprocessed inputs.")
-        module.write(served, folder / form.file)
-        runtime = module.load(folder / form.file)
+        form.write(served, folder / form.file, options)
+        if not (folder / form.file).exists():
+            raise UserError(f"The {name} format wrote no {form.file}. Its `write` must write to the path it is given.")
+        runtime = formats.load_runtime(form, folder)
         check = checking.check(trained, served, runtime, form.runtime, has_data, max_score_drop)
         metadata = graph.describe(trained, served, None if form.any_batch else 1)
         limits = [] if form.any_batch else ["It takes one image a call; `predict` loops over a batch."]
         if not served.takes_raw_images:
             limits.append("It holds no preprocessing: it takes what the task's input pipeline gives.")
-        own = {"export_format": form.name, "quantize": quantize, "file": form.file, "limits": limits}
-        shutil.copyfile(trained.run.params, folder / "params.yaml")
-        files.write_json(folder / "metadata.json", {**own, **metadata, "check": check.as_dict()})
+        own = {
+            "export_format": name,
+            "format_import": plugins.import_name(type(form)),
+            "options": options.as_dict(),
+            "quantize": quantize,
+            "file": form.file,
+            "limits": limits,
+        }
+        shutil.copyfile(trained.run.params, folder / formats.PARAMS)
+        files.write_json(folder / formats.METADATA, {**own, **metadata, "check": check.as_dict()})
     return check

@@ -20,7 +20,7 @@ class Graph:
     Attributes:
         shape: One input's shape, with None for a side of any length.
         takes_raw_images: False for a Model Garden task, whose preprocessing is in its input pipeline.
-        calibration: Yields inputs that are typical of the data, for int8.
+        calibration: Given a count, yields up to that many inputs from the training data, with no batch axis.
     """
 
     serve: Callable[[tf.Tensor], dict[str, tf.Tensor]]
@@ -29,7 +29,7 @@ class Graph:
     dtype: str
     takes_raw_images: bool
     quantize: str | None = None
-    calibration: Callable[[], Iterable[np.ndarray]] = tuple
+    calibration: Callable[[int], Iterable[np.ndarray]] = lambda count: ()
     _functions: dict[int | None, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def spec(self, batch: int | None = None) -> tf.TensorSpec:

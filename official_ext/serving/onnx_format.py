@@ -14,7 +14,6 @@ from official_ext.serving.formats import INPUT
 if TYPE_CHECKING:
     from official_ext.serving.graph import Graph
 
-OPSET = 17
 _ERRORS_ONLY = 3
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
@@ -46,11 +45,11 @@ def _keep_selects(_: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-def write(graph: "Graph", path: Path) -> None:
+def write(graph: "Graph", path: Path, opset: int) -> None:
     import tf2onnx
 
     model, _ = tf2onnx.convert.from_function(
-        graph.function(), [graph.spec()], opset=OPSET, custom_rewriter=[_keep_selects]
+        graph.function(), [graph.spec()], opset=opset, custom_rewriter=[_keep_selects]
     )
     _name_axes(model)
     _round_scales_up(model)

@@ -3,50 +3,20 @@
 import contextlib
 import fcntl
 import glob
-import json
 import os
 import tempfile
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
 from official_ext.common import files
 from official_ext.common.errors import ReportedError, UserError
-from official_ext.serving.formats import FORMATS
-
-_METADATA = "metadata.json"
-_OWN = {_METADATA, "params.yaml", *(each.file for each in FORMATS.values())}
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+from official_ext.serving import export_files
+from official_ext.serving.export_files import JOURNAL, Contents
+from official_ext.serving.formats import METADATA
 
 gfile = tf.io.gfile
-
-
-def _is_export(location: str) -> bool:
-    try:
-        with gfile.GFile(os.path.join(location, _METADATA), "rb") as file:
-            metadata = json.loads(file.read())
-    except (tf.errors.OpError, ValueError):
-        return False
-    return isinstance(metadata, dict) and "export_format" in metadata
-
-
-def _require_replaceable(location: str) -> None:
-    try:
-        is_folder = gfile.isdir(location)
-        if not is_folder and gfile.exists(location):
-            raise UserError(f"--export_dir: {location} is a file. Name a new folder.")
-        names = {name.strip("/") for name in gfile.listdir(location)} - _LITTER if is_folder else set()
-    except tf.errors.OpError as error:
-        raise UserError(f"--export_dir: {location} cannot be read: {error.message}. Check the path.") from None
-    if names and not _is_export(location):
-        raise UserError(f"--export_dir: {location} holds files and is not an earlier export. Name a new folder.")
-    if others := sorted(names - _OWN):
-        raise UserError(
-            f"--export_dir: replacing the export in {location} would delete {', '.join(others[:5])}."
-            " Move that, or name a new folder."
-        )
 
 
 def _swap(staged: Path, target: Path) -> None:
@@ -63,13 +33,9 @@ def _swap(staged: Path, target: Path) -> None:
     files.remove(earlier)
 
 
-def _listing(location: str, folder: str = "") -> list[str]:
-    """Relative paths of the files, with the metadata, which marks a whole export, last."""
-    names = []
-    for entry in gfile.listdir(os.path.join(location, folder).rstrip("/")):
-        name = os.path.join(folder, entry.strip("/"))
-        names += _listing(location, name) if gfile.isdir(os.path.join(location, name)) else [name]
-    return sorted(names, key=lambda name: name == _METADATA)
+def _metadata_last(names: Iterable[str]) -> list[str]:
+    """The metadata marks a whole export."""
+    return sorted(names, key=lambda name: (name == METADATA, name))
 
 
 def _rename(source: str, target: str) -> None:
@@ -77,38 +43,62 @@ def _rename(source: str, target: str) -> None:
     gfile.rename(source, target, overwrite=True)
 
 
-def _remove_remote(location: str) -> None:
-    with contextlib.suppress(tf.errors.OpError):
-        for name in _listing(location):
+def _remove_folder(location: str) -> None:
+    with contextlib.suppress(tf.errors.OpError, OSError):
+        for name in list(export_files.listing(location)):
             gfile.remove(os.path.join(location, name))
         gfile.rmtree(location)
 
 
-def _upload(staged: Path, target: str) -> None:
-    """An object store cannot rename a folder. So all is uploaded first, and the renames are undone on a failure."""
+def _require_room(target: str, names: Iterable[str], contents: Contents) -> None:
+    """A file replaces only a file, and is never written through a link."""
+    for name in names:
+        blocked = [name] if export_files.is_folder(f"{target}/{name}") else []
+        for parent in map(str, Path(name).parents[:-1]):
+            path = f"{target}/{parent}"
+            is_file = export_files.exists(path) and not export_files.is_folder(path)
+            blocked += [parent] if os.path.islink(path) or (is_file and parent not in contents.ours) else []
+        if blocked:
+            raise UserError(f"--export_dir: {target}/{blocked[0]} is in the way. Move it, or name a new folder.")
+
+
+def _swap_files(staged: Path, target: str, contents: Contents) -> None:
+    """For an object store, which cannot rename a folder, and for a folder that also holds files of the user's.
+
+    All is copied first, and the renames are undone on a failure. After a kill, the journal says which files are ours.
+    """
     parent, _, name = target.rpartition("/")
-    spare = f"{parent}/{files.PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}-{name}"
-    if parent.endswith(":/"):  # The top of a bucket has nothing beside it.
-        spare = f"{target}/{files.PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}"
-    new, old = _listing(str(staged)), _listing(target) if gfile.isdir(target) else []
+    # The top of a bucket has nothing beside it.
+    spare = f"{target if parent.endswith(':/') else parent}/{files.partial_name(Path(name)).name}"
+    new = _metadata_last(export_files.listing(str(staged)))
+    _require_room(target, new, contents)
+    old = _metadata_last(
+        {*contents.ours, *(name for name in new if export_files.exists(f"{target}/{name}"))} - {JOURNAL}
+    )
+    journal = {name: f"{contents.ours.get(name)} {export_files.digest(str(staged / name))}" for name in (*old, *new)}
+    files.write_json(staged / JOURNAL, journal)
     moves = [(f"{target}/{name}", f"{spare}/old/{name}") for name in reversed(old)]
     moves += [(f"{spare}/new/{name}", f"{target}/{name}") for name in new]
     done = []
     try:
-        for name in new:
+        for name in (JOURNAL, *new):
             gfile.makedirs(os.path.dirname(f"{spare}/new/{name}"))
             gfile.copy(str(staged / name), f"{spare}/new/{name}")
-        for source, destination in moves:
+        for source, destination in [(f"{spare}/new/{JOURNAL}", f"{target}/{JOURNAL}"), *moves]:
             _rename(source, destination)
             done.append((source, destination))
     except BaseException:
-        for source, destination in reversed(done):
+        # A journal that a killed export left is still needed.
+        for source, destination in reversed(done[JOURNAL in contents.ours :]):
             _rename(destination, source)
-        _remove_remote(spare)
+        _remove_folder(spare)
         raise
-    _remove_remote(spare)
-    for gone in {name.partition("/")[0] for name in old} - {name.partition("/")[0] for name in new}:
-        _remove_remote(f"{target}/{gone}")
+    gfile.remove(f"{target}/{JOURNAL}")
+    _remove_folder(spare)
+    for gone in {name.partition("/")[0] for name in old if "/" in name}:
+        with contextlib.suppress(tf.errors.OpError):
+            if not any(export_files.listing(target, gone)):
+                gfile.rmtree(f"{target}/{gone}")
 
 
 def _hold(folder: Path) -> int:
@@ -124,16 +114,16 @@ def _hold(folder: Path) -> int:
 
 def _remove_abandoned(target: Path) -> None:
     """Deletes what killed exports to the same place left beside it."""
-    for folder in target.parent.glob(f"{files.PARTIAL_PREFIX}{'?' * 12}-{glob.escape(target.name)}"):
+    for folder in files.partials(target.parent, glob.escape(target.name)):
         with contextlib.suppress(OSError):
             os.close(_hold(folder))
             files.remove(folder)
 
 
 @contextlib.contextmanager
-def staging(location: str) -> Iterator[Path]:
+def staging(location: str, overwrite: bool = False) -> Iterator[Path]:
     """Yields an empty local folder, which becomes `location` only if the block ends well."""
-    _require_replaceable(location)
+    export_files.require_replaceable(location, overwrite)
     is_remote, target = files.is_remote(location), Path(location).resolve()
     # The nearest folder that exists is on the target's disk, and a failure then leaves no new parents.
     beside = next(parent for parent in target.parents if parent.exists()) / target.name
@@ -147,16 +137,18 @@ def staging(location: str) -> Iterator[Path]:
         held.callback(os.close, _hold(staged))
     try:
         yield staged
-        _require_replaceable(location)
-        if not is_remote:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _swap(staged, target)
-            _remove_abandoned(target)
-            return
+        export_files.seal(staged)
+        contents = export_files.require_replaceable(location, overwrite)
         try:
-            _upload(staged, location.rstrip("/"))
+            if is_remote or contents.others:
+                _swap_files(staged, location.rstrip("/") if is_remote else str(target), contents)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _swap(staged, target)
         except tf.errors.OpError as error:
             raise ReportedError(f"{location} cannot be written: {error.message}. Check your access.") from None
+        if not is_remote:
+            _remove_abandoned(target)
     finally:
         held.close()
         files.remove(staged)

@@ -1,7 +1,9 @@
 """A loaded model, from a run or from an export of any format. Only a run or a SavedModel loads TensorFlow."""
 
 import dataclasses
+import json
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from official_ext.common import files
+from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data import images, ranges
@@ -19,6 +21,16 @@ from official_ext.serving import drawing, formats
 
 Outputs = dict[str, np.ndarray]
 Input = files.PathLike | Image.Image | np.ndarray
+
+_MOST_METADATA_BYTES = 256 << 20
+# What `predict` relies on in an export's metadata, which may be a stranger's.
+_METADATA_TYPES: dict[str, Any] = {
+    "holds_preprocessing": bool,
+    "raster": dict | None,
+    "margin": int | None,
+    "outputs": dict,
+}
+_RAW_IMAGE_METADATA_TYPES: dict[str, Any] = {"classes": list, "channels": int, "network_input_size": list | None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +125,13 @@ def _as_bands(image: Any) -> np.ndarray:
 
 def export_metadata(folder: Path) -> dict[str, Any] | None:
     """A folder's metadata, if it is an export."""
-    path = folder / "metadata.json"
-    metadata = files.read_json(path) if path.is_file() else None
+    path = folder / formats.METADATA
+    if not path.is_file():
+        return None
+    try:
+        metadata = json.loads(files.read_bytes(path, _MOST_METADATA_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: cannot be read ({error}). Restore it from a copy.") from None
     return metadata if isinstance(metadata, dict) and "export_format" in metadata else None
 
 
@@ -125,13 +142,36 @@ def require_preprocessing(metadata: dict[str, Any], name: object) -> None:
         )
 
 
+def _require_types(metadata: dict[str, Any], types: dict[str, Any], folder: Path) -> None:
+    for key, kind in types.items():
+        if key not in metadata or not isinstance(metadata[key], kind):
+            raise UserError(
+                f"{folder}: cannot read `{key}` in its metadata.json. Upgrade official-ext, or export again."
+            )
+
+
+def format_of(metadata: dict[str, Any], name: object) -> formats.ExportFormat:
+    """An export's format, from the registry. What its metadata names is shown, and never imported."""
+    wanted = str(metadata["export_format"])
+    if wanted not in formats.FORMATS:
+        plugins.load_installed()
+    if wanted not in formats.FORMATS:
+        flag = shlex.quote(f"--import={metadata['format_import']}") if "format_import" in metadata else "--import"
+        raise UserError(
+            f"{name}: its export format {wanted!r} is not registered. Install its plug-in or, if you trust that"
+            f" code, pass {flag}"
+        )
+    return formats.FORMATS[wanted].part()
+
+
 def from_export(folder: Path, metadata: dict[str, Any]) -> Predictor:
-    form = formats.FORMATS.get(str(metadata["export_format"]))
-    if form is None or not {"holds_preprocessing", "raster", "margin"} <= metadata.keys():
-        raise UserError(f"{folder}: this release cannot read its metadata.json. Upgrade official-ext, or export again.")
+    form = format_of(metadata, folder)
+    _require_types(metadata, _METADATA_TYPES, folder)
     require_preprocessing(metadata, folder)
-    module = form.module()
+    _require_types(metadata, _RAW_IMAGE_METADATA_TYPES, folder)
     try:
-        return Predictor(module.load(folder / form.file), metadata)
+        return Predictor(formats.load_runtime(form, folder), metadata)
+    except UserError:
+        raise
     except Exception as error:  # Each runtime has errors of its own.
         raise UserError(f"{folder / form.file}: cannot be loaded ({error}). Export it again.") from None

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from official_ext.serving.graph import Graph
 
 
-def write(graph: "Graph", path: Path) -> None:
+def write(graph: "Graph", path: Path, takes_encoded: bool) -> None:
     # A bare module: Keras' own saving would trace every layer for training too.
     root = tf.Module()
     root.weights = list(graph.model.variables)
     serve = graph.function()
     signatures = {"serving_default": serve}
-    if graph.takes_raw_images and (graph.dtype, graph.shape[-1]) == ("uint8", 3):
+    if takes_encoded and graph.takes_raw_images and (graph.dtype, graph.shape[-1]) == ("uint8", 3):
         signatures["image_bytes"] = image_bytes.signature(serve)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, str(path), signatures, options)

@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-from official_ext.common import environment, logs
+from official_ext.common import environment, files, logs
 from official_ext.common.errors import UserError
 from official_ext.serving.formats import INPUT
 
@@ -21,7 +21,7 @@ _OPS = schema.BuiltinOperator
 _WEIGHTED = {_OPS.CONV_2D, _OPS.DEPTHWISE_CONV_2D, _OPS.TRANSPOSE_CONV, _OPS.FULLY_CONNECTED}
 
 
-def _convert(graph: "Graph") -> bytes:
+def _convert(graph: "Graph", quantize: str | None) -> bytes:
     import tensorflow as tf
     from tensorflow.lite.python.convert_phase import ConverterError
 
@@ -31,8 +31,8 @@ def _convert(graph: "Graph") -> bytes:
         # Only a SavedModel gives the file a signature, and so its outputs their names.
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(root, folder, graph.function(batch=1), options)
-        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
-        if graph.quantize == "float16":
+        converter = tf.lite.TFLiteConverter.from_saved_model(files.glob_safe(folder))
+        if quantize == "float16":
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
             converter.target_spec.supported_types = [tf.float16]
         try:
@@ -67,14 +67,14 @@ def _outside_the_network(content: bytes) -> list[str]:
     ]
 
 
-def _to_int8(content: bytes, graph: "Graph") -> bytes:
+def _to_int8(content: bytes, graph: "Graph", count: int) -> bytes:
     # The converter's own int8 takes every op or none. These are its two steps, which can leave some out.
     from tensorflow.lite.python import convert
     from tensorflow.lite.python.optimize import calibrator
 
     def samples() -> Iterator[list[np.ndarray]]:
         with logs.progress_bar("Calibrating", "image") as bar:
-            for image in graph.calibration():
+            for image in graph.calibration(count):
                 yield [image[None]]
                 bar.update()
 
@@ -82,9 +82,9 @@ def _to_int8(content: bytes, graph: "Graph") -> bytes:
     return bytes(convert.mlir_quantize(calibrated, denylisted_nodes=_outside_the_network(content)))
 
 
-def write(graph: "Graph", path: Path) -> None:
-    content = _convert(graph)
-    path.write_bytes(_to_int8(content, graph) if graph.quantize == "int8" else content)
+def write(graph: "Graph", path: Path, quantize: str | None, calibration_examples: int) -> None:
+    content = _convert(graph, quantize)
+    path.write_bytes(_to_int8(content, graph, calibration_examples) if quantize == "int8" else content)
 
 
 def load(path: Path) -> Callable[[np.ndarray], dict[str, np.ndarray]]:

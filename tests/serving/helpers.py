@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import resource
 
@@ -10,6 +11,7 @@ import rasterio
 from PIL import Image
 
 from official_ext.common.logs import log
+from official_ext.serving import placing
 from official_ext.serving.predictor import Predictor
 
 PLACE = {"crs": "EPSG:32630", "transform": rasterio.Affine(10, 0, 600_000, 0, -10, 4_200_000)}
@@ -61,6 +63,14 @@ def write_raster(path, bands, **profile):
 def read_raster(path):
     with rasterio.open(path) as raster:
         return raster.read(1)
+
+
+def place(location, model, text, overwrite=False):
+    """Puts an export there whose model is a line of text."""
+    with placing.staging(str(location), overwrite) as folder:
+        (folder / "metadata.json").write_text(json.dumps({"export_format": text}))
+        (folder / model).parent.mkdir(exist_ok=True)
+        (folder / model).write_text(text)
 
 
 def contents(folder):

@@ -4,25 +4,23 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 
 import official_ext
 from official_ext.api import experiments
 from official_ext.cli import dispatch
-from official_ext.serving import onnx_format, placing, saved_model_format, tflite_format
+from official_ext.serving import onnx_format, saved_model_format, tflite_format
 from official_ext.serving.checking import ExportCheckError
 from official_ext.tasks.land_cover.task import LandCoverTask
 from official_ext.training import remote, trained
 from tests import tiny
 from tests.serving import helpers
+from tests.serving.helpers import contents
 
 OWN_TASK = Path(__file__).parents[2] / "experiments/own_task/task.py"
 GARDEN_TASK = Path(__file__).with_name("garden_task.py")
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture
@@ -31,8 +29,11 @@ def run(tiny_run, tmp_path):
 
 
 def test_the_verb_writes_beside_the_run_and_prints_the_check(run, capsys):
-    assert dispatch.main(["export", str(run), "--format=onnx"]) == 0
-    assert "onnxruntime against the evaluated model, on 5 validation examples" in capsys.readouterr().out
+    assert dispatch.main(["export", str(run), "--format=onnx", "--options=opset=15", "--max_score_drop=1"]) == 0
+    printed = capsys.readouterr()
+    assert onnx.load(run / "export-onnx/model.onnx").opset_import[0].version == 15
+    assert "--max_score_drop has no effect" in printed.err
+    assert "onnxruntime against the evaluated model, on 5 validation examples" in printed.out
     assert set(contents(run / "export-onnx")) == {"model.onnx", "params.yaml", "metadata.json"}
     metadata = json.loads((run / "export-onnx/metadata.json").read_text())
     assert metadata["margin"] == trained.load(remote.open_run(run)).model.margin
@@ -71,7 +72,7 @@ def test_a_quantised_model_that_scores_worse_fails(settings, message, run, monke
 
     config = trained.stored_config(remote.open_run(run), overrides=[settings])
     (run / "params.yaml").write_text(experiments.config_as_yaml(config))
-    monkeypatch.setattr(tflite_format, "write", lambda graph, path: path.touch())
+    monkeypatch.setattr(tflite_format, "write", lambda graph, path, *_: path.touch())
     monkeypatch.setattr(tflite_format, "load", load)
     with pytest.raises(ExportCheckError, match=message):
         official_ext.export(run, format="tflite", quantize="float16", max_score_drop=0)
@@ -97,6 +98,10 @@ def test_without_the_data_the_check_is_on_generated_inputs(run, tmp_path):
         (["--format=tflite", "--quantize=int4"], "int8"),
         (["--format=onnx"], "pip install 'official-ext[onnx]'"),
         (["--format=tflite"], "pip install 'official-ext[tflite]'"),
+        (["--format=onnx", "--options=opst=15"], "Did you mean 'opset'"),
+        (["--format=onnx", "--options=opset=99"], "too large"),
+        (["--options=opset=15"], "saved_model format: opset: unknown key"),
+        (["--max_score_drop=nan"], "must be 0 or more"),
         ([], "no run here"),
     ],
 )
@@ -108,51 +113,8 @@ def test_wrong_arguments_and_missing_extras(flags, message, tmp_path, monkeypatc
     assert message in errors[0]
 
 
-def place(location, model, text):
-    with placing.staging(str(location)) as folder:
-        (folder / "metadata.json").write_text(json.dumps({"export_format": text}))
-        (folder / model).parent.mkdir(exist_ok=True)
-        (folder / model).write_text(text)
-
-
-def test_only_an_earlier_export_is_replaced(run, tmp_path):
-    place(tmp_path / "export", "saved_model/saved_model.pb", "old")
-    place(tmp_path / "export", "model.onnx", "new")
-    assert set(contents(tmp_path / "export")) == {"metadata.json", "model.onnx"}
-    (tmp_path / "export/notes.txt").write_text("mine")
-    before = contents(tmp_path)
-    for location, message in (
-        (run, "not an earlier"),
-        (run / "params.yaml", "is a file"),
-        (tmp_path / "export", "notes"),
-    ):
-        with pytest.raises(official_ext.UserError, match=message):
-            place(location, "model.onnx", "newer")
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("failing_rename", range(4))
-def test_a_failed_upload_leaves_the_earlier_export(failing_rename, monkeypatch):
-    location, rename, calls = f"ram://upload{failing_rename}/export", placing._rename, iter(range(100))
-    place(location, "saved_model/saved_model.pb", "old")
-
-    def unreliable(source, target):
-        if next(calls) == failing_rename:
-            raise tf.errors.UnavailableError(None, None, "The line is down")
-        rename(source, target)
-
-    monkeypatch.setattr(placing, "_rename", unreliable)
-    with pytest.raises(Exception, match="The line is down"):
-        place(location, "model.onnx", "new")
-    assert placing._listing(f"ram://upload{failing_rename}") == [
-        "export/metadata.json",
-        "export/saved_model/saved_model.pb",
-    ]
-    assert "old" in tf.io.gfile.GFile(f"{location}/metadata.json").read()
-
-
 def test_a_remote_export_replaces_an_earlier_one_and_predicts(run):
-    place("ram://models/cover", "model.onnx", "old")
+    helpers.place("ram://models/cover", "model.onnx", "old")
     official_ext.export(run, export_dir="ram://models/cover")
     assert [name.strip("/") for name in tf.io.gfile.listdir("ram://models")] == ["cover"]
     assert not tf.io.gfile.exists("ram://models/cover/model.onnx")
@@ -162,6 +124,26 @@ def test_a_remote_export_replaces_an_earlier_one_and_predicts(run):
         official_ext.load_model(run)(bands)["logits"],
         atol=1e-5,
     )
+
+
+def test_a_saved_model_in_a_path_with_glob_characters(run, tmp_path):
+    export = tmp_path / "model [lr=0.1]" / "v*"
+    official_ext.export(run, export_dir=export)
+    scene = helpers.write_raster(tmp_path / "a.tif", np.random.default_rng(0).integers(1, 4000, (9, 9, 13), np.int16))
+    official_ext.predict(export / "saved_model", scene, tmp_path / "out")
+    np.testing.assert_array_equal(
+        helpers.read_raster(tmp_path / "out/a.tif"), official_ext.load_model(run)(scene)["mask"]
+    )
+
+
+@pytest.mark.parametrize("form", ["saved_model", "onnx", "tflite"])
+def test_a_full_disk_is_named_and_keeps_the_earlier_export(form, run, exported, tmp_path):
+    export = shutil.copytree(exported("fcn_land_cover", form), tmp_path / "export")
+    before, largest = contents(tmp_path), max(path.stat().st_size for path in export.rglob("*"))
+    with helpers.warnings_logged() as errors, helpers.files_of_at_most(largest * 3 // 4):
+        assert dispatch.main(["export", str(run), f"--format={form}", f"--export_dir={export}"]) == 1
+    assert f"File too large: '{export}'" in errors[-1] and "Traceback" not in errors[-1]
+    assert contents(tmp_path) == before
 
 
 def test_outputs_of_an_unknown_kind_are_served_without_the_tasks_code(tmp_path):

@@ -1,8 +1,12 @@
 import csv
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -143,6 +147,54 @@ def test_a_loaded_model_takes_no_checkpoint(tmp_path):
 def test_a_missing_model_is_named(tmp_path):
     with pytest.raises(official_ext.UserError, match="export-onnx: no run here, and no export"):
         official_ext.load_model(tmp_path / "export-onnx")
+
+
+def changed_export(exported, folder, **changes):
+    shutil.copytree(exported("fcn_land_cover", "onnx"), folder)
+    metadata = json.loads((folder / "metadata.json").read_text())
+    (folder / "metadata.json").write_text(json.dumps({**metadata, **changes}))
+    return folder
+
+
+def test_an_exports_metadata_gets_nothing_imported_or_read(exported, tmp_path):
+    code, other = tmp_path / "their code.py", tmp_path / "other.onnx"
+    code.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    other.write_text("not a model")
+    named = {"imports": [str(code)], "format_import": str(code), "file": "../other.onnx"}
+    assert official_ext.load_model(changed_export(exported, tmp_path / "a", **named))(np.ones((3, 3, 13)))
+    with pytest.raises(official_ext.UserError, match=f"pass '--import={code}'"):
+        official_ext.load_model(changed_export(exported, tmp_path / "b", export_format="theirs", **named))
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(official_ext.UserError, match="cannot read `classes`"):
+        official_ext.load_model(changed_export(exported, tmp_path / "c", classes=7))
+
+
+def test_onnx_weights_are_not_read_from_outside_the_export(exported, tmp_path):
+    folder = changed_export(exported, tmp_path / "export")
+    path = str(folder / "model.onnx")
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights", size_threshold=256)
+    assert official_ext.load_model(folder).classes
+    (folder / "weights").rename(tmp_path / "weights")
+    model = onnx.load(path, load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = "../weights" if entry.key == "location" else entry.value
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(official_ext.UserError, match="cannot be loaded"):
+        official_ext.load_model(folder)
+
+
+def test_only_the_exports_own_model_file_stands_for_it(exported, tmp_path):
+    folder = changed_export(exported, tmp_path / "export.onnx")
+    shutil.copy(folder / "model.onnx", folder / "pruned.onnx")
+    assert official_ext.load_model(folder).classes == official_ext.load_model(folder / "model.onnx").classes
+    with pytest.raises(official_ext.UserError, match=r"pruned\.onnx: no run here"):
+        official_ext.load_model(folder / "pruned.onnx")
+
+
+def test_onnx_runtime_is_told_to_send_nothing_before_it_starts():
+    script = "import os, sys, official_ext; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    unset = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=unset, text=True).split() == ["1", "False"]
 
 
 def test_a_damaged_export_is_named(exported, tmp_path):

@@ -1,0 +1,150 @@
+"""Tells the files that `export` wrote into a folder, local or remote, from the user's.
+
+The proof is `files` in the export's metadata.json: each file's SHA-256, by its relative path.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from official_ext.common import files
+from official_ext.common.errors import UserError
+from official_ext.serving import ownership
+from official_ext.serving.formats import METADATA, PARAMS
+
+# While files are swapped one by one, this lists the digests of the old ones and of the new.
+JOURNAL = ".official-ext-unfinished.json"
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+# Exports of format 1 list no files, but always have just these.
+_FORMAT_1_MODELS = {
+    "saved_model": [
+        "saved_model/saved_model.pb",
+        "saved_model/fingerprint.pb",
+        "saved_model/variables/variables.index",
+        "saved_model/variables/variables.data-00000-of-00001",
+    ],
+    "onnx": ["model.onnx"],
+    "tflite": ["model.tflite"],
+}
+
+gfile = tf.io.gfile
+
+
+def listing(location: str, folder: str = "") -> Iterator[str]:
+    """Relative paths of the files. A link counts as a file."""
+    here = os.path.join(location, folder).rstrip("/") or "/"
+    for entry in sorted(gfile.listdir(here) if files.is_remote(here) else os.listdir(here)):
+        name = os.path.join(folder, entry.strip("/"))
+        path = os.path.join(location, name)
+        if os.path.islink(path) or not is_folder(path):
+            # ram:// lists by prefix, so it takes export-onnx for something in export/.
+            yield from [name] if exists(path) else []
+        elif not name.startswith(files.PARTIAL_PREFIX):  # At the top of a bucket, uploads wait inside the export.
+            yield from listing(location, name)
+
+
+def exists(path: str) -> bool:
+    return bool(gfile.exists(path)) if files.is_remote(path) else os.path.lexists(path)
+
+
+def is_folder(path: str) -> bool:
+    return bool(gfile.isdir(path)) if files.is_remote(path) else os.path.isdir(path)
+
+
+def digest(path: str) -> str | None:
+    if not files.is_remote(path):
+        return ownership.local_digest(Path(path))
+    total = hashlib.sha256()
+    with gfile.GFile(path, "rb") as file:
+        while block := file.read(1 << 24):
+            total.update(block)
+    return total.hexdigest()
+
+
+def _read_mapping(path: str) -> dict[str, Any]:
+    if not exists(path) or not (files.is_remote(path) or os.path.isfile(path)):
+        return {}
+    try:
+        with gfile.GFile(path, "rb") as file:
+            value = json.loads(file.read())
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _metadata_digest(metadata: dict[str, Any]) -> str:
+    """A file cannot hold its own digest, so this one is of its other keys."""
+    rest = {key: value for key, value in metadata.items() if key != "files"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def seal(folder: Path) -> None:
+    """Lists a finished export's files in its metadata."""
+    metadata = files.read_json(folder / METADATA)
+    digests = {name: digest(str(folder / name)) for name in listing(str(folder))}
+    files.write_json(folder / METADATA, {**metadata, "files": {**digests, METADATA: _metadata_digest(metadata)}})
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a folder holds.
+
+    Attributes:
+        ours: The digests of the files that `export` wrote and nobody changed.
+        others: The first few of the other files.
+    """
+
+    ours: dict[str, str | None]
+    others: list[str]
+
+
+def _contents(location: str, metadata: dict[str, Any]) -> Contents:
+    journal = _read_mapping(os.path.join(location, JOURNAL))
+    listed = metadata["files"] if isinstance(metadata.get("files"), dict) else {}
+    trusted = {JOURNAL}
+    if listed.get(METADATA) == _metadata_digest(metadata):
+        trusted.add(METADATA)
+    elif "files" not in metadata and {"export_format", "holds_preprocessing"} <= metadata.keys():
+        trusted.update([METADATA, PARAMS, *_FORMAT_1_MODELS.get(str(metadata["export_format"]), ())])
+    found = Contents({}, [])
+    # The names come from the folder, never from its metadata, which may be a stranger's.
+    for name in listing(location):
+        is_trusted = name in trusted or os.path.basename(name) in _LITTER
+        actual = digest(os.path.join(location, name)) if is_trusted or name in listed or name in journal else None
+        if actual and (is_trusted or actual == listed.get(name) or actual in str(journal.get(name)).split()):
+            found.ours[name] = actual
+        elif len(found.others) <= ownership.MOST_NAMED:
+            found.others.append(name)
+        elif not (metadata or journal):
+            break
+    return found
+
+
+def require_replaceable(location: str, overwrite: bool) -> Contents:
+    """Raises UserError unless an export may go there."""
+    try:
+        if not is_folder(location):
+            # Unlike `isdir`, this raises where the storage cannot be reached.
+            if exists(location):
+                raise UserError(f"--export_dir: {location} is a file. Name a new folder.")
+            return Contents({}, [])
+        metadata = _read_mapping(os.path.join(location, METADATA))
+        if "format_version" in metadata and "export_format" not in metadata:
+            raise UserError(f"--export_dir: {location} is a run, not an earlier export. Name a new folder.")
+        contents = _contents(location, metadata if "export_format" in metadata else {})
+    except (tf.errors.OpError, OSError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error.message
+        raise UserError(f"--export_dir: {location} cannot be read: {reason}. Check the path.") from None
+    if contents.others and not overwrite:
+        raise UserError(
+            f"--export_dir: {location} holds {ownership.some_of(contents.others)}, which `export` did not write, or"
+            " which changed since. Name a new folder, or pass --overwrite: that replaces the files that have the new"
+            " export's names, and keeps the rest."
+        )
+    return contents
