@@ -1,34 +1,27 @@
-"""The cache of decoded splits: an entry is a folder, written once under a lock and renamed into place."""
+"""What the cache holds: decoded splits, the checks of streamed ones, and held-out shares."""
 
-import collections
-import contextlib
 import dataclasses
-import itertools
-import json
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent import futures
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import filelock
 import numpy as np
 import platformdirs
 
-from official_ext.common import environment, files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log, progress_bar
-from official_ext.data import fingerprint, records
-from official_ext.data.examples import CachedExamples
+from official_ext.data import fingerprint, images, records, threads
+from official_ext.data.cache_folder import CacheFolder, Writer
+from official_ext.data.examples import CachedExamples, CheckedExamples, require_seekable
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Item, Problem, Split
 from official_ext.data.summary import Facts, Summary, inspect
+from official_ext.kinds import Declared
 
 # Raise it whenever a reader or the record format changes what an entry would hold.
-_VERSION = 1
-_RECORDS, _INDEX = "examples.bin", "index.json"
-_EVICTION_STRIDE_BYTES = 1 << 28
-_ITEMS_PER_JOB = 4
+_VERSION = 2
 
 
 def cache_root(configured: str = "") -> Path:
@@ -36,21 +29,8 @@ def cache_root(configured: str = "") -> Path:
     return Path(folder).expanduser()
 
 
-def _in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`map` on every core, in order, reading only a little ahead so that memory stays flat."""
-
-    def work_on_all(chunk: list[Any]) -> list[Any]:
-        return [work(item) for item in chunk]
-
-    workers, items = environment.usable_cores(), iter(items)
-    pending: collections.deque[futures.Future[list[Any]]] = collections.deque()
-    with futures.ThreadPoolExecutor(workers) as pool:
-        while chunk := list(itertools.islice(items, _ITEMS_PER_JOB)):
-            pending.append(pool.submit(work_on_all, chunk))
-            if len(pending) > workers + 1:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
+def _stream_key(name: str) -> str:
+    return f"task.{'train' if name == 'train' else 'validation'}_data.stream"
 
 
 def _listed(split: Split, problems: list[Problem]) -> Iterator[Item]:
@@ -60,112 +40,98 @@ def _listed(split: Split, problems: list[Problem]) -> Iterator[Item]:
         problems.append(error.problem)
 
 
-class Cache:
-    """Entries under one folder, within a limit on their total size. Processes may share it."""
+def _decode_for_training(limit: SizeLimit | None, kinds: Declared, item: Item) -> tuple[bytes, Facts] | Problem:
+    result = inspect(item, kinds)
+    if isinstance(result, Problem):
+        return result
+    return records.encode(limit.apply(result[0], kinds) if limit else result[0]), result[1]
 
-    def __init__(self, root: Path, limit_gb: float) -> None:
-        self._folder = root / "examples"
-        self._limit_bytes = int(limit_gb * 1e9)
 
-    def open(self, name: str, split: Split, limit: SizeLimit | None) -> CachedExamples:
-        """The split's examples, decoded now unless an entry has them."""
-        key = fingerprint.cache_key(split, [_VERSION, limit and dataclasses.asdict(limit)])
-        entry = self._folder / key
-        if (examples := self._read(entry)) is not None:
-            return examples
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with self._lock(key):
-                if (examples := self._read(entry)) is not None:
-                    return examples
-                if entry.exists():
-                    log.warning("The cache entry %s is damaged; building it again.", entry)
-                    files.remove(entry)
-                log.info("Decoding and checking the %s split; later runs read it from the cache.", name)
-                self._build(entry, name, split, limit)
-                return self._load(entry)
-        except OSError as error:
-            raise UserError(
-                f"The cache in {self._folder} cannot be written: {error}. Free some space, or point"
-                " task.data.cache_dir or OFFICIAL_EXT_CACHE_DIR to another folder."
-            ) from None
+def _decode_for_scoring(kinds: Declared, item: Item) -> tuple[bytes, Facts] | Problem:
+    """These keep their size and are seldom read, so large ones are stored compressed."""
+    with images.remembering_files(records.LARGE_BYTES) as files:
+        result = inspect(item, kinds)
+    return result if isinstance(result, Problem) else (records.encode(result[0], files), result[1])
 
-    def _lock(self, key: str, timeout: float = -1) -> filelock.BaseFileLock:
-        return filelock.FileLock(self._folder / f"{key}.lock", timeout=timeout)
 
-    def _load(self, entry: Path) -> CachedExamples:
-        index = json.loads((entry / _INDEX).read_bytes())
-        offsets = np.array(index["offsets"], np.int64)
-        if (entry / _RECORDS).stat().st_size != offsets[-1]:
-            raise ValueError("cut short")
-        with contextlib.suppress(OSError):
-            os.utime(entry)  # Marks it as recently used; a read-only cache still serves.
-        spans = np.stack([offsets[:-1], offsets[1:]], axis=1)
-        return CachedExamples(entry / _RECORDS, spans, Summary.from_json(index["summary"]))
+def _only_check(kinds: Declared, item: Item) -> tuple[bytes, Facts] | Problem:
+    result = inspect(item, kinds)
+    return result if isinstance(result, Problem) else (b"", result[1])
 
-    def _read(self, entry: Path) -> CachedExamples | None:
-        try:
-            return self._load(entry)
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
 
-    def _build(self, entry: Path, name: str, split: Split, limit: SizeLimit | None) -> None:
-        partial = entry.with_suffix(".partial")
-        files.remove(partial)
-        partial.mkdir()
-        try:
-            with open(partial / _RECORDS, "wb") as file:
-                offsets, summary = self._write_records(file, name, split, limit)
-            files.flush_to_disk(partial / _RECORDS)
-            files.write_text(partial / _INDEX, json.dumps({"offsets": offsets, "summary": summary.to_json()}))
-            self._evict(room_for=offsets[-1])
-            partial.rename(entry)
-        finally:
-            files.remove(partial)
-
-    def _write_records(
-        self, file: BinaryIO, name: str, split: Split, limit: SizeLimit | None
-    ) -> tuple[list[int], Summary]:
-        def decode(item: Item) -> tuple[bytes, Facts] | Problem:
-            result = inspect(item)
+def _scan(
+    name: str,
+    split: Split,
+    decode: Callable[[Item], tuple[bytes, Facts] | Problem],
+    keep: Callable[[int, bytes], None],
+) -> dict[str, Any]:
+    """Decodes every item, hands `keep` the position and record of each good one, and returns the summary."""
+    summary = Summary(fingerprint.content_fingerprint(split))
+    with progress_bar(f"Checking {name}", "example") as bar:
+        for position, result in enumerate(threads.in_order(decode, _listed(split, summary.problems))):
+            bar.update()
             if isinstance(result, Problem):
-                return result
-            return records.encode(limit.apply(result[0]) if limit else result[0]), result[1]
+                summary.problems.append(result)
+            elif summary.add(result[1]):
+                keep(position, result[0])
+    return summary.to_json()
 
-        summary, offsets = Summary(fingerprint.content_fingerprint(split)), [0]
-        with progress_bar(f"Checking {name}", "example") as bar:
-            for result in _in_threads(decode, _listed(split, summary.problems)):
-                bar.update()
-                if isinstance(result, Problem):
-                    summary.problems.append(result)
-                elif summary.add(result[1]):
-                    offsets.append(offsets[-1] + file.write(result[0]))
-                    self._keep_within_limit(name, *offsets[-2:])
-        return offsets, summary
 
-    def _keep_within_limit(self, name: str, size_before: int, size: int) -> None:
-        if size > self._limit_bytes:
-            raise UserError(
-                f"task.data.cache_limit_gb: the {name} split alone needs more than {self._limit_bytes / 1e9:g} GB."
-                " Raise the limit, or read the training split in place with task.train_data.stream=true."
-            )
-        if size // _EVICTION_STRIDE_BYTES > size_before // _EVICTION_STRIDE_BYTES:
-            self._evict(room_for=size)
+def _load_examples(path: Path, index: dict[str, Any]) -> CachedExamples:
+    offsets = np.array(index["offsets"], np.int64)
+    return CachedExamples(path, np.stack([offsets[:-1], offsets[1:]], axis=1), Summary.from_json(index["summary"]))
 
-    def _evict(self, room_for: int) -> None:
-        """Removes what killed writers left, then the least recently used entries."""
-        for partial in self._folder.glob("*.partial"):
-            with contextlib.suppress(filelock.Timeout), self._lock(partial.stem, timeout=0):
-                files.remove(partial)
-        entries = []
-        for index in self._folder.glob(f"{'[0-9a-f]' * 32}/{_INDEX}"):
-            with contextlib.suppress(OSError):  # Another process may be evicting too.
-                size = sum(path.stat().st_size for path in index.parent.iterdir())
-                entries.append((index.parent.stat().st_mtime_ns, size, index.parent))
-        total = room_for + sum(size for _, size, _ in entries)
-        for _, size, entry in sorted(entries):
-            if total <= self._limit_bytes:
-                break
-            with contextlib.suppress(filelock.Timeout), self._lock(entry.name, timeout=0):
-                files.remove(entry)
-                total -= size
+
+class Cache:
+    """Work on splits that is done once. In each method, `code` is the `code_identity` of the split's reader."""
+
+    def __init__(self, root: Path, limit_gb: float, kinds: Declared = None) -> None:
+        self._kinds = kinds
+        self._folder = CacheFolder(root / "examples", int(limit_gb * 1e9))
+
+    def _key(self, split: Split, *settings: Any) -> str:
+        return fingerprint.cache_key(split, [_VERSION, repr(self._kinds), *settings])
+
+    def open(self, name: str, split: Split, limit: SizeLimit | None, code: str = "") -> CachedExamples:
+        """The split's examples, decoded now unless an entry has them."""
+        is_training = name == "train" or limit is not None
+        advice = f"{_stream_key(name)}=true reads the {name} split in place."
+
+        def build(writer: Writer) -> dict[str, Any]:
+            def keep(_: int, record: bytes) -> None:
+                if writer.offsets[-1] + len(record) > self._folder.limit_bytes:
+                    raise UserError(
+                        f"task.data.cache_limit_gb: the {name} split alone needs more than"
+                        f" {self._folder.limit_bytes / 1e9:g} GB. Raise the limit, or stream it: {advice}"
+                    )
+                writer.append(record)
+
+            log.info("Decoding and checking the %s split; later runs read it from the cache.", name)
+            decode = functools.partial(_decode_for_training, limit) if is_training else _decode_for_scoring
+            return {"summary": _scan(name, split, functools.partial(decode, self._kinds), keep)}
+
+        key = self._key(split, code, is_training, limit and dataclasses.asdict(limit))
+        return self._folder.get(key, _load_examples, build, advice)
+
+    def check_in_place(self, name: str, split: Split, code: str = "") -> CheckedExamples:
+        """The split's examples, read from the user's files. Only what checking them found is cached."""
+        require_seekable(split, _stream_key(name))
+
+        def build(_: Writer) -> dict[str, Any]:
+            log.info("Checking the %s split, which is read in place.", name)
+            positions: list[int] = []
+            check = functools.partial(_only_check, self._kinds)
+            summary = _scan(name, split, check, lambda position, _: positions.append(position))
+            return {"summary": summary, "positions": positions}
+
+        def load(_: Path, index: dict[str, Any]) -> tuple[list[int], Summary]:
+            return index["positions"], Summary.from_json(index["summary"])
+
+        positions, summary = self._folder.get(self._key(split, code, "in place"), load, build)
+        items = list(_listed(split, []))
+        return CheckedExamples([items[position] for position in positions], summary, self._kinds)
+
+    def remember(self, split: Split, settings: Any, compute: Callable[[], Any]) -> Any:
+        """A JSON value that follows from a split and `settings`, computed unless an entry has it."""
+        key = self._key(split, "value", settings)
+        return self._folder.get(key, lambda _, index: index["value"], lambda _: {"value": compute()})

@@ -7,11 +7,12 @@ from typing import Any
 from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.config import locations
-from official_ext.data import holdout
+from official_ext.data import code_identity, holdout
 from official_ext.data.cache import Cache, cache_root
-from official_ext.data.examples import CachedExamples, Examples, StreamedExamples
+from official_ext.data.examples import CachedExamples, CheckedExamples, Examples, StreamedExamples, unknown_label
 from official_ext.data.resizing import SizeLimit
-from official_ext.data.source import Problem, Request, Source, SplitLocation
+from official_ext.data.source import Problem, Request, Source, Split, SplitLocation
+from official_ext.kinds import Declared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,19 +59,34 @@ class Dataset:
         task: config.TaskConfig,
         limit: SizeLimit | None = None,
         classes: Sequence[str] | None = None,
+        kinds: Declared = None,
     ) -> None:
         self.source, self.splits = source, dict(source.splits)
-        self._task, self._limit = task, limit
+        self._task, self._limit, self._kinds = task, limit, kinds
         self._classes = classes or source.classes or task.data.classes
-        self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb)
+        self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb, kinds)
         self._opened: dict[str, Examples] = {}
+        self._codes: dict[str, str] = {}
         self.validation_origin = next((name for name in ("validation", "test") if name in self.splits), "")
         if self.validation_origin == "test":
             self.splits["validation"] = self.splits.pop("test")
         elif not self.validation_origin and "train" in self.splits:
             self.validation_origin = "holdout"
-            parts = holdout.hold_out(self.splits["train"], task.data.holdout_fraction, task.data.holdout_seed)
-            self.splits["train"], self.splits["validation"] = parts
+            self.splits["train"], self.splits["validation"] = self._hold_out(self.splits["train"])
+
+    def _hold_out(self, whole: Split) -> tuple[Split, Split]:
+        settings = self._task.data
+        share = settings.holdout_fraction, settings.holdout_seed, False
+
+        def remember(compute: Any) -> list[int]:
+            return self._cache.remember(whole, [self._code("train"), *share], compute)
+
+        return holdout.hold_out(whole, *share, self._kinds, remember)
+
+    def _code(self, source_name: str) -> str:
+        if source_name not in self._codes:
+            self._codes[source_name] = code_identity.of(self.source.splits[source_name])
+        return self._codes[source_name]
 
     def source_name(self, name: str) -> str:
         """The source's split that one of ours comes from."""
@@ -87,18 +103,24 @@ class Dataset:
         if name not in self._opened:
             if name not in self.splits:
                 found = ", ".join(self.source.splits) or "none"
-                raise UserError(f"{self._task.data.path or 'The data'}: no {name} split was found (found: {found}).")
-            self._opened[name] = self._open(name)
+                raise UserError(f"{self.location}: no {name} split was found (found: {found}).")
+            examples = self._opened[name] = self._open(name)
+            if isinstance(examples, StreamedExamples):
+                examples.class_count = len(self.classes)
         return self._opened[name]
 
     def _open(self, name: str) -> Examples:
         # Only training images are shrunk: a score is taken on the image as an export would get it.
         limit = self._limit if name == "train" else None
+        split, origin = self.splits[name], self.source_name(name)
+        shown = "test" if origin == "test" else name
         examples: Examples
         if name == "train" and self._task.train_data.stream:
-            examples = StreamedExamples(self.splits[name], limit, self._task.data.skip_bad_files)
+            examples = StreamedExamples(split, limit, self._task.data.skip_bad_files, self._kinds)
+        elif name != "train" and self._task.validation_data.stream:
+            examples = self._cache.check_in_place(shown, split, self._code(origin))
         else:
-            examples = self._cache.open("test" if self.source_name(name) == "test" else name, self.splits[name], limit)
+            examples = self._cache.open(shown, split, limit, self._code(origin))
         self._set_aside_unknown_labels(examples)
         return examples
 
@@ -109,12 +131,8 @@ class Dataset:
             return
         for name, label in zip(summary.names, summary.top_labels, strict=True):
             if label >= count:
-                message = (
-                    f"has the label value {label}, but the {count} classes are 0 to {count - 1}."
-                    " Correct its labels, or list every class in task.data.classes."
-                )
-                summary.problems.append(Problem(name, message))
-        if isinstance(examples, CachedExamples):
+                summary.problems.append(Problem(name, unknown_label(label, count)))
+        if isinstance(examples, CachedExamples | CheckedExamples):
             examples.keep_only([index for index, label in enumerate(summary.top_labels) if label < count])
 
     @property
@@ -131,6 +149,12 @@ class Dataset:
         if count is None:
             count = 1 + max(max(self[name].summary.top_labels, default=-1) for name in self.splits)
         return [str(index) for index in range(count)]
+
+    @property
+    def location(self) -> str:
+        """The data, as messages name it."""
+        given = [self._task.data.path, *locations.input_paths(self._task.train_data), self._task.train_data.tfds_name]
+        return next(filter(None, given), "The data")
 
     def problems(self, names: Sequence[str]) -> list[Problem]:
         """Everything that is wrong with the named splits, which this decodes."""

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data.dataset import Dataset
@@ -12,6 +13,8 @@ from official_ext.data.examples import STREAM_SAMPLE, StreamedExamples
 from official_ext.data.source import Problem
 
 _MOST_NAMED = 10
+# With fewer validation examples, chance picks the best checkpoint. A mask or boxes say more than one label.
+_ENOUGH_LABELS, _ENOUGH_EXAMPLES = 30, 10
 
 
 @dataclasses.dataclass
@@ -88,6 +91,63 @@ def _training_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
     return [f"No training example has the classes: {_some(absent)}"] if absent else []
 
 
+def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
+    train, validation = dataset["train"].summary, dataset["validation"].summary
+    if not validation.names or validation.lacks_labels or "generated" in dataset.splits["validation"].settings:
+        return []
+    is_held_out = dataset.validation_origin == "holdout"
+    fix = "Add data, or raise task.data.holdout_fraction." if is_held_out else "Add examples to it."
+    warnings = []
+    if (count := len(validation.names)) < (
+        _ENOUGH_LABELS if validation.label_unit == kinds.Class.unit else _ENOUGH_EXAMPLES
+    ):
+        warnings.append(
+            f"The validation split has only {count} example{'s' * (count > 1)}, too few to pick the best checkpoint"
+            f" or to trust its score. {fix}"
+        )
+    absent = [
+        classes[index] for index in sorted(train.class_counts.keys() - validation.class_counts) if index < len(classes)
+    ]
+    if absent:
+        warnings.append(f"No validation example has these classes, so they are not scored: {_some(absent)}")
+    if is_held_out and (shared := set(train.groups) & set(validation.groups)):
+        warnings.append(
+            f"The validation examples are cut from the one training scene, {min(shared)}. They lie next to training"
+            " examples, so the score will be higher than on a new scene. Add a second scene to validate on."
+        )
+    return warnings
+
+
+def _useless(dataset: Dataset, name: str) -> list[Problem]:
+    """Why a whole split can teach or score nothing. Skipping files does not fix these."""
+    summary = dataset[name].summary
+    is_held_out = name == "validation" and dataset.validation_origin == "holdout"
+    split = "the held-out validation share" if is_held_out else f"the {dataset.source_name(name)} split"
+    if summary.empty_bands:
+        numbers = [str(band + 1) for band in summary.empty_bands]
+        which = f"band {numbers[0]} is" if len(numbers) == 1 else f"bands {_some(numbers)} are"
+        message = (
+            f"of the {summary.channels} bands that are read, {which} NaN or nodata in all of {split}."
+            " Correct the files' nodata value, or list only the other bands in task.bands."
+        )
+    elif summary.lacks_labels:
+        fix = "Check that the label files are found and not empty."
+        if summary.label_unit == kinds.Mask.unit:
+            fix = "Check the masks' values against task.ignore_label and their nodata value."
+        if is_held_out and not dataset["train"].summary.lacks_labels:
+            fix = "Label more examples, or give the data a validation split."
+        message = f"{split} has no {summary.label_unit}. {fix}"
+    else:
+        return []
+    return [Problem(dataset.location, message)]
+
+
+def _unusable(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
+    """What keeps a training on these splits from giving a model. An unused test split does not."""
+    used = [name for name in names if name != "test"] if "train" in names else []
+    return [problem for name in used for problem in _useless(dataset, name)]
+
+
 def _validation_remark(dataset: Dataset) -> str:
     if dataset.validation_origin == "test":
         return "There is no validation split, so the test split serves as one."
@@ -110,12 +170,18 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
             problems.append(Problem(summary.names[0], message))
     warnings = [*dataset.source.warnings, *_repeated_images(dataset, names)]
     trains = "train" in names
+    unusable = _unusable(dataset, names)
+    warnings += [str(problem) for name in names for problem in _useless(dataset, name) if problem not in unusable]
+    if trains:
+        warnings += _training_warnings(dataset, classes)
+    if trains and "validation" in names:
+        warnings += _validation_warnings(dataset, classes)
     return Findings(
         layout=dataset.source.layout,
         classes=classes,
         splits={name: _split_findings(dataset, own, classes) for name, own in parts.items()},
-        problems=problems,
-        warnings=warnings + (_training_warnings(dataset, classes) if trains else []),
+        problems=problems + unusable,
+        warnings=warnings,
         validation=_validation_remark(dataset) if trains else "",
     )
 
@@ -124,14 +190,22 @@ def problem_list(problems: Sequence[Problem]) -> str:
     return "\n".join([f"Problems in the data ({len(problems)}):", *(f"  {problem}" for problem in problems)])
 
 
-def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool) -> Findings:
-    """Logs the findings for the named splits. Raises UserError with every problem, unless told to skip them."""
+def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool, resumes: bool = False) -> Findings:
+    """Logs the findings for the named splits. Raises UserError with every problem, unless told to skip bad files.
+
+    A run that `resumes` goes on with the data that it began with, even if that would not start a new one.
+    """
     findings = examine(dataset, names)
     log.info("\n".join(findings.describe()))
     for warning in findings.warnings:
         log.warning(warning)
+    if unusable := _unusable(dataset, names):
+        if not resumes:
+            raise UserError(problem_list(findings.problems))
+        log.warning(problem_list(unusable))
+        findings.problems = [problem for problem in findings.problems if problem not in unusable]
     if findings.problems and not skip_bad_files:
-        advice = "Mend these files, or leave them out with --params_override=task.data.skip_bad_files=true."
+        advice = "Fix these files, or leave them out with --params_override=task.data.skip_bad_files=true."
         raise UserError(f"{problem_list(findings.problems)}\n{advice}")
     if findings.problems:
         log.warning("Skipping %d bad files. %s", len(findings.problems), problem_list(findings.problems))

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from official_ext.common import files
@@ -35,18 +36,29 @@ def _hash_json(value: Any) -> str:
 
 def cache_key(split: Split, settings: Any) -> str:
     """From the files' paths, sizes and times, without reading them."""
-    stamps = [
-        (path if files.is_remote(path) else os.path.abspath(path), _stamp(path)) for path in map(str, split.files)
-    ]
+    paths = map(str, [*split.files, *(split.sidecars.files if split.sidecars else ())])
+    stamps = [(path if files.is_remote(path) else os.path.abspath(path), _stamp(path)) for path in paths]
     return _hash_json([stamps, dict(split.settings), settings])[:32]
+
+
+def _of_sidecars(split: Split) -> str:
+    """A fingerprint's second part, which only a split that sidecars alter has."""
+    effects = split.sidecars.effects() if split.sidecars else ()
+    return f"+{_hash_json(effects)}" if effects else ""
+
+
+def is_unchanged(fingerprint: str, metadata: Mapping[str, Any], split: str) -> bool:
+    """Whether a split is the one that a run's metadata records. Runs of format 1 did not record sidecars."""
+    compared = fingerprint.partition("+")[0] if metadata["format_version"] == 1 else fingerprint
+    return bool(compared == metadata["data_fingerprint"].get(split))
 
 
 def size_fingerprint(split: Split) -> str:
     """From the files' sizes alone, for a split that is too large to read beforehand."""
-    return _hash_json([[_stamp(str(path))[:1] for path in split.files], dict(split.settings)])
+    return _hash_json([[_stamp(str(path))[:1] for path in split.files], dict(split.settings)]) + _of_sidecars(split)
 
 
-def _hash_file(path: str) -> str:
+def hash_file(path: str) -> str:
     digest = hashlib.sha256()
     opener: Any = open
     if files.is_remote(path):
@@ -62,4 +74,4 @@ def _hash_file(path: str) -> str:
 
 def content_fingerprint(split: Split) -> str:
     """From the files' contents, so that it survives a move or a copy."""
-    return _hash_json([[_hash_file(str(path)) for path in split.files], dict(split.settings)])
+    return _hash_json([[hash_file(str(path)) for path in split.files], dict(split.settings)]) + _of_sidecars(split)

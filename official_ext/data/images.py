@@ -1,7 +1,11 @@
 """The one decoder of users' images, for training, evaluation and prediction alike."""
 
+import contextlib
+import contextvars
 import io
 import os
+import zlib
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -40,6 +44,25 @@ TURNS = {
     7: (True, True, True),
     8: (True, True, False),
 }
+
+
+# By the checksum of its pixels, the file's bytes of each large image decoded in `remembering_files`.
+_files: contextvars.ContextVar[tuple[int, dict[int, bytes]] | None] = contextvars.ContextVar("files", default=None)
+
+
+@contextlib.contextmanager
+def remembering_files(min_bytes: int) -> Iterator[dict[int, bytes]]:
+    """Collects the encoded form of each image whose pixels take `min_bytes` or more, by their `checksum`."""
+    found: dict[int, bytes] = {}
+    token = _files.set((min_bytes, found))
+    try:
+        yield found
+    finally:
+        _files.reset(token)
+
+
+def checksum(pixels: np.ndarray) -> int:
+    return hash((pixels.shape, pixels.dtype, zlib.crc32(np.ascontiguousarray(pixels).data)))
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -132,7 +155,10 @@ def decode_oriented(data: bytes, name: str) -> tuple[np.ndarray, int]:
     note("images converted to RGB", picture.mode != "RGB")
     orientation = orientation_of(picture)
     note("images turned upright by their EXIF orientation", orientation != 1)
-    return turn_upright(_to_rgb(picture, name), orientation), orientation
+    pixels = turn_upright(_to_rgb(picture, name), orientation)
+    if (remembered := _files.get()) and pixels.nbytes >= remembered[0]:
+        remembered[1][checksum(pixels)] = data
+    return pixels, orientation
 
 
 def decode_image(data: bytes, name: str) -> np.ndarray:

@@ -37,7 +37,7 @@ def is_photograph(image: np.ndarray) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Something wrong with a file; the message gives the cause and the mend."""
+    """Something wrong with a file; the message gives the cause and the fix."""
 
     file: str
     message: str
@@ -53,6 +53,9 @@ class BadFileError(UserError):
         self.problem = Problem(str(file), message)
         super().__init__(str(self.problem))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problem.file, self.problem.message)
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Item:
@@ -60,13 +63,34 @@ class Item:
 
     Attributes:
         name: How messages and reports name it: a path, with `#number` for a record in a file.
-        load: Decodes it, or raises BadFileError. It is called from several threads.
+        load: Decodes it, or raises BadFileError. It is called from several threads. For a streamed
+            split to be read in other processes it must pickle, as a `functools.partial` of a module's function does.
         group: Items of one group, such as a scene's patches, are held out together.
+        peek_classes: Gives the indices of its classes without decoding the image, which makes a stratified
+            hold-out quicker. It is optional.
     """
 
     name: str
     load: Callable[[], Example]
     group: str = ""
+    peek_classes: Callable[[], Iterable[int]] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sidecars:
+    """Files that tools leave beside a split's own, and that may alter how those are read.
+
+    Attributes:
+        files: A change to one renews the cache.
+        effects: What they do alter, as JSON; empty if nothing. A run resumes only where this is unchanged.
+    """
+
+    files: Sequence[str]
+    effects: Callable[[], Sequence[Any]]
+
+
+def _generate(make: Callable[[np.random.Generator], Example], seed: int, index: int) -> Example:
+    return make(np.random.default_rng([seed, index]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,22 +104,21 @@ class Split:
         settings: Whatever else alters the items, as JSON. It holds no absolute path, because a run
             resumes only where the files' contents and these settings are unchanged.
         seekable: False where an item holds its bytes, so that a list of them would fill the memory.
+        sidecars: Files that count only where they alter the items, such as a raster's `.aux.xml`.
     """
 
     items: Callable[[], Iterable[Item]]
     files: Sequence[str] = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     seekable: bool = True
+    sidecars: Sidecars | None = None
 
     @classmethod
     def generated(cls, name: str, count: int, make: Callable[[np.random.Generator], Example], seed: int) -> "Split":
         """`count` examples, each made by `make` from its own generator. Change `name` when `make` changes."""
 
-        def load(index: int) -> Example:
-            return make(np.random.default_rng([seed, index]))
-
         def items() -> Iterator[Item]:
-            return (Item(f"{name}#{index}", functools.partial(load, index)) for index in range(count))
+            return (Item(f"{name}#{index}", functools.partial(_generate, make, seed, index)) for index in range(count))
 
         return cls(items, settings={"generated": name, "count": count, "seed": seed})
 
@@ -111,7 +134,7 @@ class Source:
         class_ids: The user's own id for each class, where the format has ids.
         problems: What is wrong before any decoding, such as an image with no mask, by split. The
             key "" holds those of no one split. The items concerned are left out of the split.
-        warnings: What the user should know, though nothing needs mending.
+        warnings: What the user should know, though nothing needs fixing.
     """
 
     layout: str

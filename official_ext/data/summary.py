@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from official_ext.data.source import BadFileError, Example, Item, Problem, collecting_notes
 from official_ext.kinds import Declared, check_labels, count_labels
+from official_ext.kinds.labels import counted_unit
 
 
 @dataclasses.dataclass
@@ -21,6 +23,18 @@ class Facts:
     digest: int
     class_counts: dict[int, int]
     notes: collections.Counter[str]
+    group: str = ""
+    label_unit: str = ""
+    empty_bands: Sequence[int] = ()
+
+
+def _empty_bands(image: np.ndarray) -> list[int]:
+    return np.flatnonzero(~np.isfinite(image).any(axis=(0, 1))).tolist() if image.dtype.kind == "f" else []
+
+
+def top_label(example: Example, kinds: Declared) -> int:
+    """The largest class index in the example, or -1."""
+    return max(count_labels(example, kinds), default=-1)
 
 
 def inspect(item: Item, kinds: Declared = None) -> tuple[Example, Facts] | Problem:
@@ -34,12 +48,20 @@ def inspect(item: Item, kinds: Declared = None) -> tuple[Example, Facts] | Probl
         return Problem(item.name, fault)
     image = example["image"]
     digest = int.from_bytes(hashlib.sha256(np.ascontiguousarray(image).data).digest()[:7], "little")
-    return example, Facts(item.name, image.shape, image.dtype.name, digest, count_labels(example, kinds), notes)
+    facts = Facts(item.name, image.shape, image.dtype.name, digest, count_labels(example, kinds), notes, item.group)
+    facts.label_unit, facts.empty_bands = counted_unit(example, kinds), _empty_bands(image)
+    return example, facts
 
 
 @dataclasses.dataclass
 class Summary:
-    """A split's facts. The lists have an entry for each example."""
+    """A split's facts. The lists from `names` to `top_labels` have an entry for each example.
+
+    Attributes:
+        label_unit: What `class_counts` counts, such as `box`; empty for labels that have no classes.
+        empty_bands: The bands, counted from 0, that have no finite value in any example.
+        groups: The items' groups, once for each run of items that share one.
+    """
 
     fingerprint: str = ""
     channels: int = 0
@@ -52,14 +74,36 @@ class Summary:
     class_counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     notes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     problems: list[Problem] = dataclasses.field(default_factory=list)
+    label_unit: str = ""
+    empty_bands: list[int] = dataclasses.field(default_factory=list)
+    groups: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def lacks_labels(self) -> bool:
+        """Whether the examples are of a kind that has classes, and none has any."""
+        return bool(self.label_unit) and not self.class_counts
+
+    def band_mismatch(self, bands: int) -> str:
+        """The message for an example with this many bands, unless the others have as many."""
+        if bands == self.channels:
+            return ""
+        return f"has {bands} bands, but {self.names[0]} has {self.channels}. Make them agree."
+
+    def keep_only(self, indices: Sequence[int]) -> None:
+        for column in ("names", "heights", "widths", "digests", "top_labels"):
+            values = getattr(self, column)
+            setattr(self, column, [values[index] for index in indices])
 
     def add(self, facts: Facts) -> bool:
         """Counts an example, unless it does not fit those before it; then it is a problem."""
-        if self.names and facts.shape[2] != self.channels:
-            message = f"has {facts.shape[2]} bands, but {self.names[0]} has {self.channels}. Make them agree."
+        if self.names and (message := self.band_mismatch(facts.shape[2])):
             self.problems.append(Problem(facts.name, message))
             return False
         self.channels, self.dtype = facts.shape[2], facts.dtype
+        self.label_unit = self.label_unit or facts.label_unit
+        self.empty_bands = [band for band in facts.empty_bands if band in self.empty_bands or not self.names]
+        if facts.group and [facts.group] != self.groups[-1:]:
+            self.groups.append(facts.group)
         self.names.append(facts.name)
         self.heights.append(facts.shape[0])
         self.widths.append(facts.shape[1])

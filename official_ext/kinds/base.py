@@ -28,10 +28,12 @@ class Kind:
         style: How it shows in a picture: as `regions` that cover it, as `marks` on it, in the legend as a
             `caption`, or not at all.
         has_scores: Whether it leaves out predictions under `min_score`.
+        unit: What `count` counts, such as `box`. Where it is named, data that has none is refused.
     """
 
     style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
     has_scores: ClassVar[bool] = False
+    unit: ClassVar[str] = ""
 
     @property
     def label_fields(self) -> Mapping[str, Field]:

@@ -59,6 +59,7 @@ class Boxes(Kind):
     """
 
     style = "marks"
+    unit = "box"
     has_scores = True
 
     min_visibility: float = 0.25

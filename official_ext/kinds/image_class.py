@@ -25,6 +25,7 @@ class Class(Kind):
     """The label is an index into the classes, and the output is each class's probability."""
 
     style = "caption"
+    unit = "labelled image"
 
     @property
     def label_fields(self) -> dict[str, Field]:

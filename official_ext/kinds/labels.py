@@ -28,6 +28,12 @@ def count_labels(example: Arrays, declared: Declared) -> dict[int, int]:
     return dict(next(filter(None, (kind.count(example) for kind in kinds)), {}))
 
 
+def counted_unit(example: Arrays, declared: Declared) -> str:
+    """What `count_labels` counts; empty for labels that have no classes."""
+    kinds = undeclared.to_count(example) if declared is None else declared
+    return next((kind.unit for kind in kinds if kind.unit), "")
+
+
 @functools.cache
 def _warn_once(name: str) -> None:
     log.warning("Augmentation moves the image but not '%s', whose kind is unknown. %s", name, _FIX.format(name=name))

@@ -46,6 +46,7 @@ class Mask(Kind):
     """Label and output alike are class indices of the image's size. A label may be UNLABELLED."""
 
     style = "regions"
+    unit = "labelled pixel"
 
     @property
     def label_fields(self) -> dict[str, Field]:

@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 from concurrent import futures
 
@@ -7,12 +8,15 @@ import pytest
 from PIL import Image
 
 import official_ext
-from official_ext import UserError
+from official_ext import UserError, config
+from official_ext.common.logs import log
 from official_ext.data import records
 from official_ext.data.cache import Cache
+from official_ext.data.dataset import Dataset
 from official_ext.data.images import read_image
 from official_ext.data.resizing import SizeLimit
-from official_ext.data.source import Item, Split
+from official_ext.data.source import Item, Source, Split
+from tests.data.formats.writers import encode, write
 
 
 class Folder:
@@ -109,3 +113,101 @@ def test_eval_after_train_reads_the_same_entries(tiny_run, tmp_path, capsys):
     capsys.readouterr()
     official_ext.evaluate(tmp_path / "run")
     assert "Decoding" not in capsys.readouterr().err
+
+
+def test_cleaning_deletes_only_our_own_files(tmp_path):
+    examples, cache = tmp_path / "cache/examples", Cache(tmp_path / "cache", 9_000 / 1e9)
+    cache.open("train", Folder(tmp_path / "first").split, None)
+    (entry,) = (path for path in examples.iterdir() if path.is_dir())
+    theirs = ["thesis.partial/draft.tex", "thesis.lock", f"{'a' * 32}/index.json", f"{'a' * 32}/examples.bin"]
+    theirs += [f"{'b' * 32}.partial/notes.txt", f"{entry.name}/notes.txt", "notes.partial"]
+    for name in theirs:
+        write(examples / name, "mine")
+    left_by_a_kill = write(examples / f"{'c' * 32}.partial/examples.bin", "cut")
+    cache.open("train", Folder(tmp_path / "second", 1).split, None)
+    assert [(examples / name).read_text() for name in theirs] == ["mine"] * len(theirs)
+    assert os.listdir(entry) == ["notes.txt"] and not left_by_a_kill.parent.exists()
+
+
+def test_an_entry_is_built_again_beside_a_stranger_s_file(cache, tmp_path):
+    folder = Folder(tmp_path / "data")
+    cache.open("train", folder.split, None)
+    index = next((tmp_path / "cache").rglob("index.json"))
+    notes = write(index.with_name("notes.txt"), "mine")
+    index.unlink()
+    assert len(cache.open("train", folder.split, None)) == 3 and notes.exists()
+
+
+OWN_READER = """
+import functools
+import numpy as np
+from official_ext.data.source import Item, Source, Split
+from tests.data.formats.writers import encode, write
+
+LAST = {last}
+
+class Reader:
+    def value(self, number):
+        return self.first if number == 0 else {middle} if number == 5 else LAST if number == 6 else 0
+
+    def read(self, files):
+        def load(number):
+            self.loads.append(number)
+            return {{"image": np.zeros((2, 2, 3), np.uint8), "age": np.array(self.value(number))}}
+
+        return Split(lambda: [Item(str(n), functools.partial(load, n)) for n in range(7)], files)
+"""
+
+
+def test_readers_of_the_same_files_get_their_own_labels(tmp_path):
+    files = [str(write(tmp_path / "ages.csv", "the same"))]
+
+    def read(first=1, middle=2, last=3, rest=""):
+        module = {"__name__": "own_reader"}
+        exec(rest + OWN_READER.format(middle=middle, last=last), module)
+        reader = module["Reader"]()
+        reader.first, reader.loads = first, []
+        examples = Dataset(Source("own", {"validation": reader.read(files)}), config.TaskConfig())["validation"]
+        return [int(examples[number]["age"]) for number in (0, 5, 6)], 6 in reader.loads, examples.summary.fingerprint
+
+    results = [read(), read(first=9), read(middle=9), read(last=9), read(rest="def build_model(): ...")]
+    ages, decoded, fingerprints = zip(*results, strict=True)
+    assert ages == ([1, 2, 3], [9, 2, 3], [1, 9, 3], [1, 2, 9], [1, 2, 3])
+    assert decoded == (True, True, True, True, False) and len(set(fingerprints)) == 1
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_a_large_validation_example_is_cached_small_and_unchanged(cache, tmp_path, edits):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (200, 210, 3), np.uint8))
+    path = write(tmp_path / "large.jpg", encode(noise.resize((2100, 2000)), "JPEG", orientation=6))
+
+    def load():
+        image = read_image(path)
+        image[0, 0] += edits
+        return {"image": image, "mask": np.int16(np.indices(image.shape[:2])[0] // 100), "weight": np.array(2.5)}
+
+    examples = cache.open("validation", Split(lambda: [Item("large", load)], [str(path)]), None)
+    for key, array in load().items():
+        assert examples[0][key].dtype == array.dtype and np.array_equal(examples[0][key], array)
+    assert examples[0]["mask"].flags.writeable
+    size = next((tmp_path / "cache").rglob("examples.bin")).stat().st_size
+    assert size < (2100 * 2000 * 3 if edits else path.stat().st_size + 100_000)
+
+
+@pytest.mark.parametrize("room", [0, 3000, 7000])
+def test_a_full_disk_is_named_and_leaves_no_entry(cache, tmp_path, room, monkeypatch):
+    split, limits = Folder(tmp_path / "data").split, resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setattr(log, "disabled", True)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"cannot be written.*free some space.*train_data\.stream=true"):
+            cache.open("train", split, None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not [path for path in (tmp_path / "cache/examples").iterdir() if path.is_dir()]
+    assert len(cache.open("train", split, None)) == 3
+
+
+def test_a_reader_s_own_error_is_not_blamed_on_the_cache(cache, tmp_path):
+    with pytest.raises(FileNotFoundError, match="missing"):
+        cache.open("train", Split(lambda: [Item("a", (tmp_path / "missing").read_bytes)]), None)

@@ -10,6 +10,7 @@ from PIL import Image
 import official_ext
 from official_ext import UserError, cli
 from tests import tiny
+from tests.data.formats.writers import write
 
 
 def write_pairs(root, split, masks):
@@ -90,3 +91,16 @@ def test_real_data_checks_clean(shared_data, experiment, folder, counts):
     found = official_ext.check(experiment, data=shared_data / folder)
     assert found.problems == []
     assert {name: split.num_examples for name, split in found.splits.items()} == counts
+
+
+@pytest.mark.parametrize("empty", ["train", "val"])
+@pytest.mark.parametrize(("experiment", "unit"), [("icnet_custom", "labelled pixel"), ("yolo_custom", "box")])
+def test_a_split_with_no_labels_is_refused_even_where_bad_files_are_skipped(tmp_path, experiment, unit, empty):
+    data = tmp_path / "data"
+    for split in ("train", "val"):
+        write_pairs(data, split, {"a": stripes(255) if split == empty else stripes(0, 1)})
+        write(data / f"labels/{split}/a.txt", "" if split == empty else "0 0.5 0.5 0.2 0.2")
+    (problem,) = official_ext.check(experiment, data=data).problems
+    assert problem.file == str(data) and problem.message.startswith(f"the {empty}") and f"no {unit}" in problem.message
+    with pytest.raises(UserError, match=f"has no {unit}"):
+        tiny.train(experiment, tmp_path / "run", task__data__path=str(data), task__data__skip_bad_files=True)

@@ -40,7 +40,8 @@ def _load(path: str, label: int) -> Example:
 def _split(labelled: Sequence[tuple[int, list[str]]]) -> Split:
     def items() -> Iterator[Item]:
         for label, paths in labelled:
-            yield from (Item(path, functools.partial(_load, path, label)) for path in paths)
+            peek = functools.partial(list, [label])
+            yield from (Item(path, functools.partial(_load, path, label), peek_classes=peek) for path in paths)
 
     files = [path for _, paths in labelled for path in paths]
     return Split(items, files, {"labels": [[label, len(paths)] for label, paths in labelled]})

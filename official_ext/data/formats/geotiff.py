@@ -99,6 +99,9 @@ class OpenRasters(threading.local):
     def __init__(self) -> None:
         self._open: dict[str, Any] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
     def __getitem__(self, path: str) -> Any:
         if path not in self._open:
             if len(self._open) >= _OPEN_AT_ONCE:

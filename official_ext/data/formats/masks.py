@@ -35,6 +35,12 @@ def compact(labels: np.ndarray) -> np.ndarray:
     return labels.astype(np.int16 if labels.max(initial=0) <= np.iinfo(np.int16).max else np.int32)
 
 
+def classes_in(mask: np.ndarray) -> list[int]:
+    # A class must begin a run of equal values somewhere, and those are far fewer than the pixels.
+    flat = mask.ravel()
+    return np.unique(np.append(flat[:1], flat[1:][flat[1:] != flat[:-1]])).tolist()
+
+
 def whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
     if values.dtype.kind == "f" and not (np.isfinite(values).all() and np.array_equal(values, np.rint(values))):
         raise BadFileError(name, "the mask has values that are not whole numbers. Save class indices.")
@@ -198,6 +204,9 @@ class MaskDecoder:
             note("masks turned upright with their images")
             mask = turned
         return {"image": image, "mask": mask}
+
+    def classes_in(self, mask_path: str) -> list[int]:
+        return classes_in(self.decode(images.read_bytes(mask_path), mask_path))
 
     def load(self, image_path: str, mask_path: str) -> Example:
         return self.example(images.read_bytes(image_path), image_path, images.read_bytes(mask_path), mask_path)

@@ -23,6 +23,7 @@ from official_ext.data.formats import (
     masks,
     pairs,
     records,
+    sidecars,
 )
 from official_ext.data.source import (
     DEMO,
@@ -77,10 +78,12 @@ def _example(options: RasterOptions, image: np.ndarray, labels: np.ndarray, name
 
 
 def _tensor(record: records.Record, key: str) -> np.ndarray:
-    import tensorflow as tf
+    # TensorBoard has the same message, and reads it without TensorFlow.
+    from tensorboard.compat.proto import tensor_pb2
+    from tensorboard.util import tensor_util
 
     try:
-        values = tf.make_ndarray(type(tf.make_tensor_proto(0)).FromString(record.blob(key)))
+        values = tensor_util.make_ndarray(tensor_pb2.TensorProto.FromString(record.blob(key)))
     except BadFileError:
         raise
     except Exception:
@@ -199,6 +202,11 @@ class _Scenes:
         example = _example(self.options, image, labels, mask_path)
         return {**example, "mask": masks.compact(masks.relabel(example["mask"], self.table, mask_path))}
 
+    def _classes_in(self, mask_path: str, window: geotiff.Window) -> list[int]:
+        labels = geotiff.read_masked(self.opened[mask_path], window, [1])[..., 0]
+        mask = _example(self.options, np.zeros((*labels.shape, 0)), labels, mask_path)["mask"]
+        return masks.classes_in(masks.relabel(mask, self.table, mask_path))
+
     def items(self, scenes: Sequence[tuple[str, str]]) -> Iterator[Item]:
         for image, mask in scenes:
             try:
@@ -207,7 +215,8 @@ class _Scenes:
                 yield Item(image, functools.partial(records.fail, error), image)
                 continue
             for number, window in enumerate(geotiff.windows(*shape, self.options.patch_size)):
-                yield Item(f"{image}#{number}", functools.partial(self._load, image, mask, indexes, window), image)
+                load = functools.partial(self._load, image, mask, indexes, window)
+                yield Item(f"{image}#{number}", load, image, functools.partial(self._classes_in, mask, window))
 
 
 def _from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, names: Sequence[str] | None) -> Source:
@@ -216,7 +225,9 @@ def _from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, n
     scenes = _Scenes(options, table, list(itertools.islice(paths, _SCENES_ASKED_FOR_BAND_COUNT)))
     settings = {**dataclasses.asdict(options), "table": list(table)}
     splits = {
-        name: Split(functools.partial(scenes.items, split.pairs), split.files, settings)
+        name: Split(
+            functools.partial(scenes.items, split.pairs), split.files, settings, sidecars=sidecars.of(split.files)
+        )
         for name, split in found.splits.items()
     }
     layout = f"GeoTIFF {found.layout}"

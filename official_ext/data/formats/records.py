@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example`, local or remote. TensorFlow is imported only when one is read."""
+"""TFRecord files of `tf.train.Example`, local or remote. Reading a local record does not import TensorFlow."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ import numpy as np
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.data.formats import folders
+from official_ext.data.formats import example_proto, folders
 from official_ext.data.source import BadFileError, Example, Item, Split
 
 MAX_RECORD_BYTES = 1 << 30
@@ -28,11 +28,9 @@ class Record:
     """One parsed record. Asking for a feature that it lacks raises a BadFileError."""
 
     def __init__(self, data: bytes, name: str) -> None:
-        import tensorflow as tf
-
         self.name = name
         try:
-            self._features = tf.train.Example.FromString(data).features.feature
+            self._features = example_proto.Example.FromString(data).features.feature
         except Exception:  # protobuf's DecodeError
             raise BadFileError(name, "not a tf.train.Example. Write the file again.") from None
 
@@ -68,13 +66,17 @@ class Record:
         return values[0]
 
 
+def _masked_crc(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return int((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
 def _length(header: bytes) -> int | None:
-    """The length in a record's header, or None if its checksum (masked CRC-32C) is wrong."""
+    """The length in a record's header, or None if its checksum is wrong."""
     if len(header) != _HEADER.size:
         return None
-    crc = google_crc32c.value(header[:8])
     length, stored = _HEADER.unpack(header)
-    return length if stored == ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF else None
+    return length if stored == _masked_crc(header[:8]) else None
 
 
 def _damaged(name: str, cause: object = "cut short, damaged or not a TFRecord file") -> BadFileError:
@@ -90,9 +92,24 @@ def _checked_length(header: bytes, name: str) -> int:
     return length
 
 
+def _read_record(file: Any, name: str) -> bytes:
+    length = _checked_length(file.read(_HEADER.size), name)
+    data = file.read(length)
+    if len(data) != length or file.read(_FOOTER_BYTES) != _masked_crc(data).to_bytes(_FOOTER_BYTES, "little"):
+        raise _damaged(name)
+    return bytes(data)
+
+
 def _read_at(path: str, offset: int, name: str) -> bytes:
+    if not files.is_remote(path):
+        try:
+            with open(path, "rb") as file:
+                file.seek(offset)
+                return _read_record(file, name)
+        except OSError as error:
+            raise _damaged(name, error.strerror) from None
     import tensorflow as tf
-    from tensorflow.python.lib.io import tf_record  # The one reader that seeks and checks the checksum.
+    from tensorflow.python.lib.io import tf_record  # Unlike GFile, it fetches no more than the record.
 
     try:
         return tf_record.tf_record_random_reader(path).read(offset)[0]

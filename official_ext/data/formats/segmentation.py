@@ -40,7 +40,9 @@ def _trimap_decoder(request: Request, options: MaskOptions) -> tuple[MaskDecoder
 
 def _source(found: pairs.Paired, decoder: MaskDecoder, classes: Sequence[str] | None) -> Source:
     def items(split: pairs.Pairs) -> Iterator[Item]:
-        return (Item(image, functools.partial(decoder.load, image, mask)) for image, mask in split.pairs)
+        for image, mask in split.pairs:
+            peek = functools.partial(decoder.classes_in, mask)
+            yield Item(image, functools.partial(decoder.load, image, mask), peek_classes=peek)
 
     splits = {
         name: Split(functools.partial(items, split), split.files, decoder.settings)

@@ -7,16 +7,13 @@ from official_ext.common.errors import UserError
 from official_ext.data.formats.records import RecordSet, Shard
 from official_ext.data.source import SPLITS, SplitLocation
 
-_MEND = "If you have the data on disk, give its folder to --data; or try --data=demo."
+_FIX = "If you have the data on disk, give its folder to --data; or try --data=demo."
 
 
 def library() -> Any:
-    """The `tensorflow_datasets` module, with its look-ups in Google's public bucket off."""
+    """The `tensorflow_datasets` module, which is slow to import."""
     import tensorflow_datasets
-    from tensorflow_datasets.core.utils import gcs_utils
 
-    # TFDS has no public switch for this, and the look-ups ask a cloud metadata host for credentials.
-    gcs_utils._is_gcs_disabled = True
     return tensorflow_datasets
 
 
@@ -43,18 +40,18 @@ def prepare(location: SplitLocation, split: str) -> RecordSet:
     """The records of a split; the data set is downloaded first if it has to be."""
     name = location.tfds_name
     if ":" in name and not name.partition(":")[2][:1].isdigit():
-        raise UserError(f"tfds_name: '{name}' is a community data set, which is not looked up. {_MEND}")
+        raise UserError(f"tfds_name: '{name}' is a community data set, which is not looked up. {_FIX}")
     tfds = library()
     try:
         data_dir = os.path.expanduser(location.tfds_data_dir) or None
         builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
     except Exception as error:
-        raise UserError(f"tfds_name: '{name}' cannot be loaded ({_brief(error)}). {_MEND}") from None
+        raise UserError(f"tfds_name: '{name}' cannot be loaded ({_brief(error)}). {_FIX}") from None
     try:
         if not builder.is_prepared():
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # A builder runs its data set's own code, which may raise anything.
-        raise UserError(f"TFDS could not download and prepare '{name}' ({_brief(error)}). {_MEND}") from None
+        raise UserError(f"TFDS could not download and prepare '{name}' ({_brief(error)}). {_FIX}") from None
     return _records(builder, location.tfds_split or split)
 
 

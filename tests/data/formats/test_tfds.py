@@ -95,6 +95,10 @@ def test_coco_through_the_real_builder(tmp_path, served, monkeypatch):
     assert source.classes[example["classes"][0]] == "c90" and example["is_crowd"][0] and example["area"][0] == 77
 
 
+def test_the_installed_release_has_its_bucket_look_ups_off():
+    assert tfds.library().core.utils.gcs_utils._is_gcs_disabled
+
+
 def test_a_failed_download_names_the_way_out(tmp_path, served):
     with pytest.raises(UserError, match=r"could not download.*404.*--data"):
         segmentation.read(request(tmp_path, "oxford_iiit_pet", train="train"))

@@ -43,8 +43,14 @@ def _load(path: str, truth: Callable[[], boxes.Truth], index: Mapping[str, int])
     return boxes.example(images.read_bytes(path), path, truth(), index)
 
 
+def _classes_in(truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> list[int]:
+    return [index[box.name] for box in truth().boxes if box.name in index and not box.is_crowd]
+
+
 def _items(part: boxes.Part, index: Mapping[str, int]) -> Iterator[Item]:
-    return (Item(path, functools.partial(_load, path, truth, index)) for path, truth in part.images)
+    for path, truth in part.images:
+        peek = functools.partial(_classes_in, truth, index)
+        yield Item(path, functools.partial(_load, path, truth, index), peek_classes=peek)
 
 
 def _annotated(paths: Sequence[str], annotations: coco.CocoFile) -> boxes.Part:
@@ -152,26 +158,25 @@ def _from_places(request: Request, annotations: coco.CocoFile | None, places: di
     return _source(request, annotations, found)
 
 
+def _decode(
+    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: records.Record
+) -> Example:
+    truth = given.truth_of(record.name, *box_records.identity(record)) if given else box_records.truth(names, record)
+    return boxes.example(box_records.image_bytes(record), record.name, truth, index)
+
+
 def _from_records(request: Request, annotations: coco.CocoFile | None, sets: locations.RecordSets) -> Source:
     warnings: list[str] = []
     known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
     names, ids = box_records.find_classes(sets, request.classes, known, warnings)
     classes, class_ids = _classes(request, ids, annotations)
     index = class_names.indices(classes)
-
-    def decode(given: coco.CocoFile | None, record: records.Record) -> Example:
-        if given:
-            truth = given.truth_of(record.name, *box_records.identity(record))
-        else:
-            truth = box_records.truth(names, record)
-        return boxes.example(box_records.image_bytes(record), record.name, truth, index)
-
     scored = _scored_split(sets, annotations)
     settings = {"classes": list(classes), "names": sorted(map(list, names.items()))}
     splits = {}
     for split, found in sets.items():
         given = annotations if split == scored else None
-        made = found.split(functools.partial(decode, given), settings)
+        made = found.split(functools.partial(_decode, names, index, given), settings)
         splits[split] = Split(made.items, [*made.files, given.path], made.settings, made.seekable) if given else made
     return Source(found.layout, splits, classes, class_ids, warnings=warnings)
 
