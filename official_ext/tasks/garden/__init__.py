@@ -1,0 +1,1 @@
+"""All that is particular to tasks written the Model Garden way."""
