@@ -42,6 +42,9 @@ _Loader.yaml_implicit_resolvers = {
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 
+# Model Garden writes this tag, in its own files too.
+_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True))
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes text that either YAML 1.1 or `_Loader` would read as something else."""

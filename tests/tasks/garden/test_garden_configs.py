@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+from official.core import exp_factory
+from official.modeling import hyperparams
 
 import official_ext
 from official_ext import UserError, cli
@@ -18,6 +20,16 @@ def test_each_loads_its_own_printed_config(experiment, tmp_path):
     original = official_ext.load_config(experiment)
     (tmp_path / "printed.yaml").write_text(config_as_yaml(original))
     assert keys.differences(original, official_ext.load_config(config_file=tmp_path / "printed.yaml")) == {}
+
+
+@pytest.mark.parametrize(
+    "experiment", ["video_classification_ucf101", "seg_deeplabv3_pascal", "cascadercnn_spinenet_coco"]
+)
+def test_the_params_file_that_model_garden_saves_loads(experiment, tmp_path):
+    theirs = exp_factory.get_exp_config(experiment)
+    hyperparams.save_params_dict_to_yaml(theirs, str(tmp_path / "params.yaml"))
+    loaded = official_ext.load_config(experiment, config_file=tmp_path / "params.yaml")
+    assert keys.differences(theirs.task, loaded.task) == {}
 
 
 def test_list_shows_how_to_reach_them(capsys):
