@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import official_ext
+from official_ext.common import files
 from official_ext.config import keys, loading
 
 OWN_TASK = Path(__file__).parents[1] / "experiments" / "own_task" / "task.py"
@@ -42,6 +43,8 @@ FAMILIES = {
     "fcn": {"task.model.input_size": None, "task.model.filters": 4, "task.model.residual_blocks": 1},
     "yolo": {"task.model.neck_filters": [4, 4, 4], "task.augmentation.mixup": 0.3, "task.nms.max_detections": 10},
 }
+# With this, `train` repeats the run that the `tiny_run` fixture gives.
+AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 
 
 def settings(experiment, **changes):
@@ -62,7 +65,7 @@ def train(experiment, model_dir, options=None, **changes):
 
 def tensors(model_dir, root=""):
     """The newest checkpoint's arrays whose keys start with `root`."""
-    reader = tf.compat.v1.train.NewCheckpointReader(tf.train.latest_checkpoint(str(model_dir)))
+    reader = tf.compat.v1.train.NewCheckpointReader(tf.train.latest_checkpoint(files.glob_safe(model_dir)))
     names = [name for name in reader.get_variable_to_shape_map() if name.startswith(root) and name[0] != "_"]
     assert names
     return {name: np.asarray(reader.get_tensor(name)) for name in names}

@@ -28,27 +28,37 @@ def _of_run(run: RunDirectory, data: files.PathLike | None) -> str:
     return run_page.render(history, built.task, built.model)
 
 
-def _check_output(path: Path) -> Path:
+def _check_output(path: Path, overwrite: bool) -> Path:
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output: {path} is not the name of an .html file. Give one, such as {writer.NAME}.")
+    if not (overwrite or writer.is_replaceable(path)):
+        raise UserError(
+            f"{path} is not a report that official-ext wrote. Choose another file with --output, or pass --overwrite."
+        )
     return path
 
 
 def report(
-    runs: Paths, *, output: files.PathLike | None = None, data: files.PathLike | None = None, imports: Paths = ()
+    runs: Paths,
+    *,
+    output: files.PathLike | None = None,
+    data: files.PathLike | None = None,
+    imports: Paths = (),
+    overwrite: bool = False,
 ) -> Path:
     """Writes the report of one run or sweep, or a comparison of several runs. Returns its path.
 
     Args:
         output: By default report.html in the run or sweep, or comparison.html in the working directory.
         data: Where a single run's data is now. Without its data, a report has no pictures.
+        overwrite: Replace the file even if it is not one of our reports.
     """
     places = list(dict.fromkeys(map(os.fspath, as_list(runs))))
     if not 1 <= len(places) <= comparison_page.MOST_RUNS:
         raise UserError(f"RUN: give 1 to {comparison_page.MOST_RUNS} runs, not {len(places)}.")
     if output and files.is_remote(output):
         raise UserError(f"--output: {output} is not a local file. Write the report here, and copy it there.")
-    path = _check_output(Path(output)) if output else None
+    path = _check_output(Path(output), overwrite) if output else None
     sweeps = [Path(place) for place in places if sweep_summary.is_sweep(Path(place))]
     if sweeps and len(places) > 1:
         raise UserError(f"{sweeps[0]} is a sweep. Give it alone, or name the trials in it that you want to compare.")
@@ -56,14 +66,14 @@ def report(
         raise UserError("--data: only the report of a single run reads data. Leave it out.")
     catalog.register(as_list(imports))
     if sweeps:
-        path = path or sweeps[0] / writer.NAME
+        path = path or _check_output(sweeps[0] / writer.NAME, overwrite)
         page = sweep_page.render(sweeps[0], path)
     elif len(places) > 1:
-        path = path or Path("comparison.html")
+        path = path or _check_output(Path("comparison.html"), overwrite)
         page = comparison_page.render([History.read(remote.open_run(place)) for place in places])
     else:
         run = remote.open_run(places[0])
-        path = path or (Path() if run.remote else run.path) / writer.NAME
+        path = path or _check_output((Path() if run.remote else run.path) / writer.NAME, overwrite)
         page = _of_run(run, data)
     try:
         files.write_text(path, page)

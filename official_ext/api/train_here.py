@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,12 +12,14 @@ from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
 from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, check, loading
+from official_ext.config import ExperimentConfig, check
 from official_ext.distribute import launcher, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
+from official_ext.reporting.mlflow.server import tracking_uri
+from official_ext.reporting.report import writer
 from official_ext.tasks import catalog
-from official_ext.training import events, remote, run_directory, session, trained, watching
+from official_ext.training import events, ownership, remote, run_directory, session, stored_settings, watching
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.run_directory import RunDirectory
 
@@ -39,24 +41,30 @@ def _locate(model_dir: str | None, experiment: str) -> RunDirectory:
     return remote.working_copy(model_dir) if files.is_remote(model_dir) else RunDirectory(Path(model_dir))
 
 
+def _require_ours(run: RunDirectory, config: ExperimentConfig) -> None:
+    ownership.require_ours(run)
+    if config.tracking.report and not writer.is_replaceable(run.path / writer.NAME):
+        ownership.refuse(run, [writer.NAME])
+
+
 @contextlib.contextmanager
-def _as_chief(run: RunDirectory, config: ExperimentConfig) -> Iterator[list[events.Listener]]:
-    """Claims the run and opens its log. Yields the listeners, which keep a remote run up to date."""
+def _as_chief(run: RunDirectory, config: ExperimentConfig) -> Iterator[Callable[[], None]]:
+    """Claims the run and opens its log. Yields the function that brings a remote run up to date."""
+    if not run.remote:
+        _require_ours(run, config)
     with run.claimed():
-        listeners = standard_listeners(config)
-        if run.remote:
-            remote.fetch(run)
-            upload = remote.Uploader(run)
-            listeners.append(
-                lambda event: upload() if isinstance(event, events.Started | events.Saved | events.Ended) else None
-            )
+        upload = remote.synchronise(run) if run.remote else None
+        if upload:
+            _require_ours(run, config)
+        stored_settings.remember(config)
         with logs.logging_to(run.log):
-            yield listeners
+            yield upload or (lambda: None)
 
 
 def _watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[events.Listener]) -> None:
     if run.remote:
         raise UserError("--mode=continuous_eval needs a local --model_dir. Use `official-ext eval` on a remote run.")
+    _require_ours(run, config)
     with run.claimed("evaluator"), logs.logging_to(run.log):
         watching.wait_for(run.params.exists, config.trainer.continuous_eval_timeout)
         run.require_run()
@@ -88,30 +96,45 @@ def _train(
             with _only_errors():
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
-        with _as_chief(run, config) as standard:
-            session.train(config, run, cluster, mode, [*standard, *listeners], imported, started)
+        with _as_chief(run, config) as upload:
+            session.train(
+                config, run, cluster, mode, [*standard_listeners(config), *listeners], imported, started, upload
+            )
         return _result(run)
+
+
+def _config_of(call: dict[str, Any], stored: RunDirectory | None) -> ExperimentConfig:
+    """From the arguments, on top of the settings of `stored` if that is given."""
+    flags = {name: call[name] for name in ("data", "strategy", "workers", "gin_file", "gin_params")}
+    overrides = as_list(call["params_override"])
+    if stored is None:
+        return load_config(call["experiment"], config_file=call["config_file"], params_override=overrides, **flags)
+    resets = stored_settings.resets(stored, (), overrides, resuming=True)
+    config = load_config(config_file=stored.params, params_override=[resets, *overrides], **flags)
+    if not (call["gin_file"] or call["gin_params"]):
+        stored_settings.check_gin(stored, config, (), overrides)
+    if call["mode"] != "eval":
+        stored_settings.warn_of_unused_server(stored, tracking_uri(config))
+    return config
 
 
 def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_warned: bool = False) -> TrainResult:
     """`call` holds the arguments of `train`, less the listeners. `has_warned`: a launcher has read the config too."""
-    experiment, location, mode = call["experiment"], call["model_dir"], call["mode"]
-    imported = catalog.register(as_list(call["imports"]))
-    config_files = [*loading.from_flag("--recipe", "recipe", call.get("recipe")), *as_list(call["config_file"])]
-    if location and not (experiment or call["config_file"]):
+    location, mode, imported = call["model_dir"], call["mode"], catalog.register(as_list(call["imports"]))
+    stored = None
+    if location and not (call["experiment"] or as_list(call["config_file"])):
         stored = remote.open_run(location)
-        location, experiment = str(stored), trained.stored_config(stored).experiment
-        config_files.insert(0, stored.params)
-    layers = {"config_file": config_files, "params_override": call["params_override"], "data": call["data"]}
-    flags = {name: call[name] for name in ("strategy", "workers", "gin_file", "gin_params")}
+        location = str(stored)
     with _only_errors() if has_warned else contextlib.nullcontext():
-        config = load_config(experiment, **layers, **flags)
+        config = _config_of(call, stored)
     if mode in ("eval", "continuous_eval"):
-        if flags["strategy"] or flags["workers"]:
+        if call["strategy"] or call["workers"]:
             logs.log.info("--mode=%s scores on one device, which gives the same scores as any strategy.", mode)
         run = _locate(location, config.experiment)
         if mode == "eval":
-            return TrainResult(str(run), None, evaluate(str(run), **layers).metrics)
+            overrides = [*as_list(call["params_override"]), *([{"gin": list(config.gin)}] if config.gin else [])]
+            scored = evaluate(str(run), data=call["data"], config_file=call["config_file"], params_override=overrides)
+            return TrainResult(str(run), None, scored.metrics)
         _watch(run, config, listeners)
         return _result(run)
     if missing := check.missing_setting(config):

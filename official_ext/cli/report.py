@@ -7,13 +7,14 @@ from absl import flags as absl_flags
 import official_ext
 from official_ext.cli import shared
 
-USAGE = "RUN... [--output=FILE]"
+USAGE = "RUN... [--output=FILE] [--overwrite]"
 
 
 def define(flags: shared.Flags) -> None:
     text = "The default is report.html in the run or sweep, or comparison.html here for several runs."
     absl_flags.DEFINE_string("output", None, text, flags)
     absl_flags.DEFINE_string("data", None, "Where the run's data is now, if it has moved.", flags)
+    absl_flags.DEFINE_bool("overwrite", False, "Replace the output even if it is not one of our reports.", flags)
 
 
 def run(flags: shared.Flags, arguments: Sequence[str]) -> int:

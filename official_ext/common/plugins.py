@@ -17,6 +17,8 @@ from official_ext.common.logs import log
 PLUGIN_GROUP = "official_ext.plugins"
 _FILE_MODULE_PREFIX = "official_ext_import_"
 
+_passed: set[str] = set()
+
 
 @functools.cache
 def load_installed() -> None:
@@ -62,7 +64,13 @@ def load(imports: Sequence[files.PathLike]) -> list[str]:
             _import_file(Path(name))
         else:
             _import_module(name)
+    _passed.update(resolved)
     return resolved
+
+
+def passed() -> frozenset[str]:
+    """The modules and files that the user has asked this process to import."""
+    return frozenset(_passed)
 
 
 def import_name(definition: type) -> str:

@@ -17,17 +17,22 @@ from official_ext.training import events
 
 _SIDE = 320
 _GAP = 6
-_EVALUATOR_SUFFIX = ".evaluator.v2"
+_TRAINER_SUFFIX, _EVALUATOR_SUFFIX = ".trainer.v2", ".evaluator.v2"
+# A trainer of format 1 named its files as Keras does. These tags tell them from a user's.
+_FORMAT_1_TAGS = ({"images_per_second", "learning_rate"}, {"num_examples", "validation_loss"})
 
 
 def _drop_steps_after(path: Path, step: int) -> None:
-    """Rewrites an event file without what was logged after `step`, and without a record that a kill cut short."""
+    """Rewrites one of our event files without what was logged after `step`. Someone else's stays as it is."""
     records = []
     with contextlib.suppress(tf.errors.DataLossError):
         for record in tf.compat.v1.io.tf_record_iterator(str(path)):
             records.append(record)
-    kept = [record for record in records if tf.compat.v1.Event.FromString(record).step <= step]
-    if len(kept) < len(records):
+    logged = [tf.compat.v1.Event.FromString(record) for record in records]
+    tags = {value.tag for event in logged for value in event.summary.value}
+    is_ours = path.name.endswith((_TRAINER_SUFFIX, _EVALUATOR_SUFFIX)) or any(each <= tags for each in _FORMAT_1_TAGS)
+    kept = [record for record, event in zip(records, logged, strict=True) if event.step <= step]
+    if is_ours and len(kept) < len(records):
         with files.atomic_path(path) as partial, tf.io.TFRecordWriter(str(partial)) as writer:
             for record in kept:
                 writer.write(record)
@@ -50,8 +55,11 @@ class TensorBoard:
         match event:
             case events.Started():
                 self._started, self._count = event, event.config.tracking.sample_predictions
-                for split in ("validation",) if self._is_evaluator else ("train", "validation"):
-                    self._open(event.run.path / split, event.step)
+                if not self._is_evaluator:
+                    self._open(event.run.path / "train", event.step)
+                # The validation of the step that the run resumes at may be about to be done again.
+                validated = [row["step"] for row in event.run.read_metrics() if row["split"] == "validation"]
+                self._open(event.run.path / "validation", max(validated, default=0))
             case events.Summarised(step=step, metrics=metrics):
                 self._write("train", step, metrics)
             case events.Validated(step=step, evaluation=evaluation):
@@ -65,7 +73,7 @@ class TensorBoard:
         for path in folder.glob("events.out.tfevents.*"):
             if path.name.endswith(_EVALUATOR_SUFFIX) == self._is_evaluator:
                 _drop_steps_after(path, step)
-        suffix = _EVALUATOR_SUFFIX if self._is_evaluator else None
+        suffix = _EVALUATOR_SUFFIX if self._is_evaluator else _TRAINER_SUFFIX
         self._writers[folder.name] = tf.summary.create_file_writer(str(folder), filename_suffix=suffix)
 
     def _write(self, split: str, step: int, metrics: Mapping[str, Any]) -> None:

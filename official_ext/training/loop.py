@@ -1,4 +1,4 @@
-"""The outer loop: train to the next interval, then summarise, validate, save, or stop."""
+"""The outer loop: train to the next interval, then summarise, save, validate, or stop."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from official_ext.common.signals import deferred_signals
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
 from official_ext.training import events, metric_sums, optimizers, stopping
-from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.checkpoints import INTERIM, Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
 from official_ext.training.run_directory import RunDirectory
@@ -30,6 +30,7 @@ class Progress:
 
     Attributes:
         window: Sums since the last summary, with the `steps` and `seconds` that they cover.
+        validation_due: Whether the validation of `step` has yet to end. A resumed run begins with it.
     """
 
     scoreboard: stopping.Scoreboard
@@ -37,10 +38,11 @@ class Progress:
     validated_step: int | None = None
     elapsed_s: float = 0.0
     window: metric_sums.Sums = dataclasses.field(default_factory=dict)
+    validation_due: bool = False
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
-        own = {field.name: state[field.name] for field in dataclasses.fields(cls)}
+        own = {field.name: state[field.name] for field in dataclasses.fields(cls) if field.name in state}
         return cls(**{**own, "scoreboard": stopping.Scoreboard(**state["scoreboard"])})
 
 
@@ -53,6 +55,7 @@ class Loop:
         evaluator: None trains without validating.
         validation_interval: 0 validates only at the end.
         elapsed: The run's wall time, summed over resumes.
+        upload: Copies the run to its remote place, if it has one.
     """
 
     config: ExperimentConfig
@@ -65,10 +68,12 @@ class Loop:
     progress: Progress
     listeners: Sequence[events.Listener]
     elapsed: Callable[[], float]
+    upload: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         self._total: int = self.config.trainer.train_steps or 0
-        self._saved_step = self.progress.step
+        self._checkpoints, self._saved_step = Checkpoints(self.run.path), self.progress.step
+        self._refreshed_step: int | None = None
         self.progress.window = metric_sums.from_checkpoint(self.trainer.metrics, self.progress.window)
         self._profile, self._is_profiling = contextlib.ExitStack(), False
 
@@ -81,6 +86,7 @@ class Loop:
         outcome = "failed"
         self.cluster.watch(self._batches_taken)
         try:
+            self.upload()
             with deferred_signals() as signals, self._profile:
                 self._advance(signals)
             outcome = "finished" if self.progress.step >= self._total else "stopped_early"
@@ -91,8 +97,11 @@ class Loop:
             outcome = "diverged"
             raise
         finally:
-            self.emit(events.Ended(self.progress.step, outcome))
-            self.trainer.release_input()
+            try:
+                self.emit(events.Ended(self.progress.step, outcome))
+                self.upload()
+            finally:
+                self.trainer.release_input()
 
     def _batches_taken(self) -> int:
         return int(self.trainer.batches_taken.numpy()) + (self.evaluator.batches_taken if self.evaluator else 0)
@@ -105,18 +114,24 @@ class Loop:
 
     def _advance(self, signals: list[int]) -> None:
         trainer, progress = self.config.trainer, self.progress
-        if self._is_over() and self.evaluator and progress.validated_step != progress.step:
+        lacks_last_score = self._is_over() and progress.validated_step != progress.step
+        if self.evaluator and (progress.validation_due or lacks_last_score):
             self._validate(self.evaluator)
-            self._save()
+            self._save(is_interim=not self._is_due(trainer.checkpoint_interval))
+        progress.validation_due = False
         while not self._is_over():
             self._train(self._next_stop() - progress.step)
             if self._is_due(trainer.summary_interval):
                 self._summarise()
             if self.evaluator and self._is_due(self.validation_interval):
+                # Saved first, so that a validation that fails or is killed costs no training.
+                progress.validation_due = True
+                self._checkpoint(is_interim=not self._is_due(trainer.checkpoint_interval))
                 self._validate(self.evaluator)
             received = max(self.cluster.gather(max(signals, default=0)))
-            if received or self._is_due(trainer.checkpoint_interval):
-                self._save()
+            is_due = bool(received) or self._is_due(trainer.checkpoint_interval)
+            if is_due or self._saved_step == progress.step:
+                self._save(is_interim=not is_due)
             if received and not self._is_over():
                 name = signal.Signals(received).name
                 message = (
@@ -187,6 +202,9 @@ class Loop:
         self.emit(events.Summarised(step, files.plain(metrics)))
 
     def _refresh(self) -> None:
+        if self._refreshed_step == self.progress.step:
+            return
+        self._refreshed_step = self.progress.step
         self.learner.refresh_scored_model()
         # The last update can ruin the weights after a finite loss.
         if not all(self.cluster.gather(self.learner.is_finite())):
@@ -198,11 +216,12 @@ class Loop:
         evaluation = evaluator.score(progress.step)
         metrics = self.cluster.from_chief(lambda: evaluation.metrics)
         is_best = progress.scoreboard.record(progress.step, metrics)
-        progress.validated_step = progress.step
+        progress.validated_step, progress.validation_due = progress.step, False
         if self.cluster.is_chief:
             self.run.append_metrics(progress.step, "validation", self.elapsed(), metrics)
-        if is_best:
-            self._write(Checkpoints(self.run.best), keep=1, evaluation=dataclasses.asdict(evaluation))
+        if is_best and self.cluster.is_chief:
+            state = self._state(evaluation=dataclasses.asdict(evaluation))
+            Checkpoints(self.run.best).save(self.learner.checkpoint, progress.step, state, keep=1)
         self.emit(events.Validated(progress.step, evaluation, progress.scoreboard.metric, is_best))
         if progress.scoreboard.out_of_patience and progress.step < self._total:
             log.info(
@@ -211,15 +230,26 @@ class Loop:
                 progress.scoreboard.patience,
             )
 
-    def _save(self) -> None:
-        if self.progress.validated_step != self.progress.step:
-            self._refresh()
-        self._write(Checkpoints(self.run.path), self.config.trainer.max_to_keep)
-        self._saved_step = self.progress.step
-        self.emit(events.Saved(self.progress.step))
+    def _save(self, is_interim: bool) -> None:
+        self._checkpoint(is_interim)
+        if not is_interim:
+            self.emit(events.Saved(self.progress.step))
 
-    def _write(self, checkpoints: Checkpoints, keep: int, **extra: Any) -> None:
-        self.progress.elapsed_s = self.elapsed()
+    def _checkpoint(self, is_interim: bool) -> None:
+        """Writes this step's checkpoint, or only its state if the variables are written already."""
+        step, keep = self.progress.step, self.config.trainer.max_to_keep
+        is_new = self._saved_step != step
+        if is_new:
+            self._refresh()
         if self.cluster.is_chief:
-            state = {**dataclasses.asdict(self.progress), **extra}
-            checkpoints.save(self.learner.checkpoint, self.progress.step, state, keep)
+            state = self._state(**{INTERIM: is_interim})
+            if is_new:
+                self._checkpoints.save(self.learner.checkpoint, step, state, keep)
+            else:
+                self._checkpoints.update_state(step, state, keep)
+        self._saved_step = step
+        self.upload()
+
+    def _state(self, **extra: Any) -> dict[str, Any]:
+        self.progress.elapsed_s = self.elapsed()
+        return {**dataclasses.asdict(self.progress), **extra}

@@ -12,9 +12,7 @@ from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, saving
 from official_ext.data.findings import Findings
 from official_ext.tasks import Task
-from official_ext.training.run_directory import RunDirectory
-
-HELD_OUT = "held_out.txt"
+from official_ext.training.run_directory import HELD_OUT, RunDirectory
 
 _LIBRARIES = ("tensorflow", "tf-keras", "tf-models-official", "numpy", "pillow", "opencv-python-headless")
 # These leave the weights as they would be. The length is checked apart.
@@ -137,7 +135,8 @@ def note_length(run: RunDirectory, metadata: dict[str, Any], total_steps: int, s
 
 
 def write(run: RunDirectory, params: str, metadata: dict[str, Any], task: Any) -> None:
+    # First, because it proves the rest to be ours. A resumed run is stored in today's format, like its params.yaml.
+    files.write_json(run.metadata, {**metadata, "format_version": saving.FORMAT_VERSION})
     if metadata.get("data", {}).get("holdout"):
         files.write_text(run.path / HELD_OUT, "".join(f"{name}\n" for name in task.dataset["validation"].summary.names))
-    files.write_json(run.metadata, metadata)
     files.write_text(run.params, params)

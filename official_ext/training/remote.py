@@ -1,33 +1,58 @@
 """A run at a place such as gs://bucket/run: it is worked on here, and copied there."""
 
 import atexit
+import contextlib
+import filecmp
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
 from official_ext.common import files
 from official_ext.common.errors import ReportedError, UserError
+from official_ext.common.logs import log
 from official_ext.data.cache import cache_root
-from official_ext.training.checkpoints import STATE_SUFFIX
-from official_ext.training.run_directory import LATEST, RunDirectory, latest_run_path
+from official_ext.training import ownership
+from official_ext.training.checkpoints import POINTER, STATE_SUFFIX, Checkpoints, is_checkpoint_file
+from official_ext.training.run_directory import LATEST, OUTCOME, REPORT, RunDirectory, latest_run_path
 
 _EXPORTS = "export"
 
 
-def _remote_files(remote: str, folder: str = "") -> list[str]:
-    """Relative paths of the run's own files."""
-    names = []
-    for entry in tf.io.gfile.listdir(os.path.join(remote, folder).rstrip("/")):
-        name = os.path.join(folder, entry.strip("/"))
-        if tf.io.gfile.isdir(os.path.join(remote, name)):
-            names += [] if name.startswith(_EXPORTS) else _remote_files(remote, name)
-        # ram:// lists by prefix, so it takes train.log for a file in train/.
-        elif tf.io.gfile.exists(os.path.join(remote, name)):
-            names.append(name)
-    return names
+@contextlib.contextmanager
+def _reading(remote: str) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise UserError(
+            f"{remote} cannot be read: {error.message}. Nothing was changed. Check the path and your access."
+        ) from None
+
+
+def _entries(folder: str) -> dict[str, bool]:
+    """The names in a remote folder, and whether each is a folder. Only "not found" reads as absence."""
+    names, entries = [], {}
+    with contextlib.suppress(tf.errors.NotFoundError):
+        names = [name.strip("/") for name in tf.io.gfile.listdir(folder)]
+    for name in filter(None, names):
+        # Not `isdir`, which answers False to any error. ram:// lists by prefix, so some names are not there.
+        with contextlib.suppress(tf.errors.NotFoundError):
+            entries[name] = bool(tf.io.gfile.stat(f"{folder}/{name}").is_directory)
+    return entries
+
+
+def _download(remote: str, folder: Path, leave_out: str | None = _EXPORTS) -> None:
+    for name, is_folder in _entries(remote).items():
+        if {"..", "."} & set(name.split("/")):
+            continue
+        if not is_folder:
+            with files.atomic_path(folder / name) as partial:
+                tf.io.gfile.copy(f"{remote}/{name}", str(partial))
+        elif not (leave_out and name.startswith(leave_out)):
+            _download(f"{remote}/{name}", folder / name, None)
 
 
 def working_copy(remote: str) -> RunDirectory:
@@ -36,16 +61,65 @@ def working_copy(remote: str) -> RunDirectory:
     return RunDirectory(cache_root() / "remote_runs" / hashlib.sha256(remote.encode()).hexdigest()[:16], remote)
 
 
-def fetch(run: RunDirectory) -> None:
-    """Makes the local copy equal to the remote run."""
-    for entry in run.path.glob("[!.]*"):
-        files.remove(entry)
+def _download_run(copy: RunDirectory) -> None:
+    """Fills an empty folder from the remote, if that is a run. Refuses a remote with a user's files in the way."""
+    entries = _entries(copy.remote)
+    if entries.get(copy.metadata.name) is False:
+        tf.io.gfile.copy(f"{copy.remote}/{copy.metadata.name}", str(copy.metadata))
+    if ownership.is_run(copy):
+        _download(copy.remote, copy.path)
+        # An upload that was cut short leaves a checkpoint with no state file. It stays until its step is saved again.
+        for folder in (copy.path, copy.best):
+            for _, path in Checkpoints(folder).foreign_files():
+                path.unlink()
+    elif in_the_way := sorted(name for name in entries if ownership.is_reserved(name) or name == REPORT):
+        ownership.refuse(copy, in_the_way)
+
+
+def _newest_step(run: RunDirectory) -> int:
+    return max([0, *Checkpoints(run.path).steps(), *Checkpoints(run.best).steps()])
+
+
+def _has_same(first: RunDirectory, second: RunDirectory, name: str) -> bool:
+    paths = first.path / name, second.path / name
+    return all(path.is_file() for path in paths) and filecmp.cmp(*paths, shallow=False)
+
+
+def _move_contents(source: Path, target: Path) -> None:
+    # Without metadata.json a folder is no run, so a move that is cut short leaves none that passes for whole.
+    for entry in sorted(source.glob("[!.]*"), key=lambda entry: entry.name == "metadata.json"):
+        os.replace(entry, target / entry.name)
+
+
+def synchronise(run: RunDirectory) -> "Uploader":
+    """Brings the claimed working copy up to date, and returns its uploader.
+
+    The copy is not touched until the whole remote run has been read. If it is ahead, after a failed upload, it stays.
+    """
+    files.remove_partials(run.path, "download")
+    fetched = RunDirectory(files.partial_name(run.path / "download"), run.remote)
     try:
-        for name in _remote_files(run.remote) if tf.io.gfile.isdir(run.remote) else ():
-            with files.atomic_path(run.path / name) as partial:
-                tf.io.gfile.copy(os.path.join(run.remote, name), str(partial))
-    except tf.errors.OpError as error:
-        raise UserError(f"{run.remote} cannot be read: {error.message}. Check the path and your access.") from None
+        with _reading(run.remote), run.writing(f"the copy of {run.remote}"):
+            fetched.path.mkdir()
+            _download_run(fetched)
+        here, there = _newest_step(run), _newest_step(fetched)
+        is_same_run = all(_has_same(run, fetched, path.name) for path in (run.metadata, run.params))
+        if is_same_run and here > there:
+            log.info("%s lacks step %d, which %s has. Going on from that copy.", run.remote, here, run.path)
+            own = _stamps(run.path)
+            sent = {name: own.get(name) if _has_same(run, fetched, name) else None for name in _stamps(fetched.path)}
+            return Uploader(run, sent)
+        if here and not is_same_run:
+            kept = Path(tempfile.mkdtemp(prefix=f"{run.path.name}-earlier-", dir=run.path.parent))
+            _move_contents(run.path, kept)
+            log.warning("%s is not the run that this machine last trained there. That one is in %s.", run.remote, kept)
+        files.remove(run.metadata)
+        for entry in run.path.glob("[!.]*"):
+            files.remove(entry)
+        _move_contents(fetched.path, run.path)
+        return Uploader(run, dict(_stamps(run.path)))
+    finally:
+        files.remove(fetched.path)
 
 
 def _upload(path: Path, target: str) -> None:
@@ -56,36 +130,47 @@ def _upload(path: Path, target: str) -> None:
     tf.io.gfile.copy(str(path), target, overwrite=True)
 
 
+def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """The size and time of each file that is not hidden, by its relative path."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    stats = {path: (folder / path).stat() for path in paths if not any(part.startswith(".") for part in path.parts)}
+    return {str(path): (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
+
+
+def _upload_order(name: str) -> tuple[bool, ...]:
+    """metadata.json marks the place as a run. A state file makes a checkpoint count, so it follows all it relies on."""
+    is_state = name.endswith(STATE_SUFFIX)
+    return name != "metadata.json", os.path.basename(name) == POINTER, is_state, is_state and "/" not in name
+
+
 class Uploader:
-    """Copies what has changed in a run since the last call."""
+    """Copies what has changed in a run since the last call.
 
-    def __init__(self, run: RunDirectory) -> None:
-        self._run = run
-        self._sent = self._stamps()
+    Args:
+        sent: The remote's files, each with the stamp of the local file that it equals, or None.
+    """
 
-    def _stamps(self) -> dict[str, tuple[int, int]]:
-        paths = (path.relative_to(self._run.path) for path in self._run.path.rglob("*") if path.is_file())
-        stats = {
-            path: (self._run.path / path).stat() for path in paths if not any(p.startswith(".") for p in path.parts)
-        }
-        return {str(path): (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
+    def __init__(self, run: RunDirectory, sent: dict[str, tuple[int, int] | None]) -> None:
+        self._run, self._sent = run, sent
 
     def __call__(self) -> None:
-        stamps, remote = self._stamps(), self._run.remote
+        stamps, remote = _stamps(self._run.path), self._run.remote
         changed = [name for name, stamp in stamps.items() if self._sent.get(name) != stamp]
+        gone = [
+            name for name in self._sent.keys() - stamps.keys() if name == OUTCOME or is_checkpoint_file(Path(name).name)
+        ]
         try:
-            # A checkpoint counts only while its state file is there, so that comes last and goes first.
-            for name in sorted(changed, key=lambda name: (name.endswith("checkpoint"), name.endswith(STATE_SUFFIX))):
+            for name in sorted(changed, key=_upload_order):
                 _upload(self._run.path / name, os.path.join(remote, name))
-            for name in sorted(self._sent.keys() - stamps.keys(), key=lambda name: not name.endswith(STATE_SUFFIX)):
+            for name in sorted(gone, key=lambda name: not name.endswith(STATE_SUFFIX)):
                 if tf.io.gfile.exists(os.path.join(remote, name)):
                     tf.io.gfile.remove(os.path.join(remote, name))
         except tf.errors.OpError as error:
             raise ReportedError(
-                f"{remote} cannot be written: {error.message}. The run so far is in {self._run.path};"
-                " copy that elsewhere to keep it, or start again to resume from the last upload."
+                f"{remote} cannot be written: {error.message}. The run so far is in {self._run.path}."
+                " Run the same command on this machine to go on from there."
             ) from None
-        self._sent = stamps
+        self._sent = dict(stamps)
 
 
 def open_run(location: files.PathLike) -> RunDirectory:
@@ -94,7 +179,8 @@ def open_run(location: files.PathLike) -> RunDirectory:
     if files.is_remote(location):
         run = RunDirectory(Path(tempfile.mkdtemp(prefix="official-ext-")), location.rstrip("/"))
         atexit.register(files.remove, run.path)
-        fetch(run)
+        with _reading(run.remote), run.writing(f"the copy of {run.remote}"):
+            _download(run.remote, run.path)
     else:
         run = RunDirectory(latest_run_path() if location == LATEST else Path(location))
     run.require_run()

@@ -13,11 +13,12 @@ from typing import Any
 import filelock
 
 from official_ext.common import files, safe_yaml
-from official_ext.common.errors import UserError
+from official_ext.common.errors import ReportedError, UserError
 from official_ext.config import saving
 
 RUNS = Path("runs")
 LATEST = "latest"
+HELD_OUT, OUTCOME, REPORT = "held_out.txt", "outcome.json", "report.html"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +89,23 @@ class RunDirectory:
 
     def append_metrics(self, step: int, split: str, elapsed_s: float, metrics: dict[str, Any]) -> None:
         row = {"step": step, "split": split, "elapsed_s": round(elapsed_s, 3), **metrics}
-        with open(self.metrics, "ab") as file:
-            file.write(_line(row).encode())
+        with self.writing(self.metrics.name), open(self.metrics, "a+b") as file:
+            # A row that a kill or a full disk cut short must not swallow this one.
+            is_cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * bool(is_cut) + _line(row).encode())
             file.flush()
             os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def writing(self, what: str) -> Iterator[None]:
+        """Reports a full or read-only disk in the block as a failure to write `what`."""
+        try:
+            yield
+        except OSError as error:
+            raise ReportedError(
+                f"{self.path}: {what} cannot be written: {error.strerror or error}. Earlier checkpoints are whole:"
+                " free some space or fix the permissions, then run the same command."
+            ) from None
 
     def replace_metrics(self, rows: list[dict[str, Any]]) -> None:
         files.write_text(self.metrics, "".join(map(_line, rows)))

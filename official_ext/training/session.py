@@ -1,10 +1,9 @@
 """Starts or resumes a run: checks it, builds its parts, and hands them to the loop."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
@@ -12,7 +11,7 @@ from official_ext.data import findings
 from official_ext.data.dataset import DataInfo
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import Task
-from official_ext.training import events, models, record, seeds
+from official_ext.training import events, models, ownership, ranks, record, seeds
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -36,11 +35,6 @@ def check_batch_size(config: ExperimentConfig, replicas: int) -> None:
 def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: Any) -> dict[str, Any] | None:
     """The metadata of the run to resume, or None where there is nothing to lose by starting afresh."""
     if not (Checkpoints(run.path).steps() or Checkpoints(run.best).steps()):
-        if (run.path / "checkpoint").exists() and any(run.path.glob("*.index")):
-            raise UserError(
-                f"{run} holds checkpoints that official-ext did not write. Choose a new --model_dir;"
-                " task.init_checkpoint can start it from them."
-            )
         return None
     run.require_run()
     record.check_same_settings(run, config, task)
@@ -56,27 +50,6 @@ def _check_data(task: Any, validates: bool) -> findings.Findings | None:
     return findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files)
 
 
-def _check_peers_agree(cluster: Cluster, config: ExperimentConfig, metadata: dict[str, Any]) -> None:
-    """Each machine reads its own copy of the config and the data. Ranks that differed would hang, or train wrongly."""
-    trainer = config.trainer
-    intervals = ("steps_per_loop", "summary_interval", "validation_interval", "checkpoint_interval")
-    own = {
-        "the data": metadata.get("data_fingerprint"),
-        "the experiment": config.experiment,
-        "task.seed": getattr(config.task, "seed", None),
-        "task.train_data.global_batch_size": config.task.train_data.global_batch_size,
-        "trainer.optimizer_config": trainer.optimizer_config.as_dict(),
-        **{f"trainer.{name}": getattr(trainer, name) for name in ("train_steps", *intervals)},
-    }
-    chiefs, *others = cluster.gather(own)
-    for rank, theirs in enumerate(others, 1):
-        if differing := [name for name in chiefs if theirs[name] != chiefs[name]]:
-            raise UserError(
-                f"Rank {rank} differs from the chief in {', '.join(differing)}."
-                " Give every machine the same command and the same data."
-            )
-
-
 def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: Any, learner: Learner) -> Progress:
     checkpoints, best = Checkpoints(run.path), Checkpoints(run.best)
     if not checkpoints.steps():
@@ -87,6 +60,7 @@ def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: An
         progress, current = Progress.from_state(state), Scoreboard.of(config, task)
         if progress.scoreboard.is_reverse_of(current):
             log.warning("best/ held %s. From this step on it holds %s.", progress.scoreboard.goal, current.goal)
+            progress.validation_due |= progress.validated_step == progress.step
             progress.scoreboard, progress.validated_step = current, None
         checkpoints.keep_newest(progress.step, config.trainer.max_to_keep)
         return progress
@@ -97,10 +71,9 @@ def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: An
 
 def _rewind(run: RunDirectory, progress: Progress, resumes: bool) -> float:
     """Drops what was logged after the checkpoint. Returns the wall time that earlier attempts took."""
-    for folder in (run.path, run.best):
-        files.remove_partials(folder)
     rows = run.read_metrics() if resumes else []
-    run.replace_metrics([row for row in rows if row["step"] <= progress.step])
+    redone = (progress.step, "validation") if progress.validation_due else None
+    run.replace_metrics([row for row in rows if row["step"] <= progress.step and (row["step"], row["split"]) != redone])
     return float(max([progress.elapsed_s, *(row["elapsed_s"] for row in rows)]))
 
 
@@ -113,12 +86,14 @@ def train(
     listeners: Sequence[events.Listener],
     imports: Sequence[str],
     started: float,
+    upload: Callable[[], None] = lambda: None,
 ) -> None:
     """Trains to the end, in every process of the cluster. The chief must have claimed `run`.
 
     Args:
         mode: `train`, `train_and_eval` or `train_and_post_eval`.
         started: `time.monotonic()` when this attempt began.
+        upload: Copies the run to its remote place.
     """
     log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
     check_batch_size(config, cluster.replicas)
@@ -137,7 +112,11 @@ def train(
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
     metadata = stored or record.new_metadata(config, task, found, imports)
-    _check_peers_agree(cluster, config, metadata)
+    ranks.require_agreement(cluster, config, mode, task.dataset if found else None)
+    if cluster.is_chief:
+        # Under --mode=train, best/ belongs to an evaluator beside this process.
+        ownership.remove_leftovers(run, in_best=mode != "train")
+        ownership.require_free_steps(run, range(max([1, *Checkpoints(run.path).steps()]), total + 1))
 
     learner = Learner(config, task, cluster)
     progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner))
@@ -145,9 +124,10 @@ def train(
     record.note_length(run, metadata, total, progress.step)
     if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
-    earlier_s = cluster.from_chief(lambda: _rewind(run, progress, resumes=stored is not None))
-    if cluster.is_chief:
-        record.write(run, params, metadata, task)
+    with run.writing("its record"):
+        if cluster.is_chief:
+            record.write(run, params, metadata, task)
+        earlier_s = cluster.from_chief(lambda: _rewind(run, progress, resumes=stored is not None))
 
     if isinstance(task, Task):
         task.remaining_steps, task.accumulation = (
@@ -167,6 +147,7 @@ def train(
         progress=progress,
         listeners=listeners,
         elapsed=lambda: earlier_s + time.monotonic() - started,
+        upload=upload,
     )
     if loop.evaluator:
         announce(config, task)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tf_keras
 
-from official_ext.common import files, safe_yaml
+from official_ext.common import files
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
@@ -17,7 +17,7 @@ from official_ext.data.source import SPLITS
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import Task
-from official_ext.training import models, stopping
+from official_ext.training import models, stopping, stored_settings
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.evaluator import Evaluation, Evaluator
 from official_ext.training.run_directory import RunDirectory
@@ -28,13 +28,11 @@ _SPLIT_ALIASES = {"val": "validation", "valid": "validation", "training": "train
 def stored_config(
     run: RunDirectory, config_files: Sequence[files.PathLike] = (), overrides: Sequence[Overrides] = ()
 ) -> ExperimentConfig:
-    """The run's config, with further layers on top."""
-    experiment = safe_yaml.read_mapping(run.params).get("experiment")
-    if not loading.is_registered(experiment) and run.metadata.exists():
-        # Naming the code is safe; running it because a directory says so would not be.
-        flags = " ".join(f"--import={name}" for name in run.read_metadata()["imports"]) or "--import"
-        raise UserError(f"{run}: its experiment '{experiment}' is not registered. Pass {flags}")
-    return loading.build_config(None, [run.params, *config_files], overrides)
+    """The run's config, with further layers on top. It names no code to import, and no cache but this machine's."""
+    resets = stored_settings.resets(run, config_files, overrides)
+    config = loading.build_config(None, [run.params, *config_files], [resets, *overrides])
+    stored_settings.check_gin(run, config, config_files, overrides)
+    return config
 
 
 @dataclasses.dataclass
@@ -112,7 +110,7 @@ class Trained:
         share = self.metadata["data"]["holdout"]
         if not share:
             return False
-        if self.config.task.data.path == stored_config(self.run).task.data.path:
+        if self.config.task.data.path == loading.build_config(None, [self.run.params]).task.data.path:
             return True
         held = holdout.hold_out(split, share["fraction"], share["seed"])[1]
         return bool(fingerprint.content_fingerprint(held) == self.metadata["data_fingerprint"]["validation"])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
-from official_ext.training import events
+from official_ext.training import events, ownership
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.run_directory import RunDirectory
 from official_ext.training.stopping import Scoreboard, announce
@@ -40,6 +40,7 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[event
         if row["split"] == "validation":
             scoreboard.record(done := row["step"], row)
     total, timeout_s = trained.metadata["train_steps"], config.trainer.continuous_eval_timeout
+    ownership.require_free_steps(run, range(done + 1, total + 1))
     announce(config, trained.task)
     emit(events.Started(run, config, trained.task, trained.model, done, total))
     outcome = "interrupted"

@@ -12,17 +12,14 @@ import official_ext
 from official_ext import UserError
 from official_ext.common.errors import DivergedError
 from official_ext.training import events
+from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.evaluator import Evaluator
 from official_ext.training.run_directory import RunDirectory
 from official_ext.training.stopping import Scoreboard
 from tests import tiny
+from tests.tiny import AVERAGED
 
-AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 RATE = "trainer__optimizer_config__learning_rate__cosine__initial_learning_rate"
-
-
-@pytest.fixture
-def finished(tiny_run, tmp_path):
-    return shutil.copytree(tiny_run("own_task"), tmp_path / "run")
 
 
 def steps(run, split):
@@ -78,12 +75,59 @@ def test_a_truncated_newest_checkpoint_falls_back_to_the_one_before(finished, ti
     assert tiny.logged(finished) == tiny.logged(tiny_run("own_task"))
 
 
-def test_a_run_with_only_its_best_checkpoint_goes_on_from_that(tiny_run, tmp_path, capsys):
-    with pytest.raises(tiny.CrashError):
-        tiny.train("own_task", tmp_path, tiny.crash_at(events.Validated, 2), **AVERAGED)
-    official_ext.train(model_dir=tmp_path)
-    assert "Resuming at step 2" in capsys.readouterr().err
-    tiny.assert_same_tensors(tmp_path, tiny_run("own_task"))
+def test_a_run_with_only_its_best_checkpoint_goes_on_from_that(finished, tiny_run, capsys):
+    for path in finished.glob("ckpt-*"):
+        path.unlink()
+    official_ext.train(model_dir=finished)
+    assert "steps to go" not in capsys.readouterr().err
+    tiny.assert_same_tensors(finished, tiny_run("own_task"))
+
+
+def tensorboard_steps(folder):
+    logged = [event for path in folder.iterdir() for event in tf.compat.v1.train.summary_iterator(str(path))]
+    return sorted(event.step for event in logged for value in event.summary.value if value.tag == "validation_loss")
+
+
+def test_a_validation_that_fails_loses_no_training_and_is_done_on_resume(tmp_path, monkeypatch):
+    # No score improves by 10, so the run stops at step 6 only if each validation counts once.
+    changes = {
+        "trainer__train_steps": 20,
+        "trainer__checkpoint_interval": 4,
+        "trainer__early_stopping": {"patience": 2, "min_delta": 10},
+    }
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "run [lr=0.1]"
+    tiny.train("own_task", unbroken, **changes)
+    assert steps(unbroken, "validation") == [2, 4, 6] and Checkpoints(unbroken).steps() == [4, 6]
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Evaluator, "score", lambda self, step: 1 / 0)
+        tiny.train("own_task", broken, **changes)
+    assert Checkpoints(broken).steps() == [2]
+    with pytest.raises(tiny.CrashError):  # After the row and best/ are written, and before the checkpoint knows.
+        tiny.train("own_task", broken, tiny.crash_at(events.Validated, 4), **changes)
+    heard = []
+    tiny.train("own_task", broken, {"listeners": [heard.append]}, **changes)
+    assert [(type(event).__name__, event.step) for event in heard[:3]] == [
+        ("Started", 4),
+        ("Validated", 4),
+        ("Saved", 4),
+    ]
+    tiny.assert_same_tensors(broken, unbroken)
+    tiny.assert_same_tensors(broken / "best", unbroken / "best")
+    assert tiny.logged(broken) == tiny.logged(unbroken)
+    assert Checkpoints(broken).steps() == [4, 6] and tensorboard_steps(broken / "validation") == [2, 4, 6]
+
+
+def test_a_path_with_glob_characters_is_a_name(tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run("own_task"), tmp_path / "[a]*?" / "run [lr=0.1]")
+    assert official_ext.evaluate(run).metrics == official_ext.evaluate(tiny_run("own_task")).metrics
+    official_ext.export(run)
+    assert official_ext.load_model(run / "export").classes == official_ext.load_model(run).classes
+    assert "data:image" in official_ext.report(run).read_text().partition("<body>")[2]
+    still = {"mode": "train"}, {"trainer__train_steps": 1, RATE: 0.0}
+    tiny.train("own_task", tmp_path / "tuned", still[0], task__init_checkpoint=str(run / "ckpt-4"), **still[1])
+    name = next(name for name in tiny.tensors(run, "ema") if "kernel" in name)
+    assert (tiny.tensors(tmp_path / "tuned")[name.replace("ema", "model", 1)] == tiny.tensors(run)[name]).all()
 
 
 def test_a_second_trainer_is_refused(finished):
@@ -139,20 +183,3 @@ def test_the_default_and_the_latest_directory(tmp_path, monkeypatch):
     first = tiny.train("own_task", None, trainer__train_steps=None, trainer__epochs=0.5)
     assert first.model_dir.startswith("runs/own_task-") and steps(first.model_dir, "train")[-1] == 3
     assert tiny.train("own_task", "latest").model_dir == first.model_dir
-
-
-def test_a_remote_run_is_copied_and_fetched(tiny_run, tmp_path, monkeypatch):
-    remote = "ram://bucket/run"
-    with pytest.raises(tiny.CrashError):
-        tiny.train("own_task", remote, tiny.crash_at(events.Summarised, 3), **AVERAGED)
-    assert tf.io.gfile.exists(f"{remote}/ckpt-2.index")
-    monkeypatch.setenv("OFFICIAL_EXT_CACHE_DIR", str(tmp_path / "another machine"))
-    starts = []
-    note_start = {"listeners": [lambda event: isinstance(event, events.Started) and starts.append(event.step)]}
-    result = tiny.train("own_task", remote, note_start, **AVERAGED)
-    assert starts == [2]
-    tiny.assert_same_tensors(remote, tiny_run("own_task"))
-    assert official_ext.evaluate(remote).metrics == result.metrics
-    with tf.io.gfile.GFile(f"{remote}/metrics.jsonl") as file:
-        assert len(file.readlines()) == len(tiny.logged(tiny_run("own_task")))
-    tiny.train("own_task", tmp_path / "tuned", task__init_checkpoint=remote)

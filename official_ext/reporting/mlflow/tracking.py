@@ -12,7 +12,7 @@ from official_ext.config import ExperimentConfig, keys
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.mlflow.mirror import Mirror
 from official_ext.reporting.mlflow.server import Courier, Server
-from official_ext.training import events
+from official_ext.training import events, stored_settings
 from official_ext.training.run_directory import RunDirectory
 
 
@@ -71,6 +71,7 @@ def log_export(run: RunDirectory, config: ExperimentConfig, export_dir: files.Pa
         log.warning("The export is not sent to MLflow. %s", error)
         return
     if server is None:
+        stored_settings.warn_of_unused_server(run, "")
         return
     if run.remote or files.is_remote(export_dir):
         log.info("The export is not sent to MLflow, because it or its run is remote.")

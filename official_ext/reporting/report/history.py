@@ -10,9 +10,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.config import keys, saving
 from official_ext.training.checkpoints import Checkpoints
-from official_ext.training.run_directory import RunDirectory
-
-OUTCOME = "outcome.json"
+from official_ext.training.run_directory import OUTCOME, RunDirectory
 
 Points = list[tuple[float, float | None]]
 

@@ -1,13 +1,29 @@
 """Writes a run's report.html when the run ends."""
 
 import importlib
+import os
+import re
+from pathlib import Path
 
 from official_ext.common import files
 from official_ext.common.logs import log
-from official_ext.reporting.report.history import OUTCOME, History
+from official_ext.reporting.report.history import History
 from official_ext.training import events
+from official_ext.training.run_directory import OUTCOME, REPORT
 
-NAME = "report.html"
+NAME = REPORT
+
+_FOOTER = re.compile(rb"<footer>Written by official-ext [^<]*</footer>\s*</main>\s*</body>\s*</html>\s*\Z")
+_FOOTER_BYTES = 500
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether nothing is at `path`, or a page that ends as every one of our reports does."""
+    if not path.is_file():
+        return not os.path.lexists(path)
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - _FOOTER_BYTES))
+        return bool(_FOOTER.search(file.read()))
 
 
 class ReportWriter:
@@ -32,9 +48,12 @@ class ReportWriter:
                     self._write(event)
 
     def _write(self, ended: events.Ended) -> None:
+        started = self._started
+        if not is_replaceable(started.run.path / NAME):
+            log.warning("%s/%s is not our report, so it stays. See `official-ext report --output`.", started.run, NAME)
+            return
         # Matplotlib loads only for a run that wants a report.
         run_page = importlib.import_module("official_ext.reporting.report.run_page")
-        started = self._started
         history = History.read(started.run)
         if ended.outcome == "failed":
             # The model's devices or peers may be what failed.
