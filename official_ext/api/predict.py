@@ -169,7 +169,7 @@ def predict(
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
     target = OutputFolder(folder, overwrite)
     predicting.require_no_overwrite(model, sources, target, pictures)
-    if min_score != DEFAULT_MIN_SCORE and "detection_scores" not in model.metadata["outputs"]:
+    if min_score != DEFAULT_MIN_SCORE and not any(kind.has_scores for kind in model.expected_kinds):
         log.warning("--min_score has no effect: this model gives no detections.")
     if tile_size and not any(predicting.is_scene(model, source) for source in sources):
         log.warning("--tile_size has no effect: only a GeoTIFF, given to a model that makes masks, is cut into tiles.")
@@ -184,6 +184,6 @@ def predict(
 
     for problem in unmatched:
         report(problem)
-    with Results(target, model.metadata, min_score, pictures) as results:
+    with Results(target, model, min_score, pictures) as results:
         count = predicting.predict_files(model, sources, results, batch_size, tile_size, report)
     return PredictResult(str(folder), count, problems)

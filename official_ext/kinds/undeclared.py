@@ -38,7 +38,7 @@ def to_count(example: Mapping[str, Any]) -> tuple[Kind, ...]:
 
 def to_warp(example: Mapping[str, Any]) -> tuple[Kind, ...]:
     found: tuple[Kind, ...] = (_MASK,) if "mask" in example else ()
-    if np.ndim(example.get("boxes")) == 2:
+    if np.ndim(example.get("boxes", ())) == 2:
         # Boxes of any other form, such as in pixels, are not ours to move.
         classes = np.zeros(len(example["boxes"]), np.int64)
         found += () if _BOXES.check({"classes": classes, **example}) else (_BOXES,)

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from PIL import Image
 
 from official_ext.data.source import Example, is_photograph
+from official_ext.kinds.canvas import thumbnail
+from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing
 from official_ext.tasks import Task, image_ops
 
@@ -24,6 +25,10 @@ class Sample:
     name: str
     example: Example
     prediction: Example
+
+    def overlays(self, task: Task) -> tuple[Overlay, Overlay]:
+        """The truth and the prediction."""
+        return Overlay.of_labels(self.example, task.label_kinds), Overlay.of_outputs(self.prediction, task.output_kinds)
 
 
 @contextlib.contextmanager
@@ -62,13 +67,6 @@ def predict(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[S
     return list(map(Sample, [split.summary.names[index] for index in indices], examples, predictions))
 
 
-def _resized(picture: np.ndarray, side: int) -> np.ndarray:
-    image = Image.fromarray(picture)
-    zoom = side / max(image.size)
-    size = (max(1, round(image.width * zoom)), max(1, round(image.height * zoom)))
-    return np.asarray(image.resize(size, Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR))
-
-
 def thumbnails(images: Sequence[np.ndarray], side: int) -> list[np.ndarray]:
     """uint8 RGB pictures whose longer side is `side`. A small image keeps its square pixels."""
     if not is_photograph(images[0]):
@@ -78,4 +76,4 @@ def thumbnails(images: Sequence[np.ndarray], side: int) -> list[np.ndarray]:
         columns = [image.reshape(image.shape[0] * image.shape[1], 1, -1) for image in images]
         parts = np.split(drawing.picture(np.concatenate(columns)), np.cumsum(list(map(len, columns))))[:-1]
         images = [part.reshape(*image.shape[:2], 3) for part, image in zip(parts, images, strict=True)]
-    return [_resized(image, side) for image in images]
+    return [thumbnail(image, side) for image in images]

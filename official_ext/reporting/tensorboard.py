@@ -88,12 +88,12 @@ class TensorBoard:
         if not (count and isinstance(task, Task)):
             return
         found = samples.predict(task, self._started.model, spread(len(task.dataset["validation"]), count))
-        if not drawing.can_draw(found[0].prediction):
+        if not found[0].overlays(task)[1].style:
             self._count = 0
             return
         pictures = samples.thumbnails([sample.example["image"] for sample in found], _SIDE)
         with self._writers["validation"].as_default(step):
             for number, (sample, plain) in enumerate(zip(found, pictures, strict=True)):
-                pair = [drawing.draw(plain, each, task.info.classes) for each in (sample.example, sample.prediction)]
+                pair = [drawing.draw(plain, each, task.info.classes) for each in sample.overlays(task)]
                 tf.summary.image(f"truth_and_prediction/{number}", _side_by_side(pair)[None])
         self._writers["validation"].flush()

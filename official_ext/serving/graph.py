@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from official_ext.common.errors import UserError
+from official_ext.kinds import stored
 from official_ext.serving.formats import INPUT
 from official_ext.tasks import Task, image_ops
 from official_ext.training.trained import Trained
@@ -83,6 +84,7 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
     reader = {key: getattr(settings, key) for key in ("bands", "scale", "offset") if hasattr(settings, key)}
     return {
         **trained.metadata,
+        **stored.describe(*(getattr(trained.task, name, None) for name in ("label_kinds", "output_kinds"))),
         "checkpoint": {"which": trained.which, "step": trained.step},
         "input": {"name": INPUT, "dtype": graph.dtype, "shape": [batch, *graph.shape]},
         "outputs": {

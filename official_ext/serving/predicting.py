@@ -36,9 +36,8 @@ def is_scene(model: Predictor, source: InputFile) -> bool:
 
 def require_no_overwrite(model: Predictor, sources: Sequence[InputFile], folder: OutputFolder, pictures: bool) -> None:
     """Refuses, before any work, results that would replace an input or another file of the user's."""
-    outputs = model.metadata["outputs"]
     names = dict.fromkeys(
-        name for source in sources for name in file_names(outputs, source.stem, pictures, is_scene(model, source))
+        name for source in sources for name in file_names(model, source.stem, pictures, is_scene(model, source))
     )
     # Some disks ignore case.
     place = folder.path.resolve()
@@ -84,13 +83,14 @@ def _run_one_size(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
     size = images[0].shape[:2]
     excess = size[0] * size[1] * len(model.classes) / MOST_LOGITS
     network_size = model.metadata["network_input_size"]
-    if excess <= 1 or not network_size or "mask" not in model.metadata["outputs"]:
+    # A mask alone can be enlarged afterwards.
+    kind = model.mask_kind if len(model.expected_kinds) == 1 else None
+    if excess <= 1 or not network_size or kind is None:
         return model.run(images)
     smaller = [
         min(side, max(int(side / math.sqrt(excess)), least)) for side, least in zip(size, network_size, strict=True)
     ]
-    masks = (model.run([resizing.resize_image(image, smaller)])[0]["mask"] for image in images)
-    return [{"mask": resizing.resize_mask(mask, size)} for mask in masks]
+    return [kind.enlarge(model.run([resizing.resize_image(image, smaller)])[0], size) for image in images]
 
 
 def _run(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
@@ -120,7 +120,7 @@ def predict_files(
             preview = scenes.predict_scene(model, source.path, results.folder, f"{source.stem}.tif", tile_size)
         except BadFileError as error:
             return Problem(source.path, error.problem.message)
-        results.draw(source, preview.bands, {"mask": preview.mask})
+        results.draw(source, preview.bands, preview.overlay)
         return None
 
     def pictures() -> Iterator[Loaded]:

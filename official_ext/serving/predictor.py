@@ -1,6 +1,7 @@
 """A loaded model, from a run or from an export of any format. Only a run or a SavedModel loads TensorFlow."""
 
 import dataclasses
+import functools
 import json
 import os
 import shlex
@@ -17,6 +18,8 @@ from official_ext.common.logs import log
 from official_ext.data import images, ranges
 from official_ext.data.formats import geotiff
 from official_ext.data.source import BadFileError
+from official_ext.kinds import Declared, Kind, Mask, outputs, stored
+from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing, formats
 
 Outputs = dict[str, np.ndarray]
@@ -53,18 +56,36 @@ class Predictor:
     def takes_rasters(self) -> bool:
         return self.metadata["raster"] is not None
 
+    @functools.cached_property
+    def output_kinds(self) -> Declared:
+        """As the task declared them."""
+        if stored.unregistered(self.metadata):
+            plugins.load_installed()
+        return stored.output_kinds(self.metadata)
+
+    @property
+    def expected_kinds(self) -> Sequence[Kind]:
+        """Those, or else the ones that the outputs' names suggest."""
+        return outputs.to_expect(self.metadata["outputs"], self.output_kinds)
+
+    @property
+    def mask_kind(self) -> Mask | None:
+        """The kind that merges tiles into a scene's GeoTIFF, if the model has it."""
+        return next((kind for kind in self.expected_kinds if isinstance(kind, Mask)), None)
+
     def __call__(self, image: Input) -> Outputs:
         return self.run([self.read(image)])[0]
 
     def draw(self, image: Input, min_score: float = 0.25) -> Image.Image:
         """The image with its prediction and a legend."""
         pixels = self.read(image)
-        return Image.fromarray(drawing.draw(pixels, self.run([pixels])[0], self.classes, min_score))
+        overlay = Overlay.of_outputs(self.run([pixels])[0], self.output_kinds)
+        return Image.fromarray(drawing.draw(pixels, overlay, self.classes, min_score))
 
     def run(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
         """The outputs for images of one size, as `read` gives them."""
-        outputs = self.run_batch(np.stack(batch))
-        return [{name: value[row] for name, value in outputs.items()} for row in range(len(batch))]
+        served = self.run_batch(np.stack(batch))
+        return [{name: value[row] for name, value in served.items()} for row in range(len(batch))]
 
     def read(self, image: Input) -> np.ndarray:
         """An input as the model takes it: upright uint8 RGB, or scaled float32 bands with NaN in the gaps."""

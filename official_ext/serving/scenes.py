@@ -16,6 +16,8 @@ from official_ext.common.errors import ReportedError, import_extra
 from official_ext.data.formats import folders, geotiff
 from official_ext.data.formats.geotiff import Window
 from official_ext.data.source import UNLABELLED, BadFileError
+from official_ext.kinds import Mask
+from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
@@ -30,8 +32,8 @@ _LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 32 << 20, 640 << 20
 class Preview:
     """Every n-th pixel of a scene and of its classes, gathered as the tiles go by."""
 
-    def __init__(self, size: tuple[int, int], dtype: type) -> None:
-        self._step = math.ceil(max(size) / _PREVIEW_SIDE)
+    def __init__(self, size: tuple[int, int], dtype: type, kind: Mask) -> None:
+        self._kind, self._step = kind, math.ceil(max(size) / _PREVIEW_SIDE)
         shape = [math.ceil(side / self._step) for side in size]
         self.bands: np.ndarray = np.zeros((*shape, 3), dtype)
         self.mask = np.zeros(shape, np.int32)
@@ -42,6 +44,10 @@ class Preview:
         top, left, (height, width) = -(-window.top // step), -(-window.left // step), mask[picked].shape
         place = np.s_[top : top + height, left : left + width]
         self.bands[place], self.mask[place] = bands[picked][..., drawing.shown_bands(bands.shape[2])], mask[picked]
+
+    @property
+    def overlay(self) -> Overlay:
+        return Overlay(self._kind.as_outputs(self.mask), [self._kind], are_outputs=True)
 
 
 def _cache_bytes(dataset: Any, rows: int) -> int:
@@ -114,15 +120,15 @@ def _read(model: Predictor, dataset: Any, window: Window, indexes: list[int]) ->
     return np.ascontiguousarray(pixels.data), np.ma.getmaskarray(pixels).all(axis=2)
 
 
-def _classify(model: Predictor, bands: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+def _classify(model: Predictor, kind: Mask, bands: np.ndarray, gaps: np.ndarray, inner: Any) -> np.ndarray:
     if gaps.all():
-        return np.full(gaps.shape, UNLABELLED, np.int32)
-    return np.where(gaps, UNLABELLED, model.run_batch(bands[None])["mask"][0])
+        return np.full(gaps[inner].shape, UNLABELLED, np.int32)
+    return kind.from_tile({name: value[0] for name, value in model.run_batch(bands[None]).items()}, gaps, inner)
 
 
 def is_scene(model: Predictor, path: str) -> bool:
     """Whether a file is to become a GeoTIFF. Raises BadFileError for a raster that the model cannot take."""
-    has_masks = "mask" in model.metadata["outputs"]
+    has_masks = model.mask_kind is not None
     if model.takes_rasters:
         return has_masks
     if folders.suffix(path) not in geotiff.SUFFIXES or not importlib.util.find_spec("rasterio"):
@@ -144,11 +150,13 @@ def is_scene(model: Predictor, path: str) -> bool:
 
 def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str, tile_size: int | None) -> Preview:
     """Memory depends on the tile size and the bands, not on the scene. Raises BadFileError about `source`."""
-    rasterio = import_extra("rasterio", "raster")
+    rasterio, kind = import_extra("rasterio", "raster"), model.mask_kind
+    assert kind is not None
     with geotiff.open_raster(source) as dataset:
         indexes = model.band_indexes(dataset) if model.takes_rasters else [1, 2, 3]
         tiling = Tiling.of(model.metadata, dataset.shape, tile_size)
-        preview, range_is_checked = Preview(dataset.shape, np.float32 if model.takes_rasters else np.uint8), False
+        preview = Preview(dataset.shape, np.float32 if model.takes_rasters else np.uint8, kind)
+        range_is_checked = False
         with (
             rasterio.Env(GDAL_CACHEMAX=_cache_bytes(dataset, tiling.size + 2 * tiling.margin)),
             _output(folder, name, dataset, model.classes) as output,
@@ -161,7 +169,7 @@ def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str
                     range_is_checked = True
                 top, left = window.top - wider.top, window.left - wider.left
                 inner = np.s_[top : top + window.height, left : left + window.width]
-                mask = _classify(model, bands, gaps)[inner]
+                mask = _classify(model, kind, bands, gaps, inner)
                 output.write(window, mask)
                 preview.add(window, bands[inner], mask)
                 bar.update()

@@ -11,6 +11,7 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, saving
 from official_ext.data.findings import Findings
+from official_ext.kinds import stored as stored_kinds
 from official_ext.tasks import Task
 from official_ext.training.run_directory import HELD_OUT, RunDirectory
 
@@ -72,6 +73,7 @@ def _describe_data(task: Task, findings: Findings) -> dict[str, Any]:
     holdout = {"fraction": settings.holdout_fraction, "seed": settings.holdout_seed, "list": HELD_OUT}
     return {
         **dataclasses.asdict(task.info),
+        **stored_kinds.describe(task.label_kinds, task.output_kinds),
         "data_fingerprint": {
             name: dataset[name].summary.fingerprint for name in ("train", "validation") if name in dataset.splits
         },
