@@ -6,7 +6,11 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
+from official_ext.backbones.base import Backbone, BackboneOptions, Features, FeatureShape
+from official_ext.backbones.config import BackboneConfig
+from official_ext.backbones.factory import register
 from official_ext.backbones.layers import ConvNorm
+from official_ext.config import setting
 
 STANDARD_WIDTH = 64
 
@@ -26,6 +30,15 @@ SIZES = {
     "darknet_medium": Size((48, 96, 192, 384, 768), (0, 2, 4, 6, 2)),
     "darknet53": Size((64, 128, 256, 512, 1024), (1, 2, 8, 8, 4), stem=32),
 }
+
+
+@dataclasses.dataclass
+class DarknetConfig(BackboneConfig):
+    """A CSP-Darknet. Its `type` gives the size."""
+
+    model_keys = ("activation",)
+
+    width: int = setting(STANDARD_WIDTH, "Scales every layer's filters; 64 is standard.", minimum=1)
 
 
 class Chain(tf_keras.layers.Layer):
@@ -62,8 +75,8 @@ class CrossStage(tf_keras.layers.Layer):
         return self.exit(tf.concat([self.path(through, training=training), around], axis=-1), training=training)
 
 
-class Darknet(tf_keras.layers.Layer):
-    """Maps standardised images to the features after each stage, by level: "1" to "5".
+class Darknet(Backbone):
+    """Maps standardised images to the features after each stage, by level: "1" to `last_level`.
 
     Args:
         size: A key of SIZES.
@@ -71,7 +84,12 @@ class Darknet(tf_keras.layers.Layer):
     """
 
     def __init__(
-        self, size: str = "darknet53", width: int = STANDARD_WIDTH, activation: str = "mish", name: str = "backbone"
+        self,
+        size: str = "darknet53",
+        width: int = STANDARD_WIDTH,
+        activation: str = "mish",
+        name: str = "backbone",
+        last_level: int = 5,
     ) -> None:
         super().__init__(name=name)
         plan = SIZES[size]
@@ -81,15 +99,25 @@ class Darknet(tf_keras.layers.Layer):
 
         self.stem = ConvNorm(scaled(plan.stem), activation=activation, name="stem") if plan.stem else None
         self.stages = []
-        for level, (filters, blocks) in enumerate(zip(map(scaled, plan.filters), plan.blocks, strict=True), start=1):
+        stages = list(zip(map(scaled, plan.filters), plan.blocks, strict=True))[:last_level]
+        self.output_shapes = {str(level): FeatureShape(stage[0], 2**level) for level, stage in enumerate(stages, 1)}
+        for level, (filters, blocks) in enumerate(stages, start=1):
             links = [ConvNorm(filters, 3, 2, activation=activation, name="down")]
             if blocks:
                 links.append(CrossStage(filters, blocks, activation, name="cross"))
             self.stages.append(Chain(links, name=f"level{level}"))
 
-    def call(self, images: tf.Tensor, training: bool | None = None) -> dict[str, tf.Tensor]:
+    def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
         maps = self.stem(images, training=training) if self.stem else images
         features = {}
         for level, stage in enumerate(self.stages, start=1):
             maps = features[str(level)] = stage(maps, training=training)
         return features
+
+
+def build_darknet(config: DarknetConfig, options: BackboneOptions) -> Darknet:
+    return Darknet(config.type, config.width, options.activation, last_level=options.last_level)
+
+
+for _size in SIZES:
+    register(_size, DarknetConfig)(build_darknet)

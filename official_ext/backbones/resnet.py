@@ -1,5 +1,6 @@
 """ResNet (He et al., 2016), laid out as timm's so that its weights load."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,11 +8,29 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext.backbones import layers, pretrained
-from official_ext.backbones.config import ResNetConfig
+from official_ext.backbones.base import Backbone, BackboneOptions, Features, FeatureShape
+from official_ext.backbones.config import BackboneConfig, ResNetConfig
+from official_ext.backbones.factory import register
 
 _BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 _FIRST_WITH_BOTTLENECKS = 50
 _EXPANSION = 4
+
+
+def _weights(depth: int, name: str | None) -> pretrained.Weights | None:
+    return pretrained.Weights.named(name, imagenet=pretrained.Weights(f"timm/resnet{depth}.a1_in1k", "Apache-2.0"))
+
+
+@dataclasses.dataclass
+class ResNetBackboneConfig(ResNetConfig, BackboneConfig):
+    """A ResNet, among the registered backbones."""
+
+    model_keys = ("dilated",)
+
+    type: str = "resnet"
+
+    def weights(self) -> pretrained.Weights | None:
+        return _weights(self.model_id, self.pretrained)
 
 
 class Block(tf_keras.layers.Layer):
@@ -50,7 +69,7 @@ class Block(tf_keras.layers.Layer):
         return tf.nn.relu(maps + (self.shortcut(inputs, training=training) if self.shortcut else inputs))
 
 
-class ResNet(tf_keras.layers.Layer):
+class ResNet(Backbone):
     """Maps standardised images to the features after each stage, by level: "2" to `last_level`.
 
     Args:
@@ -70,11 +89,11 @@ class ResNet(tf_keras.layers.Layer):
         name: str = "backbone",
     ) -> None:
         super().__init__(name=name)
-        self._depth, self._halve_before, self._weights_name = depth, halve_before, weights
+        self._halve_before, self.pretrained = halve_before, _weights(depth, weights)
         bottleneck = depth >= _FIRST_WITH_BOTTLENECKS
         self.stem = layers.ConvNorm(width, 7, 2, name="stem")
         self.stages = []
-        dilation = 1
+        dilation, total_stride, shapes = 1, 4, {}
         for level, count in enumerate(_BLOCKS[depth][: last_level - 1], start=2):
             stride = 1 if level == 2 or level in dilated_levels else 2
             entry, dilation = dilation, dilation * 2 if level in dilated_levels else dilation
@@ -84,12 +103,15 @@ class ResNet(tf_keras.layers.Layer):
                 Block(filters, bottleneck, 1, (dilation, dilation), False, name=f"{name}{i}") for i in range(1, count)
             ]
             self.stages.append([first, *rest])
+            total_stride *= stride * (2 if level == halve_before else 1)
+            shapes[str(level)] = FeatureShape(filters * _EXPANSION if bottleneck else filters, total_stride)
+        self.output_shapes = shapes
 
     @classmethod
     def from_settings(cls, config: ResNetConfig, **options: Any) -> "ResNet":
         return cls(config.model_id, config.width, weights=config.pretrained, **options)
 
-    def call(self, images: tf.Tensor, training: bool | None = None) -> dict[str, tf.Tensor]:
+    def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
         # After a ReLU, padding with zeros does not change a maximum.
         maps = tf.nn.max_pool2d(layers.pad(self.stem(images, training=training), 1), 3, 2, "VALID")
         features = {}
@@ -111,8 +133,18 @@ class ResNet(tf_keras.layers.Layer):
                 if block.shortcut:
                     yield block.shortcut, f"{prefix}.downsample.0", f"{prefix}.downsample.1"
 
-    def load_pretrained(self) -> None:
-        """Loads the weights that the backbone was made with, if any. It must be built."""
-        if self._weights_name and self._weights_name != "none":
-            name = f"timm/resnet{self._depth}.a1_in1k" if self._weights_name == "imagenet" else self._weights_name
-            pretrained.load(name, self._timm_names())
+    def weight_names(self) -> pretrained.Names:
+        names = {}
+        for layer, conv, norm in self._timm_names():
+            names.update({conv: layer.conv, norm: layer.norm})
+        return names
+
+
+@register("resnet", ResNetBackboneConfig)
+def build_resnet(config: ResNetBackboneConfig, options: BackboneOptions) -> ResNet:
+    return ResNet.from_settings(
+        config,
+        dilated_levels=options.dilated_levels,
+        halve_before=options.halve_before,
+        last_level=max(options.last_level, 2),
+    )

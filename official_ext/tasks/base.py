@@ -12,6 +12,8 @@ import tf_keras
 from official.core import base_task
 
 from official_ext import kinds
+from official_ext.backbones.config import Normalisation
+from official_ext.backbones.factory import normalisation_of
 from official_ext.data import order
 from official_ext.data.batches import Batcher
 from official_ext.data.dataset import DataInfo, Dataset, request_for
@@ -87,7 +89,7 @@ class Task(base_task.Task):
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
         """Raw images [batch, height, width, channels] as the model's float32 input, here and in an export."""
         size = self.input_size
-        return image_ops.standardise(image_ops.resize(images, size) if size else images)
+        return image_ops.standardise(image_ops.resize(images, size) if size else images, self.normalisation)
 
     @abc.abstractmethod
     def build_model(self) -> tf_keras.Model:
@@ -121,6 +123,11 @@ class Task(base_task.Task):
     def input_size(self) -> tuple[int, int] | None:
         size = self.task_config.model.input_size
         return (size[0], size[1]) if size else None
+
+    @property
+    def normalisation(self) -> Normalisation:
+        """The mean and deviation that `preprocess` uses: those that `task.model.backbone` declares, or ImageNet's."""
+        return normalisation_of(self.task_config.model)
 
     def open_dataset(self, classes: Sequence[str] | None = None) -> Dataset:
         """The config's data, with its labels mapped onto `classes` if they are given."""

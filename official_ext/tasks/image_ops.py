@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-# ImageNet's statistics, which the pretrained backbones expect; they suit any photograph.
-RGB_MEAN = (123.675, 116.28, 103.53)
-RGB_DEVIATION = (58.395, 57.12, 57.375)
+from official_ext.backbones.config import IMAGENET, Normalisation
+
+RGB_MEAN, RGB_DEVIATION = IMAGENET.mean, IMAGENET.deviation
 
 
 def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
@@ -28,14 +28,14 @@ def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
     return tf.reshape(cells, [images.shape[0] or -1, height, width, channels]) / tf.cast(down * across, tf.float32)
 
 
-def standardise(images: tf.Tensor) -> tf.Tensor:
-    """RGB values from 0 to 255, brought to about zero mean and unit deviation."""
-    values, factors = tf.cast(images, tf.float32), [1 / deviation for deviation in RGB_DEVIATION]
-    height, width = images.shape[1:3]
+def standardise(images: tf.Tensor, normalisation: Normalisation = IMAGENET) -> tf.Tensor:
+    """RGB values from 0 to 255, as a backbone takes them. ImageNet's statistics suit any photograph."""
+    values, factors = tf.cast(images, tf.float32), [1 / deviation for deviation in normalisation.deviation]
+    mean, (height, width) = normalisation.mean, images.shape[1:3]
     if height is None or width is None:
-        return (values - RGB_MEAN) * factors
+        return (values - mean) * factors
     # Row by row: broadcasting over only three channels is three times slower.
-    rows = (tf.reshape(values, [-1, width * 3]) - RGB_MEAN * width) * (factors * width)
+    rows = (tf.reshape(values, [-1, width * 3]) - mean * width) * (factors * width)
     return tf.reshape(rows, [images.shape[0] or -1, height, width, 3])
 
 

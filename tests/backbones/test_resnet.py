@@ -38,7 +38,7 @@ def test_dilation_computes_the_strided_features_at_more_places():
 
 
 def test_weights_that_cannot_be_had_name_the_way_to_train_from_scratch(tmp_path, monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError("no network")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)

@@ -6,7 +6,7 @@ task:
     demo_examples: 512
   model:
     input_size: [128, 128]
-    backbone: {model_id: 10, width: 16, pretrained: null}
+    backbone: {type: resnet, model_id: 10, width: 16, pretrained: null}
     pyramid_filters: 16
     fusion_filters: 32
   backbone_learning_rate_scale: 1.0

@@ -2,7 +2,7 @@
 task:
   model:
     input_size: [512, 512]
-    backbone: {model_id: 50}
+    backbone: {type: resnet, model_id: 50}
     dilated: true
     last_level: 5
     pyramid_filters: 128

@@ -3,7 +3,7 @@
 task:
   model:
     input_size: [128, 128]
-    backbone: {model_id: 50}
+    backbone: {type: resnet, model_id: 50}
     dilated: true
     last_level: 5
     pyramid_filters: 128

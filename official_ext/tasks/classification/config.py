@@ -3,14 +3,15 @@
 import dataclasses
 
 from official_ext import config
-from official_ext.backbones import ResNetConfig
+from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig
 from official_ext.config import section, setting
 from official_ext.config.augmentation import AugmentationConfig
+from official_ext.decoders.config import ClassificationDecoderConfig, NetworkConfig
 
 
 @dataclasses.dataclass
 class ClassifierBackboneConfig(ResNetConfig):
-    """VGG16, or a ResNet, to which alone the other keys apply."""
+    """For a config subclass that takes only VGG16 or a ResNet. The other keys are the ResNet's."""
 
     type: str = setting(
         "vgg16", "The network. With few images, choose a pretrained ResNet.", choices=("vgg16", "resnet")
@@ -18,11 +19,13 @@ class ClassifierBackboneConfig(ResNetConfig):
 
 
 @dataclasses.dataclass
-class ClassifierConfig(config.ModelConfig):
-    """A backbone and a classifier."""
+class ClassifierConfig(NetworkConfig):
+    """A backbone, a decoder and a classifier."""
+
+    part_keys = ("width",)
 
     input_size: list[int] = setting([32, 32], "Height and width that images are resized to.", minimum=1)
-    backbone: ClassifierBackboneConfig = section(ClassifierBackboneConfig)
+    backbone: BackboneConfig = section(lambda: BackboneConfig.of("vgg16"))
     width: float = setting(1.0, "A factor on VGG16's filters and dense units.", minimum=0.01)
     dropout: float = setting(
         0.5,
@@ -30,6 +33,13 @@ class ClassifierConfig(config.ModelConfig):
         minimum=0,
         maximum=0.95,
     )
+    decoder: ClassificationDecoderConfig = section(ClassificationDecoderConfig)
+
+    def default_decoder(self) -> str:
+        return "dense" if getattr(self.backbone, "type", None) == "vgg16" else "pooling"
+
+    def task_options(self) -> BackboneOptions:
+        return BackboneOptions(tuple(self.input_size[:2]), pooled=True, width=self.width, dropout=self.dropout)
 
 
 @dataclasses.dataclass

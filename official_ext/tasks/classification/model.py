@@ -4,6 +4,11 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext import replica
+from official_ext.backbones.base import POOLED, Features, coarsest
+
+
+def _last_map(features: Features | tf.Tensor) -> tf.Tensor:
+    return coarsest(features) if isinstance(features, dict) else features
 
 
 class DenseLayers(tf_keras.layers.Layer):
@@ -16,33 +21,40 @@ class DenseLayers(tf_keras.layers.Layer):
         self.norm = replica.BatchNorm(name="norm")
         self.second = tf_keras.layers.Dense(units, name="second")
 
-    def call(self, maps: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        features = tf.reshape(maps, [-1, maps.shape[1:].num_elements()])
+    def call(self, maps: Features | tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        last = _last_map(maps)
+        features = tf.reshape(last, [-1, last.shape[1:].num_elements()])
         features = self.first(self.dropout(features, training=training))
         features = tf.nn.relu(self.norm(features, training=training))
         return self.second(self.dropout(features, training=training))
 
 
 class Pooling(tf_keras.layers.Layer):
-    """The average over the image, as a ResNet's classifier reads it."""
+    """The backbone's `pooled` vector, or else the average of its last level over the image."""
 
     def __init__(self, dropout: float) -> None:
         super().__init__(name="decoder")
         self.dropout = replica.Dropout(dropout)
 
-    def call(self, maps: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.dropout(tf.reduce_mean(maps, axis=[1, 2]), training=training)
+    def call(self, maps: Features | tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        has_vector = isinstance(maps, dict) and POOLED in maps
+        vector = maps[POOLED] if has_vector else tf.reduce_mean(_last_map(maps), axis=[1, 2])
+        return self.dropout(vector, training=training)
 
 
 class Classifier(tf_keras.Model):
-    """Returns logits [batch, classes]."""
+    """Returns logits [batch, classes]. The decoder is given the backbone's `level`, or all its features for None."""
 
-    def __init__(self, backbone: tf_keras.layers.Layer, decoder: tf_keras.layers.Layer, num_classes: int) -> None:
+    def __init__(
+        self, backbone: tf_keras.layers.Layer, decoder: tf_keras.layers.Layer, num_classes: int, level: str | None = "5"
+    ) -> None:
         super().__init__(name="classifier")
+        self._level = level
         self.backbone = backbone
         self.decoder = decoder
         small = tf_keras.initializers.RandomNormal(stddev=0.01)
         self.head = tf_keras.layers.Dense(num_classes, kernel_initializer=small, name="head")
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.head(self.decoder(self.backbone(images, training=training)["5"], training=training))
+        features = self.backbone(images, training=training)
+        return self.head(self.decoder(features[self._level] if self._level else features, training=training))

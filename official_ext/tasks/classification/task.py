@@ -1,5 +1,6 @@
 """Image classification."""
 
+import functools
 from typing import Any
 
 import cv2
@@ -9,17 +10,14 @@ import tf_keras
 from official.core import task_factory
 
 from official_ext import kinds
-from official_ext.backbones import ResNet
-from official_ext.backbones.vgg import VGG16
 from official_ext.common.errors import UserError
 from official_ext.data import augment
 from official_ext.data.examples import Examples
 from official_ext.data.formats import classification as formats
 from official_ext.data.resizing import SizeLimit
+from official_ext.decoders.factory import build_model
 from official_ext.tasks import Draw, Example, Loss, Request, Source, Task, confusion
-from official_ext.tasks.classification import config, model
-
-_DENSE_UNITS = 512
+from official_ext.tasks.classification import config, decoders, model  # noqa: F401  (registers the decoders)
 
 
 @task_factory.register_task_cls(config.ClassificationTaskConfig)
@@ -63,12 +61,9 @@ class ClassificationTask(Task):
         return {"label": example["label"], "shares": shares}
 
     def build_model(self) -> tf_keras.Model:
-        settings, classes = self.task_config.model, len(self.info.classes)
-        if settings.backbone.type == "resnet":
-            return model.Classifier(ResNet.from_settings(settings.backbone), model.Pooling(settings.dropout), classes)
-        backbone = VGG16(settings.width, 0.6 * settings.dropout, 0.8 * settings.dropout)
-        units = max(1, round(_DENSE_UNITS * settings.width))
-        return model.Classifier(backbone, model.DenseLayers(units, settings.dropout), classes)
+        classes = len(self.info.classes)
+        assemble = functools.partial(model.Classifier, num_classes=classes, level=None)
+        return build_model("classifier", self.task_config.model, classes, assemble, returns=(None,))
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: tf.Tensor) -> dict[str, Loss]:
         smoothing = self.task_config.losses.label_smoothing

@@ -3,15 +3,16 @@
 import dataclasses
 
 from official_ext import config
-from official_ext.backbones import ResNetConfig, darknet
+from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig, darknet
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
+from official_ext.decoders.config import DetectionDecoderConfig, NetworkConfig
 from official_ext.tasks.detection.grid import LEVELS
 
 
 @dataclasses.dataclass
 class DetectionBackboneConfig(ResNetConfig):
-    """A CSP-Darknet or a ResNet."""
+    """For a config subclass that takes only a CSP-Darknet or a ResNet."""
 
     type: str = setting("darknet_tiny", "The network.", choices=(*darknet.SIZES, "resnet"))
     model_id: int = setting(18, "A ResNet's depth.", choices=(10, 18, 34, 50, 101))
@@ -22,11 +23,13 @@ class DetectionBackboneConfig(ResNetConfig):
 
 
 @dataclasses.dataclass
-class YoloConfig(config.ModelConfig):
+class YoloConfig(NetworkConfig):
     """The network and its anchors."""
 
+    part_keys = ("activation", "neck_filters", "neck_blocks")
+
     input_size: list[int] = setting([320, 320], "Height and width of the letterbox; multiples of 32.", minimum=32)
-    backbone: DetectionBackboneConfig = section(DetectionBackboneConfig)
+    backbone: BackboneConfig = section(lambda: BackboneConfig.of("darknet_tiny"))
     activation: str = setting("relu", "Used by the neck and a Darknet.", choices=("relu", "swish", "mish"))
     neck_filters: list[int] = setting([64, 96, 128], "The neck's filters at strides 8, 16, 32.", minimum=2, length=3)
     neck_blocks: int = setting(1, "Bottlenecks in each of the neck's four merges.", minimum=1)
@@ -34,6 +37,13 @@ class YoloConfig(config.ModelConfig):
     anchors: list[list[float]] | None = setting(
         None, "Each anchor's [width, height] in input pixels, finest level first; null fits them to the training boxes."
     )
+    decoder: DetectionDecoderConfig = section(DetectionDecoderConfig)
+
+    def default_decoder(self) -> str:
+        return "pan"
+
+    def task_options(self) -> BackboneOptions:
+        return BackboneOptions(tuple(self.input_size[:2]), levels=LEVELS, activation=self.activation)
 
 
 @dataclasses.dataclass
@@ -97,11 +107,7 @@ def check(settings: DetectionTaskConfig) -> None:
     if any(side % stride for side in model.input_size[:2]):
         nearest = [round(side / stride) * stride for side in model.input_size[:2]]
         raise UserError(f"task.model.input_size: each side must be a multiple of {stride}, such as {nearest}.")
-    if model.backbone.type != "resnet" and model.backbone.pretrained not in (None, "", "none"):
-        raise UserError(
-            f"task.model.backbone.pretrained: there are no pretrained weights for {model.backbone.type}."
-            " Set it to null to train from scratch, or set task.model.backbone.type to resnet."
-        )
+    model.check_keys()
     count = len(LEVELS) * model.anchors_per_level
     if model.anchors is not None and (
         len(model.anchors) != count or any(len(anchor) != 2 or min(anchor) <= 0 for anchor in model.anchors)

@@ -13,7 +13,7 @@ def yolo_custom() -> config.ExperimentConfig:
     """YOLO on your own boxes: COCO JSON, Pascal VOC, YOLO text or TFRecords."""
     settings = DetectionTaskConfig(
         {
-            "model": {"input_size": [288, 288], "backbone": {"type": "resnet", "pretrained": "imagenet"}},
+            "model": {"input_size": [288, 288], "backbone": {"type": "resnet"}},
             "backbone_learning_rate_scale": 0.2,
             "train_data": {"global_batch_size": 4},
         }

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from official_ext.backbones import IMAGENET, Normalisation
 from official_ext.tasks import image_ops
 
 
@@ -20,13 +21,16 @@ def place(image_size: Any, size: Sequence[int], ops: Any = np) -> tuple[Any, Any
     return (size[0] - inner_height) // 2, (size[1] - inner_width) // 2, inner_height, inner_width
 
 
-def images_in(images: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
-    """Raw images as standardised inputs, with margins of the mean colour."""
+def images_in(images: tf.Tensor, size: Sequence[int], normalisation: Normalisation = IMAGENET) -> tf.Tensor:
+    """Raw images as standardised inputs. The margins have ImageNet's mean colour, as those of augmentation do."""
     if images.shape[1:3] == size:
-        return image_ops.standardise(images)
+        return image_ops.standardise(images, normalisation)
     top, left, height, width = place(tf.shape(images)[1:3], size, tf)
     inner = image_ops.standardise(image_ops.resize(images, (height, width)))
     padded = tf.pad(inner, [[0, 0], [top, size[0] - height - top], [left, size[1] - width - left], [0, 0]])
+    if normalisation != IMAGENET:
+        raw = padded * IMAGENET.deviation + IMAGENET.mean
+        padded = (raw - normalisation.mean) / normalisation.deviation
     return tf.reshape(padded, [images.shape[0] or -1, size[0], size[1], images.shape[3]])
 
 

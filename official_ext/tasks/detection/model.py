@@ -1,5 +1,6 @@
 """YOLO: a backbone, a path-aggregation neck and a head, after Scaled-YOLOv4 (Wang et al., 2021)."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from official_ext import decoders
 from official_ext.backbones import ConvNorm
 from official_ext.backbones.darknet import CrossStage
 from official_ext.tasks.detection.grid import LEVELS
@@ -51,6 +53,18 @@ class Neck(tf_keras.layers.Layer):
         return maps
 
 
+@dataclasses.dataclass
+class PanConfig(decoders.DetectionDecoderConfig):
+    """The path-aggregation neck."""
+
+    model_keys = ("neck_filters", "neck_blocks", "activation")
+
+
+@decoders.register("pan", PanConfig)
+def build_neck(config: PanConfig, inputs: decoders.DecoderInputs) -> Neck:
+    return Neck(inputs.model.neck_filters, inputs.model.neck_blocks, inputs.model.activation)
+
+
 class Head(tf_keras.layers.Layer):
     """Gives [batch, slots, 5 + classes] logits: four of the box, objectness, and one for each class."""
 
@@ -87,7 +101,9 @@ class Head(tf_keras.layers.Layer):
 class Yolo(tf_keras.Model):
     """Maps letterboxed images to the head's logits. `backbone` returns features by level."""
 
-    def __init__(self, backbone: tf_keras.layers.Layer, decoder: Neck, head: Head) -> None:
+    def __init__(
+        self, backbone: tf_keras.layers.Layer, decoder: tf_keras.layers.Layer, head: tf_keras.layers.Layer
+    ) -> None:
         super().__init__(name="yolo")
         self.backbone, self.decoder, self.head = backbone, decoder, head
 

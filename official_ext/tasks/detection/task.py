@@ -9,13 +9,12 @@ import tf_keras
 from official.core import task_factory
 
 from official_ext import kinds
-from official_ext.backbones import ResNet
-from official_ext.backbones.darknet import Darknet
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data.examples import Examples
 from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
+from official_ext.decoders.factory import Shape, build_model
 from official_ext.tasks import Draw, Example, InitCheckpoint, Loss, Request, Source, Task
 from official_ext.tasks.detection import anchors, assign, augment, config, letterbox, loss, metrics, model, suppression
 from official_ext.tasks.detection.grid import LEVELS, Grid
@@ -81,16 +80,13 @@ class DetectionTask(Task):
         return assign.targets(self.grid, boxes, example["classes"], example["is_crowd"], threshold)
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
-        return letterbox.images_in(images, self._size)
+        return letterbox.images_in(images, self._size, self.normalisation)
 
     def build_model(self) -> tf_keras.Model:
-        settings = self.task_config.model
-        if settings.backbone.type == "resnet":
-            backbone = ResNet.from_settings(settings.backbone)
-        else:
-            backbone = Darknet(settings.backbone.type, settings.backbone.width, settings.activation)
-        neck = model.Neck(settings.neck_filters, settings.neck_blocks, settings.activation)
-        return model.Yolo(backbone, neck, model.Head(len(self.info.classes), settings.anchors_per_level))
+        settings, classes = self.task_config.model, len(self.info.classes)
+        assemble = functools.partial(model.Yolo, head=model.Head(classes, settings.anchors_per_level))
+        maps: list[Shape] = [(*shape, None) for shape in self.grid.shapes.tolist()]
+        return build_model("yolo", settings, classes, assemble, returns=maps)
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
         return loss.terms(self.grid, labels, outputs, self.task_config.losses)

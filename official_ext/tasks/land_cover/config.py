@@ -3,9 +3,17 @@
 import dataclasses
 
 from official_ext import config
+from official_ext.common.errors import UserError
 from official_ext.config import section, setting
 from official_ext.config.augmentation import FlipsConfig
 from official_ext.tasks.segmentation.config import PixelTaskConfig
+
+
+@dataclasses.dataclass
+class FcnBackboneConfig(config.Config):
+    """The FCN's own first layers."""
+
+    type: str = setting("fcn", "Always `fcn`: the registered backbones take RGB images of a fixed size.")
 
 
 @dataclasses.dataclass
@@ -20,6 +28,15 @@ class FcnConfig(config.ModelConfig):
     residual_blocks: int = setting(0, "Blocks of two 3 x 3 convolutions between those two.", minimum=0)
     batch_norm: bool = setting(False, "Norm the first and last convolutions, and pad them instead of transposing.")
     dropout: float = setting(0.0, "Dropout before the classifier.", minimum=0, maximum=0.95)
+    backbone: FcnBackboneConfig = section(FcnBackboneConfig)
+
+    def check_keys(self) -> None:
+        if isinstance(self.backbone, FcnBackboneConfig) and self.backbone.type != "fcn":
+            raise UserError(
+                f"task.model.backbone.type: the land-cover FCN cannot take '{self.backbone.type}'. It reads any bands"
+                " at any size, and tiles a scene with no seams, which a strided RGB backbone would not allow."
+                " Enlarge it with task.model.residual_blocks and task.model.filters, or use icnet_custom for RGB."
+            )
 
 
 @dataclasses.dataclass

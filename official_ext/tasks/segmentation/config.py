@@ -3,24 +3,40 @@
 import dataclasses
 
 from official_ext import config
-from official_ext.backbones import ResNetConfig
+from official_ext.backbones import BackboneConfig, BackboneOptions
 from official_ext.config import section, setting
 from official_ext.config.augmentation import AugmentationConfig
+from official_ext.decoders.config import NetworkConfig, SegmentationDecoderConfig
 
 
 @dataclasses.dataclass
-class SegmentationModelConfig(config.ModelConfig):
-    """ICNet or PSPNet."""
+class SegmentationModelConfig(NetworkConfig):
+    """ICNet, PSPNet or another registered decoder, on a backbone."""
+
+    part_keys = ("dilated", "pyramid_filters", "fusion_filters", "detail_filters")
 
     input_size: list[int] = setting([256, 256], "Height and width that images are resized to.", minimum=16)
-    type: str = setting("icnet", "The network.", choices=("icnet", "pspnet"))
-    backbone: ResNetConfig = section(ResNetConfig)
-    dilated: bool = setting(True, "Dilate the last two stages, as in the papers. Striding them is much faster.")
-    last_level: int = setting(5, "4 leaves out the ResNet's last stage, and most of its weights.", choices=(4, 5))
+    type: str = setting("icnet", "The network, where `decoder.type` is empty.", choices=("icnet", "pspnet"))
+    backbone: BackboneConfig = section(lambda: BackboneConfig.of("resnet"))
+    dilated: bool = setting(True, "Dilate a ResNet's last two stages, as in the papers. Striding is much faster.")
+    last_level: int = setting(5, "4 leaves out the backbone's last stage, and most of its weights.", choices=(4, 5))
     pyramid_filters: int = setting(128, "Filters of each grid of the pyramid pooling.", minimum=1)
     fusion_filters: int = setting(128, "Filters of ICNet's two fusions.", minimum=1)
     detail_filters: list[int] = setting([32, 64, 96], "Filters of ICNet's full-size branch.", minimum=1, length=3)
     dropout: float = setting(0.0, "Dropout before the last classifier.", minimum=0, maximum=0.95)
+    decoder: SegmentationDecoderConfig = section(SegmentationDecoderConfig)
+
+    def default_decoder(self) -> str:
+        return self.type
+
+    def task_options(self) -> BackboneOptions:
+        dilated = (4, 5) if self.dilated else ()
+        return BackboneOptions(tuple(self.input_size[:2]), last_level=self.last_level, dilated_levels=dilated)
+
+    def unused_keys(self) -> dict[str, str]:
+        is_overruled = self._has_registered_parts() and self.decoder_config().type != self.type
+        own = {"type": f"while task.model.decoder.type is {self.decoder.type}"} if is_overruled else {}
+        return {**super().unused_keys(), **own}
 
 
 @dataclasses.dataclass

@@ -1,12 +1,13 @@
 """ICNet (Zhao et al., 2018): a deep network on a small image, refined by shallow ones on larger images."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 import tf_keras
 
-from official_ext import replica
-from official_ext.backbones import ResNet, layers
+from official_ext import decoders, replica
+from official_ext.backbones import BackboneOptions, coarsest, layers
 from official_ext.tasks.segmentation.pyramid import PyramidPooling
 
 
@@ -72,7 +73,7 @@ class ICNet(tf_keras.Model):
 
     def __init__(
         self,
-        backbone: ResNet,
+        backbone: tf_keras.layers.Layer,
         num_classes: int,
         pyramid_filters: int = 128,
         fusion_filters: int = 128,
@@ -86,5 +87,24 @@ class ICNet(tf_keras.Model):
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> dict[str, tf.Tensor]:
         features = self.backbone(tf.nn.avg_pool2d(images, 2, 2, "SAME"), training=training)
-        maps = self.decoder([images, features["3"], features[max(features)]], training=training)
+        maps = self.decoder([images, features["3"], coarsest(features)], training=training)
         return self.head(maps, training=training)
+
+
+@dataclasses.dataclass
+class ICNetConfig(decoders.SegmentationDecoderConfig):
+    """ICNet."""
+
+    model_keys = ("pyramid_filters", "fusion_filters", "detail_filters")
+
+    def backbone_options(self, options: BackboneOptions) -> BackboneOptions:
+        return dataclasses.replace(
+            options, downscale=2, levels=(3,), halve_before=min(options.dilated_levels, default=None)
+        )
+
+
+@decoders.register("icnet", ICNetConfig)
+def build_icnet(config: ICNetConfig, inputs: decoders.DecoderInputs) -> ICNet:
+    model = inputs.model
+    filters = model.pyramid_filters, model.fusion_filters, model.detail_filters
+    return ICNet(inputs.backbone, inputs.num_classes, *filters, model.dropout)

@@ -1,5 +1,6 @@
 """Segmentation of photographs, into any classes or into one foreground class."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -7,18 +8,19 @@ import tf_keras
 from official.core import task_factory
 
 from official_ext import kinds
-from official_ext.backbones import ResNet
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data import augment
 from official_ext.data.examples import Examples
 from official_ext.data.formats import segmentation as formats
 from official_ext.data.resizing import SizeLimit
+from official_ext.decoders.factory import build_model
 from official_ext.tasks import Draw, Example, Loss, Request, Source
 from official_ext.tasks.segmentation import config, loss, metrics
-from official_ext.tasks.segmentation.icnet import ICNet
+from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
+from official_ext.tasks.segmentation.model import Segmenter
 from official_ext.tasks.segmentation.pixel_task import PixelTask
-from official_ext.tasks.segmentation.pspnet import PSPNet
+from official_ext.tasks.segmentation.pspnet import PSPNet  # noqa: F401  (registers it)
 
 _MANY_CLASSES = 100
 
@@ -59,21 +61,9 @@ class SegmentationTask(PixelTask):
 
     def build_model(self) -> tf_keras.Model:
         model, classes = self.task_config.model, len(self.info.classes)
-        dilated = (4, 5) if model.dilated else ()
-        if model.type == "pspnet":
-            backbone = ResNet.from_settings(model.backbone, dilated_levels=dilated, last_level=model.last_level)
-            return PSPNet(backbone, classes, model.pyramid_filters, model.dropout)
-        backbone = ResNet.from_settings(
-            model.backbone, dilated_levels=dilated, last_level=model.last_level, halve_before=4 if dilated else None
-        )
-        return ICNet(
-            backbone,
-            classes,
-            model.pyramid_filters,
-            model.fusion_filters,
-            model.detail_filters,
-            model.dropout,
-        )
+        assemble = functools.partial(Segmenter, num_classes=classes, dropout=model.dropout)
+        name = model.decoder.type or model.type
+        return build_model(name, model, classes, assemble, returns=(None, None, None), takes_image=True)
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
         weights, scale = self.info.statistics["class_weights"], self.task_config.losses.auxiliary_weight
