@@ -4,13 +4,37 @@ import os
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.config import schema
+from official_ext.config import keys, schema
 
 DEMO = "demo"
+
+# Keys of a task, at any depth, that hold one path.
+_PATH_KEYS = ("annotation_file", "cache_dir", "init_checkpoint", "pretrained", "tfds_data_dir")
 
 
 def _absolute(path: str) -> str:
     return path if not path or files.is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _is_path_key(key: str) -> bool:
+    return key.startswith("task.") and key.rpartition(".")[2] in _PATH_KEYS
+
+
+def _is_local_weights(name: str) -> bool:
+    """`pretrained` may also name a repository, as in `timm/resnet18.a1_in1k`."""
+    return name.startswith((".", "~")) or name.endswith(".safetensors") or os.path.exists(name)
+
+
+def is_same_place(key: str, stored: object, given: object) -> bool:
+    """Whether a path in a stored config and the one given now mean the same file or folder.
+
+    Runs of format 1 stored paths as they were typed. And a project's folder may have moved as a whole.
+    """
+    if not (_is_path_key(key) and stored and given and isinstance(stored, str) and isinstance(given, str)):
+        return False
+    has_moved = os.path.isabs(stored) and not (os.path.exists(stored) or os.path.exists(f"{stored}.index"))
+    before, now = _absolute(stored), _absolute(given)
+    return before == now or (has_moved and os.path.basename(before) == os.path.basename(now))
 
 
 def input_paths(data: schema.DataConfig) -> list[str]:
@@ -24,6 +48,10 @@ def input_paths(data: schema.DataConfig) -> list[str]:
 def with_data(config: schema.ExperimentConfig, data: files.PathLike | None) -> schema.ExperimentConfig:
     """Applies `--data`, and makes local paths absolute so that the run can be used from any folder."""
     task = config.task
+    for key, value in keys.flatten(task.as_dict(), "task.").items():
+        parent, _, name = key.rpartition(".")
+        if _is_path_key(key) and isinstance(value, str) and (name != "pretrained" or _is_local_weights(value)):
+            setattr(keys.lookup(config, parent), name, _absolute(value))
     if not isinstance(task, schema.TaskConfig):
         if data:
             raise UserError("--data: this task reads its own data. Set task.train_data.input_path instead.")

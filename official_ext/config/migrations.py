@@ -23,9 +23,15 @@ def _clip_norm_of_zero(document: Document) -> None:
         task["gradient_clip_norm"] = None
 
 
+def _plain_holdout(document: Document) -> None:
+    """Format 1 held out examples with no regard to their classes."""
+    if "holdout_fraction" in (data := block_at(document, "task.data")):
+        data.setdefault("holdout_stratify", False)
+
+
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
-    1: [_clip_norm_of_zero],
+    1: [_plain_holdout, _clip_norm_of_zero],
 }
 
 

@@ -18,7 +18,9 @@ class DataConfig(garden.DataConfig):
     tfds_split: str = setting("", "Its TFDS split.")
     tfds_data_dir: str = setting("", "Where TFDS keeps its files; empty for its default.")
     global_batch_size: int = setting(16, "Examples in one step, over all replicas.", minimum=1)
-    stream: bool = setting(False, "Read the training split in place, with no cache and no check beforehand.")
+    stream: bool = setting(
+        False, "Read the split in place, not from the cache. Of a training split, only a sample is checked first."
+    )
 
 
 @dataclasses.dataclass
@@ -31,6 +33,9 @@ class DatasetConfig(Config):
         0.1, "The share held out where there is no validation or test split.", minimum=0.001, maximum=0.9
     )
     holdout_seed: int = setting(0, "Picks that share. `task.seed` does not, so that runs compare.", minimum=0)
+    holdout_stratify: bool | None = setting(
+        None, "Hold out that share of each class. Null does, unless the run that is resumed began without."
+    )
     skip_bad_files: bool = setting(False, "Leave out and count bad files, instead of refusing the data.")
     demo_examples: int = setting(256, "Training examples in `--data=demo`.", minimum=2)
     cache_dir: str = setting("", "The cache; empty for `OFFICIAL_EXT_CACHE_DIR` or the user's cache folder.")

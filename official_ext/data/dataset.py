@@ -76,7 +76,7 @@ class Dataset:
 
     def _hold_out(self, whole: Split) -> tuple[Split, Split]:
         settings = self._task.data
-        share = settings.holdout_fraction, settings.holdout_seed, False
+        share = settings.holdout_fraction, settings.holdout_seed, settings.holdout_stratify is not False
 
         def remember(compute: Any) -> list[int]:
             return self._cache.remember(whole, [self._code("train"), *share], compute)

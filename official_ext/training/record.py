@@ -9,7 +9,8 @@ from typing import Any
 import official_ext
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, keys, loading, saving
+from official_ext.config import ExperimentConfig, keys, loading, locations, saving
+from official_ext.data import fingerprint
 from official_ext.data.findings import Findings
 from official_ext.kinds import stored as stored_kinds
 from official_ext.tasks import Task
@@ -27,6 +28,7 @@ _MAY_CHANGE = (
     "runtime.run_eagerly",
     "task.data.cache_",
     "task.validation_data.global_batch_size",
+    "task.validation_data.stream",
     "trainer.checkpoint_interval",
     "trainer.continuous_eval_timeout",
     "trainer.epochs",
@@ -41,9 +43,22 @@ _MAY_CHANGE = (
 )
 # Our tasks' data may move, because its fingerprint is compared instead.
 _DATA_LOCATIONS = (
+    "task.annotation_file",
     "task.data.path",
     *(f"task.{split}_data.{key}" for split in ("train", "validation") for key in ("input_path", "tfds_data_dir")),
 )
+
+
+def _means_the_same(key: str, old: Any, new: Any) -> bool:
+    if key == "task.data.holdout_stratify":
+        return new is None or (new and old is None)
+    return locations.is_same_place(key, old, new)
+
+
+def keep_holdout(config: ExperimentConfig, metadata: dict[str, Any]) -> None:
+    """A run that began with a plain held-out share resumes with it. Call this before its data is opened."""
+    if (share := metadata.get("data", {}).get("holdout")) and not share.get("stratified"):
+        config.task.data.holdout_stratify = False
 
 
 def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: Any) -> None:
@@ -51,6 +66,7 @@ def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: Any) 
     stored = loading.build_config(config_files=[run.params])
     allowed = _MAY_CHANGE + (_DATA_LOCATIONS if isinstance(task, Task) else ())
     changes = {key: pair for key, pair in keys.differences(stored, config).items() if not key.startswith(allowed)}
+    changes = {key: pair for key, pair in changes.items() if not _means_the_same(key, *pair)}
     if "experiment" in changes:
         changes = {"experiment": changes["experiment"]}
     if changes:
@@ -71,6 +87,7 @@ def _version(name: str) -> str | None:
 def _describe_data(task: Task, findings: Findings) -> dict[str, Any]:
     dataset, settings = task.dataset, task.task_config.data
     holdout = {"fraction": settings.holdout_fraction, "seed": settings.holdout_seed, "list": HELD_OUT}
+    holdout["stratified"] = settings.holdout_stratify is not False
     return {
         **dataclasses.asdict(task.info),
         **stored_kinds.describe(task.label_kinds, task.output_kinds),
@@ -110,8 +127,8 @@ def check_same_data(run: RunDirectory, metadata: dict[str, Any], task: Task) -> 
     dataset = task.dataset
     changed = [
         f"its {name} split"
-        for name, fingerprint in metadata["data_fingerprint"].items()
-        if name not in dataset.splits or dataset[name].summary.fingerprint != fingerprint
+        for name in metadata["data_fingerprint"]
+        if name not in dataset.splits or not fingerprint.is_unchanged(dataset[name].summary.fingerprint, metadata, name)
     ]
     if dataset.classes != metadata["classes"]:
         changed.append("its classes")
@@ -120,6 +137,8 @@ def check_same_data(run: RunDirectory, metadata: dict[str, Any], task: Task) -> 
             f"The data has changed since {run} began ({', '.join(changed)}). Put it back to resume, or choose a"
             " new --model_dir (task.init_checkpoint starts that from this run's weights)."
         )
+    # The metadata is written again in today's format, whose fingerprints also cover sidecar files.
+    metadata["data_fingerprint"] = {name: dataset[name].summary.fingerprint for name in metadata["data_fingerprint"]}
 
 
 def note_length(run: RunDirectory, metadata: dict[str, Any], total_steps: int, step: int) -> bool:

@@ -41,13 +41,13 @@ def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: Any) -> 
     return run.read_metadata()
 
 
-def _check_data(task: Any, validates: bool) -> findings.Findings | None:
+def _check_data(task: Any, validates: bool, resumes: bool) -> findings.Findings | None:
     if not isinstance(task, Task):
         if task.task_config.train_data.global_batch_size < 1:
             raise UserError("task.train_data.global_batch_size: set it to 1 or more.")
         return None
     names = dict.fromkeys(["train", *(["validation"] if validates else []), *task.dataset.splits])
-    return findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files)
+    return findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files, resumes)
 
 
 def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: Any, learner: Learner) -> Progress:
@@ -99,7 +99,8 @@ def train(
     check_batch_size(config, cluster.replicas)
     task = models.make_task(config, str(run.path))
     stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
-    found = _check_data(task, validates=mode != "train")
+    record.keep_holdout(config, stored or {})
+    found = _check_data(task, validates=mode != "train", resumes=stored is not None)
     if found and stored:
         record.check_same_data(run, stored, task)
         task.info = DataInfo.from_metadata(stored)

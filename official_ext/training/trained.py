@@ -112,8 +112,8 @@ class Trained:
             return False
         if self.config.task.data.path == loading.build_config(None, [self.run.params]).task.data.path:
             return True
-        held = holdout.hold_out(split, share["fraction"], share["seed"])[1]
-        return bool(fingerprint.content_fingerprint(held) == self.metadata["data_fingerprint"]["validation"])
+        held = holdout.hold_out(split, share["fraction"], share["seed"], share.get("stratified", False))[1]
+        return fingerprint.is_unchanged(fingerprint.content_fingerprint(held), self.metadata, "validation")
 
     def evaluator(self) -> Evaluator:
         """Call `open_data` first."""

@@ -9,6 +9,7 @@ import tf_keras
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys, loading
+from official_ext.data import fingerprint
 from official_ext.reporting.report import blocks, classes, curves, gallery, page
 from official_ext.reporting.report.history import History
 from official_ext.tasks import Task
@@ -31,8 +32,8 @@ def _restore(history: History, model: tf_keras.Model) -> None:
 
 
 def _check_data(history: History, task: Task, split: str) -> None:
-    stored = history.metadata["data_fingerprint"].get(split)
-    if task.dataset[split].summary.fingerprint != stored or task.dataset.classes != history.classes:
+    is_same = fingerprint.is_unchanged(task.dataset[split].summary.fingerprint, history.metadata, split)
+    if not is_same or task.dataset.classes != history.classes:
         raise UserError(f"The data's {split} split has changed since the run.")
 
 
