@@ -69,9 +69,10 @@ def _cause_of(error: Exception) -> str:
         errors.GatedRepoError: "the repository is gated: accept its terms on Hugging Face, and set HF_TOKEN",
         errors.RepositoryNotFoundError: "no such repository, or a private one: check the name, or set HF_TOKEN",
         errors.RevisionNotFoundError: "the repository has no such revision",
-        errors.LocalEntryNotFoundError: "Hugging Face cannot be reached, and they are not in its cache",
         errors.EntryNotFoundError: f"the repository has no {_FILE}",
     }
+    if isinstance(error, errors.LocalEntryNotFoundError):  # It wraps every other failure of the request.
+        return " ".join(str(error.__cause__ or error).split())
     return next((text for kind, text in causes.items() if isinstance(error, kind)), " ".join(str(error).split()))
 
 

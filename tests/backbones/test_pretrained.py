@@ -3,6 +3,7 @@
 import functools
 import http.server
 import threading
+from typing import ClassVar
 
 import huggingface_hub
 import numpy as np
@@ -108,10 +109,15 @@ def test_vgg16_does_not_ignore_its_pretrained_key(name, message):
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
+    answers: ClassVar = {
+        "typo": (401, "RepoNotFound"),
+        "gated": (401, "GatedRepo"),
+        "empty": (404, "EntryNotFound"),
+        "closed": (403, "Other"),
+    }
+
     def do_HEAD(self):
-        status, code = {"typo": (401, "RepoNotFound"), "gated": (401, "GatedRepo"), "empty": (404, "EntryNotFound")}[
-            self.path.split("/")[2]
-        ]
+        status, code = self.answers[self.path.split("/")[2]]
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", "0")
@@ -129,7 +135,11 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        # Before any request: none may leave this machine.
+        assert huggingface_hub.hf_hub_url("me/typo", "file", endpoint=address).startswith(address)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield
         server.shutdown()
@@ -141,6 +151,7 @@ def hub(tmp_path, monkeypatch):
         ("me/typo", "no such repository"),
         ("me/gated", "gated: accept its terms"),
         ("me/empty", "has no model.safetensors"),
+        ("me/closed", "403 Forbidden"),
         ("me/a--1", "no valid name"),
     ],
 )
