@@ -19,7 +19,16 @@ from official_ext.reporting.listeners import standard_listeners
 from official_ext.reporting.mlflow.server import tracking_uri
 from official_ext.reporting.report import writer
 from official_ext.tasks import catalog
-from official_ext.training import events, ownership, remote, run_directory, session, stored_settings, watching
+from official_ext.training import (
+    callbacks,
+    events,
+    ownership,
+    remote,
+    run_directory,
+    session,
+    stored_settings,
+    watching,
+)
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.run_directory import RunDirectory
 
@@ -68,7 +77,7 @@ def _watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[even
     with run.claimed("evaluator"), logs.logging_to(run.log):
         watching.wait_for(run.params.exists, config.trainer.continuous_eval_timeout)
         run.require_run()
-        watching.watch(run, config, [*standard_listeners(config, is_evaluator=True), *listeners])
+        watching.watch(run, config, [*standard_listeners(config, is_evaluator=True), callbacks.Dispatcher(listeners)])
 
 
 @contextlib.contextmanager
@@ -97,9 +106,8 @@ def _train(
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
-            session.train(
-                config, run, cluster, mode, [*standard_listeners(config), *listeners], imported, started, upload
-            )
+            listeners = [*standard_listeners(config), callbacks.Dispatcher(listeners)]
+            session.train(config, run, cluster, mode, listeners, imported, started, upload)
         return _result(run)
 
 
@@ -143,6 +151,7 @@ def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_war
     if workers := strategies.processes_to_start(runtime):
         strategy, servers = runtime.distribution_strategy, runtime.parameter_servers
         arguments = {"call": call, "has_warned": True}
+        listeners = callbacks.for_launcher(listeners)
         return cast(TrainResult, launcher.launch(strategy, workers, f"{__name__}:run", arguments, listeners, servers))
     cluster = strategies.connect(runtime)
     if cluster is None:

@@ -47,6 +47,9 @@ class Registry(Mapping[str, Entry[Part]]):
             raise UserError(f"The {self.what} '{name}' is already registered, by {owner[1]}. Choose another name.")
         self._entries[name] = Entry(part, config)
 
+    def remove(self, name: str) -> None:
+        del self._entries[name]
+
     def register(self, name: str, config: type | None = None) -> Callable[[Decorated], Decorated]:
         """`add` as a decorator, for a class or a function."""
 

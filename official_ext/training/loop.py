@@ -16,7 +16,7 @@ from official_ext.common.logs import log
 from official_ext.common.signals import deferred_signals
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
-from official_ext.training import events, metric_sums, optimizers, stopping
+from official_ext.training import callbacks, events, metric_sums, optimizers, stopping
 from official_ext.training.checkpoints import INTERIM, Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -31,6 +31,7 @@ class Progress:
     Attributes:
         window: Sums since the last summary, with the `steps` and `seconds` that they cover.
         validation_due: Whether the validation of `step` has yet to end. A resumed run begins with it.
+        callback_states: Of the registered callbacks, by name. Only the chief keeps them up to date.
     """
 
     scoreboard: stopping.Scoreboard
@@ -39,6 +40,7 @@ class Progress:
     elapsed_s: float = 0.0
     window: metric_sums.Sums = dataclasses.field(default_factory=dict)
     validation_due: bool = False
+    callback_states: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
@@ -73,23 +75,31 @@ class Loop:
     def __post_init__(self) -> None:
         self._total: int = self.config.trainer.train_steps or 0
         self._checkpoints, self._saved_step = Checkpoints(self.run.path), self.progress.step
+        self._requests: list[callbacks.Save | callbacks.Stop] = []
         self._refreshed_step: int | None = None
         self.progress.window = metric_sums.from_checkpoint(self.trainer.metrics, self.progress.window)
         self._profile, self._is_profiling = contextlib.ExitStack(), False
 
     def emit(self, event: events.Event) -> None:
-        for listener in self.listeners:
-            listener(event)
+        """Tells the listeners, and notes their requests for the end of the step."""
+        states = self.progress.callback_states
+        if isinstance(event, events.Started):
+            event = dataclasses.replace(event, callback_states=dict(states), chief_callbacks=tuple(callbacks.CALLBACKS))
+        requests = callbacks.ask(self.listeners, event)
+        current = {each.name: each.state for each in requests if isinstance(each, callbacks.KeepState)}
+        if isinstance(event, events.Started) and self.cluster.is_chief and (absent := states.keys() - current.keys()):
+            log.warning("The run had callbacks that are not registered: %s. Pass --import.", ", ".join(sorted(absent)))
+        states.update(current)
+        self._requests += [each for each in requests if not isinstance(each, callbacks.KeepState)]
 
     def finish(self) -> None:
-        """Returns when the run is over. Raises if a signal or a loss that is not finite ends it first."""
+        """Returns when the run is over, or a callback stops it. Raises if a signal or divergence ends it first."""
         outcome = "failed"
         self.cluster.watch(self._batches_taken)
         try:
             self.upload()
             with deferred_signals() as signals, self._profile:
-                self._advance(signals)
-            outcome = "finished" if self.progress.step >= self._total else "stopped_early"
+                outcome = self._advance(signals)
         except (StoppedBySignalError, KeyboardInterrupt):
             outcome = "interrupted"
             raise
@@ -112,32 +122,53 @@ class Loop:
     def _is_due(self, interval: int | None) -> bool:
         return self._is_over() or bool(interval and self.progress.step % interval == 0)
 
-    def _advance(self, signals: list[int]) -> None:
-        trainer, progress = self.config.trainer, self.progress
+    def _advance(self, signals: list[int]) -> str:
+        """Returns the outcome."""
+        progress = self.progress
         lacks_last_score = self._is_over() and progress.validated_step != progress.step
         if self.evaluator and (progress.validation_due or lacks_last_score):
             self._validate(self.evaluator)
-            self._save(is_interim=not self._is_due(trainer.checkpoint_interval))
-        progress.validation_due = False
-        while not self._is_over():
+            stop = self._end_step(signals)
+        else:
+            progress.validation_due, stop = False, self._agreed_stop()
+        while not (stop or self._is_over()):
             self._train(self._next_stop() - progress.step)
-            if self._is_due(trainer.summary_interval):
+            if self._is_due(self.config.trainer.summary_interval):
                 self._summarise()
             if self.evaluator and self._is_due(self.validation_interval):
                 # Saved first, so that a validation that fails or is killed costs no training.
                 progress.validation_due = True
-                self._checkpoint(is_interim=not self._is_due(trainer.checkpoint_interval))
+                self._checkpoint(is_interim=not self._is_due(self.config.trainer.checkpoint_interval))
                 self._validate(self.evaluator)
-            received = max(self.cluster.gather(max(signals, default=0)))
-            is_due = bool(received) or self._is_due(trainer.checkpoint_interval)
-            if is_due or self._saved_step == progress.step:
-                self._save(is_interim=not is_due)
-            if received and not self._is_over():
-                name = signal.Signals(received).name
-                message = (
-                    f"Stopped by {name} and saved at step {progress.step}. To go on, train with --model_dir={self.run}"
-                )
-                raise StoppedBySignalError(message, received)
+            stop = self._end_step(signals)
+        if stop and not self._is_over():
+            reason = stop.reason and f" ({stop.reason})"
+            log.info("A callback stopped the run at step %d%s. %s", progress.step, reason, self._how_to_resume())
+            return "stopped"
+        return "finished" if progress.step >= self._total else "stopped_early"
+
+    def _how_to_resume(self) -> str:
+        return f"To go on, train with --model_dir={self.run}"
+
+    def _agreed_stop(self) -> callbacks.Stop | None:
+        """The first request to stop, which the chief alone has heard, on every rank."""
+        return self.cluster.from_chief(lambda: next((r for r in self._requests if isinstance(r, callbacks.Stop)), None))
+
+    def _end_step(self, signals: list[int]) -> callbacks.Stop | None:
+        """Saves if the interval, a signal or a callback asks for it. All ranks decide alike, at the same step."""
+        step = self.progress.step
+        numbers, asked = zip(*self.cluster.gather((max(signals, default=0), bool(self._requests))), strict=True)
+        received, stop = max(numbers), None
+        if received or any(asked) or self._is_due(self.config.trainer.checkpoint_interval):
+            self._checkpoint(is_interim=False)
+            self.emit(events.Saved(step))
+            stop, self._requests = self._agreed_stop(), []
+        elif self._saved_step == step:
+            self._checkpoint(is_interim=True)
+        if received and not self._is_over():
+            message = f"Stopped by {signal.Signals(received).name} and saved at step {step}. {self._how_to_resume()}"
+            raise StoppedBySignalError(message, received)
+        return stop
 
     def _next_stop(self) -> int:
         """Stops are multiples of the intervals, so they fall alike whether or not the run was resumed."""
@@ -229,11 +260,6 @@ class Loop:
                 progress.scoreboard.metric,
                 progress.scoreboard.patience,
             )
-
-    def _save(self, is_interim: bool) -> None:
-        self._checkpoint(is_interim)
-        if not is_interim:
-            self.emit(events.Saved(self.progress.step))
 
     def _checkpoint(self, is_interim: bool) -> None:
         """Writes this step's checkpoint, or only its state if the variables are written already."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
-from official_ext.training import events, ownership
+from official_ext.training import callbacks, events, ownership
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.run_directory import RunDirectory
 from official_ext.training.stopping import Scoreboard, announce
@@ -26,11 +26,11 @@ def wait_for(is_ready: Callable[[], object], timeout_s: float) -> bool:
 
 
 def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[events.Listener]) -> None:
-    """Returns after the run's last step is scored, or when no checkpoint has come for the timeout."""
+    """Returns after the run's last step is scored, when no checkpoint has come for the timeout, or at a `Stop`."""
+    stops: list[callbacks.Stop] = []
 
     def emit(event: events.Event) -> None:
-        for listener in listeners:
-            listener(event)
+        stops.extend(each for each in callbacks.ask(listeners, event) if isinstance(each, callbacks.Stop))
 
     trained, checkpoints = Trained.build(run, config), Checkpoints(run.path)
     trained.open_data()
@@ -44,8 +44,12 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[event
     announce(config, trained.task)
     emit(events.Started(run, config, trained.task, trained.model, done, total))
     outcome = "interrupted"
+
+    def has_newer() -> bool:
+        return max(checkpoints.steps(), default=0) > done
+
     try:
-        while done < total and wait_for(lambda: max(checkpoints.steps(), default=0) > done, timeout_s):  # noqa: B023
+        while done < total and not stops and wait_for(has_newer, timeout_s):
             done = min(step for step in checkpoints.steps() if step > done)
             try:
                 trained.restore(checkpoints, done)
@@ -65,6 +69,10 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[event
                 except ReportedError:
                     log.warning("Step %d is the best, but is gone already. Raise trainer.max_to_keep.", done)
             emit(events.Validated(done, evaluation, scoreboard.metric, is_best))
+        if stops and done < total:
+            log.info("A callback stopped the scoring at step %d. %s", done, stops[0].reason)
+            outcome = "stopped"
+            return
         if not done:
             raise UserError(f"{run} has no checkpoint after {timeout_s} s. Start its trainer, with --mode=train.")
         if done < total:

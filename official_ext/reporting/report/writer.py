@@ -59,7 +59,7 @@ class ReportWriter:
             # The model's devices or peers may be what failed.
             page = run_page.render(history, note="The run failed. `official-ext report` adds the pictures.")
         else:
-            is_current = self._validated_step == ended.step and ended.outcome in ("finished", "stopped_early")
+            is_current = self._validated_step == ended.step and ended.outcome not in ("interrupted", "diverged")
             page = run_page.render(history, started.task, started.model, ended.step if is_current else None)
         files.write_text(started.run.path / NAME, page)
         log.info("The report is %s/%s", started.run, NAME)
