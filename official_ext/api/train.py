@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
-from official_ext.distribute import launcher, surroundings
+from official_ext.distribute import cluster_env, launcher
 
 if TYPE_CHECKING:
     from official_ext.training import events
@@ -88,7 +88,7 @@ def train(
     }
     # Where the flags alone settle the processes, the config is left for them to read.
     if strategy in ("horovod", "multi_worker_mirrored") and mode.startswith("train"):
-        is_launcher = not surroundings.is_member(surroundings.strategy_for(strategy))
+        is_launcher = not cluster_env.is_launched_process(cluster_env.strategy_for(strategy))
         if is_launcher and isinstance(workers, int) and workers > 0:
             return cast(TrainResult, launcher.launch(strategy, workers, _HERE + ":run", {"call": call}, listeners))
     return cast(TrainResult, importlib.import_module(_HERE).run(call, listeners))

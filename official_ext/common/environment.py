@@ -51,7 +51,7 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def starting_patient_threads() -> Iterator[None]:
+def starting_batch_threads() -> Iterator[None]:
     """Threads that this block starts interrupt no other when they wake, but keep their fair share of a core.
 
     They inherit Linux's batch policy. A policy of the user's own is left as it is.

@@ -7,7 +7,7 @@ import tensorflow as tf
 from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import surroundings
+from official_ext.distribute import cluster_env
 
 
 def usable_gpus(runtime: RuntimeConfig) -> list[tf.config.PhysicalDevice]:
@@ -24,7 +24,7 @@ def usable_gpus(runtime: RuntimeConfig) -> list[tf.config.PhysicalDevice]:
 def one_gpu(runtime: RuntimeConfig, local_rank: int) -> list[tf.config.PhysicalDevice]:
     """The GPU of one of this machine's processes; none where training is on the CPU."""
     gpus = usable_gpus(runtime)
-    if len(gpus) == 1 and surroundings.is_bound_to_a_gpu():
+    if len(gpus) == 1 and cluster_env.is_bound_to_a_gpu():
         return gpus
     if gpus and local_rank >= len(gpus):
         raise UserError(

@@ -52,12 +52,12 @@ def _show(failure: Failure) -> None:
 
 
 # A process that our launcher started tells the launcher instead, so that the user gets one message.
-last_words: Callable[[Failure], None] = _show
+on_fatal_error: Callable[[Failure], None] = _show
 
 
 @contextlib.contextmanager
-def crashes_shown() -> Iterator[None]:
-    """Lets native code write to the console again. Before there is a train.log, an abort would leave no word."""
+def native_errors_shown() -> Iterator[None]:
+    """Lets native code write to the console again. Before there is a train.log, an abort would leave no message."""
     if logs.console() is sys.stderr:
         yield
         return
@@ -84,6 +84,6 @@ def limit_exit() -> None:
 def end_process(failure: Failure) -> NoReturn:
     """Ends this process from any thread. Nothing else frees one that waits inside a collective."""
     try:
-        last_words(failure)
+        on_fatal_error(failure)
     finally:
         os._exit(failure.exit_status)

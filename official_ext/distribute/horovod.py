@@ -13,7 +13,7 @@ from official_ext import replica
 from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import devices, failures, hub, install_horovod, rendezvous, surroundings
+from official_ext.distribute import cluster_env, devices, failures, hub, install_horovod, rendezvous
 from official_ext.distribute.cluster import DatasetFunction
 from official_ext.distribute.peers import Peers
 
@@ -90,8 +90,8 @@ class HorovodCluster(Peers):
     def replicas(self) -> int:
         return self.size
 
-    def share(self, invitation: hub.Invitation | None) -> hub.Invitation:
-        shared: hub.Invitation = self._hvd.broadcast_object(invitation, name=_named("invitation")["name"])
+    def share(self, endpoint: hub.Endpoint | None) -> hub.Endpoint:
+        shared: hub.Endpoint = self._hvd.broadcast_object(endpoint, name=_named("endpoint")["name"])
         return shared
 
     def distribute(self, dataset_function: DatasetFunction) -> Any:
@@ -140,7 +140,7 @@ def connect(runtime: RuntimeConfig) -> HorovodCluster:
 
 def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     if "HOROVOD_SIZE" not in os.environ:
-        if not surroundings.mpi_size() and surroundings.slurm_size():
+        if not cluster_env.mpi_size() and cluster_env.slurm_size():
             rendezvous.join_slurm_step(runtime.stall_timeout_s)
         elif not hvd.mpi_built():
             raise UserError(
@@ -156,5 +156,5 @@ def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     # Horovod's threads poll every millisecond, on the cores that compute the step.
     if on_cpu and not runtime.sync_batch_norm:
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
-    with failures.crashes_shown(), environment.starting_patient_threads() if on_cpu else contextlib.nullcontext():
+    with failures.native_errors_shown(), environment.starting_batch_threads() if on_cpu else contextlib.nullcontext():
         hvd.init()

@@ -1,4 +1,4 @@
-"""The ranks' own line to the chief: it carries small values, signs of life and errors.
+"""A control connection from each rank to the chief: it carries small values, heartbeats and errors.
 
 Gradients never pass here. The engines' collectives cannot say which rank is missing, or why, and
 wait for a stuck one for ever.
@@ -22,7 +22,7 @@ from official_ext.distribute.failures import Failure
 
 KEY_BYTES = 32
 
-_BEAT_S = 0.5
+_HEARTBEAT_S = 0.5
 _UNREACHABLE_MS = 15_000
 _JOIN_S = 60
 _GRACE_S = 10
@@ -31,8 +31,8 @@ _SILENT_S = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Invitation:
-    """Where the chief listens. Only those who know `key` are heard, so it travels by the engine's collectives."""
+class Endpoint:
+    """Where the chief listens. A connection needs `key`, so it travels by the engine's collectives."""
 
     host: str
     port: int
@@ -46,14 +46,14 @@ def is_loopback(host: str) -> bool:
 
 
 class _Link:
-    """The line to one other rank. Sending never blocks, and a quiet line carries this rank's position."""
+    """The connection to one other rank. Sending never blocks, and heartbeats carry this rank's position."""
 
-    def __init__(self, hub: "Hub", rank: int, line: connection.Connection) -> None:
-        self._hub, self.rank, self._line = hub, rank, line
+    def __init__(self, hub: "Hub", rank: int, conn: connection.Connection) -> None:
+        self._hub, self.rank, self._conn = hub, rank, conn
         self._outbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self.values: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.heard, self.position = time.monotonic(), (0, 0)
-        with socket.fromfd(line.fileno(), socket.AF_INET, socket.SOCK_STREAM) as own:
+        self.last_seen, self.position = time.monotonic(), (0, 0)
+        with socket.fromfd(conn.fileno(), socket.AF_INET, socket.SOCK_STREAM) as own:
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # A machine that loses power closes nothing.
                 own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
@@ -65,19 +65,19 @@ class _Link:
     def _write(self) -> None:
         kind = ""
         with contextlib.suppress(OSError):
-            while kind != "bye":
+            while kind != "close":
                 try:
-                    kind, value = self._outbox.get(timeout=_BEAT_S)
+                    kind, value = self._outbox.get(timeout=_HEARTBEAT_S)
                 except queue.Empty:
-                    kind, value = "beat", None
-                self._line.send((kind, value, self._hub.position))
+                    kind, value = "heartbeat", None
+                self._conn.send((kind, value, self._hub.position))
 
     def _read(self) -> None:
         kind = ""
         try:
-            while kind != "bye":
-                kind, value, self.position = self._line.recv()
-                self.heard = time.monotonic()
+            while kind != "close":
+                kind, value, self.position = self._conn.recv()
+                self.last_seen = time.monotonic()
                 if kind == "value":
                     self.values.put(value)
                 elif kind == "failure":
@@ -86,7 +86,7 @@ class _Link:
             self._hub.fail(
                 Failure(f"Rank {self.rank} died, or cannot be reached. Its own output, with --verbose, may say why.")
             )
-        self.send("bye")
+        self.send("close")
 
 
 class Hub:
@@ -97,50 +97,50 @@ class Hub:
             because checking the data may take any time.
     """
 
-    def __init__(self, rank: int, lines: dict[int, connection.Connection], stall_timeout_s: float) -> None:
+    def __init__(self, rank: int, conns: dict[int, connection.Connection], stall_timeout_s: float) -> None:
         self.rank, self._timeout_s = rank, stall_timeout_s
         self.batches: Callable[[], int] | None = None
         self.position = (0, 0)  # Gathers entered, and batches taken.
         self._gathers = 0
         self._failure: Failure | None = None
-        self._failed, self._left = threading.Event(), threading.Event()
-        self._links = [_Link(self, other, lines[other]) for other in sorted(lines)]
+        self._failed, self._done = threading.Event(), threading.Event()
+        self._links = [_Link(self, other, conns[other]) for other in sorted(conns)]
 
     @classmethod
     def join(
-        cls, rank: int, size: int, host: str, share: Callable[[Invitation | None], Invitation], stall_timeout_s: float
+        cls, rank: int, size: int, host: str, share: Callable[[Endpoint | None], Endpoint], stall_timeout_s: float
     ) -> "Hub":
         """Connects the ranks. `host` is the chief's; `share` returns the chief's argument on every rank."""
         if rank:
-            invitation = share(None)
+            endpoint = share(None)
             try:
-                line = connection.Client((invitation.host, invitation.port), authkey=invitation.key)
+                conn = connection.Client((endpoint.host, endpoint.port), authkey=endpoint.key)
             except (OSError, AuthenticationError) as error:
                 raise ReportedError(
-                    f"Rank {rank} cannot reach the chief at {invitation.host}:{invitation.port} ({error})."
+                    f"Rank {rank} cannot reach the chief at {endpoint.host}:{endpoint.port} ({error})."
                     " The ranks must be able to open any TCP port of the chief's machine."
                 ) from None
-            line.send(rank)
-            return cls(rank, {0: line}, stall_timeout_s)
-        key, lines = secrets.token_bytes(KEY_BYTES), dict[int, connection.Connection]()
-        with connection.Listener(("127.0.0.1" if is_loopback(host) else "", 0), backlog=size, authkey=key) as door:
+            conn.send(rank)
+            return cls(rank, {0: conn}, stall_timeout_s)
+        key, conns = secrets.token_bytes(KEY_BYTES), dict[int, connection.Connection]()
+        with connection.Listener(("127.0.0.1" if is_loopback(host) else "", 0), backlog=size, authkey=key) as listener:
 
-            def admit() -> None:
-                while len(lines) < size - 1 and not closed.is_set():
+            def accept_all() -> None:
+                while len(conns) < size - 1 and not closed.is_set():
                     with contextlib.suppress(AuthenticationError, EOFError, OSError, AssertionError):
-                        line = door.accept()
-                        lines[line.recv()] = line
+                        conn = listener.accept()
+                        conns[conn.recv()] = conn
 
-            closed, doorman = threading.Event(), threading.Thread(target=admit, daemon=True)
-            doorman.start()
+            closed, accept_thread = threading.Event(), threading.Thread(target=accept_all, daemon=True)
+            accept_thread.start()
             try:
-                share(Invitation("127.0.0.1" if is_loopback(host) else host, int(door.address[1]), key))
-                doorman.join(_JOIN_S)
+                share(Endpoint("127.0.0.1" if is_loopback(host) else host, int(listener.address[1]), key))
+                accept_thread.join(_JOIN_S)
             finally:
                 closed.set()
-        if missing := sorted(set(range(1, size)) - set(lines)):
-            raise failures.RankFailedError(f"{_named(missing)} did not reach the chief at {host} in {_JOIN_S} s.")
-        return cls(0, lines, stall_timeout_s)
+        if missing := sorted(set(range(1, size)) - set(conns)):
+            raise failures.RankFailedError(f"{_rank_list(missing)} did not reach the chief at {host} in {_JOIN_S} s.")
+        return cls(0, conns, stall_timeout_s)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank. Raises the job's failure, if there is one."""
@@ -172,7 +172,7 @@ class Hub:
 
     @contextlib.contextmanager
     def watching(self, names_ranks: bool = False) -> Iterator[None]:
-        """Every rank leaves this block in the same way. One that cannot, within a grace, has its process ended.
+        """Every rank leaves this block in the same way. One that cannot, within a grace period, has its process ended.
 
         Args:
             names_ranks: Whether a UserError says where it arose, as it must where the machines may differ.
@@ -204,42 +204,42 @@ class Hub:
     def _find_cause(self) -> None:
         """A collective breaks when a peer goes, so the engine's error may be only an effect. The chief looks first."""
         self._failed.wait(_CLOSING_S * (2 if self.rank else 1))
-        if silent := [link.rank for link in self._links if time.monotonic() - link.heard > _SILENT_S]:
-            self.fail(Failure(f"{_named(silent)} stopped answering. The run resumes from its last checkpoint."))
+        if silent := [link.rank for link in self._links if time.monotonic() - link.last_seen > _SILENT_S]:
+            self.fail(Failure(f"{_rank_list(silent)} stopped answering. The run resumes from its last checkpoint."))
 
     def _close(self) -> None:
-        self._left.set()
+        self._done.set()
         deadline = time.monotonic() + _CLOSING_S
         for link in self._links:
-            link.send("bye")
+            link.send("close")
         for thread in (each for link in self._links for each in link.threads):
             thread.join(max(0, deadline - time.monotonic()))
 
     def _watch(self) -> None:
         before, since = None, time.monotonic()
         while self._failure is None:
-            if self._left.wait(_BEAT_S):
+            if self._done.wait(_HEARTBEAT_S):
                 return
             self.position = (self._gathers, self.batches() if self.batches else 0)
             positions = {self.rank: self.position, **{link.rank: link.position for link in self._links}}
             now = time.monotonic()
             if positions != before or self.batches is None:
                 before, since = positions, now
-            quiet = {link.rank: now - link.heard for link in self._links}
+            quiet = {link.rank: now - link.last_seen for link in self._links}
             # Only the chief knows every position, so only it can tell who is behind.
             if max([*quiet.values(), 0 if self.rank else now - since]) > self._timeout_s:
                 silent = [rank for rank, seconds in quiet.items() if seconds > self._timeout_s / 2]
                 behind = [rank for rank, position in positions.items() if position == min(positions.values())]
                 self.fail(self._stall(silent or (behind if len(behind) < len(positions) else [])))
-        if not self._left.wait(_GRACE_S):
+        if not self._done.wait(_GRACE_S):
             failures.end_process(self._failure)
 
     def _stall(self, ranks: list[int]) -> Failure:
         return Failure(
-            f"{_named(ranks) if ranks else 'The job'} got stuck: no progress for {self._timeout_s:g} s."
+            f"{_rank_list(ranks) if ranks else 'The job'} got stuck: no progress for {self._timeout_s:g} s."
             " If the work is only slow, raise runtime.stall_timeout_s. The run resumes from its last checkpoint."
         )
 
 
-def _named(ranks: list[int]) -> str:
+def _rank_list(ranks: list[int]) -> str:
     return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

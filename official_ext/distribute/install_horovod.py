@@ -52,7 +52,7 @@ _CMAKE_ARGUMENTS = [
 ]
 _STREAM_HEADER = "xla/stream_executor/stream.h"
 # Each is a file, a text in it, and what replaces that text.
-MENDS = [
+PATCHES = [
     # The opt-in XLA ops do not compile against this TensorFlow.
     (
         "horovod/tensorflow/CMakeLists.txt",
@@ -156,7 +156,7 @@ def describe(options: Mapping[str, str]) -> str:
 
 def build_key(options: Mapping[str, str], tensorflow_version: str) -> str:
     """A folder name that differs between any two builds that cannot stand in for each other."""
-    recipe = json.dumps([SOURCE_SHA256, MENDS, dict(options), platform.libc_ver()], sort_keys=True)
+    recipe = json.dumps([SOURCE_SHA256, PATCHES, dict(options), platform.libc_ver()], sort_keys=True)
     digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
     return f"{sysconfig.get_config_var('SOABI')}-tensorflow-{tensorflow_version}-{digest}"
 
@@ -200,12 +200,12 @@ def unpack(archive: Path, folder: Path) -> Path:
     return folder / f"horovod-{VERSION}"
 
 
-def mend(source: Path) -> None:
-    """Applies MENDS to an unpacked source tree. Each must match exactly once."""
-    for name, old, new in MENDS:
+def apply_patches(source: Path) -> None:
+    """Applies PATCHES to an unpacked source tree. Each must match exactly once."""
+    for name, old, new in PATCHES:
         text = (source / name).read_text(encoding="utf-8")
         if text.count(old) != 1:
-            raise ReportedError(f"Cannot mend Horovod's {name}: expected exactly one {old!r}.")
+            raise ReportedError(f"Cannot patch Horovod's {name}: expected exactly one {old!r}.")
         (source / name).write_text(text.replace(old, new), encoding="utf-8")
 
 
@@ -239,7 +239,7 @@ def _build_wheel(options: Mapping[str, str], folder: Path, log: Path) -> Path:
         download = [*_PIP, "download", *flags, "--no-binary=horovod", f"--dest={scratch}", "-r", str(pinned)]
         _run("Downloading Horovod", download, log, variables)
         source = unpack(next(scratch.glob("horovod-*.tar.gz")), scratch)
-        mend(source)
+        apply_patches(source)
         # Shipped empty in the wheel, so that uninstalling Horovod removes it.
         (source / _STAMP).touch()
         build = [*_PIP, "wheel", "--verbose", *flags, f"--wheel-dir={scratch}", str(source)]

@@ -17,32 +17,33 @@ from official_ext.common import logs
 from official_ext.common.signals import deferred_signals
 from official_ext.distribute import layouts
 from official_ext.distribute.failures import Failure
-from official_ext.distribute.member import Job
+from official_ext.distribute.process_main import Job
 
 # After a failure the chief gets this long to close its logs, and to say what it knows.
 _GRACE_S = 5
 _TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 100_000, 20, 400
 _PROGRAM = (
-    "import sys; from official_ext.distribute import member; member.main(int(sys.argv[2]), set(map(int, sys.argv[3:])))"
+    "import sys; from official_ext.distribute import process_main;"
+    " process_main.main(int(sys.argv[2]), set(map(int, sys.argv[3:])))"
 )
 
 
 class _Process:
-    """A started seat. `outcome` is its last message, or ("died", Failure) if it went without one."""
+    """A started process. `outcome` is its last message, or ("died", Failure) if it went without one."""
 
-    def __init__(self, seat: layouts.Seat, is_chief: bool) -> None:
-        self.seat, self.is_chief = seat, is_chief
+    def __init__(self, spec: layouts.ProcessSpec, is_chief: bool) -> None:
+        self.spec, self.is_chief = spec, is_chief
         self.outcome: tuple[str, Any] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self.line, theirs = connection.Pipe()
+        self.conn, theirs = connection.Pipe()
         console = logs.console() if logs.console().isatty() else subprocess.PIPE
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         # The package may be running from a checkout that is not installed.
         program = f"import sys; sys.path.append({home!r}); {_PROGRAM}"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, seat.name, str(theirs.fileno()), *map(str, seat.cores)],
-                env={**os.environ, **seat.environment},
+                [sys.executable, "-P", "-c", program, spec.name, str(theirs.fileno()), *map(str, spec.cores)],
+                env={**os.environ, **spec.environment},
                 stdin=subprocess.PIPE,
                 stdout=None if is_chief else self._output,
                 stderr=console if is_chief else self._output,
@@ -52,26 +53,26 @@ class _Process:
         self._pump = threading.Thread(target=_copy_to_console, args=(self.process.stderr or (),), daemon=True)
         self._pump.start()
 
-    def death(self) -> Failure:
+    def exit_failure(self) -> Failure:
         status = self.process.wait()
         how = f"was killed by {_signal_name(-status)}" if status < 0 else f"ended with status {status}"
         hint = " The system does that when memory runs out." * (status == -signal.SIGKILL)
         self._output.seek(max(0, os.fstat(self._output.fileno()).st_size - _TAIL_BYTES))
-        tail = "".join(f"\n  {line}" for line in _last_words(self._output.read().decode(errors="replace")))
+        tail = "".join(f"\n  {line}" for line in _output_tail(self._output.read().decode(errors="replace")))
         output = " Its output is in the run's train.log." if self.is_chief else tail and f" Its last output:{tail}"
-        return Failure(f"{self.seat.name} {how}.{hint}{output}")
+        return Failure(f"{self.spec.name} {how}.{hint}{output}")
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._pump.join(_GRACE_S)
-        for opened in (self.line, self._output, self.process.stdin):
+        for opened in (self.conn, self._output, self.process.stdin):
             if opened:
                 opened.close()
 
 
-def _last_words(output: str) -> list[str]:
+def _output_tail(output: str) -> list[str]:
     """A crash's cause comes before Python's long dump of every thread, of which only the top is kept."""
     before, crash, dump = output.partition("Fatal Python error")
     stack = dump.partition("Current thread")[2].splitlines()[1:6]
@@ -90,7 +91,7 @@ def _copy_to_console(stream: IO[bytes]) -> None:
 
 
 class _Supervisor:
-    """Hears the processes out."""
+    """Waits for the processes, passes on the chief's events, and picks the error to raise."""
 
     def __init__(self, processes: list[_Process], listeners: Sequence[Callable[[Any], None]]) -> None:
         self._processes, self._listeners = processes, listeners
@@ -100,12 +101,12 @@ class _Supervisor:
     def result(self, signals: list[int]) -> Any:
         chief, deadline = self._processes[0], float("inf")
         while chief.outcome is None and time.monotonic() < deadline:
-            self._listen(0.2)
+            self._poll(0.2)
             if self._failed:
                 deadline = min(deadline, time.monotonic() + _GRACE_S)
         if chief.outcome and chief.outcome[0] == "result":
             return chief.outcome[1]
-        self._listen(0.2)  # A death that caused the chief's failure may not have been seen yet.
+        self._poll(0.2)  # A death that caused the chief's failure may not have been seen yet.
         if self._listener_error:
             raise self._listener_error
         outcomes = [each.outcome for each in sorted(self._failed, key=lambda each: not each.is_chief) if each.outcome]
@@ -114,36 +115,36 @@ class _Supervisor:
             raise SystemExit(128 + signals[0]) if signals[0] == signal.SIGTERM else KeyboardInterrupt
         raise (deaths[0] if deaths else outcomes[0][1]).error()
 
-    def _listen(self, timeout_s: float) -> None:
+    def _poll(self, timeout_s: float) -> None:
         running = [each for each in self._processes if each.outcome is None]
-        ready = connection.wait([each.line for each in running], timeout_s)
-        for process in (each for each in running if each.line in ready):
+        ready = connection.wait([each.conn for each in running], timeout_s)
+        for process in (each for each in running if each.conn in ready):
             try:
-                kind, value = process.line.recv()
+                kind, value = process.conn.recv()
             except (EOFError, OSError):
-                kind, value = "died", process.death()
+                kind, value = "died", process.exit_failure()
             if kind == "event":
                 self._relay(process, value)
                 continue
             process.outcome = kind, value
             if kind == "result":
                 continue
-            spares = sum(each.seat.is_spare and each.outcome is None for each in self._processes)
-            is_mistake = value.exit_status == 2
-            if process.seat.is_spare and spares and not is_mistake:
+            survivors = sum(each.spec.may_fail and each.outcome is None for each in self._processes)
+            is_user_error = value.exit_status == 2
+            if process.spec.may_fail and survivors and not is_user_error:
                 logs.log.warning("%s Training goes on with the other workers.", value.message.partition(" Its last")[0])
             else:
                 self._failed.append(process)
 
     def _relay(self, chief: _Process, event: Any) -> None:
-        is_heard = True
+        succeeded = True
         try:
             for listener in self._listeners:
                 listener(event)
         except Exception as error:
-            self._listener_error, is_heard = self._listener_error or error, False
+            self._listener_error, succeeded = self._listener_error or error, False
         with contextlib.suppress(OSError):
-            chief.line.send(is_heard)
+            chief.conn.send(succeeded)
 
 
 def launch(
@@ -156,29 +157,29 @@ def launch(
 ) -> Any:
     """Calls `function` (`module:name`) in each of the strategy's processes, and returns the chief's result.
 
-    `listeners` stay in this process, and hear the chief's events. No process is left when this returns or raises,
+    `listeners` stay in this process, and get the chief's events. No process is left when this returns or raises,
     or if this process is killed.
 
     Raises:
         ReportedError: The one that the function raised, or a RankFailedError that names the process at fault.
     """
-    with layouts.seats(strategy, workers, parameter_servers) as seats, contextlib.ExitStack() as stack:
+    with layouts.process_specs(strategy, workers, parameter_servers) as specs, contextlib.ExitStack() as stack:
         processes: list[_Process] = []
-        for seat in seats:
-            processes.append(process := _Process(seat, is_chief=not processes))
+        for spec in specs:
+            processes.append(process := _Process(spec, is_chief=not processes))
             stack.callback(process.end)
         for process in processes:
             job = Job(
                 function,
                 arguments,
-                process.seat.name,
+                process.spec.name,
                 list(sys.path),
                 console_level=logs.console_handler.level if process.is_chief else logging.INFO,
                 diverts_noise=process.is_chief and "--verbose" not in sys.argv,
                 relays=process.is_chief and bool(listeners),
             )
             with contextlib.suppress(OSError):  # Its death is reported next.
-                process.line.send(job)
+                process.conn.send(job)
         # The chief decides for all ranks when to stop.
         with deferred_signals(processes[0].process.send_signal) as signals:
             return _Supervisor(processes, listeners).result(signals)

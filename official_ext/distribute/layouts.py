@@ -7,38 +7,38 @@ import os
 import socket
 from collections.abc import Iterator
 
-from official_ext.distribute import rendezvous, surroundings
+from official_ext.distribute import cluster_env, rendezvous
 
 _LOOPBACK = "127.0.0.1"
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class ProcessSpec:
     """A process to start. The first of a layout is the chief.
 
     Attributes:
         cores: Those that it may run on; all if empty.
-        is_spare: Whether the job goes on without it, while another spare one is left.
+        may_fail: Whether the job goes on without it, while another such process is left.
     """
 
     name: str
     environment: dict[str, str]
     cores: tuple[int, ...] = ()
-    is_spare: bool = False
+    may_fail: bool = False
 
 
-def share_of(cores: list[int], index: int, count: int) -> tuple[int, ...]:
+def cores_for(cores: list[int], index: int, count: int) -> tuple[int, ...]:
     """Equal shares, since the slowest rank sets the pace. With too few cores, the system shares them out."""
     size = len(cores) // count
     return tuple(cores[index * size : (index + 1) * size])
 
 
-def _worker(name: str, index: int, count: int, environment: dict[str, str], is_spare: bool = False) -> Seat:
-    environment = {**environment, surroundings.LOCAL_RANK: str(index)}
+def _worker(name: str, index: int, count: int, environment: dict[str, str], may_fail: bool = False) -> ProcessSpec:
+    environment = {**environment, cluster_env.LOCAL_RANK: str(index)}
     if hasattr(os, "sched_getaffinity"):
-        return Seat(name, environment, share_of(sorted(os.sched_getaffinity(0)), index, count), is_spare)
+        return ProcessSpec(name, environment, cores_for(sorted(os.sched_getaffinity(0)), index, count), may_fail)
     threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
-    return Seat(name, {**environment, "TF_NUM_INTRAOP_THREADS": threads}, (), is_spare)
+    return ProcessSpec(name, {**environment, "TF_NUM_INTRAOP_THREADS": threads}, (), may_fail)
 
 
 def free_addresses(**counts: int) -> dict[str, list[str]]:
@@ -54,12 +54,12 @@ def _tf_config(jobs: dict[str, list[str]], job: str, index: int) -> dict[str, st
     return {
         "TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": job, "index": index}}),
         "no_grpc_proxy": _LOOPBACK,
-        surroundings.LOCAL_RANK: str(index),
+        cluster_env.LOCAL_RANK: str(index),
     }
 
 
 @contextlib.contextmanager
-def seats(strategy: str, workers: int, parameter_servers: int = 1) -> Iterator[list[Seat]]:
+def process_specs(strategy: str, workers: int, parameter_servers: int = 1) -> Iterator[list[ProcessSpec]]:
     """The layout, with whatever it needs kept running."""
     ranks = range(workers)
     if strategy == "horovod":
@@ -71,7 +71,10 @@ def seats(strategy: str, workers: int, parameter_servers: int = 1) -> Iterator[l
     else:
         jobs = free_addresses(chief=1, worker=workers, ps=parameter_servers)
         yield [
-            Seat("The chief", _tf_config(jobs, "chief", 0)),
+            ProcessSpec("The chief", _tf_config(jobs, "chief", 0)),
             *(_worker(f"Worker {rank}", rank, workers, _tf_config(jobs, "worker", rank), True) for rank in ranks),
-            *(Seat(f"Parameter server {each}", _tf_config(jobs, "ps", each)) for each in range(parameter_servers)),
+            *(
+                ProcessSpec(f"Parameter server {each}", _tf_config(jobs, "ps", each))
+                for each in range(parameter_servers)
+            ),
         ]

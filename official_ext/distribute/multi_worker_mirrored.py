@@ -10,7 +10,7 @@ import tensorflow as tf
 from official_ext import replica
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import devices, hub, peers, surroundings
+from official_ext.distribute import cluster_env, devices, hub, peers
 
 
 class _Strategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -29,17 +29,17 @@ class _Strategy(tf.distribute.MultiWorkerMirroredStrategy):
 
 
 class MultiWorkerCluster(peers.Peers):
-    def __init__(self, config: surroundings.TfConfig, runtime: RuntimeConfig, device: str) -> None:
+    def __init__(self, config: cluster_env.TfConfig, runtime: RuntimeConfig, device: str) -> None:
         self.rank, self.size = config.ranks.index(config.address), len(config.ranks)
-        self.chief_host = surroundings.host_and_port(config.ranks[0])[0]
+        self.chief_host = cluster_env.host_and_port(config.ranks[0])[0]
         description = f"{self.size} mirrored worker{'s' * (self.size > 1)}, each with {device}"
         super().__init__(_strategy(), replica.Collectives(runtime.sync_batch_norm), description)
 
-    def share(self, invitation: hub.Invitation | None) -> hub.Invitation:
-        numbers = [invitation.port, *invitation.key] if invitation else [0] * (1 + hub.KEY_BYTES)
+    def share(self, endpoint: hub.Endpoint | None) -> hub.Endpoint:
+        numbers = [endpoint.port, *endpoint.key] if endpoint else [0] * (1 + hub.KEY_BYTES)
         with self.scope():  # A mirrored variable starts with the chief's value.
             port, *key = tf.Variable(numbers, dtype=tf.int64, trainable=False).numpy().tolist()
-        return hub.Invitation(self.chief_host, port, bytes(key))
+        return hub.Endpoint(self.chief_host, port, bytes(key))
 
     def synchronise(self, variables: Sequence[tf.Variable]) -> None:
         values = self.from_chief(lambda: [np.asarray(variable.numpy()) for variable in variables])
@@ -63,11 +63,11 @@ def _strategy() -> tf.distribute.Strategy:
 
 
 def connect(runtime: RuntimeConfig) -> MultiWorkerCluster:
-    config = surroundings.tf_config()
+    config = cluster_env.tf_config()
     assert config is not None
     if config.jobs.get("ps"):
         raise UserError("TF_CONFIG: the cluster has a 'ps' job. Remove it, or use --strategy=parameter_server.")
-    local_rank = surroundings.local_rank()
+    local_rank = cluster_env.local_rank()
     gpus = devices.usable_gpus(runtime) if local_rank is None else devices.one_gpu(runtime, local_rank)
     devices.claim_gpus(gpus, runtime)
     if config.address == config.ranks[0]:

@@ -19,7 +19,7 @@ from official_ext.common import environment
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import devices, peers, surroundings
+from official_ext.distribute import cluster_env, devices, peers
 from official_ext.distribute.cluster import DatasetFunction
 from official_ext.distribute.failures import RankFailedError
 
@@ -33,7 +33,7 @@ class ParameterServerCluster(peers.Peers):
     is_asynchronous = True
     checkpoint_device = "/job:chief/replica:0/task:0/device:CPU:0"
 
-    def __init__(self, config: surroundings.TfConfig) -> None:
+    def __init__(self, config: cluster_env.TfConfig) -> None:
         self._coordinator, self._workers = _coordinator(), len(config.jobs["worker"])
         self._compiled = functools.cache(tf.function)
         servers = len(config.jobs["ps"])
@@ -63,8 +63,8 @@ class ParameterServerCluster(peers.Peers):
             ) from None
 
 
-def _cluster() -> surroundings.TfConfig:
-    config = surroundings.tf_config()
+def _cluster() -> cluster_env.TfConfig:
+    config = cluster_env.tf_config()
     assert config is not None
     if len(config.jobs.get("chief", ())) != 1 or not (config.jobs.get("worker") and config.jobs.get("ps")):
         raise UserError("TF_CONFIG: parameter_server needs one 'chief', and at least one 'worker' and one 'ps'.")
@@ -73,7 +73,7 @@ def _cluster() -> surroundings.TfConfig:
     return config
 
 
-def _cluster_spec(config: surroundings.TfConfig) -> tf.train.ClusterSpec:
+def _cluster_spec(config: cluster_env.TfConfig) -> tf.train.ClusterSpec:
     return tf.train.ClusterSpec({job: config.jobs[job] for job in ("chief", "worker", "ps")})
 
 
@@ -86,9 +86,9 @@ def _coordinator() -> Any:
     return tf.distribute.coordinator.ClusterCoordinator(tf.distribute.ParameterServerStrategy(resolver))
 
 
-def _serve(config: surroundings.TfConfig, runtime: RuntimeConfig) -> None:
+def _serve(config: cluster_env.TfConfig, runtime: RuntimeConfig) -> None:
     """Does what the chief asks, until it has come and gone."""
-    gpus = devices.one_gpu(runtime, surroundings.local_rank() or 0) if config.job == "worker" else []
+    gpus = devices.one_gpu(runtime, cluster_env.local_rank() or 0) if config.job == "worker" else []
     options = tf.compat.v1.ConfigProto(device_count={"GPU": len(gpus)})
     # A remote call holds one of these threads while it waits, so with one a core a small server deadlocks.
     options.inter_op_parallelism_threads = environment.usable_cores() + sum(map(len, config.jobs.values()))
@@ -104,7 +104,7 @@ def _serve(config: surroundings.TfConfig, runtime: RuntimeConfig) -> None:
         signal.signal(signal.SIGTERM, lambda *_: signalled.append(time.monotonic()))
     chief, seen, since = config.jobs["chief"][0], False, time.monotonic()
     while not signalled or time.monotonic() - signalled[0] < _SIGNAL_GRACE_S * seen:
-        if surroundings.answers(*surroundings.host_and_port(chief)):
+        if cluster_env.is_listening(*cluster_env.host_and_port(chief)):
             seen, since = True, time.monotonic()
         elif seen and time.monotonic() - since > _CHIEF_GONE_S:
             return

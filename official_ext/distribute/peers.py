@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from official_ext import replica
 from official_ext.common import logs
-from official_ext.distribute import hub, surroundings
+from official_ext.distribute import cluster_env, hub
 from official_ext.distribute.cluster import Cluster, T
 
 
@@ -19,17 +19,17 @@ class Peers(Cluster):
     chief_host = "127.0.0.1"
     _hub: hub.Hub
 
-    def share(self, invitation: hub.Invitation | None) -> hub.Invitation:
+    def share(self, endpoint: hub.Endpoint | None) -> hub.Endpoint:
         """The chief's argument on every rank, through the engine."""
-        assert invitation is not None
-        return invitation
+        assert endpoint is not None
+        return endpoint
 
     @contextlib.contextmanager
     def working(self, stall_timeout_s: float) -> Iterator[None]:
         if self.rank and logs.console() is not sys.stderr:
             faulthandler.enable(logs.console())  # This rank has no train.log, where a crash would show.
         self._hub = hub.Hub.join(self.rank, self.size, self.chief_host, self.share, stall_timeout_s)
-        with self._hub.watching(names_ranks=surroundings.local_rank() is None):
+        with self._hub.watching(names_ranks=cluster_env.local_rank() is None):
             yield
 
     def watch(self, batches: Callable[[], int]) -> None:

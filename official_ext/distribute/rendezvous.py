@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from official_ext.common.errors import ReportedError, UserError
-from official_ext.distribute import install_horovod, surroundings
+from official_ext.distribute import cluster_env, install_horovod
 
 _SLURM_PORTS = range(20000, 30000)
 
@@ -74,7 +74,7 @@ def slurm_tasks_per_node(text: str) -> list[int]:
 def _wait_for(host: str, port: int, timeout_s: float) -> None:
     """Gloo aborts the process if the rendezvous is not up within a second or two."""
     deadline = time.monotonic() + timeout_s
-    while not surroundings.answers(host, port):
+    while not cluster_env.is_listening(host, port):
         if time.monotonic() > deadline:
             raise ReportedError(f"Task 0 did not answer at {host}:{port} in {timeout_s:g} s. See its output.")
         time.sleep(0.25)

@@ -3,7 +3,7 @@
 import importlib
 
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import devices, mirrored, surroundings
+from official_ext.distribute import cluster_env, devices, mirrored
 from official_ext.distribute.cluster import Cluster
 
 _WORKERS_ON_A_CPU = 2
@@ -11,8 +11,8 @@ _WORKERS_ON_A_CPU = 2
 
 def processes_to_start(runtime: RuntimeConfig) -> int:
     """The workers that this process must launch; 0 if it is to train by itself, or is one of them already."""
-    name = surroundings.strategy_for(runtime.distribution_strategy)
-    if name not in surroundings.SEVERAL_PROCESSES or surroundings.is_member(name):
+    name = cluster_env.strategy_for(runtime.distribution_strategy)
+    if name not in cluster_env.MULTI_PROCESS_STRATEGIES or cluster_env.is_launched_process(name):
         return 0
     return runtime.workers or len(devices.usable_gpus(runtime)) or _WORKERS_ON_A_CPU
 
@@ -22,7 +22,7 @@ def connect(runtime: RuntimeConfig) -> Cluster | None:
 
     In a process that only serves a chief, it returns None when the job is over.
     """
-    name = surroundings.strategy_for(runtime.distribution_strategy)
+    name = cluster_env.strategy_for(runtime.distribution_strategy)
     name = "mirrored" if name == "one_device" else name
     cluster: Cluster | None = importlib.import_module(f"official_ext.distribute.{name}").connect(runtime)
     return cluster

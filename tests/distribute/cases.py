@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import official_ext
 from official_ext.common.errors import ReportedError
-from official_ext.distribute import surroundings
+from official_ext.distribute import cluster_env
 from official_ext.training import events
 from tests import tiny
 from tests.distribute import small_tasks
@@ -89,7 +89,7 @@ def call_the_model(event, held={}):  # noqa: B006
 
 def run_all(folder, strategy, last=None):
     """Makes every run of one strategy in `folder`, and writes how those that must fail did, for each rank."""
-    rank, errors = surroundings.local_rank() or 0, {}
+    rank, errors = cluster_env.local_rank() or 0, {}
     options = {"strategy": strategy, "workers": 2}
     # Only the chief may need the run's directory.
     own = Path(folder) if rank == 0 else Path(folder, "unused")
@@ -124,7 +124,7 @@ def die_midway(folder, strategy):
     augment = small_tasks.ColourTask.augment
 
     def fatal(task, example, draw):
-        if surroundings.local_rank() == 1 and draw.progress >= 5 / 8:
+        if cluster_env.local_rank() == 1 and draw.progress >= 5 / 8:
             while not Path(folder, "killed", "ckpt-4.state.json").exists():
                 time.sleep(0.01)
             print("my last words", flush=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.distribute import hub, launcher, surroundings
+from official_ext.distribute import cluster_env, hub, launcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +30,15 @@ def wait_for(is_ready, timeout_s=60):
 
 
 def _join(folder, rank, size, stall_timeout_s):
-    path = Path(folder, "invitation")
+    path = Path(folder, "endpoint")
 
-    def share(invitation):
-        if invitation:
+    def share(endpoint):
+        if endpoint:
             # A stranger, who must neither get in nor keep the ranks out.
-            with socket.create_connection((invitation.host, invitation.port)) as stranger:
+            with socket.create_connection((endpoint.host, endpoint.port)) as stranger:
                 stranger.sendall(b"\0\0\0\5hello")
             with files.atomic_path(path) as partial:
-                partial.write_bytes(pickle.dumps(invitation))
+                partial.write_bytes(pickle.dumps(endpoint))
         wait_for(path.exists)
         return pickle.loads(path.read_bytes())
 
@@ -49,9 +49,9 @@ def _abort_from_depth(depth):
     return _abort_from_depth(depth - 1) if depth else os.abort()
 
 
-def work(folder, fault="", culprit=1, stall_timeout_s=60, listeners=()):
-    """Three ranks gather their numbers; then `culprit` has the fault while the others wait for it."""
-    rank = surroundings.local_rank()
+def work(folder, fault="", faulty_rank=1, stall_timeout_s=60, listeners=()):
+    """Three ranks gather their numbers; then `faulty_rank` has the fault while the others wait for it."""
+    rank = cluster_env.local_rank()
     files.write_text(Path(folder, f"pid-{rank}"), str(os.getpid()))
     own = _join(folder, rank, 3, stall_timeout_s)
     with own.watching():
@@ -63,11 +63,11 @@ def work(folder, fault="", culprit=1, stall_timeout_s=60, listeners=()):
             own.batches = lambda: 0
         if fault == "endless":
             Path(folder, f"ready-{rank}").touch()
-        if rank == culprit:
+        if rank == faulty_rank:
             if fault == "crash":
                 raise ZeroDivisionError("a bug in the task")
             if fault == "mistake":
-                raise UserError("task.seed: mend it.")
+                raise UserError("task.seed: fix it.")
             if fault == "frozen":
                 os.kill(os.getpid(), signal.SIGSTOP)
             if fault == "abort":
@@ -90,6 +90,6 @@ def launch(folder, listeners=(), **arguments):
 
 if __name__ == "__main__":
     try:
-        launch(sys.argv[1], fault="endless", culprit=0)
+        launch(sys.argv[1], fault="endless", faulty_rank=0)
     except Exception as error:
         sys.exit(error.exit_status)

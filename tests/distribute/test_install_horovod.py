@@ -68,8 +68,8 @@ def test_only_the_archive_with_the_pinned_hash_is_unpacked(source, tmp_path, mon
     assert (install_horovod.unpack(archive, tmp_path / "out") / "setup.py").read_text() == SETUP
 
 
-def test_mending(source):
-    install_horovod.mend(source)
+def test_patching(source):
+    install_horovod.apply_patches(source)
     target = (source / "horovod/tensorflow/CMakeLists.txt").read_text()
     assert "/mpi_ops.cc" in target
     assert "xla_mpi_ops" not in target
@@ -84,10 +84,10 @@ def test_mending(source):
     assert setup["arguments"]["setup_requires"] == []
 
 
-def test_a_mend_that_does_not_apply_is_an_error(source):
+def test_a_patch_that_does_not_apply_is_an_error(source):
     write(source / "horovod/tensorflow/mpi_ops.cc", "int other;")
     with pytest.raises(ReportedError, match=r"mpi_ops\.cc"):
-        install_horovod.mend(source)
+        install_horovod.apply_patches(source)
 
 
 @pytest.mark.parametrize(

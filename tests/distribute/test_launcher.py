@@ -22,9 +22,9 @@ def survivors(folder):
 
 
 def test_the_chief_gives_the_result_the_console_and_the_events(tmp_path, capfd):
-    heard = []
-    assert ranks.launch(tmp_path, [heard.append]) == [0, 1, 2]
-    assert heard == [ranks.Event(7, None)]
+    received = []
+    assert ranks.launch(tmp_path, [received.append]) == [0, 1, 2]
+    assert received == [ranks.Event(7, None)]
     assert capfd.readouterr().err == "rank 0 is here\n"
     assert not survivors(tmp_path)
 
@@ -36,7 +36,7 @@ def test_a_listeners_own_error_comes_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "culprit", "message"),
+    ("fault", "faulty_rank", "message"),
     [
         ("crash", 2, r"(?s)^Rank 2 failed:\nTraceback.*ZeroDivisionError: a bug in the task$"),
         ("exit", 1, r"(?s)^Rank 1 ended with status 3.*out of disk$"),
@@ -46,18 +46,18 @@ def test_a_listeners_own_error_comes_out(tmp_path):
         ("frozen", 0, r"^Rank 0 got stuck"),
     ],
 )
-def test_a_fault_ends_the_job_and_names_the_rank(tmp_path, fault, culprit, message):
+def test_a_fault_ends_the_job_and_names_the_rank(tmp_path, fault, faulty_rank, message):
     with pytest.raises(RankFailedError, match=message) as caught:
-        ranks.launch(tmp_path, fault=fault, culprit=culprit, stall_timeout_s=3 if "stuck" in message else 60)
+        ranks.launch(tmp_path, fault=fault, faulty_rank=faulty_rank, stall_timeout_s=3 if "stuck" in message else 60)
     assert caught.value.exit_status == 1
     assert not survivors(tmp_path)
 
 
-@pytest.mark.parametrize("culprit", [0, 2])
-def test_one_ranks_user_error_is_the_jobs(tmp_path, capfd, culprit):
-    with pytest.raises(UserError, match=r"^task\.seed: mend it\.$"):
-        ranks.launch(tmp_path, fault="mistake", culprit=culprit)
-    assert "mend it" not in capfd.readouterr().err
+@pytest.mark.parametrize("faulty_rank", [0, 2])
+def test_one_ranks_user_error_is_the_jobs(tmp_path, capfd, faulty_rank):
+    with pytest.raises(UserError, match=r"^task\.seed: fix it\.$"):
+        ranks.launch(tmp_path, fault="mistake", faulty_rank=faulty_rank)
+    assert "fix it" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
@@ -73,12 +73,13 @@ def test_no_process_outlives_the_launcher(tmp_path, request, number, status):
 def test_the_launcher_does_not_load_tensorflow():
     program = (
         "import sys, official_ext; from official_ext.distribute import layouts; official_ext.train\n"
-        "with layouts.seats('horovod', 2) as seats: print(seats[1].environment['HOROVOD_GLOO_RENDEZVOUS_ADDR'])\n"
+        "with layouts.process_specs('horovod', 2) as specs:\n"
+        "    print(specs[1].environment['HOROVOD_GLOO_RENDEZVOUS_ADDR'])\n"
         "print('tensorflow' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["127.0.0.1", "False"]
 
 
 def test_cores_are_shared_equally():
-    assert [layouts.share_of([0, 1, 4, 5, 6], index, 2) for index in range(2)] == [(0, 1), (4, 5)]
-    assert layouts.share_of([0, 1], 2, 3) == ()
+    assert [layouts.cores_for([0, 1, 4, 5, 6], index, 2) for index in range(2)] == [(0, 1), (4, 5)]
+    assert layouts.cores_for([0, 1], 2, 3) == ()

@@ -13,7 +13,7 @@ import tensorflow as tf
 import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import launcher, layouts, strategies, surroundings
+from official_ext.distribute import cluster_env, launcher, layouts, strategies
 from official_ext.training import events
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
@@ -55,7 +55,7 @@ def most_steps_at_once(cluster):
 
 def job(folder):
     """Workers and servers stay in `connect` until the chief is done."""
-    own = surroundings.tf_config()
+    own = cluster_env.tf_config()
     Path(folder, f"{own.job}-{own.index}.pid").write_text(str(os.getpid()))
     cluster = strategies.connect(official_ext.load_config("test_colour", strategy=STRATEGY).runtime)
     if cluster is None:
@@ -99,7 +99,7 @@ def test_vgg16_learns_although_a_worker_is_lost(finished):
 
 @pytest.mark.parametrize("setting", [{"mixed_precision_dtype": "float16"}, {"run_eagerly": True}])
 def test_what_cannot_run_remotely_is_refused(setting):
-    with layouts.seats(STRATEGY, 1) as seats, mock.patch.dict(os.environ, seats[0].environment):
+    with layouts.process_specs(STRATEGY, 1) as specs, mock.patch.dict(os.environ, specs[0].environment):
         runtime = RuntimeConfig(distribution_strategy=STRATEGY, **setting)
         with pytest.raises(UserError, match=f"runtime.{next(iter(setting))}"):
             strategies.connect(runtime)

@@ -43,7 +43,7 @@ def new_folder(tmp_path_factory, strategy, one_device):
     return folder
 
 
-def launch_to_its_death(strategy, function, folder):
+def launch_until_killed(strategy, function, folder):
     with pytest.raises(RankFailedError) as caught:
         launcher.launch(strategy, 2, f"{cases.__name__}:{function}", {"folder": folder, "strategy": strategy})
     assert str(caught.value).startswith("Rank 1 was killed by SIGKILL"), caught.value
@@ -60,7 +60,7 @@ def mirrored(one_device, tmp_path_factory, request):
 @pytest.fixture(scope="module")
 def horovod(one_device, tmp_path_factory):
     folder = new_folder(tmp_path_factory, "horovod", one_device)
-    launch_to_its_death("horovod", "die_midway", folder)
+    launch_until_killed("horovod", "die_midway", folder)
     assert max(tiny.tensors(folder / "killed", "global_step").values()) == 4
     launcher.launch("horovod", 2, f"{cases.__name__}:run_all", {"folder": folder, "strategy": "horovod"})
     return folder
@@ -69,7 +69,7 @@ def horovod(one_device, tmp_path_factory):
 @pytest.fixture(scope="module")
 def multi_worker_mirrored(one_device, tmp_path_factory):
     folder = new_folder(tmp_path_factory, "multi_worker_mirrored", one_device)
-    launch_to_its_death("multi_worker_mirrored", "run_all_and_die", folder)
+    launch_until_killed("multi_worker_mirrored", "run_all_and_die", folder)
     return folder
 
 

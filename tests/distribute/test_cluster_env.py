@@ -12,7 +12,7 @@ import tensorflow as tf
 import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import devices, horovod, mirrored, rendezvous, strategies, surroundings
+from official_ext.distribute import cluster_env, devices, horovod, mirrored, rendezvous, strategies
 
 WORKERS = ["127.0.0.1:1", "127.0.0.1:2"]
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(4)]
@@ -42,9 +42,9 @@ def environment():
         (tf_config(worker=WORKERS, ps=["127.0.0.1:3"]), "mirrored", "parameter_server"),
     ],
 )
-def test_a_launchers_processes_never_train_apart_by_default(environment, variables, asked, expected):
+def test_a_launchers_processes_never_train_alone_by_default(environment, variables, asked, expected):
     environment.update(variables)
-    assert surroundings.strategy_for(asked) == expected
+    assert cluster_env.strategy_for(asked) == expected
     assert strategies.processes_to_start(RuntimeConfig(distribution_strategy=asked, workers=3)) == 0
 
 
@@ -109,7 +109,7 @@ def test_only_horovods_threads_become_batch_threads():
 
 
 def test_slurms_variables_become_gloos(environment, monkeypatch):
-    monkeypatch.setattr(surroundings, "answers", mock.Mock(return_value=True))
+    monkeypatch.setattr(cluster_env, "is_listening", mock.Mock(return_value=True))
     slurm = {"STEP_TASKS_PER_NODE": "2(x2),1", "STEP_NODELIST": "gpu[07-08,11],big", "JOB_ID": "5", "STEP_ID": "1"}
     environment.update({f"SLURM_{name}": value for name, value in slurm.items()}, SLURM_PROCID="3", SLURM_LOCALID="1")
     with pytest.raises(UserError, match="HOROVOD_GLOO_IFACE"):
@@ -175,7 +175,7 @@ def test_buckets_hold_one_type_and_every_tensor_once():
     assert list(horovod.buckets([tf.TensorSpec([size], dtype) for size, dtype in sizes])) == [[0, 2], [3], [1]]
 
 
-@pytest.mark.parametrize("strategy", ["mirrored", *surroundings.SEVERAL_PROCESSES])
+@pytest.mark.parametrize("strategy", ["mirrored", *cluster_env.MULTI_PROCESS_STRATEGIES])
 def test_each_overlay_picks_its_strategy(request, strategy):
     overlay = request.config.rootpath / "configs" / "runtime" / f"{strategy}.yaml"
     assert official_ext.load_config("icnet_custom", config_file=overlay).runtime.distribution_strategy == strategy

@@ -9,7 +9,7 @@ from official_ext.common.errors import UserError
 
 # Set by our own launcher: the process's place among those of its kind on this machine.
 LOCAL_RANK = "OFFICIAL_EXT_LOCAL_RANK"
-SEVERAL_PROCESSES = ("horovod", "multi_worker_mirrored", "parameter_server")
+MULTI_PROCESS_STRATEGIES = ("horovod", "multi_worker_mirrored", "parameter_server")
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -40,7 +40,7 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def answers(host: str, port: int) -> bool:
+def is_listening(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), timeout=10).close()
     except OSError:
@@ -95,16 +95,16 @@ def is_bound_to_a_gpu() -> bool:
     return local_rank() is None and "SLURM_GPUS_PER_TASK" in os.environ
 
 
-def is_member(strategy: str) -> bool:
+def is_launched_process(strategy: str) -> bool:
     """Whether a launcher has started this process as one of the strategy's."""
     if strategy == "horovod":
         return bool(_number("HOROVOD_SIZE") or mpi_size() or slurm_size() > 1)
-    return strategy in SEVERAL_PROCESSES and tf_config() is not None
+    return strategy in MULTI_PROCESS_STRATEGIES and tf_config() is not None
 
 
 def strategy_for(asked: str) -> str:
     """The strategy to use. The default one gives way to a launcher's, or each process would train alone."""
-    if asked == "one_device" or is_member(asked):
+    if asked == "one_device" or is_launched_process(asked):
         return asked
     config, found, starter = tf_config(), None, ""
     if config and sum(map(len, config.jobs.values())) > 1:

@@ -37,15 +37,15 @@ class Job:
     relays: bool
 
 
-def _die_with_launcher() -> None:
+def _exit_with_launcher() -> None:
     if sys.platform == "linux":  # This reaches even a process that is stopped, or that holds Python's lock.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     # The launcher holds the other end of standard input, and never writes to it.
-    lifeline = os.dup(0)
+    parent_pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def wait() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=wait, daemon=True).start()
@@ -54,22 +54,22 @@ def _die_with_launcher() -> None:
 def main(descriptor: int, cores: set[int]) -> NoReturn:
     if cores:
         os.sched_setaffinity(0, cores)  # TensorFlow sizes its thread pools by this.
-    _die_with_launcher()
+    _exit_with_launcher()
     os.set_inheritable(descriptor, False)
-    line, sending = Connection(descriptor), threading.Lock()
-    job: Job = line.recv()
+    conn, send_lock = Connection(descriptor), threading.Lock()
+    job: Job = conn.recv()
 
-    def tell(kind: str, value: Any) -> None:
-        with sending:
-            line.send((kind, value))
+    def send(kind: str, value: Any) -> None:
+        with send_lock:
+            conn.send((kind, value))
 
     def relay(event: Any) -> None:
         local_only = {name: None for name in ("task", "model") if hasattr(event, name)}
-        tell("event", dataclasses.replace(event, **local_only))
-        if not line.recv():
+        send("event", dataclasses.replace(event, **local_only))
+        if not conn.recv():
             raise ReportedError("A listener ended the run.")
 
-    failures.last_words = lambda failure: tell("failure", failure)
+    failures.on_fatal_error = lambda failure: send("failure", failure)
     outcome: tuple[str, Any]
     try:
         signals.exit_on_sigterm()
@@ -87,6 +87,6 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
         outcome = "failure", failures.Failure.of(error, job.name)
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-    tell(*outcome)
+    send(*outcome)
     # An orderly exit would wait on peers that may be gone.
     os._exit(0)
