@@ -26,7 +26,7 @@ def only_warning(what: str, warned: set[str] | None = None) -> Iterator[None]:
             log.debug("The cause:", exc_info=True)
 
 
-def _harmless(what: str, listener: events.Listener) -> events.Listener:
+def _warn_on_error(what: str, listener: events.Listener) -> events.Listener:
     """A training is worth more than a record of it: `listener` may fail, and warns once."""
     warned: set[str] = set()
 
@@ -46,4 +46,4 @@ def standard_listeners(config: ExperimentConfig, is_evaluator: bool = False) -> 
     }
     if server := Server.of(config):
         listeners["The MLflow run"] = MlflowTracker(server, is_evaluator)
-    return [_harmless(what, listener) for what, listener in listeners.items()]
+    return [_warn_on_error(what, listener) for what, listener in listeners.items()]

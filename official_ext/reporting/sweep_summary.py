@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ def is_sweep(folder: Path) -> bool:
 def trial_name(number: int) -> str:
     """A trial's run directory within its sweep's."""
     return f"trial-{number:03d}"
+
+
+def is_trial(name: str) -> bool:
+    return bool(re.fullmatch(r"trial-\d{3,}", name))
 
 
 def format_setting(value: Any) -> str:

@@ -14,7 +14,7 @@ import pytest
 from mlflow.utils.validation import _validate_metric_name
 
 import official_ext
-from official_ext.reporting.mlflow.mirror import metric_key
+from official_ext.reporting.mlflow.mirror import Mirror, metric_key
 from official_ext.reporting.mlflow.server import Server, tracking_uri
 from official_ext.reporting.mlflow.tracking import tracking_sweep
 from official_ext.reporting.sweep_summary import SweepSummary, TrialSummary
@@ -133,6 +133,36 @@ def test_trials_nest_under_their_sweep(server, tmp_path):
     assert not runs
     assert trial.data.tags["mlflow.parentRunId"] == sweep.info.run_id
     assert (sweep.info.status, sweep.data.metrics) == ("FINISHED", {"best/mean_iou": 0.75})
+
+
+def send_a_sweep(folder, uri, experiment):
+    SweepSummary("fcn_land_cover", "mean_iou", True, "tpe", "none", 1, {}, [], []).write(folder)
+    tracking = {"tracking.mlflow": uri, "tracking.mlflow_experiment": experiment, "tracking.mlflow_wait": 300}
+    with tracking_sweep(official_ext.load_config("fcn_land_cover", params_override=tracking), folder, {}):
+        pass
+
+
+def test_a_refusal_gives_its_remedy_and_no_advice_to_try_again(server, tmp_path, monkeypatch, warned):
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
+    client = mlflow.MlflowClient(server.uri)
+    client.delete_experiment(number := client.create_experiment("deleted"))
+    send_a_sweep(tmp_path, server.uri, "deleted")
+    send_a_sweep(tmp_path, str(tmp_path / "mlruns"), "any")
+    (tmp_path / "mlflow.json").write_text('{"mine": 1}')
+    send_a_sweep(tmp_path, server.uri, "any")
+    deleted, file_store, foreign = warned
+    assert f"mlflow experiments restore --experiment-id={number}" in deleted
+    assert "sqlite:///mlflow.db" in file_store and "MLFLOW_ALLOW_FILE_STORE=true" in file_store
+    assert "mlflow.json was not written by" in foreign and (tmp_path / "mlflow.json").read_text() == '{"mine": 1}'
+    assert not any("same command" in each for each in warned)
+
+
+def test_the_scores_of_very_many_classes_are_left_out(server, tmp_path):
+    client = mlflow.MlflowClient(server.uri)
+    mirror = Mirror(client, Server(server.uri, "classes", 1), tmp_path)
+    scores = {"accuracy": 0.5, "loss/main": 2.0, **{f"accuracy/{index}": 1.0 for index in range(257)}}
+    mirror.send_rows([{"step": 1, "split": "validation", "elapsed_s": 1, **scores}])
+    assert client.get_run(mirror.run_id).data.metrics == {"validation/accuracy": 0.5, "validation/loss/main": 2.0}
 
 
 def test_a_server_that_hangs_warns_once_and_later_gets_what_it_missed(server, tmp_path, warned):

@@ -1,5 +1,6 @@
 """A directory's counterpart in MLflow. `mlflow.json` there names it, and says how much has been sent."""
 
+import collections
 import hashlib
 import json
 import re
@@ -11,9 +12,10 @@ from typing import Any
 import filelock
 
 from official_ext.common import files
-from official_ext.common.errors import import_extra
+from official_ext.common.errors import UserError, import_extra
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.mlflow.server import Server
+from official_ext.tasks.confusion import MOST_IN_A_MATRIX
 
 LINK = "mlflow.json"
 
@@ -32,6 +34,17 @@ def _as_text(value: Any) -> str:
     return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:_LONGEST_VALUE]
 
 
+def _scores(row: Mapping[str, Any]) -> dict[str, float]:
+    """A row's numbers, less any family such as `accuracy/<class>` that has too many members to browse."""
+    scores = {name: value for name, value in row.items() if name not in _ROW_KEYS and isinstance(value, int | float)}
+    sizes = collections.Counter(name.partition("/")[0] for name in row if "/" in name)
+    return {
+        name: value
+        for name, value in scores.items()
+        if "/" not in name or sizes[name.partition("/")[0]] <= MOST_IN_A_MATRIX
+    }
+
+
 class Mirror:
     """Finds or makes the MLflow run of a run's or a sweep's directory. Every method may raise, or be slow."""
 
@@ -47,7 +60,12 @@ class Mirror:
         self.run_id, self._experiment_id, self._params = run.info.run_id, run.info.experiment_id, run.data.params
 
     def _link(self) -> dict[str, Any]:
-        return files.read_json(self._folder / LINK) if (self._folder / LINK).exists() else {}
+        if not (path := self._folder / LINK).exists():
+            return {}
+        link = files.read_json(path)
+        if not (isinstance(link, dict) and {"run_id", "sent"} <= link.keys()):
+            raise UserError(f"{path} was not written by official-ext. Rename it.")
+        return link
 
     def _linked_run(self) -> Any:
         if not (run_id := self._link().get("run_id")):
@@ -62,10 +80,15 @@ class Mirror:
 
     def _new_run(self, name: str) -> Any:
         tags = {"official_ext.directory": str(self._folder)}
-        if sweep_summary.is_sweep(self._folder.parent):
+        if sweep_summary.is_trial(self._folder.name) and sweep_summary.is_sweep(self._folder.parent):
             parent = Mirror(self._client, self._server, self._folder.parent)
             experiment_id, tags["mlflow.parentRunId"] = parent._experiment_id, parent.run_id
         elif experiment := self._client.get_experiment_by_name(self._server.experiment):
+            if experiment.lifecycle_stage != "active":
+                raise UserError(
+                    f"The experiment '{experiment.name}' is deleted. Restore it with `mlflow experiments restore"
+                    f" --experiment-id={experiment.experiment_id}`, or name another in tracking.mlflow_experiment."
+                )
             experiment_id = experiment.experiment_id
         else:
             experiment_id = self._client.create_experiment(self._server.experiment)
@@ -101,8 +124,7 @@ class Mirror:
                     row["step"],
                 )
                 for row in unsent
-                for name, value in row.items()
-                if name not in _ROW_KEYS and isinstance(value, int | float)
+                for name, value in _scores(row).items()
             ]
             self._client.log_batch(self.run_id, metrics=metrics)
             link["sent"].update({row["split"]: row["step"] for row in unsent})

@@ -11,7 +11,7 @@ from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, keys
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.mlflow.mirror import Mirror
-from official_ext.reporting.mlflow.server import Courier, Server
+from official_ext.reporting.mlflow.server import Sender, Server
 from official_ext.training import events, stored_settings
 from official_ext.training.run_directory import RunDirectory
 
@@ -29,7 +29,7 @@ def _send_settings(mirror: Mirror, run: RunDirectory) -> None:
 
 
 class MlflowTracker:
-    """A listener. It hears Ended after the report is written. An evaluator leaves the status to the trainer."""
+    """A listener. It gets Ended after the report is written. An evaluator leaves the status to the trainer."""
 
     def __init__(self, server: Server, is_evaluator: bool = False) -> None:
         self._server, self._is_evaluator = server, is_evaluator
@@ -40,15 +40,15 @@ class MlflowTracker:
         match event:
             case events.Started(run=run):
                 log.info("Recording to MLflow at %s", self._server)
-                self._run, self._courier = run, Courier(self._server, self._deliver)
-                self._courier.nudge()
+                self._run, self._sender = run, Sender(self._server, self._send)
+                self._sender.wake()
             case events.Summarised() | events.Validated():
-                self._courier.nudge()
+                self._sender.wake()
             case events.Ended(outcome=outcome):
                 self._outcome = outcome
-                self._courier.close()
+                self._sender.close()
 
-    def _deliver(self, client: Any) -> None:
+    def _send(self, client: Any) -> None:
         outcome = self._outcome
         if self._mirror is None:
             mirror = _mirror(client, self._server, self._run)
@@ -77,7 +77,7 @@ def log_export(run: RunDirectory, config: ExperimentConfig, export_dir: files.Pa
         log.info("The export is not sent to MLflow, because it or its run is remote.")
         return
 
-    def deliver(client: Any) -> None:
+    def send(client: Any) -> None:
         mirror = _mirror(client, server, run)
         if mirror.is_new:
             _send_settings(mirror, run)
@@ -86,7 +86,7 @@ def log_export(run: RunDirectory, config: ExperimentConfig, export_dir: files.Pa
         mirror.send_folder(Path(export_dir), name)
 
     log.info("Sending the export to MLflow at %s", server)
-    Courier(server, deliver).close(sum(path.stat().st_size for path in Path(export_dir).rglob("*") if path.is_file()))
+    Sender(server, send).close(sum(path.stat().st_size for path in Path(export_dir).rglob("*") if path.is_file()))
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def tracking_sweep(config: ExperimentConfig, folder: Path, settings: Mapping[str
         return
     outcome = ""
 
-    def deliver(client: Any) -> None:
+    def send(client: Any) -> None:
         ended, mirror = outcome, Mirror(client, server, folder)
         if not ended:
             mirror.mark_running()
@@ -109,8 +109,8 @@ def tracking_sweep(config: ExperimentConfig, folder: Path, settings: Mapping[str
         mirror.mark_ended(ended)
         mirror.send_files(sweep_summary.NAME, sweep_summary.BEST, "report.html")
 
-    courier = Courier(server, deliver)
-    courier.nudge()
+    sender = Sender(server, send)
+    sender.wake()
     try:
         yield
         outcome = "finished"
@@ -119,4 +119,4 @@ def tracking_sweep(config: ExperimentConfig, folder: Path, settings: Mapping[str
         raise
     finally:
         outcome = outcome or "failed"
-        courier.close()
+        sender.close()
