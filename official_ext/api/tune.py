@@ -4,15 +4,14 @@ import dataclasses
 import os
 from pathlib import Path
 
-from official_ext.api.experiments import load_config
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import ReportedError, UserError, import_extra
 from official_ext.reporting.sweep_summary import BEST, SweepSummary
 from official_ext.tasks import catalog
 from official_ext.training import run_directory
-from official_ext.tuning import sweep_file
-from official_ext.tuning.plan import Plan
+from official_ext.tuning import directory, sweep_file
+from official_ext.tuning.plan import Layers, Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,21 +50,15 @@ def tune(
     file = sweep_file.read(sweep, {"trials": trials, "strategy": strategy, "workers": workers})
     if model_dir and files.is_remote(model_dir):
         raise UserError("--model_dir: a sweep needs a local directory, or one on a shared file system.")
+    if model_dir:
+        directory.require_ours(Path(model_dir))
     imported = catalog.register([*file.imports, *as_list(imports)])
-    try:
-        base = load_config(
-            file.experiment,
-            recipe=file.recipe,
-            config_file=file.config_files,
-            params_override=[file.params_override, *as_list(params_override)],
-            data=data or file.data,
-            strategy=file.strategy,
-            workers=file.workers,
-        )
-    except UserError as error:
-        raise UserError(f"{file.path}: {error}") from None
-    plan = Plan.checked(file, base, imported)
-    folder = Path(model_dir) if model_dir else run_directory.new_run_path(f"sweep-{base.experiment}")
+    with file.naming_errors():
+        layers = Layers.read(file, as_list(params_override), data)
+        if model_dir:
+            layers = layers.continuing(directory.first_trial_config(Path(model_dir)))
+    plan = Plan.checked(file, layers, imported)
+    folder = Path(model_dir) if model_dir else run_directory.new_run_path(f"sweep-{plan.base.experiment}")
     summary = runner.run(plan, folder)
     if summary.best is None:
         cause = next((f" Trial {each.number}: {each.message}" for each in summary.trials if each.message), "")

@@ -77,17 +77,17 @@ def default_config(experiment: str) -> schema.ExperimentConfig:
     return config
 
 
-def _read_file(file: files.PathLike | Settings) -> Settings:
+def read_file(file: files.PathLike | Settings) -> Settings:
     if isinstance(file, Settings):
         return file
     return Settings(str(file), saving.as_settings(safe_yaml.read_mapping(file), str(file)))
 
 
-def _read_override(override: Overrides | Settings) -> Settings:
+def read_override(override: Overrides | Settings) -> Settings:
     if isinstance(override, Settings):
         return override
     if isinstance(override, str) and os.path.isfile(override):
-        return _read_file(override)
+        return read_file(override)
     return Settings("--params_override", parse_overrides(override))
 
 
@@ -135,7 +135,7 @@ def build_config(
     overrides: Sequence[Overrides | Settings] = (),
 ) -> schema.ExperimentConfig:
     """The config, checked once all layers are in. Without `experiment`, the last file that names one decides."""
-    documents = [_read_file(file) for file in config_files]
+    documents = [read_file(file) for file in config_files]
     named = [each.values["experiment"] for each in documents if each.values.get("experiment")]
     if not (experiment or named):
         raise UserError("No experiment is named. Pass --experiment; `official-ext list` shows them.")
@@ -143,7 +143,7 @@ def build_config(
     # Model Garden's `retinanet` and the like leave the length and the optimizer to a file. They can still be printed.
     is_template = check.missing_setting(config) is not None
     layers, idle = [], []
-    for given in (*documents, *map(_read_override, overrides)):
+    for given in (*documents, *map(read_override, overrides)):
         for settings in _with_recipe(given, config.experiment):
             layers.append(layer := _apply(config, settings))
             idle.append(check.idle_keys(config, layer.assigned))

@@ -10,7 +10,7 @@ from official_ext.config import ExperimentConfig
 from official_ext.tasks import directions
 
 
-def _own_direction(metric: str, task: Any) -> str | None:
+def own_direction(metric: str, task: Any) -> str | None:
     """What the task declares or the name implies, whatever the config says."""
     if declared := directions.declared_direction(metric, getattr(task, "score_directions", {})):
         return declared
@@ -42,7 +42,7 @@ class Scoreboard:
     def of(cls, config: ExperimentConfig, task: Any) -> "Scoreboard":
         trainer, stopping = config.trainer, config.trainer.early_stopping
         metric = trainer.best_checkpoint_eval_metric or getattr(task, "best_metric", "validation_loss")
-        is_higher = (trainer.best_checkpoint_metric_comp or _own_direction(metric, task)) != directions.LOWER
+        is_higher = (trainer.best_checkpoint_metric_comp or own_direction(metric, task)) != directions.LOWER
         declared = dict(getattr(task, "score_directions", {}))
         return cls(metric, is_higher, stopping.patience, stopping.min_delta, score_directions=declared)
 
@@ -82,7 +82,7 @@ class Scoreboard:
 def announce(config: ExperimentConfig, task: Any) -> None:
     """Logs which way the best checkpoint is picked, with a warning if the config reverses the score's own."""
     board, chosen = Scoreboard.of(config, task), config.trainer.best_checkpoint_metric_comp
-    own = _own_direction(board.metric, task)
+    own = own_direction(board.metric, task)
     advice = "" if own or chosen else " If lower is better, set trainer.best_checkpoint_metric_comp=lower."
     log.info("The best checkpoint is the one with %s.%s", board.goal, advice)
     if own and chosen and own != chosen:

@@ -1,28 +1,72 @@
 """A sweep file joined to its experiment: the config of any trial, and the checks before the first."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig, check, keys, locations
-from official_ext.config.assign import assign
+from official_ext.config import ExperimentConfig, check, keys, loading, locations, migrations, saving
 from official_ext.data import findings
 from official_ext.distribute import rendezvous
-from official_ext.tasks import Task
-from official_ext.training import metric_sums, models, session
+from official_ext.tasks import Task, directions
+from official_ext.training import metric_sums, models, session, stopping
 from official_ext.training.evaluator import Evaluation
-from official_ext.training.stopping import Scoreboard
+from official_ext.tuning import space
 from official_ext.tuning.space import Dimension
 from official_ext.tuning.sweep_file import SweepFile
 
-_LENGTHS = {"trainer.train_steps": "epochs", "trainer.epochs": "train_steps"}
+METRIC_KEY, DIRECTION_KEY = "trainer.best_checkpoint_eval_metric", "trainer.best_checkpoint_metric_comp"
+
+_LENGTHS = {"trainer.train_steps", "trainer.epochs"}
+_DIRECTIONS = {"maximize": directions.HIGHER, "minimize": directions.LOWER}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """What a trial's settings are put on top of. Files are read once, so editing one does not alter a sweep."""
+
+    experiment: str | None
+    config_files: Sequence[loading.Settings]
+    overrides: Sequence[loading.Settings]
+    data: files.PathLike | None
+
+    @classmethod
+    def read(cls, file: SweepFile, overrides: Sequence[Any], data: files.PathLike | None) -> "Layers":
+        config_files = [*loading.from_flag("recipe", "recipe", file.recipe), *map(loading.read_file, file.config_files)]
+        layers = [
+            *map(loading.read_override, [file.params_override, *overrides]),
+            *loading.from_flag("strategy", "runtime.distribution_strategy", file.strategy),
+            *loading.from_flag("workers", "runtime.workers", file.workers),
+        ]
+        return cls(file.experiment, config_files, layers, data or file.data)
+
+    def plus(self, settings: Mapping[str, Any]) -> "Layers":
+        data = None if "task.data.path" in settings else self.data
+        return dataclasses.replace(self, overrides=[*self.overrides, loading.Settings("", settings)], data=data)
+
+    def continuing(self, trial_config: Path | None) -> "Layers":
+        """With the hold-out of the trials that have run: those of format 1 did not stratify it."""
+        if trial_config is None:
+            return self
+        stored = saving.as_settings(safe_yaml.read_mapping(trial_config), str(trial_config))
+        if migrations.block_at(stored, "task.data").get("holdout_stratify") is not False:
+            return self
+        with quiet():
+            is_open = keys.lookup(self.build(), "task.data.holdout_stratify") is None
+        return self.plus({"task.data.holdout_stratify": False}) if is_open else self
+
+    def build(self) -> ExperimentConfig:
+        """The config that `train` would build from the same flags."""
+        config = loading.build_config(self.experiment, self.config_files, self.overrides)
+        return locations.with_data(config, self.data)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,35 +74,39 @@ class Plan:
     """`base` is every trial's config before its own settings; it picks the best checkpoint by the sweep's metric."""
 
     file: SweepFile
+    layers: Layers = dataclasses.field(repr=False)
     base: ExperimentConfig = dataclasses.field(repr=False)
     imports: list[str]
     data_fingerprint: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def checked(cls, file: SweepFile, base: ExperimentConfig, imports: Sequence[str]) -> "Plan":
+    def checked(cls, file: SweepFile, layers: Layers, imports: Sequence[str]) -> "Plan":
         """Raises UserError for whatever would fail every trial: a key, a value, the data or the metric."""
-        trainer = base.trainer
-        if file.metric not in ("", trainer.best_checkpoint_eval_metric):
-            trainer.best_checkpoint_eval_metric, trainer.best_checkpoint_metric_comp = file.metric, ""
-        scoreboard = Scoreboard.of(base, task := models.make_task(base))
-        is_higher = file.direction == "maximize" if file.direction else scoreboard.higher_is_better
-        trainer.best_checkpoint_eval_metric = scoreboard.metric
-        trainer.best_checkpoint_metric_comp = "higher" if is_higher else "lower"
-        plan = cls(file, base, list(imports))
-        if _LENGTHS.keys() <= {dimension.key for dimension in file.space}:
-            raise UserError(f"{file.path}: space: has both trainer.train_steps and trainer.epochs; keep one.")
-        for dimension in file.space:
-            try:
+        with file.naming_errors():
+            plan = cls(file, layers, layers.build(), list(imports))
+        task = models.make_task(plan.base)
+        with file.naming_errors("space"):
+            if {dimension.key for dimension in file.space} >= _LENGTHS:
+                raise UserError("has both trainer.train_steps and trainer.epochs; keep one.")
+            for dimension in file.space:
                 plan._check_dimension(dimension)
-            except UserError as error:
-                raise UserError(f"{file.path}: space: {error}") from None
-        if base.runtime.distribution_strategy == "horovod":
+        if plan.base.runtime.distribution_strategy == "horovod":
             rendezvous.import_horovod("runner")
+        trainer, default = plan.base.trainer, getattr(task, "best_metric", "validation_loss")
+        metric = file.metric or trainer.best_checkpoint_eval_metric or default
         with _off_the_gpu():
             fingerprint = _check_data(task)
-            if plan.metric not in ("validation_loss", getattr(task, "best_metric", None)):
-                plan._check_metric(task)
-        return dataclasses.replace(plan, data_fingerprint=fingerprint)
+            if metric not in ("validation_loss", default):
+                plan._check_metric(metric, task)
+            # The config's direction is for the config's metric.
+            is_same = metric == (trainer.best_checkpoint_eval_metric or default)
+            configured = trainer.best_checkpoint_metric_comp if is_same else ""
+            direction = _choose_direction(metric, task, _DIRECTIONS.get(file.direction, configured))
+        if plan.most_trials < file.trials:
+            log.info("The space has only %d points, so that is the number of trials.", plan.most_trials)
+        layers = layers.plus({METRIC_KEY: metric, DIRECTION_KEY: direction})
+        with quiet():
+            return cls(file, layers, layers.build(), list(imports), fingerprint)
 
     @property
     def metric(self) -> str:
@@ -66,42 +114,64 @@ class Plan:
 
     @property
     def higher_is_better(self) -> bool:
-        return self.base.trainer.best_checkpoint_metric_comp == "higher"
+        return self.base.trainer.best_checkpoint_metric_comp == directions.HIGHER
+
+    @property
+    def most_trials(self) -> int:
+        return int(min(self.file.trials, space.size(self.file.space)))
 
     def config(self, settings: Mapping[str, Any]) -> ExperimentConfig:
         """A trial's config. Raises UserError if its settings do not fit together."""
-        config = copy.deepcopy(self.base)
-        for key in assign(config, settings) & _LENGTHS.keys():
-            setattr(config.trainer, _LENGTHS[key], None)
-        check.check_config(config)
-        return locations.with_data(config, None)
+        # The base has given its warnings, and a setting of a part that this trial does not choose is no mistake.
+        with quiet():
+            return self.layers.plus(settings).build()
+
+    def _contexts(self, dimension: Dimension) -> Iterator[dict[str, Any]]:
+        """Settings of the other keys: their first values, then each choice of a part that `dimension` may be in."""
+        first = {other.key: other.probes()[0] for other in self.file.space}
+        yield first
+        for other in self.file.space:
+            if other is not dimension and dimension.key.startswith(f"{other.key.removesuffix('.type')}."):
+                yield from ({**first, other.key: value} for value in other.probes()[1:])
 
     def _check_dimension(self, dimension: Dimension) -> None:
-        others = {other.key: other.probes()[0] for other in self.file.space}
-        configs = [self.config({**others, dimension.key: value}) for value in dimension.probes()]
-        for config in configs:
-            if config.runtime.distribution_strategy != "parameter_server":
-                session.check_batch_size(config, config.runtime.workers or 1)
         parent, _, name = dimension.key.rpartition(".")
-        # A key of a branch that is not chosen drops out of the config, unless the choice is searched too.
-        may_be_chosen = any(key.endswith(".type") and parent.startswith(key.removesuffix("type")) for key in others)
-        is_idle = len(configs) > 1 and not may_be_chosen and not keys.differences(configs[0], configs[-1])
-        if is_idle or check.has_no_effect(keys.lookup(configs[0], parent), name):
-            raise UserError(
-                f"{dimension.key} has no effect on this experiment, so every trial would be alike."
-                " `official-ext config` prints the keys in use."
-            )
+        for others in self._contexts(dimension):
+            configs = [self.config({**others, dimension.key: value}) for value in dimension.probes()]
+            for config in configs:
+                if config.runtime.distribution_strategy != "parameter_server":
+                    session.check_batch_size(config, config.runtime.workers or 1)
+            # A key of a part that is not chosen drops out of the config.
+            is_idle = len(configs) > 1 and not keys.differences(configs[0], configs[-1])
+            if not (is_idle or check.has_no_effect(keys.lookup(configs[0], parent), name)):
+                return
+        raise UserError(
+            f"{dimension.key} has no effect on this experiment, so every trial would be alike."
+            " `official-ext config` prints the keys in use."
+        )
 
-    def _check_metric(self, task: Any) -> None:
+    def _check_metric(self, metric: str, task: Any) -> None:
         names = _score_names(task)
-        if self.metric not in names:
-            raise UserError(f"{self.file.path}: metric: no score '{self.metric}'. {suggest(self.metric, names)}")
+        if metric not in names:
+            raise UserError(f"{self.file.path}: metric: no score '{metric}'. {suggest(metric, names)}")
 
     def check_shared_parts(self) -> None:
         """A slower check, for when a trial is refused: raises UserError if the cause is common to all trials."""
-        with _off_the_gpu(), _quiet():
+        with _off_the_gpu(), quiet():
             _check_data(task := models.make_task(self.base))
             task.initialize(models.build_model(task))
+
+
+def _choose_direction(metric: str, task: Any, given: str) -> str:
+    """The user's direction, or else the score's own. Says which, before any trial has run."""
+    own = stopping.own_direction(metric, task)
+    direction = given or own or directions.HIGHER
+    advice = "" if given or own else " If lower is better, put `direction: minimize` in the sweep file."
+    best = "highest" if direction == directions.HIGHER else "lowest"
+    log.info("The best trial is the one with the %s %s.%s", best, metric, advice)
+    if own and own != direction:
+        log.warning("%s is better when %s. Remove the sweep's direction unless you mean it.", metric, own)
+    return direction
 
 
 @contextlib.contextmanager
@@ -115,13 +185,18 @@ def _off_the_gpu() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    level = log.level
-    log.setLevel(logging.ERROR)
+def quiet() -> Iterator[None]:
+    """Keeps this thread's notes and warnings out of the log."""
+    thread = threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno >= logging.ERROR
+
+    log.addFilter(is_wanted)
     try:
         yield
     finally:
-        log.setLevel(level)
+        log.removeFilter(is_wanted)
 
 
 def _check_data(task: Any) -> list[str]:

@@ -91,6 +91,11 @@ def grid_size(space: Sequence[Dimension]) -> int:
     return math.prod(len(dimension.grid()) for dimension in space)
 
 
+def size(space: Sequence[Dimension]) -> float:
+    """The number of points: infinite if any key has a range of real numbers."""
+    return grid_size(space) if all(dimension.kind in ("choice", "integer") for dimension in space) else math.inf
+
+
 def grid_point(space: Sequence[Dimension], number: int) -> dict[str, Any]:
     """The grid's point of that number, as Optuna stores it. The last key changes fastest."""
     point = {}

@@ -6,45 +6,44 @@ import time
 from pathlib import Path
 
 from official_ext.common import files
-from official_ext.common.errors import UserError
+from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import saving
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.console import format_score
 from official_ext.reporting.listeners import only_warning
 from official_ext.reporting.mlflow.tracking import tracking_sweep
-from official_ext.reporting.report import sweep_page
+from official_ext.reporting.report import sweep_page, writer
 from official_ext.reporting.sweep_summary import SweepSummary
 from official_ext.training.run_directory import RunDirectory
-from official_ext.tuning import trial
+from official_ext.tuning import directory, trial
 from official_ext.tuning.plan import Plan
 from official_ext.tuning.study import Claim, Study
 
 _POLL_S = 1
 
 
-def _prepare(folder: Path) -> None:
-    if (folder / "params.yaml").exists():
-        raise UserError(f"--model_dir: {folder} holds a run, not a sweep. Choose another directory.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".sweep.lock").touch()
-    except OSError as error:
-        raise UserError(f"--model_dir: {folder} cannot be written: {error.strerror}. Choose another.") from None
-
-
 def _save(plan: Plan, study: Study, folder: Path) -> SweepSummary:
     """Brings sweep.json and best.yaml up to date, so that a sweep that is cut short has them too."""
-    with study.lock:
+    with study.locked():
         summary = study.summary()
         summary.write(folder)
-        if best := summary.best:
-            header = (
-                f"# The best of the sweep: trial {best.number}, which scored {format_score(best.score)}.\n"
-                f"# {' '.join(shlex.join(summary.train_command(folder)).splitlines())}\n"
-            )
-            files.write_text(folder / sweep_summary.BEST, header + saving.to_yaml(plan.config(best.settings)))
+        if not directory.may_replace_best(folder):
+            log.warning("%s was edited, so it is not updated. Rename it.", folder / sweep_summary.BEST)
+        elif best := summary.best:
+            command = " ".join(shlex.join(summary.train_command(folder)).splitlines())
+            description = f"trial {best.number}, which scored {format_score(best.score)}.\n{command}"
+            directory.write_best(folder, description, saving.to_yaml(plan.config(best.settings)))
     return summary
+
+
+def _write_report(folder: Path) -> None:
+    path = folder / writer.NAME
+    with only_warning("The sweep's report"):
+        if not writer.is_replaceable(path):
+            raise FileExistsError(f"{path} is not a report of ours")
+        files.write_text(path, sweep_page.render(folder))
+        log.info("The report is %s", path)
 
 
 def _train(plan: Plan, study: Study, claim: Claim) -> trial.Ending:
@@ -53,8 +52,11 @@ def _train(plan: Plan, study: Study, claim: Claim) -> trial.Ending:
     except UserError as error:
         return trial.Ending("failed", message=str(error), was_refused=True)
     ending = trial.run_trial(RunDirectory(claim.folder), config, plan.imports, functools.partial(study.report, claim))
+    # If either raises, the trial stays open, for when the cause is fixed.
+    if ending.state == "failed":
+        trial.require_free_space(claim.folder, ending.message)
     if ending.was_refused:
-        plan.check_shared_parts()  # If this raises, the trial stays open, for when the cause is mended.
+        plan.check_shared_parts()
     return ending
 
 
@@ -62,7 +64,7 @@ def _run_one(plan: Plan, study: Study, claim: Claim) -> None:
     number, names = claim.trial.number, sweep_summary.short_names(list(claim.settings))
     settings = ", ".join(f"{names[key]} {sweep_summary.format_setting(value)}" for key, value in claim.settings.items())
     verb = "resumes" if (claim.folder / trial.CONFIG).exists() else "starts"
-    log.info("Trial %d (%d of %d) %s: %s", number, number + 1, plan.file.trials, verb, settings)
+    log.info("Trial %d (%d of %d) %s: %s", number, number + 1, max(number + 1, plan.most_trials), verb, settings)
     ending = _train(plan, study, claim)
     study.finish(claim, ending)
     summary = _save(plan, study, claim.folder.parent)
@@ -90,9 +92,7 @@ def _run_all(plan: Plan, study: Study) -> None:
         time.sleep(_POLL_S)
 
 
-def run(plan: Plan, folder: Path) -> SweepSummary:
-    """Starts the sweep in `folder`, or goes on with it. However it ends, no trial is left running."""
-    _prepare(folder)
+def _run(plan: Plan, folder: Path) -> SweepSummary:
     study = Study(plan, folder)
     summary = _save(plan, study, folder)
     described = {"experiment": summary.experiment, "metric": summary.metric, "sampler": summary.sampler}
@@ -102,7 +102,19 @@ def run(plan: Plan, folder: Path) -> SweepSummary:
         finally:
             summary = _save(plan, study, folder)
             if plan.base.tracking.report:
-                with only_warning("The sweep's report"):
-                    files.write_text(folder / "report.html", sweep_page.render(folder))
-                    log.info("The report is %s", folder / "report.html")
+                _write_report(folder)
     return summary
+
+
+def run(plan: Plan, folder: Path) -> SweepSummary:
+    """Starts the sweep in `folder`, or goes on with it. However it ends, no trial is left running."""
+    directory.create(folder)
+    try:
+        return _run(plan, folder)
+    except OSError as error:
+        if error.errno not in trial.NO_SPACE:
+            raise
+        raise ReportedError(
+            f"{folder} cannot be written: {error.strerror}. No trial is lost: free some space, then run the same"
+            " command."
+        ) from None

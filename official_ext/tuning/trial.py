@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,10 +20,12 @@ from official_ext.common.logs import progress_bar
 from official_ext.config import ExperimentConfig, saving
 from official_ext.reporting.mlflow import server
 from official_ext.training.run_directory import RunDirectory
-from official_ext.tuning import guardian
+from official_ext.tuning import watchdog
 
 CONFIG, CONSOLE = "trial.yaml", "console.log"
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+_PROBE_BYTES = 1 << 16
 _POLL_S = 0.25
 _TAIL_BYTES = 8000
 _LONGEST_MESSAGE = 600
@@ -47,7 +51,7 @@ def command(run: RunDirectory, imports: Sequence[str]) -> list[str]:
 
 def _wait_until_free(run: RunDirectory) -> None:
     """The trainer of a sweep that was just killed may still be saving."""
-    deadline = time.monotonic() + guardian.GRACE_S + 5
+    deadline = time.monotonic() + watchdog.GRACE_S + 5
     while time.monotonic() < deadline:
         with contextlib.suppress(UserError), run.claimed():
             return
@@ -65,7 +69,7 @@ def _started(run: RunDirectory, config: ExperimentConfig, imports: Sequence[str]
     with (
         open(run.path / CONSOLE, "wb") as console,
         subprocess.Popen(
-            [sys.executable, "-m", guardian.__name__, *command(run, imports)],
+            [sys.executable, "-m", watchdog.__name__, *command(run, imports)],
             stdin=subprocess.PIPE,
             stdout=console,
             stderr=subprocess.STDOUT,
@@ -93,6 +97,18 @@ def _last_error(console: Path, status: int) -> str:
     return " ".join(message.split())[:_LONGEST_MESSAGE]
 
 
+def require_free_space(folder: Path, message: str) -> None:
+    """Raises OSError if a trial failed for lack of space, which is no fault of its settings."""
+    for code in NO_SPACE:
+        if os.strerror(code) in message:
+            raise OSError(code, os.strerror(code))
+    # On a disk that is still full, the trial could not even write its message.
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(os.urandom(_PROBE_BYTES))
+        probe.flush()
+        os.fsync(probe.fileno())
+
+
 class _Watcher:
     """Follows metrics.jsonl, reading it only when it has changed."""
 
@@ -101,7 +117,8 @@ class _Watcher:
         self.rows: list[dict[str, Any]] = []
         self.total_steps: int | None = None
 
-    def has_news(self) -> bool:
+    def poll(self) -> bool:
+        """Returns whether the file has changed."""
         if not (self._run.metrics.exists() and self._run.metadata.exists()):
             return False
         size, self._size = self._size, self._run.metrics.stat().st_size
@@ -123,19 +140,19 @@ class _Watcher:
 def run_trial(
     run: RunDirectory, config: ExperimentConfig, imports: Sequence[str], should_prune: Callable[[Scores], bool]
 ) -> Ending:
-    """Trains or resumes a trial. `should_prune` hears the scores so far, whenever there is a new one."""
-    watcher, heard, is_pruned = _Watcher(run, config.trainer.best_checkpoint_eval_metric), 0, False
+    """Trains or resumes a trial. `should_prune` gets the scores so far, whenever there is a new one."""
+    watcher, reported, is_pruned = _Watcher(run, config.trainer.best_checkpoint_eval_metric), 0, False
     with _started(run, config, imports) as process, progress_bar(run.path.name, "step") as bar:
         while not is_pruned and process.poll() is None:
             time.sleep(_POLL_S)
-            if not watcher.has_news():
+            if not watcher.poll():
                 continue
             bar.total = watcher.total_steps
             bar.update(watcher.step - bar.n)
             # Stopping a trial at its last step would save nothing.
-            if len(watcher.scores) > heard and watcher.step < (watcher.total_steps or 0):
-                heard, is_pruned = len(watcher.scores), should_prune(watcher.scores)
-    watcher.has_news()
+            if len(watcher.scores) > reported and watcher.step < (watcher.total_steps or 0):
+                reported, is_pruned = len(watcher.scores), should_prune(watcher.scores)
+    watcher.poll()
     scores, seconds = watcher.scores, max((row["elapsed_s"] for row in watcher.rows), default=None)
     if process.returncode == 0:
         if any(score is not None for score in scores):

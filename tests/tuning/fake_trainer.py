@@ -1,6 +1,6 @@
 """Stands in for `train` where the sweep's logic is tested: it writes a run's files at once, without TensorFlow.
 
-Its score rises with each validation towards a peak at `task.weight_decay` 0.3. `task.seed` picks a fate.
+Its score rises with each validation towards a peak at `task.weight_decay` 0.3. `task.seed` picks how it ends.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-DIVERGES, CRASHES, IS_REFUSED, LAGS = 101, 102, 103, 104
+DIVERGES, CRASHES, IS_REFUSED, LAGS, FILLS_THE_DISK = 101, 102, 103, 104, 105
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
@@ -26,6 +26,8 @@ if __name__ == "__main__":
     if task["seed"] == IS_REFUSED:
         print("error: task.seed: not that one.")
         sys.exit(2)
+    if task["seed"] == FILLS_THE_DISK and not (folder / "freed").exists():
+        sys.exit("error: The checkpoint ckpt-1 cannot be written: No space left on device.")
     for step in (1, 2, 3):
         score = 0.0 if task["seed"] == LAGS else step / 3 - abs(task["weight_decay"] - 0.3) / 10
         with open(folder / "metrics.jsonl", "a") as file:

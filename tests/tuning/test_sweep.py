@@ -10,33 +10,17 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import official_ext
 from official_ext import UserError, cli
-from official_ext.common import safe_yaml
 from official_ext.common.errors import ReportedError
 from official_ext.config import keys
 from official_ext.training.run_directory import RunDirectory
-from official_ext.tuning import sweep, trial
-from tests import tiny
 from tests.tuning import fake_trainer
+from tests.tuning.helpers import write
 
 RATE = "trainer.optimizer_config.learning_rate.cosine.initial_learning_rate"
-DECAY = {"task.weight_decay": {"uniform": [0, 1]}}
-
-
-def write(folder, space=DECAY, overrides=None, **settings):
-    overrides = tiny.settings("fcn_land_cover", **(overrides or {}))
-    document = {"experiment": "fcn_land_cover", "params_override": overrides, "trials": 2, "space": space, **settings}
-    (folder / "sweep.yaml").write_text(safe_yaml.dump(document))
-    return folder / "sweep.yaml"
-
-
-@pytest.fixture
-def fake_trials(monkeypatch):
-    monkeypatch.setattr(trial, "command", lambda run, _: [sys.executable, fake_trainer.__file__, str(run.path)])
-    monkeypatch.setattr(trial, "_POLL_S", 0.02)
-    monkeypatch.setattr(sweep, "_POLL_S", 0.02)
 
 
 def processes_in(folder):
@@ -75,13 +59,15 @@ def test_a_killed_sweep_leaves_no_trial_running_and_resumes_it(tmp_path, capsys)
 
 
 def test_bad_trials_are_recorded_and_the_sweep_goes_on(tmp_path, fake_trials):
-    fates = [fake_trainer.DIVERGES, fake_trainer.CRASHES, fake_trainer.IS_REFUSED, 0, 1, 2, fake_trainer.LAGS]
-    path = write(tmp_path, {"task.seed": {"choice": fates}}, sampler="grid", trials=None)
+    endings = [fake_trainer.DIVERGES, fake_trainer.CRASHES, fake_trainer.IS_REFUSED, 0, 1, 2, fake_trainer.LAGS]
+    path = write(tmp_path, {"task.seed": {"choice": endings}}, sampler="grid", trials=None)
     trials = official_ext.tune(path, model_dir=tmp_path / "s").summary.trials
     assert [each.state for each in trials] == ["diverged", "failed", "failed", *["complete"] * 3, "pruned"]
     assert [each.message for each in trials[1:3]] == ["It was ended by signal 9.", "task.seed: not that one."]
     assert not processes_in(tmp_path / "s")
-    study = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/s/study.db")
+    study = optuna.load_study(
+        study_name="sweep", storage=JournalStorage(JournalFileBackend(f"{tmp_path}/s/study.journal"))
+    )
     assert [each.state.name for each in study.trials] == [*["FAIL"] * 3, *["COMPLETE"] * 3, "PRUNED"]
 
 
@@ -151,7 +137,9 @@ def test_credentials_reach_the_trials_and_no_file_or_message(tmp_path, fake_tria
         ({"trails": 3}, "trails: unknown key. Did you mean 'trials'"),
         ({"trials": None}, "trials: not set"),
         ({"trials": True}, "trials: expected a whole number"),
-        ({"trials": 10**9}, "trials: use a number from 1"),
+        ({"trials": 10**9}, "trials: 1000000000 is too large"),
+        ({"storage": ["a://b:s3cret@c"]}, "storage: expected a database URL, but found list.$"),
+        ({"imports": [{}]}, r"imports\[0\]: expected text"),
         ({"sampler": "tpr"}, "Did you mean 'tpe'"),
         ({"sampler": "grid"}, "a grid cannot walk through uniform"),
         ({"experiment": "fcn_landcover"}, "Did you mean 'fcn_land_cover'"),

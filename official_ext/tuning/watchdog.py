@@ -1,4 +1,4 @@
-"""`python -m official_ext.tuning.guardian COMMAND...` runs a command only while its own standard input is open.
+"""`python -m official_ext.tuning.watchdog COMMAND...` runs a command only while its own standard input is open.
 
 The system closes that pipe when the sweep dies, however it dies, so no trial outlives its sweep.
 """
