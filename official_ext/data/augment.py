@@ -42,6 +42,8 @@ def _random_flip(config: "FlipsConfig", turns: bool, rng: np.random.Generator) -
 
 
 def _flipped(example: Example, flip: Flip, kinds: Declared) -> Example:
+    if not (flip.horizontal or flip.vertical or flip.transpose):
+        return dict(example)
     return {**warp_labels(example, flip, kinds), "image": flip.pixels(example["image"])}
 
 

@@ -19,6 +19,7 @@ from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Item, Problem, Split
 from official_ext.data.summary import Facts, Summary, inspect
 from official_ext.kinds import Declared
+from official_ext.kinds import stored as stored_kinds
 
 # Raise it whenever a reader or the record format changes what an entry would hold.
 _VERSION = 2
@@ -90,7 +91,7 @@ class Cache:
         self._folder = CacheFolder(root / "examples", int(limit_gb * 1e9))
 
     def _key(self, split: Split, *settings: Any) -> str:
-        return fingerprint.cache_key(split, [_VERSION, repr(self._kinds), *settings])
+        return fingerprint.cache_key(split, [_VERSION, stored_kinds.to_json(self._kinds), *settings])
 
     def open(self, name: str, split: Split, limit: SizeLimit | None, code: str = "") -> CachedExamples:
         """The split's examples, decoded now unless an entry has them."""

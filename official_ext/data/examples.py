@@ -17,6 +17,7 @@ from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Example, Item, Problem, Split
 from official_ext.data.summary import Summary, inspect, top_label
 from official_ext.kinds import Declared, check_labels
+from official_ext.kinds.labels import complete_labels
 
 STREAM_SAMPLE = 512
 
@@ -113,7 +114,7 @@ class CheckedExamples(Examples):
         checked = (summary.heights[index], summary.widths[index], summary.channels), summary.top_labels[index]
         if (example["image"].shape, top_label(example, self._kinds)) != checked:
             raise BadFileError(item.name, "has changed since it was checked. Put it back, and start again.")
-        return example
+        return complete_labels(example, self._kinds)
 
     def keep_only(self, indices: Sequence[int]) -> None:
         self._items = [self._items[index] for index in indices]
@@ -180,6 +181,7 @@ class StreamedExamples(Examples):
             raise BadFileError(item.name, unknown_label(label, self.class_count))
         if self.summary.names and (message := self.summary.band_mismatch(example["image"].shape[2])):
             raise BadFileError(item.name, message)
+        example = complete_labels(example, self._kinds)
         return self._limit.apply(example, self._kinds) if self._limit else example
 
     def __getitem__(self, index: int) -> Example:

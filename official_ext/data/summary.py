@@ -10,7 +10,7 @@ import numpy as np
 
 from official_ext.data.source import BadFileError, Example, Item, Problem, collecting_notes
 from official_ext.kinds import Declared, check_labels, count_labels
-from official_ext.kinds.labels import counted_unit
+from official_ext.kinds.labels import complete_labels, counted_unit
 
 
 @dataclasses.dataclass
@@ -46,6 +46,7 @@ def inspect(item: Item, kinds: Declared = None) -> tuple[Example, Facts] | Probl
         return error.problem
     if fault := check_labels(example, kinds):
         return Problem(item.name, fault)
+    example = complete_labels(example, kinds)
     image = example["image"]
     digest = int.from_bytes(hashlib.sha256(np.ascontiguousarray(image).data).digest()[:7], "little")
     facts = Facts(item.name, image.shape, image.dtype.name, digest, count_labels(example, kinds), notes, item.group)

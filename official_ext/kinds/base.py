@@ -51,6 +51,10 @@ class Kind:
         """What is wrong with an example's labels, and the fix."""
         return mismatch(self.label_fields, example, example["image"].shape[:2])
 
+    def defaults(self, example: Arrays) -> Arrays:
+        """Values for the fields that are not required, for a checked example that lacks them."""
+        return {}
+
     def count(self, example: Arrays) -> Mapping[int, int]:
         """How much there is of each class."""
         return {}

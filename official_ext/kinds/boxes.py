@@ -97,6 +97,11 @@ class Boxes(Kind):
             return f"'boxes' has [{corners}]. Give top, left, bottom and right, in fractions of the image from 0 to 1."
         return None
 
+    def defaults(self, example: Arrays) -> Arrays:
+        boxes, (height, width) = np.asarray(example["boxes"]), example["image"].shape[:2]
+        area = (box_geometry.areas(boxes) * height * width).astype(np.float32)
+        return {"is_crowd": np.zeros(len(boxes), bool), "area": area}
+
     def count(self, example: Arrays) -> dict[int, int]:
         return collections.Counter(np.ravel(example["classes"]).tolist())
 

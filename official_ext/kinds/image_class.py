@@ -12,6 +12,7 @@ from official_ext.kinds.registry import register
 from official_ext.kinds.transforms import Transform
 from official_ext.kinds.writer import Writer
 
+_LABEL_FIELDS = {"label": Field("int")}
 _DRAWN, _WRITTEN = 3, 5
 
 
@@ -29,7 +30,7 @@ class Class(Kind):
 
     @property
     def label_fields(self) -> dict[str, Field]:
-        return {"label": Field("int")}
+        return _LABEL_FIELDS
 
     @property
     def output_fields(self) -> dict[str, Field]:

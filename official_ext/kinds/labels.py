@@ -22,6 +22,14 @@ def check_labels(example: Arrays, declared: Declared) -> str | None:
     return next(filter(None, (kind.check(example) for kind in declared or ())), None)
 
 
+def complete_labels(example: Arrays, declared: Declared) -> Arrays:
+    """A checked example, with the optional labels that its reader left out."""
+    for kind in declared or ():
+        if not kind.label_fields.keys() <= example.keys():
+            example = {**kind.defaults(example), **example}
+    return example
+
+
 def count_labels(example: Arrays, declared: Declared) -> dict[int, int]:
     """Images, pixels or boxes of each class, by the first kind that has any."""
     kinds = undeclared.to_count(example) if declared is None else declared

@@ -14,6 +14,7 @@ from official_ext.kinds.registry import register
 from official_ext.kinds.transforms import Transform, resize_mask
 from official_ext.kinds.writer import Writer
 
+_FIELDS = {"mask": Field("int", ("height", "width"))}
 _OPACITY, _EDGE_ALPHA = 0.5, 220
 
 
@@ -50,7 +51,7 @@ class Mask(Kind):
 
     @property
     def label_fields(self) -> dict[str, Field]:
-        return {"mask": Field("int", ("height", "width"))}
+        return _FIELDS
 
     def count(self, example: Arrays) -> dict[int, int]:
         counts = _pixel_counts(np.asarray(example["mask"]))

@@ -10,7 +10,7 @@ from official_ext.kinds import outputs as output_kinds
 from official_ext.kinds import undeclared
 from official_ext.kinds.base import Declared, Kind
 from official_ext.kinds.canvas import Canvas
-from official_ext.kinds.fields import Arrays
+from official_ext.kinds.fields import Arrays, mismatch
 
 _BACK_TO_FRONT = ("regions", "marks", "caption")
 
@@ -33,8 +33,8 @@ class Overlay:
     def of_labels(cls, example: Arrays, declared: Declared) -> "Overlay":
         if declared is None:
             return cls.recognised(example)
-        # A task's `augment` may have turned some labels into others.
-        return cls(example, [kind for kind in declared if kind.label_fields.keys() & example.keys()], False)
+        # A task's `augment` may have turned some labels into others, which are not drawn.
+        return cls(example, [kind for kind in declared if not mismatch(kind.label_fields, example)], False)
 
     @classmethod
     def of_outputs(cls, outputs: Arrays, declared: Declared) -> "Overlay":

@@ -45,7 +45,7 @@ class Transform(abc.ABC):
         return bool(np.linalg.det(self.matrix) < 0)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Resize(Transform):
     """A stretch of the whole image to `size` (height, width)."""
 
@@ -59,7 +59,7 @@ class Resize(Transform):
         return resize_mask(values, self.size)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Flip(Transform):
     """Mirrors left to right, then top to bottom, then swaps the axes. Together they make every quarter turn."""
 
@@ -82,7 +82,7 @@ class Flip(Transform):
         return values.swapaxes(0, 1) if self.transpose else values
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Crop(Transform):
     """The window of `size` at (`top`, `left`) in an image of `source_size`. It may reach past the far edges."""
 
@@ -105,7 +105,7 @@ class Crop(Transform):
         return window
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Affine(Transform):
     """A stretch to `size` (height, width), then `view`: a [2, 3] map of (x, y) in pixels, their centres whole."""
 

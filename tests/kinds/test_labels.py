@@ -46,6 +46,13 @@ def test_labels_that_do_not_fit_are_a_problem_of_their_file(kind, example, messa
     assert problem.file == "a.jpg" and message in problem.message
 
 
+def test_a_reader_need_not_give_crowds_and_areas():
+    example, _ = inspect(Item("a.jpg", lambda: BOXES), [kinds.Boxes()])
+    assert example["is_crowd"].tolist() == [False, False] and example["area"].tolist() == [3, 24]
+    example, _ = inspect(Item("a.jpg", lambda: {**BOXES, "area": np.float32([1, 2])}), [kinds.Boxes()])
+    assert example["area"].tolist() == [1, 2]
+
+
 def test_each_kind_counts_its_own():
     example = {**BOXES, "label": np.int64(5), "mask": np.int16([[-1, 0, 3, 3, 3, 3]] * 4)}
     counts = [kinds.count_labels(example, each) for each in ([kinds.Boxes()], [kinds.Mask()], None, [])]
