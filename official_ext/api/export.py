@@ -1,5 +1,6 @@
 """`export`."""
 
+import contextlib
 import dataclasses
 import os
 
@@ -71,5 +72,7 @@ def export(
     model = trained.load(source, checkpoint, data)
     log.info("Exporting %s", model.describe())
     check = exporting.export(model, location, format, chosen, max_score_drop, bool(data), overwrite)
-    log_export(model.run, model.config, location, name)
+    may_hold_others = overwrite and not files.is_remote(location)
+    with export_files.without_others(location) if may_hold_others else contextlib.nullcontext(location) as folder:
+        log_export(model.run, model.config, folder, name)
     return ExportResult(location, check)

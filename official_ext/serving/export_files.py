@@ -3,10 +3,12 @@
 The proof is `files` in the export's metadata.json: each file's SHA-256, by its relative path.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -89,6 +91,16 @@ def seal(folder: Path) -> None:
     metadata = files.read_json(folder / METADATA)
     digests = {name: digest(str(folder / name)) for name in listing(str(folder))}
     files.write_json(folder / METADATA, {**metadata, "files": {**digests, METADATA: _metadata_digest(metadata)}})
+
+
+@contextlib.contextmanager
+def without_others(location: str) -> Iterator[str]:
+    """A folder of links to the files of the export that was just written, for sending it on without the user's."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in files.read_json(Path(location, METADATA))["files"]:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).symlink_to(Path(location, name).absolute())
+        yield folder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ The proof is a hidden manifest of names and SHA-256 digests. A line is appended 
 place, so after a kill at any moment both the old file and the new one are listed.
 """
 
+import collections
 import contextlib
 import itertools
 import json
@@ -31,6 +32,10 @@ class OutputFolder:
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path, self._overwrite = path, overwrite
         self._written: set[tuple[str, str]] = set()
+        # What killed writers left, by the name that it was meant to get.
+        self._leftovers = collections.defaultdict(list)
+        for leftover in files.partials(path):
+            self._leftovers[leftover.name.removeprefix(files.PARTIAL_PREFIX).partition("-")[2]].append(leftover)
         manifest = path / MANIFEST
         if manifest.is_symlink() or (manifest.exists() and not manifest.is_file()):
             raise UserError(f"--output: {manifest} is not a plain file. Remove it, or choose another folder.")
@@ -50,7 +55,7 @@ class OutputFolder:
 
     def require_free(self, names: Iterable[str]) -> None:
         """Raises UserError if writing these files would lose something of the user's."""
-        found = []
+        found: list[str] = []
         for name in names:
             if (path := self.path / name).is_dir() and not path.is_symlink():
                 raise UserError(f"--output: {path} is a folder, where a result would go. Choose another --output.")
@@ -70,6 +75,8 @@ class OutputFolder:
         """Yields a path to write to. It becomes `name`, with a raster's sidecars, only if the block ends well."""
         partial = files.partial_name(self.path / name)
         parts = {name + ending: Path(f"{partial}{ending}") for ending in (*_sidecars(name), "")}
+        for leftover in (path for each in parts for path in self._leftovers.pop(each, ())):
+            files.remove(leftover)
         try:
             yield partial
             self._place(name, {each: path for each, path in parts.items() if path.exists()})

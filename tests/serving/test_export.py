@@ -126,6 +126,31 @@ def test_a_remote_export_replaces_an_earlier_one_and_predicts(run):
     )
 
 
+def test_overwrite_keeps_the_users_files_and_does_not_send_them_to_mlflow(run, tmp_path, monkeypatch):
+    (export := tmp_path / "models").mkdir()
+    for name in ("model.onnx", "private.txt"):
+        (export / name).write_text("mine")
+    sent = {}
+    monkeypatch.setattr("official_ext.api.export.log_export", lambda *given: sent.update(contents(Path(given[2]))))
+    command = ["export", str(run), "--format=onnx", f"--export_dir={export}"]
+    assert (dispatch.main(command), dispatch.main([*command, "--overwrite"])) == (2, 0)
+    assert contents(export) == {**sent, "private.txt": b"mine"} and "private.txt" not in sent
+    assert official_ext.load_model(export).classes
+
+
+def test_the_options_of_the_saved_model_and_of_int8_have_their_effect(tiny_run, run, tmp_path, monkeypatch):
+    official_ext.export(tiny_run("vgg16_custom"), export_dir=tmp_path / "pixels", options={"image_bytes": False})
+    assert list(tf.saved_model.load(str(tmp_path / "pixels/saved_model")).signatures) == ["serving_default"]
+    with pytest.raises(official_ext.UserError, match="only for int8"):
+        official_ext.export(run, format="tflite", options="calibration_examples=3")
+    counts = []
+    monkeypatch.setattr(
+        tflite_format, "_to_int8", lambda model, graph, count: counts.append(len([*graph.calibration(count)])) or model
+    )
+    result = official_ext.export(run, format="tflite", options="quantize=int8,calibration_examples=3")
+    assert counts == [3] and result.export_dir.endswith("export-tflite-int8")
+
+
 def test_a_saved_model_in_a_path_with_glob_characters(run, tmp_path):
     export = tmp_path / "model [lr=0.1]" / "v*"
     official_ext.export(run, export_dir=export)

@@ -8,6 +8,7 @@ import rasterio
 from PIL import Image
 
 import official_ext
+from official_ext.common import files
 from official_ext.common.errors import ReportedError
 from official_ext.serving import output_folder
 from tests.serving import helpers
@@ -113,8 +114,10 @@ def test_an_interrupted_run_can_be_repeated(after_the_rename, tmp_path, monkeypa
         official_ext.predict(segmenter(1), image, out)
     with open(out / output_folder.MANIFEST, "a") as manifest:
         manifest.write('\n{"file": "a.p')
+    (leftover := files.partial_name(out / "a.png")).write_text("half")
     for _ in range(2):
         official_ext.predict(segmenter(2), image, out)
+    assert not leftover.exists()
     np.testing.assert_array_equal(Image.open(out / "a.png"), (blocks(20, 20).argmax(axis=2) + 2) % 3)
 
 
