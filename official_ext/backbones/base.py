@@ -94,6 +94,10 @@ class Backbone(tf_keras.layers.Layer):
         if self.pretrained:
             pretrained.load(self.pretrained, self.weight_names(), self.convert_tensors, self.weights)
 
+    def learning_rate_scale(self, variable: tf.Variable) -> float:
+        """A factor on one of its variables' learning rate, on top of `task.backbone_learning_rate_scale`."""
+        return 1.0
+
     def select(self, sources: Mapping[str, str], shapes: Mapping[str, FeatureShape]) -> None:
         """Makes a call return `shapes`, each resampled if need be from the output that `sources` names."""
         own = self.output_shapes

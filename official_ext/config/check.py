@@ -55,6 +55,14 @@ def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[
     return warnings
 
 
+def unused_model_keys(config: schema.ExperimentConfig, defaults: schema.ExperimentConfig) -> dict[str, str]:
+    """A warning for each key that differs from the experiment's, but that the model's chosen parts do not follow."""
+    model = lookup(config, "task.model")
+    unused = model.unused_keys() if isinstance(model, schema.ModelConfig) else {}
+    changed = {name: why for name, why in unused.items() if getattr(model, name) != getattr(defaults.task.model, name)}
+    return {f"task.model.{name}": f"task.model.{name} has no effect {why}." for name, why in changed.items()}
+
+
 def missing_setting(config: schema.ExperimentConfig) -> str | None:
     """The message for the first of the length, the optimizer and the schedule that is not set."""
     if config.trainer.train_steps is None and config.trainer.epochs is None:
@@ -95,6 +103,8 @@ def check_config(config: schema.ExperimentConfig, must_be_complete: bool = True)
         size, classes = config.task.model.input_size, config.task.data.classes
         if size is not None and len(size) not in (2, 3):
             raise UserError(f"task.model.input_size: expected [height, width], but found {size}.")
+        if isinstance(config.task.model, schema.ModelConfig):
+            config.task.model.check_keys()
         if classes is not None and (not classes or len(set(classes)) != len(classes)):
             raise UserError(f"task.data.classes: give each name once, or null to find them; found {classes}.")
     try:

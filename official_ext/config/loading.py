@@ -153,4 +153,6 @@ def build_config(
     for layer, keys in zip(layers, idle, strict=True):
         for warning in check.idle_keys(config, keys).values():
             log.warning("%s", layer.named(warning))
+    for warning in check.unused_model_keys(config, default_config(config.experiment)).values():
+        log.warning("%s", warning)
     return config

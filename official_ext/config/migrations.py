@@ -29,9 +29,18 @@ def _plain_holdout(document: Document) -> None:
         data.setdefault("holdout_stratify", False)
 
 
+def _keys_of_other_backbones(document: Document) -> None:
+    """In format 1 every backbone had a ResNet's keys. VGG16 ignored all three, and a Darknet `model_id`."""
+    backbone = block_at(document, "task.model.backbone")
+    name = str(backbone.get("type"))
+    ignored = ["model_id", "width", "pretrained"] if name == "vgg16" else ["model_id"] * name.startswith("darknet")
+    for key in ignored:
+        backbone.pop(key, None)
+
+
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
-    1: [_plain_holdout, _clip_norm_of_zero],
+    1: [_plain_holdout, _clip_norm_of_zero, _keys_of_other_backbones],
 }
 
 

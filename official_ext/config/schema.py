@@ -51,6 +51,13 @@ class ModelConfig(Config):
     )
     num_classes: int | None = setting(None, "Null takes the number from the data.", minimum=1)
 
+    def check_keys(self) -> None:
+        """Raises UserError if the model's keys do not fit together. It is called when a config is loaded."""
+
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that have no effect at present, each with the end of the warning for a user who changes it."""
+        return {}
+
 
 @dataclasses.dataclass
 class TaskConfig(garden.TaskConfig):

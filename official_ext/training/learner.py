@@ -6,6 +6,7 @@ import orbit
 import tensorflow as tf
 import tf_keras
 
+from official_ext.backbones import Backbone
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
@@ -16,6 +17,15 @@ from official_ext.training import models, optimizers
 def _name_of(variable: tf.Variable) -> str:
     """The same for a variable's copy on each replica."""
     return str(variable.name).partition(":")[0].partition("/replica_")[0]
+
+
+def _backbone_scales(model: tf_keras.Model, common: float) -> dict[str, float]:
+    """The factor on the learning rate of each of the backbone's variables, by name."""
+    if isinstance(backbone := getattr(model, "backbone", None), Backbone):
+        return {_name_of(each): common * backbone.learning_rate_scale(each) for each in backbone.trainable_variables}
+    if common == 1:
+        return {}
+    return dict.fromkeys(map(_name_of, models.backbone_of(model, "task.backbone_learning_rate_scale").weights), common)
 
 
 class _Checkpoint(tf.train.Checkpoint):
@@ -69,12 +79,10 @@ class Learner:
         backbone_scale = getattr(config.task, "backbone_learning_rate_scale", 1.0)
         warm_up = optimizers.bias_warmup(config)
         has_hook = isinstance(task, Task) and task.scales_learning_rate
-        backbone = set()
-        if backbone_scale != 1:
-            backbone = set(map(_name_of, models.backbone_of(self.model, "task.backbone_learning_rate_scale").weights))
+        backbone = _backbone_scales(self.model, backbone_scale)
 
         def scale(variable: tf.Variable, step: tf.Tensor) -> Any:
-            factor = overall * (backbone_scale if _name_of(variable) in backbone else 1.0)
+            factor = overall * backbone.get(_name_of(variable), 1.0)
             if warm_up:
                 factor = factor * warm_up(variable, step)
             return factor * task.learning_rate_scale(variable, step) if has_hook else factor
