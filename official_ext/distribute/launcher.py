@@ -93,7 +93,7 @@ def _copy_to_console(stream: IO[bytes]) -> None:
 class _Supervisor:
     """Waits for the processes, passes on the chief's events, and picks the error to raise."""
 
-    def __init__(self, processes: list[_Process], listeners: Sequence[Callable[[Any], None]]) -> None:
+    def __init__(self, processes: list[_Process], listeners: Sequence[Callable[[Any], object]]) -> None:
         self._processes, self._listeners = processes, listeners
         self._failed: list[_Process] = []
         self._listener_error: Exception | None = None
@@ -152,7 +152,7 @@ def launch(
     workers: int,
     function: str,
     arguments: dict[str, Any],
-    listeners: Sequence[Callable[[Any], None]] = (),
+    listeners: Sequence[Callable[[Any], object]] = (),
     parameter_servers: int = 1,
 ) -> Any:
     """Calls `function` (`module:name`) in each of the strategy's processes, and returns the chief's result.

@@ -77,7 +77,7 @@ def _parse_space(entries: Mapping[Any, Any]) -> list[Dimension]:
 
 def _fill(file: SweepFile, values: dict[Any, Any]) -> None:
     # Past the config checker: two are free-form blocks, and its messages would quote credentials.
-    own = vars(file)
+    own: dict[str, Any] = file.__dict__
     for key, kinds, wanted in _FREE_FORM:
         if key in values and not isinstance(values[key], kinds):
             raise UserError(f"{key}: expected {wanted}, but found {type(values[key]).__name__}.")
@@ -101,7 +101,7 @@ def read(path: files.PathLike, replacements: Mapping[str, Any] | None = None) ->
     """`replacements` that are not None stand in for the file's keys. Raises UserError, naming the key."""
     layers = (safe_yaml.read_mapping(path), replacements or {})
     file = SweepFile()
-    vars(file)["_path"] = path
+    file.__dict__["_path"] = path
     with file.naming_errors():
         _fill(file, {key: value for layer in layers for key, value in layer.items() if value is not None})
     return file

@@ -63,10 +63,10 @@ def by_class(model, classes, shared=0):
 @pytest.mark.parametrize("experiment", ["vgg16_custom", "icnet_custom", "pspnet_pets", "fcn_land_cover", "yolo_custom"])
 def test_classes_are_matched_by_name(experiment, tmp_path, capsys):
     task, shared = make_task(experiment), 5 if "yolo" in experiment else 0
-    bands = {"band_mean": [0] * 3, "band_deviation": [1] * 3}
+    statistics = {"band_mean": [0] * 3, "band_deviation": [1] * 3, "anchors": [[8, 8]] * 9}
 
     def build(classes):
-        task.info = DataInfo(classes, dtype="float32" if "fcn" in experiment else "uint8", statistics=bands)
+        task.info = DataInfo(classes, dtype="float32" if "fcn" in experiment else "uint8", statistics=statistics)
         return models.build_model(task)
 
     source, rng = build(["platelet", "red", "white"]), np.random.default_rng(0)

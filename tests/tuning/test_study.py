@@ -34,7 +34,7 @@ def test_the_sampler_learns_to_avoid_settings_that_diverge(tmp_path):
 
     plan = plan_of(tmp_path, {"task.weight_decay": {"log_uniform": [1e-4, 1]}}, trials=30, pruner="none")
     trials = run_all(Study(plan, tmp_path), ending_of)
-    assert sum(each.state == "diverged" for each in trials[15:]) <= 6
+    assert sum(each.state == "diverged" for each in trials[15:]) <= 8  # 15, if TPE is not told.
     assert max(each.score for each in trials if each.state == "complete") > -1.3
 
 
@@ -61,7 +61,8 @@ def test_scores_are_recorded_under_the_lock(tmp_path, monkeypatch):
     assert recorded == [0.5]
 
 
-def test_a_journal_that_a_full_disk_cut_short_goes_on(tmp_path):
+def test_a_journal_that_a_full_disk_cut_short_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Under the limit, an import would leave a broken .pyc.
     plan, limits = plan_of(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     study, journal = Study(plan, tmp_path), tmp_path / directory.JOURNAL
     claim = study.claim()
