@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, is_photograph
 from official_ext.kinds.canvas import thumbnail
 from official_ext.kinds.overlay import Overlay
@@ -16,6 +18,7 @@ from official_ext.tasks import Task, image_ops
 
 # At the input's resolution they are large, and nothing draws them.
 _UNUSED_OUTPUTS = ("logits",)
+_SIZE_FOR_DRAWING = SizeLimit(640, "longest")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,28 +45,40 @@ def on_first_replica(model: tf_keras.Model) -> Iterator[None]:
         yield
 
 
-def _served(task: Task, model: tf_keras.Model, images: list[tf.Tensor]) -> Iterator[dict[str, tf.Tensor]]:
-    """What `task.serve` gives for each batch of one, running the model once where their features stack."""
-    features = [task.preprocess(image) for image in images]
+def _served(task: Task, model: tf_keras.Model, features: list[Any], sizes: list[Any]) -> Iterator[dict[str, tf.Tensor]]:
+    """The served outputs of each batch of one, running the model once where their features stack."""
     stacks = all(tf.is_tensor(each) and each.shape == features[0].shape for each in features)
-    if not stacks or type(task).serve is not Task.serve:
-        yield from (task.serve(model, image) for image in images)
-        return
-    outputs = image_ops.as_float32(task.inference_step(tf.concat(features, axis=0), model))
-    for row, image in enumerate(images):
-        own = tf.nest.map_structure(lambda tensor, row=row: tensor[row : row + 1], outputs)
-        yield task.postprocess(own, tf.shape(image)[1:3])
+    for batch, own_sizes in [(tf.concat(features, 0), sizes)] if stacks else zip(features, zip(sizes), strict=True):
+        outputs = image_ops.as_float32(task.inference_step(batch, model))
+        for row, size in enumerate(own_sizes):
+            own = tf.nest.map_structure(lambda tensor, row=row: tensor[row : row + 1], outputs)
+            yield task.postprocess(own, tf.constant(size))
+
+
+def _drawn_outputs(served: dict[str, tf.Tensor]) -> Example:
+    return {name: value.numpy()[0] for name, value in served.items() if name not in _UNUSED_OUTPUTS}
 
 
 def predict(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[Sample]:
-    """The model's predictions for those validation examples. Nothing is traced."""
+    """The model's predictions for those validation examples. Nothing is traced.
+
+    The model sees each whole image, but a large one is kept only at a size for drawing, and so are its masks.
+    """
     split = task.dataset["validation"]
-    examples = [split[index] for index in indices]
+    examples, features, sizes, predictions = [], [], [], []
     with on_first_replica(model):
-        predictions = [
-            {name: value.numpy()[0] for name, value in served.items() if name not in _UNUSED_OUTPUTS}
-            for served in _served(task, model, [tf.constant(example["image"][None]) for example in examples])
-        ]
+        for index in indices:
+            whole = split[index]
+            examples.append(small := _SIZE_FOR_DRAWING.apply(whole, task.label_kinds) if task.input_size else whole)
+            image = tf.constant(whole["image"][None])
+            if type(task).serve is not Task.serve:
+                predictions.append(_drawn_outputs(task.serve(model, image)))
+                continue
+            has_masks = any(np.shape(small[name]) != np.shape(whole[name]) for name in whole if name != "image")
+            features.append(task.preprocess(image))
+            sizes.append((small if has_masks else whole)["image"].shape[:2])
+        if features:
+            predictions = list(map(_drawn_outputs, _served(task, model, features, sizes)))
     return list(map(Sample, [split.summary.names[index] for index in indices], examples, predictions))
 
 

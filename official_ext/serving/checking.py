@@ -13,10 +13,12 @@ import tensorflow as tf
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError
 from official_ext.data.examples import spread
+from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example
 from official_ext.serving.agreement import Agreement
 from official_ext.serving.graph import Graph, features_of
 from official_ext.tasks import Task, directions, image_ops
+from official_ext.tasks.segmentation.upsampling import LargePrediction
 from official_ext.tasks.tally import Tally
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.stopping import Scoreboard
@@ -100,8 +102,13 @@ def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dic
     task, tally = trained.task, Tally()
     examples, measure = task.dataset["validation"], task.measure
     examples.keep_only(spread(len(examples), limit))
+    predict = _evaluators_steps(trained)
 
     def measure_both(example: Example, prediction: Example) -> dict[str, Any]:
+        if isinstance(prediction, LargePrediction):
+            # An export gives whole logits, which would take gigabytes. So both get a smaller image.
+            example = SizeLimit(prediction.longest_side_that_fits(), "longest").apply(example, task.label_kinds)
+            prediction = predict(example["image"])
         found = comparison.add(example["image"], prediction)
         if not comparison.agreement.faults:
             tally.add(comparison.count, np.zeros(0), measure(example, found))
@@ -147,13 +154,22 @@ def _first(outputs: dict[str, tf.Tensor]) -> Example:
     return {name: value.numpy()[0] for name, value in outputs.items()}
 
 
-def _without_labels(trained: Trained, comparison: _Comparison, images: Iterator[np.ndarray]) -> None:
-    """The evaluator's steps, less the loss."""
+def _evaluators_steps(trained: Trained) -> Callable[[np.ndarray], Example]:
+    """From one image to its prediction as the evaluator makes it, less the loss."""
     task = trained.task
     network = tf.function(functools.partial(task.inference_step, model=trained.model), reduce_retracing=True)
-    for image in images:
+
+    def predict(image: np.ndarray) -> Example:
         outputs = image_ops.as_float32(network(task.preprocess(tf.constant(image[None]))))
-        comparison.add(image, _first(task.postprocess(outputs, tf.constant(image.shape[:2]))))
+        return _first(task.postprocess(outputs, tf.constant(image.shape[:2])))
+
+    return predict
+
+
+def _without_labels(trained: Trained, comparison: _Comparison, images: Iterator[np.ndarray]) -> None:
+    predict = _evaluators_steps(trained)
+    for image in images:
+        comparison.add(image, predict(image))
 
 
 def _with_gaps(trained: Trained, graph: Graph, runtime: Runtime) -> Agreement:

@@ -6,7 +6,12 @@ import tensorflow as tf
 
 import official_ext
 from official_ext.data import batches
+from official_ext.data.resizing import SizeLimit, resize_mask
+from official_ext.reporting import samples
+from official_ext.serving import checking, graph
 from official_ext.tasks.segmentation import pixel_task, upsampling
+from official_ext.training import trained
+from official_ext.training.run_directory import RunDirectory
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -37,8 +42,38 @@ def test_one_at_a_time_gives_the_same_scores(experiment, tiny_run, monkeypatch):
 
     monkeypatch.setattr(batches.Batcher, "_features", watched)
     monkeypatch.setattr(batches, "_MOST_PIXELS_AT_ONCE", 1000)
-    monkeypatch.setattr(pixel_task, "_MOST_LOGITS_AT_ONCE", 1000)
+    monkeypatch.setattr(upsampling, "MOST_LOGITS_AT_ONCE", 1000)
     monkeypatch.setattr(upsampling, "_MOST_LOGITS_IN_A_STRIP", 5000)
     monkeypatch.setattr(pixel_task.PixelTask, "postprocess", lambda *_: pytest.fail("Whole logits were made."))
     assert official_ext.evaluate(run) == expected
     assert held == {1}
+
+
+@pytest.fixture
+def segmenter(tiny_run):
+    model = trained.load(RunDirectory(tiny_run("icnet_binary")))
+    model.open_data()
+    return model
+
+
+def test_samples_are_kept_at_a_size_for_drawing(segmenter, monkeypatch):
+    (whole,) = samples.predict(segmenter.task, segmenter.model, [1])
+    monkeypatch.setattr(samples, "_SIZE_FOR_DRAWING", SizeLimit(40, "longest"))
+    (small,) = samples.predict(segmenter.task, segmenter.model, [1])
+    size = small.example["image"].shape[:2]
+    assert max(size) == 40 < max(whole.example["mask"].shape)
+    assert small.prediction["mask"].shape == small.example["mask"].shape == size
+    assert np.mean(small.prediction["mask"] == resize_mask(whole.prediction["mask"], size)) > 0.9
+
+
+def test_an_export_is_checked_on_images_whose_logits_fit(segmenter, monkeypatch):
+    monkeypatch.setattr(upsampling, "MOST_LOGITS_AT_ONCE", 2 * 40 * 40)
+    served, pixels = graph.of(segmenter), []
+
+    def runtime(images):
+        pixels.append(images[0, ..., 0].size)
+        return served.run(images)
+
+    check = checking.check(segmenter, served, runtime, "TensorFlow", has_data=True, max_score_drop=0)
+    assert check.num_examples == 5
+    assert 36 * 36 < min(pixels) <= max(pixels) <= 41 * 41

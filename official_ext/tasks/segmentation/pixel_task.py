@@ -12,11 +12,9 @@ from official_ext.common.errors import UserError
 from official_ext.data.examples import Examples
 from official_ext.data.resizing import resize_mask
 from official_ext.tasks import Example, Loss, Task, confusion
-from official_ext.tasks.segmentation import loss, metrics
-from official_ext.tasks.segmentation.upsampling import LargePrediction
+from official_ext.tasks.segmentation import loss, metrics, upsampling
 
 _MOST_CLASSES = 1000
-_MOST_LOGITS_AT_ONCE = 1 << 25
 
 
 class PixelTask(Task):
@@ -73,8 +71,9 @@ class PixelTask(Task):
         # A subclass's own postprocess may look across pixels, so it gets whole images.
         if self.input_size and type(self).postprocess is PixelTask.postprocess:
             batch = outputs["logits"]
-            if len(batch) * math.prod(image_size) * batch.shape[-1] > _MOST_LOGITS_AT_ONCE:
-                return (cast(Example, LargePrediction(each, image_size, self.classify_pixels)) for each in batch)
+            if len(batch) * math.prod(image_size) * batch.shape[-1] > upsampling.MOST_LOGITS_AT_ONCE:
+                large = (upsampling.LargePrediction(each, image_size, self.classify_pixels) for each in batch)
+                return cast(Iterator[Example], large)
         return super().postprocess_for_scoring(outputs, image_size)
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:

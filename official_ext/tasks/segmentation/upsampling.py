@@ -1,9 +1,13 @@
 """Logits at the size of a large photograph, a few rows at a time. Whole, 21 classes at 24 megapixels take 2 GB."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
+
+MOST_LOGITS_AT_ONCE = 1 << 25
 
 _MOST_LOGITS_IN_A_STRIP = 1 << 21
 
@@ -27,14 +31,22 @@ def strips(logits: np.ndarray, size: Sequence[int]) -> Iterator[np.ndarray]:
 
 
 class LargePrediction(Mapping[str, np.ndarray]):
-    """One image's served outputs. Its `logits` are made only if they are read."""
+    """One image's served outputs. They are made when they are read, and `logits` only if they are."""
 
     def __init__(
         self, logits: np.ndarray, size: Sequence[int], classify: Callable[[tf.Tensor], dict[str, tf.Tensor]]
     ) -> None:
-        self._logits, self._size = logits, size
-        parts = [classify(tf.constant(strip[None])) for strip in strips(logits, size)]
-        self._others = {name: np.concatenate([part[name][0] for part in parts]) for name in parts[0]}
+        self._logits, self._size, self._classify = logits, size, classify
+
+    def longest_side_that_fits(self) -> int:
+        """The image's longer side, once it is shrunk so far that its logits may be held whole."""
+        excess = math.prod(self._size) * self._logits.shape[-1] / MOST_LOGITS_AT_ONCE
+        return int(max(self._size) / math.sqrt(max(excess, 1)))
+
+    @functools.cached_property
+    def _others(self) -> dict[str, np.ndarray]:
+        parts = [self._classify(tf.constant(strip[None])) for strip in strips(self._logits, self._size)]
+        return {name: np.concatenate([part[name][0] for part in parts]) for name in parts[0]}
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.asarray(tf.image.resize(self._logits, self._size)) if name == "logits" else self._others[name]
