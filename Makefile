@@ -4,10 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_DIR ?= runs/demo
 
-.PHONY: demo test lint docs constraints
+.PHONY: demo quick test lint docs constraints
 
 # uv installs the same pins as pip, several times faster.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -33,10 +34,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+quick: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) -m 'not slow' --durations=5 --durations-min=8 $(PYTEST_FLAGS)
+
 test: lint
 	.ci/system-packages
 	$(BIN)/official-ext install-horovod
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/make_reference.py

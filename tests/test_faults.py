@@ -1,31 +1,50 @@
-"""The short form of the fault drill. experiments/benchmarks/kill_drill.py is the long one."""
+"""Kills, full disks and hostile sizes. experiments/benchmarks/kill_drill.py kills at random moments."""
 
 import contextlib
+import errno
+import json
 import os
 import resource
 import shutil
+import signal
 import struct
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import pytest
 
 import official_ext
 from official_ext import cli
+from official_ext.common import files
 from official_ext.common.errors import ReportedError
 from official_ext.training import events
+from official_ext.training.run_directory import RunDirectory
 from tests import tiny
+from tests.tiny import AVERAGED
 
-AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 
-
-def test_a_kill_in_each_phase(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "experiments" / "benchmarks")
-    import kill_drill
-
-    assert kill_drill.drill(kills=1, seed=0).total() >= 3
+def test_a_kill_in_each_phase(tiny_run, tmp_path, monkeypatch, request):
+    run, cache = tmp_path / "run", tmp_path / "cache"
+    monkeypatch.setenv("OFFICIAL_EXT_CACHE_DIR", str(cache))
+    command = [sys.executable, "-m", "tests.kills", run, json.dumps(tiny.settings("own_task", **AVERAGED))]
+    done = subprocess.run(command, cwd=request.config.rootpath, stdout=subprocess.PIPE, text=True, check=True)
+    found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]
+    # The phase, how its process ended, the checkpoints and validations so far, and whether it was writing a file.
+    assert found == [
+        ["cache writing", -signal.SIGKILL, [], [], True],
+        ["start-up", -signal.SIGKILL, [], [], True],
+        ["validation", -signal.SIGKILL, [2], [], False],
+        ["checkpointing", -signal.SIGKILL, [2], [2], True],
+        ["end of training", 0, [2, 4], [2, 4], False],
+        ["export", -signal.SIGKILL, [2, 4], [2, 4], True],
+    ]
+    official_ext.export(run)
+    assert not list(tmp_path.rglob("*.partial*"))
+    unbroken = tiny_run("own_task")
+    tiny.assert_same_tensors(run, unbroken)
+    tiny.assert_same_tensors(run / "best", unbroken / "best")
+    assert tiny.logged(run) == tiny.logged(unbroken)
 
 
 @contextlib.contextmanager
@@ -52,6 +71,33 @@ def test_a_full_disk_loses_nothing(tiny_run, tmp_path, capsys):
         fill(50_000)
         official_ext.check("own_task", params_override={"task.data.cache_dir": str(tmp_path / "cache")})
     assert not list((tmp_path / "cache").rglob("*.bin"))
+
+
+@pytest.mark.parametrize("name", ["metadata.json", "params.yaml", "metrics.jsonl", "checkpoint", "report.html"])
+def test_a_file_that_the_disk_has_no_room_for_is_named_and_stays_whole(name, tiny_run, tmp_path, monkeypatch):
+    run = shutil.copytree(tiny_run("own_task"), tmp_path / "run")
+    if name == "report.html":
+        (run / name).write_text("earlier")
+    before, flush = (run / name).read_bytes(), files.flush_to_disk
+
+    def refuse(path):
+        if path.name.endswith(name):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        flush(path)
+
+    monkeypatch.setattr(files, "flush_to_disk", refuse)
+    with pytest.raises(ReportedError, match=f"{run}.* cannot be written: No space left"):
+        official_ext.report(run, overwrite=True) if name == "report.html" else official_ext.train(model_dir=run)
+    assert (run / name).read_bytes() == before and not list(run.rglob(".partial*"))
+
+
+def test_a_row_that_was_cut_short_does_not_swallow_the_next(tmp_path):
+    run = RunDirectory(tmp_path)
+    with pytest.raises(ReportedError, match=r"metrics\.jsonl cannot be written"), disk_that_fills() as fill:
+        fill(10)
+        run.append_metrics(1, "validation", 0, {})
+    run.append_metrics(2, "validation", 0, {})
+    assert [row["step"] for row in run.read_metrics()] == [2]
 
 
 def test_a_read_only_run_is_refused_for_training_and_still_scores(tiny_run, tmp_path, capsys, monkeypatch):

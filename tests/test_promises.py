@@ -1,4 +1,4 @@
-"""The promises, for every registered experiment: a new one joins by being registered."""
+"""The promises, for each kind of task: a new kind joins by registering an experiment."""
 
 import shutil
 
@@ -7,10 +7,45 @@ import pytest
 import tensorflow as tf
 
 import official_ext
+from official_ext.config import loading
 from official_ext.training import remote, trained
 from tests import tiny
 
-pytestmark = pytest.mark.parametrize("experiment", [*tiny.SHIPPED, "own_task"])
+
+def one_experiment_of_each_task():
+    """The one for a user's own data where there is one, because other tests share its tiny run."""
+    names = sorted(tiny.SHIPPED, key=lambda name: name.endswith("_custom"))
+    return sorted({type(loading.default_config(name).task): name for name in names}.values())
+
+
+pytestmark = pytest.mark.parametrize(
+    "experiment", [*one_experiment_of_each_task(), pytest.param("own_task", marks=pytest.mark.quick)]
+)
+
+# After four steps a detector finds nothing, and an AP of 0 equals itself whatever is wrong.
+LEARNS_TO_DETECT = {
+    "task.model.backbone.type": "darknet_tiny",
+    "task.model.backbone.width": 16,
+    "task.model.neck_filters": [16, 16, 16],
+    "task.augmentation.mosaic_until": 0.0,
+    "trainer.optimizer_config.learning_rate.cosine.initial_learning_rate": 0.02,
+    "trainer.train_steps": 120,
+    "trainer.validation_interval": 0,
+    "trainer.checkpoint_interval": 0,
+}
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    run = tmp_path_factory.mktemp("detector")
+    assert tiny.train("yolo_custom", run, **LEARNS_TO_DETECT, **tiny.AVERAGED).metrics["AP50"] > 0.3
+    return run
+
+
+@pytest.fixture
+def scoring_run(experiment, tiny_run, request):
+    """A run whose scores would move if its predictions did."""
+    return request.getfixturevalue("detector") if experiment == "yolo_custom" else tiny_run(experiment)
 
 
 def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path, capsys):
@@ -24,8 +59,8 @@ def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path, ca
     assert tiny.logged(tmp_path) == tiny.logged(unbroken)
 
 
-def test_one_score_at_any_batch_size(experiment, tiny_run):
-    run = tiny_run(experiment)
+def test_one_score_at_any_batch_size(scoring_run):
+    run = scoring_run
     during_training = tiny.logged(run, "validation")[-1]
     for size in (1, 7):  # The run itself used 4.
         override = f"task.validation_data.global_batch_size={size}"
@@ -34,8 +69,8 @@ def test_one_score_at_any_batch_size(experiment, tiny_run):
         assert metrics == pytest.approx({name: during_training[name] for name in metrics}, abs=1e-4)
 
 
-def test_the_saved_model_gets_the_evaluated_score(experiment, tiny_run, tmp_path):
-    run = tiny_run(experiment)
+def test_the_saved_model_gets_the_evaluated_score(scoring_run, tmp_path):
+    run = scoring_run
     official_ext.export(run, export_dir=tmp_path / "export")
     served = tf.saved_model.load(str(tmp_path / "export" / "saved_model"))
     model = trained.load(remote.open_run(run))
@@ -49,4 +84,5 @@ def test_the_saved_model_gets_the_evaluated_score(experiment, tiny_run, tmp_path
             sums[name] = sums.get(name, [] if isinstance(value, list) else 0) + value
     scores = {name: value for name, value in model.task.summarize(sums).items() if np.isscalar(value)}
     evaluated = model.state["evaluation"]["metrics"]
-    assert scores and scores == pytest.approx({name: evaluated[name] for name in scores}, abs=2e-3)
+    assert max(value for name, value in scores.items() if name != "num_examples") > 0.05
+    assert scores == pytest.approx({name: evaluated[name] for name in scores}, abs=2e-3)

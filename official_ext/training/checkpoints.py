@@ -164,7 +164,7 @@ class Checkpoints:
         """Replaces the state of a checkpoint whose variables have not changed."""
         with self._writing(step):
             files.write_json(self._state_path(step), {**files.read_json(self._state_path(step)), "state": state})
-            self.keep_newest(step, keep)
+        self.keep_newest(step, keep)
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:
@@ -192,7 +192,7 @@ class Checkpoints:
                 files.write_json(self._state_path(step), {"files": sizes, "state": state})
             finally:
                 self._settle(step)
-            self.keep_newest(step, keep)
+        self.keep_newest(step, keep)
 
     def _settle(self, step: int) -> None:
         """Ends an addition or a removal: without a state file, what it left goes."""
@@ -226,7 +226,8 @@ class Checkpoints:
             earlier.pop()
         kept = [*earlier, newest][-(keep + self._is_interim(newest)) :]
         listing = "".join(f'all_model_checkpoint_paths: "ckpt-{step}"\n' for step in kept)
-        files.write_text(self.folder / POINTER, f'model_checkpoint_path: "ckpt-{newest}"\n{listing}')
-        for step in set(steps) - set(kept):
-            os.replace(self._state_path(step), files.partial_name(self.prefix(step)))
-            self._settle(step)
+        with self._writing(newest):
+            files.write_text(self.folder / POINTER, f'model_checkpoint_path: "ckpt-{newest}"\n{listing}')
+            for step in set(steps) - set(kept):
+                os.replace(self._state_path(step), files.partial_name(self.prefix(step)))
+                self._settle(step)

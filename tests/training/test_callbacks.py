@@ -11,6 +11,8 @@ from official_ext.training.callbacks import CALLBACKS
 from official_ext.training.checkpoints import Checkpoints
 from tests import tiny
 
+pytestmark = pytest.mark.quick
+
 EXAMPLE = Path(__file__).parents[2] / "experiments" / "own_callback" / "callback.py"
 
 

@@ -12,6 +12,8 @@ from official_ext.training import events
 from official_ext.training.checkpoints import Checkpoints
 from tests import tiny
 
+pytestmark = pytest.mark.quick
+
 USERS_FILES = [
     "params.yaml",
     "metadata.json",

@@ -12,6 +12,8 @@ from official_ext.training import events, remote
 from official_ext.training.checkpoints import Checkpoints
 from tests import tiny
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def place(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ from official_ext.training.stopping import Scoreboard
 from tests import tiny
 from tests.tiny import AVERAGED
 
+pytestmark = pytest.mark.quick
+
 RATE = "trainer__optimizer_config__learning_rate__cosine__initial_learning_rate"
 
 

@@ -12,6 +12,8 @@ from official_ext.training import stored_settings, trained
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def marker(tmp_path, monkeypatch):
