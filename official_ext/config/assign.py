@@ -184,6 +184,9 @@ def _field_hint(block: Any, name: str) -> Any:
 
 def _assign_path(current: Any, hint: Any, path: list[str | int], value: Any, key: str, layer: Layer) -> Any:
     """Returns `current` with `value` put at `path`. Blocks are changed in place."""
+    text = value.text if isinstance(value, Unparsed) else value
+    if not path and isinstance(current, Choice) and isinstance(text, str) and not text.startswith("{"):
+        path = ["type"]  # A part's name stands for its block.
     if not path:
         layer.assigned.add(key)
         return _convert(value, hint, current, key, layer)

@@ -1,9 +1,11 @@
 """The keys that every experiment has. A task adds its own by subclassing TaskConfig."""
 
 import dataclasses
+from typing import Any
 
 from official.core import config_definitions as garden
 
+from official_ext.config.data_format import FormatConfig
 from official_ext.config.fields import Config, section, setting
 
 STRATEGIES = ("mirrored", "one_device", "horovod", "multi_worker_mirrored", "parameter_server")
@@ -28,6 +30,7 @@ class DatasetConfig(Config):
     """What the splits share."""
 
     path: str = setting("", "What `--data` sets: a folder, a data YAML or `demo`.")
+    format: FormatConfig = section(FormatConfig)
     classes: list[str] | None = setting(None, "Class names in index order; null finds them in the data.")
     holdout_fraction: float = setting(
         0.1, "The share held out where there is no validation or test split.", minimum=0.001, maximum=0.9
@@ -40,6 +43,11 @@ class DatasetConfig(Config):
     demo_examples: int = setting(256, "Training examples in `--data=demo`.", minimum=2)
     cache_dir: str = setting("", "The cache; empty for `OFFICIAL_EXT_CACHE_DIR` or the user's cache folder.")
     cache_limit_gb: float = setting(50.0, "Past this size the least recently used entries go.", minimum=0)
+
+    def _set(self, name: str, value: Any) -> None:
+        if name == "format" and isinstance(value, str):
+            value = FormatConfig.of(value)
+        super()._set(name, value)
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """Tells one reader's code from another's, so that the cache never gives one the other's examples."""
 
+import abc
 import functools
 import hashlib
 import inspect
@@ -65,8 +66,16 @@ class _Walk:
             self._function(value, [])
         elif hasattr(value, "__wrapped__"):
             self.visit(value.__wrapped__)
+        elif isinstance(value, types.BuiltinMethodType):
+            self.is_ours = False
+            self._constant(value.__self__)
         elif not isinstance(value, type):
             self._function(type(value).__call__, [value])
+
+    def visit_class(self, reader: type) -> None:
+        for base in reader.__mro__[: reader.__mro__.index(abc.ABC)]:
+            for method in vars(base).values():
+                self._function(method, [])
 
     def _function(self, function: Any, owners: list[Any]) -> None:
         if not isinstance(function, types.FunctionType):
@@ -114,14 +123,16 @@ def _probe(items: Callable[[], Any]) -> Iterator[bytes]:
         return
 
 
-def of(split: Split) -> str:
-    """A digest of the code that makes a split's examples.
+def of(split: Split, reader: type | None = None) -> str:
+    """A digest of the code that makes a split's examples, with that of the reader that listed them.
 
     Code from outside this package may depend on things that neither this nor `Split.settings` shows,
     so its first few examples count too.
     """
     walk = _Walk()
     walk.visit(split)
+    if reader and _package(reader) != _PACKAGE:
+        walk.visit_class(reader)
     digest = hashlib.sha256("\0".join(walk.found).encode(errors="backslashreplace"))
     for record in () if walk.is_ours else _probe(split.items):
         digest.update(record)

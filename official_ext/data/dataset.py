@@ -6,8 +6,10 @@ from typing import Any
 
 from official_ext import config
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.config import locations
-from official_ext.data import code_identity, holdout
+from official_ext.data import code_identity, holdout, readers  # noqa: F401  (it registers the shipped readers)
 from official_ext.data.cache import Cache, cache_root
 from official_ext.data.examples import CachedExamples, CheckedExamples, Examples, StreamedExamples, unknown_label
 from official_ext.data.resizing import SizeLimit
@@ -42,7 +44,10 @@ def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None) -
         # The user's own files are never paired with an experiment's default TFDS split.
         splits = {name: location for name, location in splits.items() if location.input_path}
     names = classes or task.data.classes
-    return Request(task.data.path, splits, tuple(names) if names else None, task.data.demo_examples)
+    reader = task.data.format
+    return Request(
+        task.data.path, splits, tuple(names) if names else None, task.data.demo_examples, reader.type, reader.options()
+    )
 
 
 class Dataset:
@@ -66,6 +71,8 @@ class Dataset:
         self._classes = classes or source.classes or task.data.classes
         self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb, kinds)
         self._opened: dict[str, Examples] = {}
+        if task.data.format.type not in (AUTO, source.format):
+            log.warning("task.data.format may have no effect: this task's read_data makes a Source of its own.")
         self._codes: dict[str, str] = {}
         self.validation_origin = next((name for name in ("validation", "test") if name in self.splits), "")
         if self.validation_origin == "test":
@@ -85,7 +92,8 @@ class Dataset:
 
     def _code(self, source_name: str) -> str:
         if source_name not in self._codes:
-            self._codes[source_name] = code_identity.of(self.source.splits[source_name])
+            reader = READERS.get(self.source.format)
+            self._codes[source_name] = code_identity.of(self.source.splits[source_name], reader and reader.part)
         return self._codes[source_name]
 
     def source_name(self, name: str) -> str:

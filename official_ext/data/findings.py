@@ -36,13 +36,14 @@ class Findings:
     problems: list[Problem]
     warnings: list[str]
     validation: str
+    format: str = ""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def describe(self) -> list[str]:
         """The layout, the classes and a line for each split."""
-        lines = [f"Data: {self.layout}"]
+        lines = [f"Data: {self.layout}" + (f" (task.data.format={self.format})" if self.format else "")]
         if self.classes:
             lines.append(f"  {len(self.classes)} classes: {_some(self.classes)}")
         for name, split in self.splits.items():
@@ -183,6 +184,7 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
         problems=problems + unusable,
         warnings=warnings,
         validation=_validation_remark(dataset) if trains else "",
+        format=dataset.source.format,
     )
 
 

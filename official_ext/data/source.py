@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.common.errors import UserError
+from official_ext.common.reader_registry import AUTO
 from official_ext.kinds import UNLABELLED as UNLABELLED
 
 Example = dict[str, np.ndarray]
@@ -135,6 +136,7 @@ class Source:
         problems: What is wrong before any decoding, such as an image with no mask, by split. The
             key "" holds those of no one split. The items concerned are left out of the split.
         warnings: What the user should know, though nothing needs fixing.
+        format: The name of the registered reader that found it. `readers.read` sets it.
     """
 
     layout: str
@@ -143,6 +145,7 @@ class Source:
     class_ids: Sequence[int | str] | None = None
     problems: Mapping[str, Sequence[Problem]] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()
+    format: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,12 +168,16 @@ class Request:
         classes: The names that the config gives, or that a run was trained on. Labels are mapped onto
             them by name; a label with another name is a problem. Formats without names take them as they are.
         demo_examples: The size of DEMO's training split; its validation split is a quarter of that.
+        format: The reader that `task.data.format` names, or AUTO.
+        format_options: The values of that reader's options.
     """
 
     location: str = ""
     splits: Mapping[str, SplitLocation] = dataclasses.field(default_factory=dict)
     classes: tuple[str, ...] | None = None
     demo_examples: int = 256
+    format: str = AUTO
+    format_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
 
 _notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.ContextVar("notes", default=None)

@@ -44,6 +44,7 @@ _MAY_CHANGE = (
 # Our tasks' data may move, because its fingerprint is compared instead.
 _DATA_LOCATIONS = (
     "task.annotation_file",
+    "task.data.format.",
     "task.data.path",
     *(f"task.{split}_data.{key}" for split in ("train", "validation") for key in ("input_path", "tfds_data_dir")),
 )

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data import images
-from official_ext.data.formats import class_names, data_yaml, demo, folders, locations, masks, records, tfds
-from official_ext.data.source import DEMO, BadFileError, Example, Item, Problem, Request, Source, Split
-
-_LAYOUTS = ("<class>/<image>", "<split>/<class>/<image>, with splits such as train and val", "a data YAML")
+from official_ext.data.formats import class_names, data_yaml, folders, locations, masks, records, tfds
+from official_ext.data.source import BadFileError, Example, Item, Problem, Request, Source, Split
 
 
 @dataclasses.dataclass
@@ -47,7 +46,7 @@ def _split(labelled: Sequence[tuple[int, list[str]]]) -> Split:
     return Split(items, files, {"labels": [[label, len(paths)] for label, paths in labelled]})
 
 
-def _from_places(
+def from_places(
     request: Request,
     places: Mapping[str, Sequence[str]],
     names: Sequence[str] | None = None,
@@ -106,24 +105,24 @@ def _unwrapped(folder: str) -> str:
     return inside[0][1] if wrapped and _has_classes(inside[0][1]) else folder
 
 
-def _from_folder(request: Request, root: str) -> Source | None:
+def from_folder(request: Request, root: str) -> Source | None:
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
         places = {split: [entry.images for entry in entries] for split, entries in data.splits.items()}
-        return _from_places(request, places, data.names, data.warnings)
+        return from_places(request, places, data.names, data.warnings)
     if not os.path.isdir(root):
         return None
     inside = folders.subfolders(root)
     # A folder called `train` that holds only images may be a class: the vehicle.
     if any(folders.split_of(name) and _has_classes(path) for name, path in inside.items()):
         places = {split: [_unwrapped(path)] for split, path in folders.split_folders(root).items()}
-        return _from_places(request, places, warnings=folders.outside_splits(root))
+        return from_places(request, places, warnings=folders.outside_splits(root))
     filled = [name for name, path in inside.items() if folders.has_images(path)]
     if not filled or all(map(folders.split_of, filled)) or {"images", "masks"} == set(map(str.lower, filled)):
         return None
     if len(filled) == 1 and filled[0] not in (request.classes or ()):
-        return _from_folder(request, inside[filled[0]])
-    return _from_places(request, {"train": [root]})
+        return from_folder(request, inside[filled[0]])
+    return from_places(request, {"train": [root]})
 
 
 def _decode(image_key: str, label_key: str, table: Sequence[int | str], record: records.Record) -> Example:
@@ -134,7 +133,7 @@ def _decode(image_key: str, label_key: str, table: Sequence[int | str], record: 
     return {"image": images.decode_image(record.blob(image_key), record.name), "label": label.reshape(())}
 
 
-def _from_records(request: Request, sets: locations.RecordSets) -> Source:
+def from_records(request: Request, sets: locations.RecordSets) -> Source:
     classes: Sequence[str] | None = request.classes
     splits = {}
     for split, found in sets.items():
@@ -150,14 +149,7 @@ def _from_records(request: Request, sets: locations.RecordSets) -> Source:
 
 
 def read(request: Request) -> Source:
-    """Finds the layout that the request points at and lists its examples, each an `image` and a `label`."""
-    if request.location == DEMO:
-        return demo.classification(request)
-    return locations.read(
-        request,
-        "classification",
-        _LAYOUTS,
-        functools.partial(_from_folder, request),
-        functools.partial(_from_places, request),
-        functools.partial(_from_records, request),
-    )
+    """`readers.read` for one label an image."""
+    from official_ext.data import readers  # They are built on this module.
+
+    return readers.read(request, (kinds.Class(),))

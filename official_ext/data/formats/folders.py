@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from official_ext.common import files
@@ -161,17 +161,14 @@ def existing(location: str) -> str:
     return path
 
 
-def search(root: str, find: Callable[[str], Found | None]) -> Found | None:
-    """What `find` makes of a folder, or else of the lone folder in it that unpacking an archive leaves."""
+def unwrapped(root: str) -> Iterator[str]:
+    """A path, and then each lone folder within it, as unpacking an archive leaves them."""
     for _ in range(4):
-        if not os.path.isdir(root):
+        yield root
+        below = list(subfolders(root).values()) if os.path.isdir(root) else []
+        if len(below) != 1:
             break
-        found = find(root)
-        below = list(subfolders(root).values())
-        if found is not None or len(below) != 1:
-            return found
         root = below[0]
-    return None
 
 
 def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:

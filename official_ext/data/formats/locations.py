@@ -1,20 +1,33 @@
-"""Where a request points: at `--data`, or at the config's `input_path` and `tfds_name`."""
+"""Where the config's `input_path` and `tfds_name` point, when there is no `--data`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data.formats import folders, records, tfds
 from official_ext.data.source import SPLITS, Request, SplitLocation
 
-Found = TypeVar("Found")
 RecordSets = Mapping[str, records.RecordSet]
 
 
+def given(request: Request) -> dict[str, SplitLocation]:
+    """The splits that the config places. Raises UserError if there are none."""
+    splits = {split: request.splits[split] for split in SPLITS if split in request.splits}
+    splits = {split: where for split, where in splits.items() if where.input_path or where.tfds_name}
+    if not splits:
+        raise UserError(
+            "No data was given. Use --data=FOLDER or --data=demo, or set task.train_data.input_path or tfds_name."
+        )
+    return splits
+
+
+def first_path(request: Request) -> str:
+    """Empty where the config names only TFDS data sets."""
+    return next((path for where in given(request).values() for path in where.input_path), "")
+
+
 def _plain_places(where: SplitLocation) -> list[str]:
-    """The paths of an `input_path` that names local folders or label files, and no TFRecords."""
     paths = [os.path.abspath(os.path.expanduser(path)) for path in where.input_path if not files.is_remote(path)]
     plain = [
         path
@@ -25,58 +38,18 @@ def _plain_places(where: SplitLocation) -> list[str]:
     return plain if len(plain) == len(where.input_path) else []
 
 
-def _from_config(
-    request: Request,
-    from_places: Callable[[dict[str, list[str]]], Found],
-    from_records: Callable[[RecordSets], Found],
-) -> Found:
-    given = {split: request.splits[split] for split in SPLITS if split in request.splits}
-    given = {split: where for split, where in given.items() if where.input_path or where.tfds_name}
-    if not given:
-        raise UserError(
-            "No data was given. Use --data=FOLDER or --data=demo, or set task.train_data.input_path or tfds_name."
-        )
-    places = {split: _plain_places(where) for split, where in given.items()}
-    if all(places.values()):
-        return from_places(places)
+def plain(request: Request) -> dict[str, list[str]]:
+    """Each split's paths, if all are local folders or label files with no TFRecords; otherwise empty."""
+    places = {split: _plain_places(where) for split, where in given(request).items()}
+    return places if all(places.values()) else {}
+
+
+def record_sets(request: Request) -> RecordSets:
+    """Each split's records. A TFDS data set is downloaded first if it has to be."""
     sets = {}
-    for split, where in given.items():
+    for split, where in given(request).items():
         if where.input_path:
             sets[split] = records.RecordSet.of(records.expand(where.input_path, f"task.{split}_data.input_path"))
         else:
             sets[split] = tfds.prepare(where, split)
-    return from_records(sets)
-
-
-def read(
-    request: Request,
-    job: str,
-    layouts: Sequence[str],
-    from_folder: Callable[[str], Found | None],
-    from_places: Callable[[dict[str, list[str]]], Found],
-    from_records: Callable[[RecordSets], Found],
-) -> Found:
-    """Calls whichever reader suits the request.
-
-    Args:
-        request: What to read; not DEMO.
-        job: The job's name, for the message when nothing is found.
-        layouts: What `from_folder` knows, for that message.
-        from_folder: Reads a folder or file given as `--data`, or returns None.
-        from_places: Reads the folders that the config gives for each split.
-        from_records: Reads TFRecords, from either origin.
-    """
-    if not request.location:
-        return _from_config(request, from_places, from_records)
-
-    def find(place: str) -> Found | None:
-        prepared = tfds.find(place)
-        return from_records(prepared) if prepared else from_folder(place)
-
-    root = folders.existing(request.location)
-    found = folders.search(root, find) if os.path.isdir(root) else find(root)
-    if found is not None:
-        return found
-    if sets := records.find(root):
-        return from_records(sets)
-    raise folders.no_layout(root, job, [*layouts, "TFRecord files, or a folder that TFDS prepared"])
+    return sets

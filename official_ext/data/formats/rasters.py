@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data.formats import (
     class_names,
     data_yaml,
-    demo,
     folders,
     geotiff,
     locations,
@@ -26,7 +26,6 @@ from official_ext.data.formats import (
     sidecars,
 )
 from official_ext.data.source import (
-    DEMO,
     UNLABELLED,
     BadFileError,
     Example,
@@ -38,7 +37,6 @@ from official_ext.data.source import (
 )
 
 SENTINEL_2_BANDS = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B10", "B11", "B12")
-_LAYOUTS = ("GeoTIFFs in images/ and masks/, with or without split folders", "a data YAML")
 _SCENES_ASKED_FOR_BAND_COUNT = 9
 
 
@@ -61,6 +59,10 @@ class RasterOptions:
     ignore_label: int | None = 255
     scale: float = 1.0
     offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.patch_size < 1:
+            raise UserError(f"patch_size must be at least 1, not {self.patch_size}.")
 
 
 def _example(options: RasterOptions, image: np.ndarray, labels: np.ndarray, name: str) -> Example:
@@ -141,7 +143,7 @@ def _find_bands(record: records.Record, label_key: str) -> tuple[str, ...]:
     return tuple(bands)
 
 
-def _from_records(request: Request, options: RasterOptions, sets: locations.RecordSets) -> Source:
+def from_records(request: Request, options: RasterOptions, sets: locations.RecordSets) -> Source:
     first = next(itertools.chain.from_iterable(found.sound_records() for found in sets.values()), None)
     if first is None or _holds_tensors(first):
         count = len(options.bands) or (_tensor(first, "inputs").shape[2] if first is not None else 0)
@@ -219,7 +221,7 @@ class _Scenes:
                 yield Item(f"{image}#{number}", load, image, functools.partial(self._classes_in, mask, window))
 
 
-def _from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, names: Sequence[str] | None) -> Source:
+def from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, names: Sequence[str] | None) -> Source:
     paths = (image for split in found.splits.values() for image, _ in split.pairs)
     table = masks.table_by_name(names, request.classes)
     scenes = _Scenes(options, table, list(itertools.islice(paths, _SCENES_ASKED_FOR_BAND_COUNT)))
@@ -234,25 +236,17 @@ def _from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, n
     return Source(layout, splits, request.classes or names, problems=found.problems, warnings=found.warnings)
 
 
-def _from_folder(request: Request, options: RasterOptions, root: str) -> Source | None:
+def find_pairs(root: str) -> tuple[pairs.Paired, Sequence[str] | None] | None:
+    """The pairs that a folder or data YAML has, and their classes' names."""
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        return _from_pairs(request, options, pairs.from_yaml(data), data.names)
+        return pairs.from_yaml(data), data.names
     found = pairs.find(root) if os.path.isdir(root) else None
-    return _from_pairs(request, options, found, class_names.find_names(root)) if found else None
+    return (found, class_names.find_names(root)) if found else None
 
 
 def read(request: Request, options: RasterOptions = RasterOptions()) -> Source:
-    """Finds the layout that the request points at and lists its patches, each an `image` and a `mask`."""
-    if options.patch_size < 1:
-        raise UserError(f"patch_size must be at least 1, not {options.patch_size}.")
-    if request.location == DEMO:
-        return demo.rasters(request, len(options.bands or SENTINEL_2_BANDS))
-    return locations.read(
-        request,
-        "raster",
-        _LAYOUTS,
-        functools.partial(_from_folder, request, options),
-        lambda places: _from_pairs(request, options, pairs.from_places(places), None),
-        functools.partial(_from_records, request, options),
-    )
+    """`readers.read` for patches of rasters with masks."""
+    from official_ext.data import readers  # They are built on this module.
+
+    return readers.read(request, (kinds.Mask(),), options)

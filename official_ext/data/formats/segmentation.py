@@ -3,23 +3,17 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from official_ext.data.formats import class_names, data_yaml, demo, folders, locations, pairs, records, tfds
+from official_ext import kinds
+from official_ext.data.formats import class_names, data_yaml, folders, locations, pairs, records, tfds
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
-from official_ext.data.source import DEMO, UNLABELLED, Example, Item, Request, Source, Split
+from official_ext.data.source import UNLABELLED, Example, Item, Request, Source, Split
 
 __all__ = ["MaskOptions", "read"]
 
 PET_CLASSES = ("pet", "background", "border")
 BINARY_CLASSES = ("background", "foreground")
-_LAYOUTS = (
-    "images/ and masks/, each with or without split folders such as train/ and val/",
-    "<split>/images/ and <split>/masks/",
-    "Pascal VOC: JPEGImages/ and SegmentationClass/",
-    "Oxford-IIIT Pet: images/ and annotations/trimaps/",
-    "a data YAML",
-)
 _TFDS_MASKS = ("segmentation_mask", "segmentation_label", "segmentation", "mask", "label", "annotation")
 
 
@@ -68,7 +62,7 @@ def _named_classes(root: str) -> tuple[tuple[str, ...] | None, tuple[class_names
     return class_names.find_names(root), ()
 
 
-def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | None:
+def from_folder(request: Request, options: MaskOptions, root: str) -> Source | None:
     found: pairs.Paired | None
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
@@ -95,11 +89,15 @@ def _from_folder(request: Request, options: MaskOptions, root: str) -> Source | 
     return _source(found, MaskDecoder.by_name(dataclasses.replace(options, colors=colors), names, classes), classes)
 
 
+def from_places(request: Request, options: MaskOptions, places: Mapping[str, Sequence[str]]) -> Source:
+    return _source(pairs.from_places(places), MaskDecoder(options), _classes(request, options, None))
+
+
 def _decode(decoder: MaskDecoder, image_key: str, mask_key: str, record: records.Record) -> Example:
     return decoder.example(record.blob(image_key), record.name, record.blob(mask_key), record.name)
 
 
-def _from_records(request: Request, options: MaskOptions, sets: locations.RecordSets) -> Source:
+def from_records(request: Request, options: MaskOptions, sets: locations.RecordSets) -> Source:
     splits = {}
     for split, found in sets.items():
         image_key, mask_key = "image/encoded", "image/segmentation/class/encoded"
@@ -114,14 +112,7 @@ def _from_records(request: Request, options: MaskOptions, sets: locations.Record
 
 
 def read(request: Request, masks: MaskOptions = MaskOptions()) -> Source:  # noqa: B008  (it is frozen)
-    """Finds the layout that the request points at and lists its examples, each an `image` and a `mask`."""
-    if request.location == DEMO:
-        return demo.segmentation(request, masks.binary)
-    return locations.read(
-        request,
-        "segmentation",
-        _LAYOUTS,
-        functools.partial(_from_folder, request, masks),
-        lambda places: _source(pairs.from_places(places), MaskDecoder(masks), _classes(request, masks, None)),
-        functools.partial(_from_records, request, masks),
-    )
+    """`readers.read` for photographs with masks."""
+    from official_ext.data import readers  # They are built on this module.
+
+    return readers.read(request, (kinds.Mask(),), masks)

@@ -142,7 +142,7 @@ def test_data_yaml(tmp_path, text):
         ("classes: [a]", "Did you mean 'names'"),
         ("colors: [[0, 0, 300]]", "0 to 255"),
         ("train: images", "duplicate key"),
-        ("names: !!python/tuple [a]", "remove the tag"),
+        ("names: !!python/list [a]", "remove the tag"),
     ],
 )
 def test_a_wrong_data_yaml_is_refused(tmp_path, text, message):

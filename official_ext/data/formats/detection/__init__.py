@@ -1,5 +1,13 @@
 """Reads images with boxes: COCO JSON, Pascal VOC, YOLO text, TFRecords and TFDS."""
 
-from official_ext.data.formats.detection.reader import read
+from official_ext import kinds
+from official_ext.data.source import Request, Source
 
 __all__ = ["read"]
+
+
+def read(request: Request, annotation_file: str = "") -> Source:
+    """`readers.read` for boxes. `annotation_file` is a COCO JSON file that replaces the validation split's own."""
+    from official_ext.data import readers  # They are built on this package.
+
+    return readers.read(request, (kinds.Boxes(),), readers.BoxOptions(annotation_file))

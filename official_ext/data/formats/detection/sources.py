@@ -1,0 +1,100 @@
+"""Boxes that a format has listed, as a Source: their classes, and the annotation file that may replace some."""
+
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from official_ext.common.errors import UserError
+from official_ext.data import images
+from official_ext.data.formats import class_names, locations, records
+from official_ext.data.formats.detection import box_records, boxes, coco, yolo
+from official_ext.data.source import Example, Item, Request, Source, Split
+
+
+def annotations(path: str) -> coco.CocoFile | None:
+    """The parsed `task.annotation_file`, if there is one."""
+    return coco.CocoFile(os.path.abspath(os.path.expanduser(path))) if path else None
+
+
+def scored_split(splits: Collection[str]) -> str:
+    """The split whose truth an annotation file gives."""
+    for split in ("validation", "test"):
+        if split in splits:
+            return split
+    raise UserError("task.annotation_file gives the validation split's boxes, but the data has no such split.")
+
+
+def _classes(
+    request: Request, ids: Mapping[str, int | str | None], annotations: coco.CocoFile | None
+) -> tuple[Sequence[str], list[int | str] | None]:
+    ids = {**ids, **(annotations.ids if annotations else {})}
+    classes = request.classes or tuple(ids)
+    numbers = [ids.get(class_names.clean(name)) for name in classes]
+    if all(number is None for number in numbers):
+        return classes, None
+    return classes, [name if number is None else number for name, number in zip(classes, numbers, strict=True)]
+
+
+def _load(path: str, truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> Example:
+    return boxes.example(images.read_bytes(path), path, truth(), index)
+
+
+def _classes_in(truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> list[int]:
+    return [index[box.name] for box in truth().boxes if box.name in index and not box.is_crowd]
+
+
+def _items(part: boxes.Part, index: Mapping[str, int]) -> Iterator[Item]:
+    for path, truth in part.images:
+        peek = functools.partial(_classes_in, truth, index)
+        yield Item(path, functools.partial(_load, path, truth, index), peek_classes=peek)
+
+
+def _annotated(paths: Sequence[str], annotations: coco.CocoFile) -> boxes.Part:
+    part = boxes.Part(label_files=[annotations.path], problems=list(annotations.problems))
+    for path in paths:
+        stem = os.path.splitext(os.path.basename(path))[0]
+        part.images.append((path, functools.partial(annotations.truth_of, path, path, stem)))
+    return part
+
+
+def from_parts(request: Request, annotations: coco.CocoFile | None, found: boxes.Dataset) -> Source:
+    classes, class_ids = _classes(request, found.ids, annotations)
+    if annotations:
+        scored = scored_split(found.parts)
+        found.parts[scored] = _annotated([path for path, _ in found.parts[scored].images], annotations)
+    index = class_names.indices(classes)
+    # A YOLO file's numbers mean nothing without the names, which no label file holds.
+    settings = {"classes": list(classes), "names": list(found.ids) if found.layout == yolo.LAYOUT else []}
+    splits = {
+        split: Split(
+            functools.partial(_items, part, index),
+            [*(path for path, _ in part.images), *part.label_files],
+            settings,
+        )
+        for split, part in found.parts.items()
+    }
+    problems = {split: part.problems for split, part in found.parts.items() if part.problems}
+    return Source(found.layout, splits, classes, class_ids, problems, found.warnings)
+
+
+def _decode(
+    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: records.Record
+) -> Example:
+    truth = given.truth_of(record.name, *box_records.identity(record)) if given else box_records.truth(names, record)
+    return boxes.example(box_records.image_bytes(record), record.name, truth, index)
+
+
+def from_records(request: Request, annotations: coco.CocoFile | None, sets: locations.RecordSets) -> Source:
+    warnings: list[str] = []
+    known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
+    names, ids = box_records.find_classes(sets, request.classes, known, warnings)
+    classes, class_ids = _classes(request, ids, annotations)
+    index = class_names.indices(classes)
+    scored = scored_split(sets) if annotations else None
+    settings = {"classes": list(classes), "names": sorted(map(list, names.items()))}
+    splits = {}
+    for split, found in sets.items():
+        given = annotations if split == scored else None
+        made = found.split(functools.partial(_decode, names, index, given), settings)
+        splits[split] = Split(made.items, [*made.files, given.path], made.settings, made.seekable) if given else made
+    return Source(found.layout, splits, classes, class_ids, warnings=warnings)

@@ -1,0 +1,234 @@
+"""Picks the reader for a request: the one that `task.data.format` names, or else the one that finds the data."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from official_ext import kinds
+from official_ext.common.errors import UserError
+from official_ext.common.reader_registry import AUTO, READERS
+from official_ext.data.formats import class_names, data_yaml, demo, folders, locations
+from official_ext.data.formats.masks import MaskOptions
+from official_ext.data.formats.rasters import SENTINEL_2_BANDS, RasterOptions
+from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
+from official_ext.data.source import DEMO, Request, Source
+
+_KEY = "task.data.format"
+# For each shipped kind: its job's name, an experiment that does it, and the options of a task that gives none.
+_JOBS: dict[type[kinds.Kind], tuple[str, str, TaskOptions]] = {
+    kinds.Class: ("classification", "vgg16_custom", None),
+    kinds.Mask: ("segmentation", "icnet_custom, or fcn_land_cover for rasters", MaskOptions()),
+    kinds.Boxes: ("detection", "yolo_custom", BoxOptions()),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """A reader that has found data, and what it saw."""
+
+    name: str
+    reader: Reader
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.evidence})"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Need:
+    """What a task needs of a reader."""
+
+    wanted: Sequence[kinds.Kind]
+    options: TaskOptions
+
+    @classmethod
+    def of(cls, wanted: Sequence[kinds.Kind], options: TaskOptions = None) -> "_Need":
+        defaults = (job[2] for kind in wanted for base, job in _JOBS.items() if isinstance(kind, base))
+        return cls(wanted, options or next(filter(None, defaults), None))
+
+    @property
+    def image_type(self) -> str:
+        return "raster" if isinstance(self.options, RasterOptions) else "photograph"
+
+    @property
+    def job(self) -> str:
+        names = [_JOBS.get(type(kind), [type(kind).__name__])[0] for kind in self.wanted]
+        return "raster" if self.image_type == "raster" else " and ".join(names)
+
+    def is_met_by(self, reader: type[Reader]) -> bool:
+        def is_given(kind: kinds.Kind) -> bool:
+            return any(
+                (isinstance(kind, type(own)) or isinstance(own, type(kind)))
+                and not {name for name, field in kind.label_fields.items() if field.required} - set(own.label_fields)
+                for own in reader.label_kinds
+            )
+
+        return self.image_type in reader.image_types and all(map(is_given, self.wanted))
+
+    def readers(self) -> list[str]:
+        return [name for name, entry in READERS.items() if self.is_met_by(entry.part)]
+
+    def make(self, name: str, request: Request) -> Reader:
+        entry = READERS[name]
+        options = entry.config(**(request.format_options if name == request.format else {})) if entry.config else None
+        return entry.part(request, options, self.wanted, self.options)
+
+
+def _readings(names: Iterable[str], request: Request, need: _Need) -> list[_Reading]:
+    """Those that find data at one place, best first. A reader's error counts only if no better one has found any."""
+    readers = {name: need.make(name, request) for name in names}
+    found: list[_Reading] = []
+    for name in sorted(readers, key=lambda name: -readers[name].rank()):
+        try:
+            if evidence := readers[name].find():
+                found.append(_Reading(name, readers[name], str(evidence)))
+        except UserError:
+            if not found:
+                raise
+    return found
+
+
+def _places(request: Request) -> Iterator[Request]:
+    """The request, then the same within the lone folders that unpacking an archive leaves."""
+    for place in folders.unwrapped(request.location) if request.location else [""]:
+        yield dataclasses.replace(request, location=place)
+
+
+def _search(names: Sequence[str], request: Request, need: _Need) -> list[_Reading]:
+    fallbacks = [name for name in names if READERS[name].part.is_fallback]
+    for place in _places(request):
+        if found := _readings((name for name in names if name not in fallbacks), place, need):
+            return found
+        if names != fallbacks and place.location and data_yaml.find(place.location):
+            return []  # It says where the data is, so nothing else in its folder is.
+    return _readings(fallbacks, request, need)
+
+
+def _usable(names: Iterable[str], request: Request) -> list[str]:
+    return [name for name in names if request.location or READERS[name].part.reads_input_paths]
+
+
+def _other_readings(request: Request, need: _Need) -> str:
+    """Advice for data that the readers which were asked did not find, where another would."""
+    with contextlib.suppress(UserError):
+        if request.format != AUTO and (found := _search(_usable(need.readers(), request), request, need)):
+            return f"It can be read as {found[0]}: set {_KEY}={found[0].name}, or {AUTO}."
+    # Almost any folders pass for classes, so those come last.
+    for kind, (job, experiment, _) in reversed(_JOBS.items()):
+        other = _Need.of([kind()])
+        names = [name for name in other.readers() if name not in need.readers()]
+        with contextlib.suppress(UserError):
+            if request.location and not data_yaml.find(request.location) and (found := _search(names, request, other)):
+                return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}."
+    return ""
+
+
+def _nothing_found(names: Sequence[str], request: Request, need: _Need) -> UserError:
+    layouts = dict.fromkeys(layout for name in names for layout in READERS[name].part.layouts or [name])
+    where = request.location or locations.first_path(request)
+    job = need.job if request.format == AUTO else request.format
+    described = next(filter(None, (data_yaml.find(place.location) for place in _places(request) if place.location)), "")
+    message = str(folders.no_layout(where, job, list(layouts)))
+    if described:
+        message = f"{described}: its images have no labels. {message.removeprefix(f'{described}: ')}"
+    return UserError(f"{message}\n{_other_readings(request, need)}".strip())
+
+
+def _candidates(request: Request, need: _Need) -> list[str]:
+    if request.format == AUTO:
+        if not need.readers():
+            raise UserError(
+                f"No registered reader gives the labels that this task needs: {need.job}."
+                " Register one and pass it with --import, or give the task a read_data of its own."
+            )
+        return _usable(need.readers(), request)
+    reader = READERS.require(request.format, _KEY).part
+    if not need.is_met_by(reader):
+        gives = " or ".join(_Need.of([kind]).job for kind in reader.label_kinds)
+        raise UserError(
+            f"{_KEY}: {request.format} reads {gives} data with {' or '.join(reader.image_types)}s, but this task needs"
+            f" {need.job} data. Choose from: {', '.join([AUTO, *need.readers()])}."
+        )
+    if not _usable([request.format], request):
+        raise UserError(f"{_KEY}: {request.format} reads only what --data names. Give it the folder.")
+    return [request.format]
+
+
+def _demo(request: Request, need: _Need) -> Source:
+    if request.format != AUTO:
+        raise UserError(f"{_KEY}: --data=demo is generated, so {request.format} has nothing to read. Set it to {AUTO}.")
+    if isinstance(need.options, RasterOptions):
+        return demo.rasters(request, len(need.options.bands or SENTINEL_2_BANDS))
+    match need.wanted:
+        case [kinds.Class()]:
+            return demo.classification(request)
+        case [kinds.Mask()]:
+            return demo.segmentation(request, isinstance(need.options, MaskOptions) and need.options.binary)
+        case [kinds.Boxes()]:
+            return demo.detection(request)
+    raise UserError(f"--data=demo: there is no demo data for {need.job}. Give --data a folder.")
+
+
+def _with_settings(source: Source, reading: _Reading) -> Source:
+    """Adds all that the reader was told to each split's settings, so that a change renews the cache."""
+    reader, classes = reading.reader, list(source.classes or ())
+    is_numbered = classes == [str(index) for index in range(len(classes))]
+    told: dict[str, Any] = {"name": reading.name, "classes": [] if is_numbered else classes}
+    for key, options in (("options", reader.options), ("task_options", reader.task_options)):
+        told[key] = options and dataclasses.asdict(options)
+    splits = {
+        name: dataclasses.replace(split, settings={**split.settings, "reader": told})
+        for name, split in source.splits.items()
+    }
+    return dataclasses.replace(source, splits=splits)
+
+
+def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
+    reader, wanted = reading.reader, reading.reader.request.classes
+    if isinstance(reader.task_options, BoxOptions) and reader.task_options.annotation_file:  # noqa: SIM102
+        if not reader.applies_annotation_file:
+            raise UserError(f"task.annotation_file: the reader {reading.name} does not use it. Leave it empty.")
+    source = reader.read()
+    if wanted and source.classes and class_names.indices(source.classes) != class_names.indices(wanted):
+        raise UserError(
+            f"The reader {reading.name} numbered its labels by its own classes, not by those of the config or the run."
+            " It must take them from self.class_index(names)."
+        )
+    warnings = [
+        f"The data is read as {reading}, but it could also be read as {other}. Set {_KEY} to the one that you mean."
+        for other in others
+    ]
+    source = dataclasses.replace(source, format=reading.name, warnings=[*source.warnings, *warnings])
+    return source if reader.has_own_settings else _with_settings(source, reading)
+
+
+def read(request: Request, label_kinds: kinds.Declared, task_options: TaskOptions = None) -> Source:
+    """Finds the data that the request points at, and lists its examples.
+
+    Args:
+        request: What to read.
+        label_kinds: The labels that the examples must have.
+        task_options: How to read masks or boxes. With RasterOptions, the images are rasters.
+    """
+    if not label_kinds:
+        raise UserError(
+            "The task names no labels to read. Give it label_kinds, such as (kinds.Class(),), or read_data."
+        )
+    need = _Need.of(label_kinds, task_options)
+    if request.location == DEMO:
+        return _demo(request, need)
+    if request.location:
+        request = dataclasses.replace(request, location=folders.existing(request.location))
+    else:
+        locations.given(request)
+    names = _candidates(request, need)
+    found = _search(names, request, need)
+    if not found:
+        raise _nothing_found(names, request, need)
+    if tied := [each for each in found[1:] if each.reader.rank() == found[0].reader.rank()]:
+        raise UserError(
+            f"{request.location or 'The data'}: can be read as {' or as '.join(map(str, [found[0], *tied]))}."
+            f" Say which with --params_override={_KEY}={found[0].name}."
+        )
+    return _read(found[0], found[1:])
