@@ -7,15 +7,13 @@ import importlib
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
 from official_ext.distribute import cluster_env, launcher
-
-if TYPE_CHECKING:
-    from official_ext.training import events
+from official_ext.training import callbacks, events
 
 MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")
 _HERE = "official_ext.api.train_here"
@@ -56,8 +54,8 @@ def train(
     With neither `experiment` nor `config_file`, the run in `model_dir` goes on with its own settings.
 
     Args:
-        listeners: Further callables, which the chief calls with each event of the run. Where `workers` starts
-            processes, they are still called in this one, and `Started` has no task or model.
+        listeners: Callbacks for this run alone, which hear each event after the registered ones. Where `workers`
+            starts processes, they are still called in this one, and `Started` has no task or model.
         started: The `time.monotonic()` from which `elapsed_s` counts; by default now.
 
     Raises:
@@ -90,5 +88,6 @@ def train(
     if strategy in ("horovod", "multi_worker_mirrored") and mode.startswith("train"):
         is_launcher = not cluster_env.is_launched_process(cluster_env.strategy_for(strategy))
         if is_launcher and isinstance(workers, int) and workers > 0:
+            listeners = callbacks.for_launcher(listeners)
             return cast(TrainResult, launcher.launch(strategy, workers, _HERE + ":run", {"call": call}, listeners))
     return cast(TrainResult, importlib.import_module(_HERE).run(call, listeners))

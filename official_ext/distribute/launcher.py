@@ -137,14 +137,15 @@ class _Supervisor:
                 self._failed.append(process)
 
     def _relay(self, chief: _Process, event: Any) -> None:
-        succeeded = True
+        """Sends back the items of the lists that the listeners return, or None if one raised."""
+        answers: list[Any] | None
         try:
-            for listener in self._listeners:
-                listener(event)
+            returned = [listener(event) for listener in self._listeners]
+            answers = [item for each in returned if isinstance(each, list) for item in each]
         except Exception as error:
-            self._listener_error, succeeded = self._listener_error or error, False
+            self._listener_error, answers = self._listener_error or error, None
         with contextlib.suppress(OSError):
-            chief.conn.send(succeeded)
+            chief.conn.send(answers)
 
 
 def launch(

@@ -63,11 +63,12 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
         with send_lock:
             conn.send((kind, value))
 
-    def relay(event: Any) -> None:
+    def relay(event: Any) -> Any:
         local_only = {name: None for name in ("task", "model") if hasattr(event, name)}
         send("event", dataclasses.replace(event, **local_only))
-        if not conn.recv():
+        if (answers := conn.recv()) is None:
             raise ReportedError("A listener ended the run.")
+        return answers
 
     failures.on_fatal_error = lambda failure: send("failure", failure)
     outcome: tuple[str, Any]

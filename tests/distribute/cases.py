@@ -12,6 +12,7 @@ from unittest import mock
 import tensorflow as tf
 
 import official_ext
+from official_ext import callbacks
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import cluster_env
 from official_ext.training import events
@@ -108,6 +109,8 @@ def run_all(folder, strategy, last=None):
         shutil.copytree(own / "signalled", own / "begun_on_two")
     for name in ("signalled", "begun_on_one", *(["killed"] if strategy == "horovod" else [])):
         train(own, name, **options)
+    for listeners in ([at(1, callbacks.Save), at(3, callbacks.Stop)], []):
+        train(own, "stopped", {"trainer.max_to_keep": 9}, **options, listeners=listeners)
     expect_error("odd_batch", {"task.train_data.global_batch_size": 5})
     expect_error("unbroken", {"task.seed": 1})
     if strategy == "horovod":

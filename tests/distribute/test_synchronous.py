@@ -13,9 +13,12 @@ from official_ext.data.source import UNLABELLED
 from official_ext.distribute import launcher
 from official_ext.distribute.failures import RankFailedError
 from official_ext.training import events
+from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 from tests.distribute import cases
+
+pytestmark = pytest.mark.slow
 
 STRATEGIES = ["mirrored", "horovod", "multi_worker_mirrored"]
 TIMES = {"elapsed_s", "images_per_second", "input_wait_share"}
@@ -127,6 +130,12 @@ def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(two_replicas):
     assert (status, message[:38]) == (143, "Stopped by SIGTERM and saved at step 3")
     assert_same_state(two_replicas / "signalled", two_replicas / "unbroken", 0)
     assert rows(two_replicas / "signalled") == rows(two_replicas / "unbroken")
+
+
+def test_a_callback_on_the_chief_saves_and_stops_all_and_the_resume_is_exact(two_replicas):
+    assert Checkpoints(two_replicas / "stopped").steps() == [1, 2, 3, 4, 6, 8]
+    assert_same_state(two_replicas / "stopped", two_replicas / "unbroken", 0)
+    assert rows(two_replicas / "stopped") == rows(two_replicas / "unbroken")
 
 
 def test_a_run_goes_on_with_another_number_of_replicas(two_replicas, one_device):

@@ -1,4 +1,4 @@
-"""Callbacks in one process, and under launched workers. tests/distribute has them under each strategy."""
+"""Callbacks in one process, and under launched workers. tests/distribute stops a run under each strategy."""
 
 import json
 from pathlib import Path

@@ -145,6 +145,7 @@ class Mirror:
         self._client.update_run(self.run_id, "RUNNING")
 
     def mark_ended(self, outcome: str) -> None:
-        status = {"finished": "FINISHED", "stopped_early": "FINISHED", "interrupted": "KILLED"}.get(outcome, "FAILED")
+        is_finished = outcome in ("finished", "stopped_early", "stopped")
+        status = "FINISHED" if is_finished else "KILLED" if outcome == "interrupted" else "FAILED"
         self._client.set_tag(self.run_id, "official_ext.outcome", outcome)
         self._client.set_terminated(self.run_id, status)
