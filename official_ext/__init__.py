@@ -4,10 +4,9 @@ Each verb of the command line is a function here. They load on first use, so tha
 the package does not import TensorFlow.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from official_ext.common import environment
+from official_ext.common import environment, lazy
 
 if TYPE_CHECKING:
     from official_ext.api.check import check as check
@@ -44,10 +43,7 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy.attributes(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,6 @@ from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError
 from official_ext.data import findings
-from official_ext.tasks import Task
 from official_ext.training import models
 
 
@@ -23,6 +22,6 @@ def check(
         experiment, recipe=recipe, config_file=config_file, params_override=params_override, data=data, imports=imports
     )
     task = models.make_task(config)
-    if not isinstance(task, Task):
+    if task.dataset is None:
         raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
     return findings.examine(task.dataset)

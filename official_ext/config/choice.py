@@ -42,9 +42,9 @@ class Choice(Config):
         if self.type not in self.registry or chosen is not self.block_class(self.type):
             fresh = vars(chosen())
             object.__setattr__(self, "__class__", chosen)
-            vars(self).clear()
-            vars(self).update(fresh)
-        vars(self)["type"] = name
+            self.__dict__.clear()
+            self.__dict__.update(fresh)
+        self.__dict__["type"] = name
 
     def _set(self, name: str, value: Any) -> None:
         if name == "type" and "type" in vars(self):

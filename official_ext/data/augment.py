@@ -1,13 +1,13 @@
 """Geometric and colour augmentation of an image, with labels that follow it. It needs no TensorFlow."""
 
-import importlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 
+from official_ext.common import lazy
 from official_ext.data.resizing import SizeLimit, resize_image
 from official_ext.data.source import Example
 from official_ext.kinds import Affine, Crop, Declared, Flip, warp_labels
@@ -18,13 +18,8 @@ if TYPE_CHECKING:
     from official_ext.config.augmentation import FlipsConfig as FlipsConfig
 
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
-
-
-def __getattr__(name: str) -> Any:
-    # The config classes import TensorFlow, so they load on first use.
-    if name not in ("AugmentationConfig", "FlipsConfig"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("official_ext.config.augmentation"), name)
+# The config classes import TensorFlow.
+__getattr__ = lazy.attributes(__name__, dict.fromkeys(["AugmentationConfig", "FlipsConfig"], "config.augmentation"))
 
 
 def size_limit(size: Sequence[int], config: "AugmentationConfig") -> SizeLimit:

@@ -1,8 +1,7 @@
-"""Examples as `tf.data` batches of (features, labels).
+"""A plan's batches as a `tf.data` set of (features, labels).
 
 NumPy augments and labels each example; the task's TensorFlow `preprocess`, the one that an export
-holds, then makes the features. The labels gain `index`, the example's index or PADDING, and in
-training `key`, for `replica.keyed`.
+holds, then makes the features.
 """
 
 import contextlib
@@ -14,112 +13,70 @@ import numpy as np
 import tensorflow as tf
 
 from official_ext.common import environment
-from official_ext.data import order
-from official_ext.data.examples import Examples
-from official_ext.data.source import Example
-
-Row = tuple[np.ndarray, Example]
+from official_ext.data.batch_plan import BatchPlan, EvaluationPlan, Row, TrainingPlan
 
 _MOST_BATCHES_AT_ONCE = 8
 # Of raw images. Each pixel is copied a few times, twice as float32, before it is shrunk.
 _MOST_PIXELS_AT_ONCE = 1 << 25
-_failures: list[Exception] = []
 
 
-@contextlib.contextmanager
-def original_errors() -> Iterator[None]:
-    """Raises what Python raised while it made a batch, in place of TensorFlow's wrapping of it."""
-    try:
-        yield
-    except tf.errors.OpError:
-        if _failures:
-            raise _failures[0] from None
-        raise
-    finally:
-        _failures.clear()
+class InputErrors:
+    """What Python raised while it made a batch, of which TensorFlow passes on only the text."""
+
+    def __init__(self) -> None:
+        self._errors: list[Exception] = []
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._errors.append(error)
+            raise
+
+    @contextlib.contextmanager
+    def unwrapping(self) -> Iterator[None]:
+        """Raises the recorded error in place of TensorFlow's. Prefetching may have met it in an earlier block."""
+        try:
+            yield
+        except tf.errors.OpError:
+            if not self._errors:
+                raise
+            first, self._errors = self._errors[0], []
+            raise first from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Batcher:
-    """Makes one split's batches.
+    """Feeds plans to TensorFlow.
 
     Attributes:
         fixed_size: Whether `preprocess` and `targets` give the same shapes for images of any size.
     """
 
-    examples: Examples
     preprocess: Callable[[tf.Tensor], tf.Tensor]
-    targets: Callable[[Example], Example]
     fixed_size: bool
+    errors: InputErrors
 
-    def for_training(
-        self,
-        augment: Callable[[Example, order.Draw], Example],
-        seed: int,
-        steps: range,
-        global_batch_size: int,
-        context: tf.distribute.InputContext,
-    ) -> tf.data.Dataset:
-        """Endless batches from `steps.start` on, for each of this pipeline's replicas in turn."""
-        size = context.get_per_replica_batch_size(global_batch_size)
-        local = context.num_replicas_in_sync // context.num_input_pipelines
+    def for_training(self, plan: TrainingPlan) -> tf.data.Dataset:
+        probe = plan.first_row()
+        return self._dataset(plan, probe, static=True, most_pixels=probe[0][..., 0].size)
 
-        def row(step: int, place: int) -> Row:
-            index = order.training_index(seed, step * global_batch_size + place, len(self.examples))
-            example = augment(self.examples[index], order.Draw.at(seed, step, place, steps.stop, self.examples))
-            return self._row(example, index, key=np.array([seed, step, place], np.int64))
+    def for_evaluation(self, plan: EvaluationPlan) -> tf.data.Dataset:
+        summary = plan.examples.summary
+        most_pixels = max(map(operator.mul, summary.heights, summary.widths))
+        return self._dataset(plan, plan.first_row(), static=self.fixed_size, most_pixels=most_pixels)
 
-        def row_of_batch(number: int, place: int) -> Row:
-            step, replica = divmod(number, local)
-            return row(step, (context.input_pipeline_id * local + replica) * size + place)
-
-        numbers, probe = tf.data.Dataset.range(steps.start * local, np.iinfo(np.int64).max), row(0, 0)
-        return self._dataset(numbers, row_of_batch, probe, size, static=True, most_pixels=probe[0][..., 0].size)
-
-    def for_evaluation(self, global_batch_size: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
-        """This pipeline's share of one pass. Every replica gets the same number of full batches."""
-        replicas = context.num_replicas_in_sync
-        size = -(-min(global_batch_size, len(self.examples)) // replicas)
-        batches = order.evaluation_batches(self.examples, size, replicas, mix_sizes=self.fixed_size)
-        mine = batches[context.input_pipeline_id :: context.num_input_pipelines]
-
-        def row_of_batch(number: int, place: int) -> Row:
-            index = int(mine[number, place])
-            filler = max(int(mine[number, 0]), 0)
-            return self._row(self.examples[filler if index == order.PADDING else index], index)
-
-        numbers, probe = tf.data.Dataset.range(len(mine)), self._row(self.examples[0], 0)
-        most_pixels = max(map(operator.mul, self.examples.summary.heights, self.examples.summary.widths))
-        return self._dataset(numbers, row_of_batch, probe, size, static=self.fixed_size, most_pixels=most_pixels)
-
-    def _row(self, example: Example, index: int, **extra: np.ndarray) -> Row:
-        labels = {name: np.asarray(value) for name, value in self.targets(example).items()}
-        return example["image"], {**labels, "index": np.array(index, np.int64), **extra}
-
-    def _dataset(
-        self,
-        numbers: tf.data.Dataset,
-        row_of_batch: Callable[[int, int], Row],
-        probe: Row,
-        batch_size: int,
-        static: bool,
-        most_pixels: int,
-    ) -> tf.data.Dataset:
+    def _dataset(self, plan: BatchPlan, probe: Row, static: bool, most_pixels: int) -> tf.data.Dataset:
         """Large photographs are read and shrunk one at a time, and only then made into a batch."""
-        image, labels = probe
+        (image, labels), batch_size = probe, plan.batch_size
         size = 1 if self.fixed_size and batch_size * most_pixels > _MOST_PIXELS_AT_ONCE else batch_size
 
         def stacked(number: np.int64, first: np.int64) -> list[np.ndarray]:
-            try:
-                rows = [row_of_batch(int(number), place) for place in range(first, first + size)]
-                images, targets = zip(*rows, strict=True)
-                # Images may differ in size, so they travel as one list of pixels.
-                pixels = np.concatenate([each.reshape(-1, each.shape[2]) for each in images], dtype=image.dtype)
-                sizes = np.array([each.shape[:2] for each in images], np.int32)
-                return [pixels, sizes, *(np.stack([each[name] for each in targets]) for name in labels)]
-            except Exception as error:
-                _failures.append(error)
-                raise
+            with self.errors.recording():
+                made = plan.batch(int(number), range(first, first + size))
+                pixels = made.pixels.astype(image.dtype, casting="same_kind", copy=False)
+                return [pixels, made.sizes, *(made.labels[name] for name in labels)]
 
         def shape_of(value: np.ndarray) -> Sequence[int | None]:
             varies = not static and value.ndim >= 2
@@ -138,6 +95,7 @@ class Batcher:
         options.autotune.enabled = False  # Keeps the memory to a known number of batches.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         batch = tf.autograph.experimental.do_not_convert(batch)
+        numbers = tf.data.Dataset.range(plan.numbers.start, plan.numbers.stop)
         if size < batch_size:
             numbers = numbers.flat_map(lambda number: tf.data.Dataset.range(batch_size).map(lambda at: (number, at)))
         if self.fixed_size:

@@ -1,7 +1,7 @@
 """A source with its splits given their roles, decoded on demand, and checked."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from official_ext import config
@@ -28,7 +28,7 @@ class DataInfo:
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def from_metadata(cls, metadata: dict[str, Any]) -> "DataInfo":
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> "DataInfo":
         return cls(**{field.name: metadata[field.name] for field in dataclasses.fields(cls)})
 
 

@@ -36,6 +36,10 @@ class Examples(abc.ABC):
     @abc.abstractmethod
     def __getitem__(self, index: int) -> Example: ...
 
+    def keep_only(self, indices: Sequence[int]) -> None:
+        """Drops the other examples. Only a split that was checked whole can."""
+        raise NotImplementedError
+
     def sample(self, limit: int) -> Iterator[Example]:
         """All examples, or `limit` of them evenly spread, for statistics."""
         return (self[index] for index in spread(len(self), limit))

@@ -3,22 +3,17 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.examples import Examples
 from official_ext.data.source import Example, is_photograph
 from official_ext.kinds.canvas import thumbnail
 from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing
-from official_ext.tasks import Task, image_ops
-
-# At the input's resolution they are large, and nothing draws them.
-_UNUSED_OUTPUTS = ("logits",)
-_SIZE_FOR_DRAWING = SizeLimit(640, "longest")
+from official_ext.tasks.interface import AnyTask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +24,7 @@ class Sample:
     example: Example
     prediction: Example
 
-    def overlays(self, task: Task) -> tuple[Overlay, Overlay]:
+    def overlays(self, task: AnyTask) -> tuple[Overlay, Overlay]:
         """The truth and the prediction."""
         return Overlay.of_labels(self.example, task.label_kinds), Overlay.of_outputs(self.prediction, task.output_kinds)
 
@@ -45,41 +40,11 @@ def on_first_replica(model: tf_keras.Model) -> Iterator[None]:
         yield
 
 
-def _served(task: Task, model: tf_keras.Model, features: list[Any], sizes: list[Any]) -> Iterator[dict[str, tf.Tensor]]:
-    """The served outputs of each batch of one, running the model once where their features stack."""
-    stacks = all(tf.is_tensor(each) and each.shape == features[0].shape for each in features)
-    for batch, own_sizes in [(tf.concat(features, 0), sizes)] if stacks else zip(features, zip(sizes), strict=True):
-        outputs = image_ops.as_float32(task.inference_step(batch, model))
-        for row, size in enumerate(own_sizes):
-            own = tf.nest.map_structure(lambda tensor, row=row: tensor[row : row + 1], outputs)
-            yield task.postprocess(own, tf.constant(size))
-
-
-def _drawn_outputs(served: dict[str, tf.Tensor]) -> Example:
-    return {name: value.numpy()[0] for name, value in served.items() if name not in _UNUSED_OUTPUTS}
-
-
-def predict(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[Sample]:
-    """The model's predictions for those validation examples. Nothing is traced.
-
-    The model sees each whole image, but a large one is kept only at a size for drawing, and so are its masks.
-    """
-    split = task.dataset["validation"]
-    examples, features, sizes, predictions = [], [], [], []
+def predict(task: AnyTask, model: tf_keras.Model, examples: Examples, indices: Sequence[int]) -> list[Sample]:
+    """The model's predictions for those of the validation `examples`. Nothing is traced."""
     with on_first_replica(model):
-        for index in indices:
-            whole = split[index]
-            examples.append(small := _SIZE_FOR_DRAWING.apply(whole, task.label_kinds) if task.input_size else whole)
-            image = tf.constant(whole["image"][None])
-            if type(task).serve is not Task.serve:
-                predictions.append(_drawn_outputs(task.serve(model, image)))
-                continue
-            has_masks = any(np.shape(small[name]) != np.shape(whole[name]) for name in whole if name != "image")
-            features.append(task.preprocess(image))
-            sizes.append((small if has_masks else whole)["image"].shape[:2])
-        if features:
-            predictions = list(map(_drawn_outputs, _served(task, model, features, sizes)))
-    return list(map(Sample, [split.summary.names[index] for index in indices], examples, predictions))
+        pairs = task.predictions_to_draw(model, indices)
+    return [Sample(examples.summary.names[index], *pair) for index, pair in zip(indices, pairs, strict=True)]
 
 
 def thumbnails(images: Sequence[np.ndarray], side: int) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from official_ext.common import files
 from official_ext.data.examples import spread
 from official_ext.reporting import samples
 from official_ext.serving import drawing
-from official_ext.tasks import Task
+from official_ext.tasks.garden.adapter import adapt
 from official_ext.training import events
 
 _SIDE = 320
@@ -84,10 +84,11 @@ class TensorBoard:
         self._writers[split].flush()
 
     def _draw(self, step: int) -> None:
-        task, count = self._started.task, self._count
-        if not (count and isinstance(task, Task)):
+        task = adapt(self._started.task)
+        if not (self._count and task.dataset):
             return
-        found = samples.predict(task, self._started.model, spread(len(task.dataset["validation"]), count))
+        examples = task.dataset["validation"]
+        found = samples.predict(task, self._started.model, examples, spread(len(examples), self._count))
         if not found[0].overlays(task)[1].style:
             self._count = 0
             return

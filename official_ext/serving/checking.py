@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,13 +11,12 @@ import tensorflow as tf
 
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError
-from official_ext.data.examples import spread
-from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example
 from official_ext.serving.agreement import Agreement
-from official_ext.serving.graph import Graph, features_of
-from official_ext.tasks import Task, directions, image_ops
-from official_ext.tasks.segmentation.upsampling import LargePrediction
+from official_ext.serving.graph import Graph
+from official_ext.tasks import directions
+from official_ext.tasks.interface import AnyTask
+from official_ext.tasks.predictions import first_of
 from official_ext.tasks.tally import Tally
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.stopping import Scoreboard
@@ -98,32 +96,19 @@ class _Comparison:
 
 
 def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dict[str, Any] | None:
-    """Listens to a real evaluation, which hands each example and its prediction to `measure`."""
-    task, tally = trained.task, Tally()
-    examples, measure = task.dataset["validation"], task.measure
-    examples.keep_only(spread(len(examples), limit))
-    predict = _evaluators_steps(trained)
-
-    def measure_both(example: Example, prediction: Example) -> dict[str, Any]:
-        if isinstance(prediction, LargePrediction):
-            # An export gives whole logits, which would take gigabytes. So both get a smaller image.
-            example = SizeLimit(prediction.longest_side_that_fits(), "longest").apply(example, task.label_kinds)
-            prediction = predict(example["image"])
-        found = comparison.add(example["image"], prediction)
-        if not comparison.agreement.faults:
-            tally.add(comparison.count, np.zeros(0), measure(example, found))
-        bar.update()
-        return dict(measure(example, prediction))
-
-    task.measure = measure_both
-    try:
-        with logs.progress_bar("Checking", "image", len(examples)) as bar:
-            evaluated = trained.evaluate().metrics
-    finally:
-        del task.measure
-    if comparison.agreement.faults or not tally.losses:
+    """Compares the export with what validation predicts, and scores both in the same way."""
+    task, tallies = trained.task, (Tally(), Tally())
+    with logs.progress_bar("Checking", "image") as bar:
+        for example, prediction in task.evaluated_examples(trained.model, limit):
+            found = comparison.add(example["image"], prediction)
+            if comparison.agreement.faults:
+                return None
+            for tally, outputs in zip(tallies, (prediction, found), strict=True):
+                tally.add(comparison.count, np.zeros(0), task.measure(example, outputs))
+            bar.update()
+    if not comparison.count:
         return None
-    exported = Evaluation.of(task.summarize(tally.measures())).metrics
+    evaluated, exported = (Evaluation.of(task.summarize(tally.measures())).metrics for tally in tallies)
     names = [Scoreboard.of(trained.config, task).metric, task.best_metric, *exported]
     name = next((name for name in names if name in exported and evaluated.get(name) is not None), None)
     if name is None:
@@ -135,7 +120,7 @@ def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dic
     return {"metric": name, "evaluated": before, "exported": after, "change": after - before}
 
 
-def _generated(task: Task) -> Iterator[np.ndarray]:
+def _generated(task: AnyTask) -> Iterator[np.ndarray]:
     """Coloured blocks with noise, in the range of the training data."""
     rng, info = np.random.default_rng(0), task.info
     for height, width in _GENERATED_SIZES:
@@ -150,44 +135,17 @@ def _generated(task: Task) -> Iterator[np.ndarray]:
             yield (statistics.get("band_mean", 0) + values * statistics.get("band_deviation", 1)).astype(info.dtype)
 
 
-def _first(outputs: dict[str, tf.Tensor]) -> Example:
-    return {name: value.numpy()[0] for name, value in outputs.items()}
-
-
-def _evaluators_steps(trained: Trained) -> Callable[[np.ndarray], Example]:
-    """From one image to its prediction as the evaluator makes it, less the loss."""
-    task = trained.task
-    network = tf.function(functools.partial(task.inference_step, model=trained.model), reduce_retracing=True)
-
-    def predict(image: np.ndarray) -> Example:
-        outputs = image_ops.as_float32(network(task.preprocess(tf.constant(image[None]))))
-        return _first(task.postprocess(outputs, tf.constant(image.shape[:2])))
-
-    return predict
-
-
-def _without_labels(trained: Trained, comparison: _Comparison, images: Iterator[np.ndarray]) -> None:
-    predict = _evaluators_steps(trained)
-    for image in images:
-        comparison.add(image, predict(image))
-
-
 def _with_gaps(trained: Trained, graph: Graph, runtime: Runtime) -> Agreement:
     """A scene has gaps and edge tiles of odd sizes, which validation patches seldom show to a converter."""
     agreement, raster = Agreement(), next(itertools.islice(_generated(trained.task), 1, None))
     raster[10:20, 10:20], raster[40, 40, 0] = np.nan, np.nan
     try:
-        expected = _first(graph.function(1)(raster[None]))
+        expected = first_of(graph.function(1)(raster[None]))
     except tf.errors.InvalidArgumentError:  # The model itself needs other sizes.
         return agreement
     if all(np.isfinite(value).all() for value in expected.values()):
         agreement.add(expected, {name: value[0] for name, value in runtime(raster[None]).items()}, raster.shape[:2])
     return agreement
-
-
-def model_garden_inputs(trained: Trained, limit: int) -> Iterator[np.ndarray]:
-    batches = trained.task.build_inputs(trained.config.task.validation_data)
-    return batches.map(lambda *batch: features_of(batch)).unbatch().take(limit).as_numpy_iterator()
 
 
 @contextlib.contextmanager
@@ -225,16 +183,12 @@ def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data:
     """Raises ExportCheckError if a float export differs by more than rounding, or a quantised one scores too low."""
     comparison, score, task = _Comparison(runtime, bool(graph.quantize)), None, trained.task
     with _exact_arithmetic():
-        if not graph.takes_raw_images:
-            for features in model_garden_inputs(trained, FLOAT_EXAMPLES):
-                comparison.add(features, _first(graph.serve(tf.constant(features[None]))))
-        elif not has_data:
-            _without_labels(trained, comparison, _generated(task))
-        else:
+        if has_data:
             score = _on_validation(trained, comparison, QUANTIZED_EXAMPLES if graph.quantize else FLOAT_EXAMPLES)
-            if not comparison.count:  # The task aggregates in its own way.
-                examples = task.dataset["validation"].sample(FLOAT_EXAMPLES)
-                _without_labels(trained, comparison, (example["image"] for example in examples))
+        else:
+            predict = task.reference_predictor(trained.model)
+            for image in _generated(task):
+                comparison.add(image, predict(image))
         takes_gaps = graph.takes_raw_images and graph.dtype == "float32" and not task.input_size
         gaps = _with_gaps(trained, graph, runtime) if takes_gaps else Agreement()
     agreement = comparison.agreement

@@ -15,7 +15,6 @@ from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.serving import checking, formats, graph, placing
-from official_ext.tasks import Task
 from official_ext.training.trained import Trained
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -25,7 +24,7 @@ def _open_data(trained: Trained, required: bool) -> bool:
     try:
         trained.open_data()
     except UserError as error:
-        if required:
+        if required or not trained.task.takes_raw_images:
             raise
         log.warning("The run's data cannot be used, so the check is on generated inputs (--data gives it): %s", error)
         return False
@@ -34,19 +33,9 @@ def _open_data(trained: Trained, required: bool) -> bool:
 
 def _without_gaps(image: np.ndarray) -> np.ndarray:
     """The calibrator refuses NaN, so a raster's gaps get their band's mean."""
-    gaps = np.isnan(image)
-    if not gaps.any():
+    if image.ndim != 3 or image.dtype.kind != "f" or not (gaps := np.isnan(image)).any():
         return image
     return np.where(gaps, np.ma.array(image, mask=gaps).mean(axis=(0, 1)).filled(0), image).astype(image.dtype)
-
-
-def _calibration(trained: Trained, count: int) -> Iterator[np.ndarray]:
-    """Training images where there are some, so that the score is taken on others."""
-    if not isinstance(trained.task, Task):
-        return checking.model_garden_inputs(trained, count)
-    dataset = trained.task.dataset
-    examples = dataset["train" if "train" in dataset.splits else "validation"]
-    return (_without_gaps(example["image"]) for example in examples.sample(count))
 
 
 @contextlib.contextmanager
@@ -75,7 +64,7 @@ def export(
         def calibration(count: int) -> Iterator[np.ndarray]:
             if not has_data:
                 raise UserError(f"The {name} format is calibrated on data: pass --data.")
-            return _calibration(trained, count)
+            return map(_without_gaps, trained.task.typical_inputs(count))
 
         served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=calibration)
         if not served.takes_raw_images:

@@ -1,16 +1,15 @@
 """The function that is served, apart from any format."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official_ext.common.errors import UserError
 from official_ext.kinds import stored
 from official_ext.serving.formats import INPUT
-from official_ext.tasks import Task, image_ops
 from official_ext.training.trained import Trained
 
 
@@ -46,36 +45,10 @@ class Graph:
         return {name: value.numpy() for name, value in self.function()(images).items()}
 
 
-def features_of(batch: Any) -> Any:
-    """The model's part of a Model Garden batch, or of its spec."""
-    return batch[0] if isinstance(batch, tuple) else batch
-
-
-def _named(outputs: Any) -> dict[str, tf.Tensor]:
-    paths = tf.__internal__.nest.yield_flat_paths(outputs)
-    names = ["_".join(map(str, path)) for path in paths]
-    leaves = zip(names, tf.nest.flatten(image_ops.as_float32(outputs)), strict=True)
-    return {name if name[:1].isalpha() else f"outputs_{name}".rstrip("_"): value for name, value in leaves}
-
-
 def of(trained: Trained) -> Graph:
-    task, model = trained.task, trained.model
-    if isinstance(task, Task):
-        shape = (None, None, task.info.channels)
-        return Graph(lambda images: task.serve(model, images), model, shape, task.info.dtype, True)
-    spec = features_of(task.build_inputs(trained.config.task.validation_data).element_spec)
-    if not isinstance(spec, tf.TensorSpec) or not spec.shape.rank:
-        raise UserError(
-            f"{trained.run}: its task has no `serve`, and its model does not take one tensor, so it cannot be"
-            " exported as it is. Subclass official_ext.tasks.Task."
-        )
-    return Graph(
-        lambda features: _named(task.inference_step(features, model)),
-        model,
-        tuple(spec.shape[1:]),
-        spec.dtype.name,
-        takes_raw_images=False,
-    )
+    task, spec = trained.task, trained.task.served_input()
+    serve = functools.partial(task.serve, trained.model)
+    return Graph(serve, trained.model, tuple(spec.shape), spec.dtype.name, task.takes_raw_images)
 
 
 def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[str, Any]:
@@ -84,7 +57,7 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
     reader = {key: getattr(settings, key) for key in ("bands", "scale", "offset") if hasattr(settings, key)}
     return {
         **trained.metadata,
-        **stored.describe(*(getattr(trained.task, name, None) for name in ("label_kinds", "output_kinds"))),
+        **stored.describe(trained.task.label_kinds, trained.task.output_kinds),
         "checkpoint": {"which": trained.which, "step": trained.step},
         "input": {"name": INPUT, "dtype": graph.dtype, "shape": [batch, *graph.shape]},
         "outputs": {
@@ -92,7 +65,7 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
             for name, value in graph.function(batch).get_concrete_function().structured_outputs.items()
         },
         "holds_preprocessing": graph.takes_raw_images,
-        "network_input_size": getattr(trained.task, "input_size", None),
+        "network_input_size": trained.task.input_size,
         "margin": getattr(trained.model, "margin", None),
         "raster": reader if graph.takes_raw_images and graph.dtype != "uint8" else None,
     }

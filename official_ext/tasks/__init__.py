@@ -1,9 +1,34 @@
-"""Tasks: `base.Task`, then a folder for each kind of job. This is the API for a task of your own."""
+"""Tasks: `base.Task`, then a folder for each kind of job. This is the API for a task of your own.
 
+What needs TensorFlow loads on first use, so that a process which only runs a task's `Pipeline` does without it.
+"""
+
+from typing import TYPE_CHECKING
+
+from official_ext.common import lazy
 from official_ext.data.order import Draw
+from official_ext.data.pipeline import Pipeline, plain_settings
 from official_ext.data.source import BadFileError, Example, Item, Request, Source, Split
-from official_ext.tasks.base import Task
-from official_ext.tasks.losses import Loss
-from official_ext.tasks.transfer import InitCheckpoint
 
-__all__ = ["BadFileError", "Draw", "Example", "InitCheckpoint", "Item", "Loss", "Request", "Source", "Split", "Task"]
+if TYPE_CHECKING:
+    from official_ext.tasks.base import Task
+    from official_ext.tasks.losses import Loss
+    from official_ext.tasks.transfer import InitCheckpoint
+
+__getattr__ = lazy.attributes(
+    __name__, {"Task": "tasks.base", "Loss": "tasks.losses", "InitCheckpoint": "tasks.transfer"}
+)
+__all__ = [
+    "BadFileError",
+    "Draw",
+    "Example",
+    "InitCheckpoint",
+    "Item",
+    "Loss",
+    "Pipeline",
+    "Request",
+    "Source",
+    "Split",
+    "Task",
+    "plain_settings",
+]

@@ -1,34 +1,37 @@
 """The base task: a subclass says what is particular to its job, and gains the rest."""
 
 import abc
+import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from official.core import base_task
 
-from official_ext import kinds
 from official_ext.backbones.config import Normalisation
 from official_ext.backbones.factory import normalisation_of
-from official_ext.data import order
-from official_ext.data.batches import Batcher
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.data import findings, order, scored_split
+from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
+from official_ext.data.batches import Batcher, InputErrors
 from official_ext.data.dataset import DataInfo, Dataset, request_for
-from official_ext.data.examples import Examples
+from official_ext.data.examples import Examples, spread
+from official_ext.data.pipeline import Pipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
 from official_ext.kinds import undeclared
-from official_ext.tasks import image_ops, losses, steps, transfer
+from official_ext.tasks import hooks, image_ops, losses, predictions, steps, transfer
+from official_ext.tasks.interface import AnyTask
 from official_ext.tasks.tally import Tally
 
-# Bounds the memory of full-resolution outputs while a batch is scored.
-_MOST_PIXELS_AT_ONCE = 1 << 20
+# Made on first use, each from one task: a copy makes its own.
+_DERIVED = ("example_pipeline", "_compiled_postprocess", "_input_errors")
 
 
-class Task(base_task.Task):
+class Task(AnyTask):
     """A Model Garden task whose steps and input pipeline are already written.
 
     Write for one device. Implement the abstract methods; the other hooks have defaults. A model that is
@@ -36,27 +39,27 @@ class Task(base_task.Task):
     on the number of classes.
 
     Attributes:
-        best_metric: The score that picks the best checkpoint.
-        score_directions: `higher` or `lower` by score, whichever is better; `iou` covers `iou/road`. Of the
-            scores left out, those named like an error (`mae`, `pixel_error`) are better lower.
-        label_kinds: The kinds of an example's labels, such as `(kinds.Mask(),)`. None leaves them to be recognised.
-        output_kinds: The kinds of what `postprocess` gives, likewise.
-        remaining_steps: The steps still to train; the trainer sets it.
-        accumulation: The parts that a batch is taken in; the trainer sets it.
-        scales_learning_rate: Whether `learning_rate_scale` is consulted.
+        remaining_steps: The steps still to train.
+        accumulation: The parts that a batch is taken in.
+        sums_loss_terms: Whether the loss comes from `compute_losses`, and not from `build_losses`.
+        serves_through_hooks: Whether `serve` is `preprocess`, the model and `postprocess`, and no more.
+        claims: The method that each of those flags, and `merges_scores`, speaks for. A subclass that replaces
+            the method has the flag turned off, unless it declares the flag again.
     """
 
-    best_metric = "validation_loss"
-    score_directions: ClassVar[Mapping[str, str]] = {}
-    label_kinds: kinds.Declared = None
-    output_kinds: kinds.Declared = None
     remaining_steps = range(1)
     accumulation = 1
-    scales_learning_rate = True
+    checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
+    claims: ClassVar[Mapping[str, str]] = {
+        "merges_scores": "aggregate_logs",
+        "sums_loss_terms": "build_losses",
+        "serves_through_hooks": "serve",
+    }
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         undeclared.forget_inherited(cls)
+        hooks.withdraw_claims(cls, cls.claims)
 
     # Data, in NumPy.
 
@@ -76,13 +79,12 @@ class Task(base_task.Task):
         """What `fit` gave, with those replaced that the weights of `task.init_checkpoint` depend on."""
         return statistics
 
-    def augment(self, example: Example, draw: order.Draw) -> Example:
-        """A training example, changed at random. All randomness must come from `draw`."""
-        return example
+    def build_pipeline(self) -> Pipeline:
+        """`augment` and `targets` as a value. A subclass may instead write those two as methods of its own."""
+        return Pipeline()
 
-    def targets(self, example: Example) -> Example:
-        """The labels for the loss: arrays whose shapes are the same for every example."""
-        return {name: value for name, value in example.items() if name != "image"}
+    augment = hooks.PipelineMethod()
+    targets = hooks.PipelineMethod()
 
     # The model, in TensorFlow.
 
@@ -103,21 +105,13 @@ class Task(base_task.Task):
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
         """The served outputs, for a batch of raw images that all had `image_size` (height, width)."""
 
-    # Scores, in NumPy.
+    def postprocess_for_scoring(self, outputs: Any, image_size: tuple[int, int]) -> Iterator[Example]:
+        """What `postprocess` gives for each image of a batch, in NumPy. A task may get there with less memory."""
+        served = self._compiled_postprocess(outputs, tf.constant(image_size))
+        for values in zip(*(value.numpy() for value in served.values()), strict=True):
+            yield dict(zip(served, values, strict=True))
 
-    def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
-        """One example's part in the scores. Over examples, numbers and arrays are added, and lists joined."""
-        return {}
-
-    def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        """Scores from those sums and `num_examples`. What is not a number, or None, is a detail for reports."""
-        return {name: value / sums["num_examples"] for name, value in sums.items() if name != "num_examples"}
-
-    def input_warnings(self, image: np.ndarray) -> list[str]:
-        """What is suspect about a raw input, given the data that the model was trained on."""
-        return []
-
-    # The rest is shared.
+    # `measure` and `summarize` give the scores. The rest is shared; first, the data.
 
     @property
     def input_size(self) -> tuple[int, int] | None:
@@ -136,6 +130,7 @@ class Task(base_task.Task):
             self.task_config,
             self.size_limit(),
             classes,
+            self.label_kinds,
         )
 
     @functools.cached_property
@@ -144,7 +139,7 @@ class Task(base_task.Task):
 
     @functools.cached_property
     def info(self) -> DataInfo:
-        """Classes and statistics: worked out from the data, unless a run's stored ones are put here."""
+        """Classes and statistics: a stored run's, or else worked out from the data."""
         train, ids = self.dataset["train"], self.dataset.source.class_ids
         summary, statistics = train.summary, self.fit(train)
         if start := self._init_checkpoint():
@@ -155,17 +150,87 @@ class Task(base_task.Task):
         location, modules = self.task_config.init_checkpoint, self.task_config.init_checkpoint_modules
         return transfer.InitCheckpoint.find(location, modules) if location else None
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # tf.Module reads an attribute before it sets it, which for these two would open the data.
-        if name in ("dataset", "info"):
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
+    @functools.cached_property
+    def example_pipeline(self) -> Pipeline:
+        return self.build_pipeline()
 
-    def serve(self, model: tf_keras.Model, images: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Raw images to served outputs: the function that is exported."""
-        outputs = image_ops.as_float32(self.inference_step(self.preprocess(images), model))
-        return self.postprocess(outputs, tf.shape(images)[1:3])
+    def check_data(self, validates: bool = True, resumes: bool = False) -> findings.Findings:
+        names = dict.fromkeys(["train", *(["validation"] if validates else []), *self.dataset.splits])
+        return findings.require_usable(self.dataset, list(names), self.task_config.data.skip_bad_files, resumes)
+
+    def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
+        context = input_context or tf.distribute.InputContext()
+        shard = Shard(context.input_pipeline_id, context.num_input_pipelines, context.num_replicas_in_sync)
+        batcher = Batcher(self.preprocess, self.input_size is not None, self._input_errors)
+        if params.is_training:
+            size = context.get_per_replica_batch_size(params.global_batch_size)
+            return batcher.for_training(self._training_plan(size, self.remaining_steps, shard))
+        examples = self.dataset["validation"]
+        plan = EvaluationPlan.of(examples, self.targets, params.global_batch_size, shard, batcher.fixed_size)
+        return batcher.for_evaluation(plan)
+
+    def _training_plan(self, batch_size: int, steps: range, shard: Shard) -> TrainingPlan:
+        examples, seed = self.dataset["train"], self.task_config.seed
+        return TrainingPlan(examples, self.targets, batch_size, self.augment, seed, steps, shard)
+
+    @functools.cached_property
+    def _input_errors(self) -> InputErrors:
+        return InputErrors()
+
+    def input_errors(self) -> contextlib.AbstractContextManager[None]:
+        return self._input_errors.unwrapping()
+
+    def first_batch(self, total_steps: int, limit: int) -> list[Example]:
+        plan = self._training_plan(self.task_config.train_data.global_batch_size, range(total_steps), Shard())
+        return [plan.augmented(0, place)[1] for place in range(min(plan.batch_size, limit))]
+
+    # What depends on the run.
+
+    def for_stored_run(self, metadata: Mapping[str, Any]) -> Self:
+        # Built anew with `info` already there, so that nothing which `__init__` makes can reach for the data.
+        task: Any = type(self).__new__(type(self))
+        task.info = DataInfo.from_metadata(metadata)
+        task.__init__(self.task_config, **({"logging_dir": self.logging_dir} if self.logging_dir else {}))
+        return task
+
+    def with_info(self, info: DataInfo) -> Self:
+        return self._copy(info=info)
+
+    def for_training(self, remaining_steps: range, accumulation: int) -> Self:
+        return self._copy(remaining_steps=remaining_steps, accumulation=accumulation)
+
+    def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
+        dataset = self.open_dataset(self.info.classes or None)
+        scored_split.choose(dataset, split, is_runs_data)
+        findings.require_usable(dataset, ["validation"], self.task_config.data.skip_bad_files)
+        examples = dataset["validation"]
+        if examples.summary.channels != self.info.channels:
+            raise UserError(
+                f"{examples.summary.names[0]}: has {examples.summary.channels} bands, but the model was trained"
+                f" on {self.info.channels}. Give it the same bands, in the same order."
+            )
+        for warning in self.input_warnings(examples[0]["image"]):
+            log.warning("%s: %s", examples.summary.names[0], warning)
+        return self._copy(dataset=dataset)
+
+    def _copy(self, **changes: Any) -> Self:
+        task = object.__new__(type(self))
+        task.__dict__.update({name: value for name, value in vars(self).items() if name not in _DERIVED}, **changes)
+        return task
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A subclass's own `augment` takes the task with it to another process, which opens no data."""
+        state = {name: value for name, value in vars(self).items() if name not in (*_DERIVED, "dataset")}
+        return {**state, "info": self.info}
+
+    # The steps.
+
+    def blank_features(self, model: tf_keras.Model, side: int = 32) -> Any:
+        return self.preprocess(tf.zeros([1, *(self.input_size or (side, side)), self.info.channels], self.info.dtype))
+
+    @property
+    def freezes_backbone(self) -> bool:
+        return bool(self.task_config.freeze_backbone)
 
     def initialize(self, model: tf_keras.Model) -> None:
         """Loads a new run's first weights: the backbone's pretrained ones, then `init_checkpoint`."""
@@ -175,27 +240,13 @@ class Task(base_task.Task):
         if start:
             transfer.load(model, start, self.info.classes)
 
-    def learning_rate_scale(self, variable: tf.Variable, step: tf.Tensor) -> tf.Tensor | float:
-        """A factor on one variable's learning rate at a step. The newer Keras optimizers allow only the float 1."""
-        return 1.0
-
-    def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        context = input_context or tf.distribute.InputContext()
-        examples = self.dataset["train" if params.is_training else "validation"]
-        batcher = Batcher(examples, self.preprocess, self.targets, fixed_size=self.input_size is not None)
-        if params.is_training:
-            return batcher.for_training(
-                self.augment, self.task_config.seed, self.remaining_steps, params.global_batch_size, context
-            )
-        return batcher.for_evaluation(params.global_batch_size, context)
-
     def build_losses(self, labels: Any, model_outputs: Any, aux_losses: Any = None) -> tf.Tensor:
         """The mean loss of one batch. Overriding it works, but weighs every example the same."""
         terms = self.compute_losses(labels, model_outputs)
         return losses.combined(terms, losses.means(terms, losses.summed_weights(terms))) + sum(aux_losses or ())
 
     def _terms(self, labels: steps.Labels, outputs: Any) -> losses.Losses:
-        if type(self).build_losses is Task.build_losses:
+        if self.sums_loss_terms:
             return self.compute_losses(labels, outputs)
 
         def alone(example: Any) -> tf.Tensor:
@@ -225,7 +276,7 @@ class Task(base_task.Task):
         """Scores one step's examples. As in Model Garden, each log is a tuple with a value for each replica."""
         state = state or Tally(scales=dict(self._layout.scales))
         for logs in self._layout.per_replica(step_logs):
-            for place, example, prediction in self._predictions(logs["index"], logs["outputs"]):
+            for place, example, prediction in predictions.of_batch(self, logs["index"], logs["outputs"]):
                 state.add(int(logs["index"][place]), logs["losses"][place], self.measure(example, prediction))
         return state
 
@@ -241,19 +292,44 @@ class Task(base_task.Task):
     def _compiled_postprocess(self) -> Callable[[Any, tf.Tensor], dict[str, tf.Tensor]]:
         return tf.function(self.postprocess, reduce_retracing=True)
 
-    def _predictions(self, indices: np.ndarray, outputs: Any) -> Iterator[tuple[int, Example, Example]]:
-        """Post-processes a batch as an export would, taking together the neighbours of one size."""
-        examples = self.dataset["validation"]
-        heights, widths = examples.summary.heights, examples.summary.widths
-        real = np.flatnonzero(indices != order.PADDING).tolist()
-        for size, group in itertools.groupby(real, lambda place: (heights[indices[place]], widths[indices[place]])):
-            while places := list(itertools.islice(group, max(1, _MOST_PIXELS_AT_ONCE // (size[0] * size[1])))):
-                own = tf.nest.map_structure(functools.partial(np.take, indices=places, axis=0), outputs)
-                for place, prediction in zip(places, self.postprocess_for_scoring(own, size), strict=True):
-                    yield place, examples[indices[place]], prediction
+    # Serving.
 
-    def postprocess_for_scoring(self, outputs: Any, image_size: tuple[int, int]) -> Iterator[Example]:
-        """What `postprocess` gives for each image of a batch, in NumPy. A task may get there with less memory."""
-        served = self._compiled_postprocess(outputs, tf.constant(image_size))
-        for values in zip(*(value.numpy() for value in served.values()), strict=True):
-            yield dict(zip(served, values, strict=True))
+    def served_input(self) -> tf.TensorSpec:
+        return tf.TensorSpec([None, None, self.info.channels], self.info.dtype)
+
+    def serve(self, model: tf_keras.Model, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Raw images to served outputs: the function that is exported."""
+        outputs = image_ops.as_float32(self.inference_step(self.preprocess(images), model))
+        return self.postprocess(outputs, tf.shape(images)[1:3])
+
+    def typical_inputs(self, limit: int) -> Iterator[np.ndarray]:
+        examples = self.dataset["train" if "train" in self.dataset.splits else "validation"]
+        return (example["image"] for example in examples.sample(limit))
+
+    def reference_predictor(self, model: tf_keras.Model) -> Callable[[np.ndarray], Example]:
+        """Validation's steps, less the loss."""
+        network = tf.function(functools.partial(self.inference_step, model=model), reduce_retracing=True)
+
+        def predict(image: np.ndarray) -> Example:
+            outputs = image_ops.as_float32(network(self.preprocess(tf.constant(image[None]))))
+            return predictions.first_of(self.postprocess(outputs, tf.constant(image.shape[:2])))
+
+        return predict
+
+    def evaluated_examples(self, model: tf_keras.Model, limit: int) -> Iterator[tuple[Example, Example]]:
+        examples = self.dataset["validation"]
+        if not self.merges_scores:  # Its logs may have any form.
+            predict = self.reference_predictor(model)
+            yield from ((example, predict(example["image"])) for example in examples.sample(limit))
+            return
+        examples.keep_only(spread(len(examples), limit))
+        step = tf.function(functools.partial(self.validation_step, model=model), reduce_retracing=True)
+        with self.input_errors():
+            for batch in self.build_inputs(self.task_config.validation_data):
+                step_logs = step(batch)
+                for logs in self._layout.per_replica(step_logs):
+                    for _, example, prediction in predictions.of_batch(self, logs["index"], logs["outputs"]):
+                        yield example, prediction
+
+    def predictions_to_draw(self, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
+        return predictions.for_drawing(self, model, indices)

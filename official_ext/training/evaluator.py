@@ -14,9 +14,9 @@ import tf_keras
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
-from official_ext.data import batches
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import Task, confusion
+from official_ext.tasks import confusion
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import metric_sums
 
 
@@ -45,11 +45,6 @@ class Evaluation:
         return {name: value for name, value in self.metrics.items() if name.partition("/")[2] not in left_out}
 
 
-def _keeps_a_tally(task: Any) -> bool:
-    """Whether the task's scores are the base task's sums, which merge exactly across processes."""
-    return isinstance(task, Task) and type(task).aggregate_logs is Task.aggregate_logs
-
-
 class Evaluator(orbit.AbstractEvaluator):
     """Scores a model. A task that aggregates in its own way is scored whole by each process.
 
@@ -57,8 +52,8 @@ class Evaluator(orbit.AbstractEvaluator):
         batches_taken: Over all passes.
     """
 
-    def __init__(self, config: ExperimentConfig, task: Any, model: tf_keras.Model, cluster: Cluster) -> None:
-        self._is_sharded = _keeps_a_tally(task)
+    def __init__(self, config: ExperimentConfig, task: AnyTask, model: tf_keras.Model, cluster: Cluster) -> None:
+        self._is_sharded = task.merges_scores
         cluster = cluster if self._is_sharded and not cluster.is_asynchronous else cluster.alone()
         self._task, self._model, self._cluster = task, model, cluster
         self.batches_taken = 0
@@ -73,7 +68,7 @@ class Evaluator(orbit.AbstractEvaluator):
 
     def score(self, step: int) -> Evaluation:
         self._step, self._batch_losses = step, []
-        with batches.original_errors():
+        with self._task.input_errors():
             return Evaluation.of(self.evaluate(tf.constant(self._steps)))
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # A launcher imports this module, and needs no TensorFlow.
+    from official.core import base_task
+
     from official_ext.config import ExperimentConfig
     from official_ext.training.evaluator import Evaluation
     from official_ext.training.run_directory import RunDirectory
@@ -23,7 +25,7 @@ class Started:
 
     run: RunDirectory
     config: ExperimentConfig
-    task: Any
+    task: base_task.Task
     model: Any
     step: int
     total_steps: int

@@ -10,7 +10,7 @@ from official_ext.backbones import Backbone
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import Task
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import models, optimizers
 
 
@@ -50,7 +50,7 @@ class Learner:
             precision, and the moving average with an EMA. `refresh_scored_model` brings it up to date.
     """
 
-    def __init__(self, config: ExperimentConfig, task: Any, cluster: Cluster) -> None:
+    def __init__(self, config: ExperimentConfig, task: AnyTask, cluster: Cluster) -> None:
         self._cluster = cluster
         self._ema = config.trainer.optimizer_config.ema
         dtype = config.runtime.mixed_precision_dtype
@@ -74,18 +74,17 @@ class Learner:
         if any(isinstance(layer, tf_keras.layers.Dropout) and layer.rate for layer in self.model.submodules):
             log.warning("Keras' Dropout keeps hidden state, so a resume will not be exact. Use replica.Dropout.")
 
-    def _scale_rates(self, config: ExperimentConfig, task: Any) -> None:
+    def _scale_rates(self, config: ExperimentConfig, task: AnyTask) -> None:
         overall = float(self._cluster.replicas if config.trainer.scale_learning_rate else 1)
         backbone_scale = getattr(config.task, "backbone_learning_rate_scale", 1.0)
         warm_up = optimizers.bias_warmup(config)
-        has_hook = isinstance(task, Task) and task.scales_learning_rate
         backbone = _backbone_scales(self.model, backbone_scale)
 
         def scale(variable: tf.Variable, step: tf.Tensor) -> Any:
             factor = overall * backbone.get(_name_of(variable), 1.0)
             if warm_up:
                 factor = factor * warm_up(variable, step)
-            return factor * task.learning_rate_scale(variable, step) if has_hook else factor
+            return factor * task.learning_rate_scale(variable, step) if task.scales_learning_rate else factor
 
         optimizers.scale_rates(self.optimizer, scale, self.model.trainable_variables)
 

@@ -1,44 +1,33 @@
 """Makes a config's task and its model."""
 
-from typing import Any
-
 import gin
-import tensorflow as tf
 import tf_keras
-from official.core import task_factory
+from official.core import base_task, task_factory
 
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
-from official_ext.tasks import Task
+from official_ext.tasks.garden.adapter import adapt
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import seeds
 
-_ANY_SIZE = (32, 32)
 
-
-def make_task(config: ExperimentConfig, logging_dir: str | None = None) -> Any:
-    """Applies the config's gin bindings, and returns its task: ours, or one written the Model Garden way."""
+def make_task(config: ExperimentConfig, logging_dir: str | None = None) -> AnyTask:
+    """Applies the config's gin bindings, and returns its task."""
     if config.gin:
         try:
             gin.parse_config(list(config.gin))
         except (ValueError, SyntaxError, ImportError, OSError) as error:
             raise UserError(f"--gin_file or --gin_params: {error}") from None
-    return task_factory.get_task(config.task, **({"logging_dir": logging_dir} if logging_dir else {}))
+    return adapt(task_factory.get_task(config.task, **({"logging_dir": logging_dir} if logging_dir else {})))
 
 
-def _example_features(task: Any) -> Any:
-    if isinstance(task, Task):
-        return task.preprocess(tf.zeros([1, *(task.input_size or _ANY_SIZE), task.info.channels], task.info.dtype))
-    batch = next(iter(task.build_inputs(task.task_config.train_data)))
-    return batch[0] if isinstance(batch, tuple) else batch
-
-
-def build_model(task: Any, dtype: str | None = None) -> tf_keras.Model:
+def build_model(task: base_task.Task, dtype: str | None = None) -> tf_keras.Model:
     """The task's model with all its variables made, from the task's seed. `dtype` is for mixed precision."""
     with seeds.preserved():
-        return seed_and_build_model(task, dtype)
+        return seed_and_build_model(adapt(task), dtype)
 
 
-def seed_and_build_model(task: Any, dtype: str | None = None) -> tf_keras.Model:
+def seed_and_build_model(task: AnyTask, dtype: str | None = None) -> tf_keras.Model:
     """As `build_model`, but the global generators stay seeded, for a training step that draws from them."""
     policy = tf_keras.mixed_precision.global_policy()
     tf_keras.mixed_precision.set_global_policy("float32" if dtype in (None, "float32") else f"mixed_{dtype}")
@@ -46,10 +35,10 @@ def seed_and_build_model(task: Any, dtype: str | None = None) -> tf_keras.Model:
     try:
         model = task.build_model()
         if not model.built:
-            model(_example_features(task), training=False)
+            model(task.blank_features(model), training=False)
     finally:
         tf_keras.mixed_precision.set_global_policy(policy)
-    if isinstance(task, Task) and task.task_config.freeze_backbone:
+    if task.freezes_backbone:
         backbone_of(model, "task.freeze_backbone").trainable = False
     return model
 

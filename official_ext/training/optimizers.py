@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 import tf_keras
+from official.core import base_task
 from official.modeling import optimization as garden
 
 from official_ext.common.errors import UserError
@@ -39,7 +40,7 @@ def _set_clipping(chosen: Any, limit: float | None) -> None:
     chosen.global_clipnorm = limit or None
 
 
-def create(task: Any, config: ExperimentConfig) -> Any:
+def create(task: base_task.Task, config: ExperimentConfig) -> Any:
     optimization = copy.deepcopy(config.trainer.optimizer_config)
     # The trainer keeps the average in a model of its own: Model Garden's swap rounds the live weights.
     optimization.ema = None

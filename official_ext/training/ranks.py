@@ -8,6 +8,7 @@ import numpy as np
 import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys
+from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
 from official_ext.distribute.cluster import Cluster
 
@@ -38,7 +39,7 @@ def _sample_digest(examples: Examples) -> str:
     return digest.hexdigest()
 
 
-def what_shapes_training(config: ExperimentConfig, mode: str, dataset: Any | None) -> dict[str, Any]:
+def what_shapes_training(config: ExperimentConfig, mode: str, dataset: Dataset | None) -> dict[str, Any]:
     """By the names that an error gives them. `dataset` is None for a task that reads its own data."""
     settings = {
         key: value
@@ -53,7 +54,7 @@ def what_shapes_training(config: ExperimentConfig, mode: str, dataset: Any | Non
     return {**facts, **settings}
 
 
-def require_agreement(cluster: Cluster, config: ExperimentConfig, mode: str, dataset: Any | None) -> None:
+def require_agreement(cluster: Cluster, config: ExperimentConfig, mode: str, dataset: Dataset | None) -> None:
     """Each machine reads its own copy of the config and the data. Ranks that differed would hang, or train wrongly."""
     if cluster.size == 1:
         return

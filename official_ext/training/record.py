@@ -11,9 +11,10 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
 from official_ext.data import fingerprint
+from official_ext.data.dataset import Dataset
 from official_ext.data.findings import Findings
 from official_ext.kinds import stored as stored_kinds
-from official_ext.tasks import Task
+from official_ext.tasks.interface import AnyTask
 from official_ext.training.run_directory import HELD_OUT, RunDirectory
 
 _LIBRARIES = ("tensorflow", "tf-keras", "tf-models-official", "numpy", "pillow", "opencv-python-headless")
@@ -62,10 +63,10 @@ def keep_holdout(config: ExperimentConfig, metadata: dict[str, Any]) -> None:
         config.task.data.holdout_stratify = False
 
 
-def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: Any) -> None:
+def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: AnyTask) -> None:
     """Refuses to resume with settings that would alter the training."""
     stored = loading.build_config(config_files=[run.params])
-    allowed = _MAY_CHANGE + (_DATA_LOCATIONS if isinstance(task, Task) else ())
+    allowed = _MAY_CHANGE + (_DATA_LOCATIONS if task.checks_data else ())
     changes = {key: pair for key, pair in keys.differences(stored, config).items() if not key.startswith(allowed)}
     changes = {key: pair for key, pair in changes.items() if not _means_the_same(key, *pair)}
     if "experiment" in changes:
@@ -85,8 +86,8 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _describe_data(task: Task, findings: Findings) -> dict[str, Any]:
-    dataset, settings = task.dataset, task.task_config.data
+def _describe_data(task: AnyTask, dataset: Dataset, findings: Findings) -> dict[str, Any]:
+    settings = task.task_config.data
     holdout = {"fraction": settings.holdout_fraction, "seed": settings.holdout_seed, "list": HELD_OUT}
     holdout["stratified"] = settings.holdout_stratify is not False
     return {
@@ -106,14 +107,14 @@ def _describe_data(task: Task, findings: Findings) -> dict[str, Any]:
 
 
 def new_metadata(
-    config: ExperimentConfig, task: Any, findings: Findings | None, imports: Sequence[str]
+    config: ExperimentConfig, task: AnyTask, findings: Findings | None, imports: Sequence[str]
 ) -> dict[str, Any]:
     versions = {name: _version(name) for name in _LIBRARIES}
     return {
         "format_version": saving.FORMAT_VERSION,
         "experiment": config.experiment,
         "imports": list(imports),
-        **(_describe_data(task, findings) if findings else {}),
+        **(_describe_data(task, task.dataset, findings) if task.dataset and findings else {}),
         "train_steps": config.trainer.train_steps,
         "extensions": [],
         "versions": {
@@ -124,8 +125,7 @@ def new_metadata(
     }
 
 
-def check_same_data(run: RunDirectory, metadata: dict[str, Any], task: Task) -> None:
-    dataset = task.dataset
+def check_same_data(run: RunDirectory, metadata: dict[str, Any], dataset: Dataset) -> None:
     changed = [
         f"its {name} split"
         for name in metadata["data_fingerprint"]
@@ -156,9 +156,9 @@ def note_length(run: RunDirectory, metadata: dict[str, Any], total_steps: int, s
     return bool(total_steps > before)
 
 
-def write(run: RunDirectory, params: str, metadata: dict[str, Any], task: Any) -> None:
+def write(run: RunDirectory, params: str, metadata: dict[str, Any], dataset: Dataset | None) -> None:
     # First, because it proves the rest to be ours. A resumed run is stored in today's format, like its params.yaml.
     files.write_json(run.metadata, {**metadata, "format_version": saving.FORMAT_VERSION})
-    if metadata.get("data", {}).get("holdout"):
-        files.write_text(run.path / HELD_OUT, "".join(f"{name}\n" for name in task.dataset["validation"].summary.names))
+    if dataset and metadata["data"]["holdout"]:
+        files.write_text(run.path / HELD_OUT, "".join(f"{name}\n" for name in dataset["validation"].summary.names))
     files.write_text(run.params, params)

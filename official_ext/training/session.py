@@ -7,10 +7,8 @@ from typing import Any
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
-from official_ext.data import findings
-from official_ext.data.dataset import DataInfo
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import Task
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import events, models, ownership, ranks, record, seeds
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluator
@@ -32,7 +30,7 @@ def check_batch_size(config: ExperimentConfig, replicas: int) -> None:
         )
 
 
-def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: Any) -> dict[str, Any] | None:
+def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: AnyTask) -> dict[str, Any] | None:
     """The metadata of the run to resume, or None where there is nothing to lose by starting afresh."""
     if not (Checkpoints(run.path).steps() or Checkpoints(run.best).steps()):
         return None
@@ -41,16 +39,7 @@ def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: Any) -> 
     return run.read_metadata()
 
 
-def _check_data(task: Any, validates: bool, resumes: bool) -> findings.Findings | None:
-    if not isinstance(task, Task):
-        if task.task_config.train_data.global_batch_size < 1:
-            raise UserError("task.train_data.global_batch_size: set it to 1 or more.")
-        return None
-    names = dict.fromkeys(["train", *(["validation"] if validates else []), *task.dataset.splits])
-    return findings.require_usable(task.dataset, list(names), task.task_config.data.skip_bad_files, resumes)
-
-
-def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: Any, learner: Learner) -> Progress:
+def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: AnyTask, learner: Learner) -> Progress:
     checkpoints, best = Checkpoints(run.path), Checkpoints(run.best)
     if not checkpoints.steps():
         # Starting afresh would replace the best checkpoint with a worse one.
@@ -99,21 +88,22 @@ def train(
     check_batch_size(config, cluster.replicas)
     task = models.make_task(config, str(run.path))
     stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
-    record.keep_holdout(config, stored or {})
-    found = _check_data(task, validates=mode != "train", resumes=stored is not None)
-    if found and stored:
-        record.check_same_data(run, stored, task)
-        task.info = DataInfo.from_metadata(stored)
-    elif found and config.task.init_checkpoint:
+    if stored:
+        record.keep_holdout(config, stored)
+        task = task.for_stored_run(stored)
+    found, dataset = task.check_data(validates=mode != "train", resumes=stored is not None), task.dataset
+    if dataset and stored:
+        record.check_same_data(run, stored, dataset)
+    elif config.task.init_checkpoint:
         # Some statistics come from that run, which only the chief needs to reach.
-        task.info = cluster.from_chief(lambda: task.info)
-    derived = length.derived_settings(config, len(task.dataset["train"]) if found else None)
+        task = task.with_info(cluster.from_chief(lambda: task.info))
+    derived = length.derived_settings(config, len(dataset["train"]) if dataset else None)
     params, config = saving.to_yaml(config, derived), length.with_settings(config, derived)
     total = config.trainer.train_steps
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
     metadata = stored or record.new_metadata(config, task, found, imports)
-    ranks.require_agreement(cluster, config, mode, task.dataset if found else None)
+    ranks.require_agreement(cluster, config, mode, dataset)
     if cluster.is_chief:
         # Under --mode=train, best/ belongs to an evaluator beside this process.
         ownership.remove_leftovers(run, in_best=mode != "train")
@@ -127,16 +117,10 @@ def train(
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
     with run.writing("its record"):
         if cluster.is_chief:
-            record.write(run, params, metadata, task)
+            record.write(run, params, metadata, dataset)
         earlier_s = cluster.from_chief(lambda: _rewind(run, progress, resumes=stored is not None))
 
-    if isinstance(task, Task):
-        task.remaining_steps, task.accumulation = (
-            range(progress.step, total),
-            config.trainer.gradient_accumulation_steps,
-        )
-    elif config.trainer.gradient_accumulation_steps > 1:
-        raise UserError("trainer.gradient_accumulation_steps: a task with its own train_step cannot use it; set 1.")
+    task = task.for_training(range(progress.step, total), config.trainer.gradient_accumulation_steps)
     loop = Loop(
         config=config,
         run=run,
@@ -152,5 +136,5 @@ def train(
     )
     if loop.evaluator:
         announce(config, task)
-    loop.emit(events.Started(run, config, task, learner.scored_model, progress.step, total))
+    loop.emit(events.Started(run, config, task.as_written, learner.scored_model, progress.step, total))
     loop.finish()

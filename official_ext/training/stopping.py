@@ -8,15 +8,16 @@ from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
 from official_ext.tasks import directions
+from official_ext.tasks.interface import AnyTask
 
 
-def own_direction(metric: str, task: Any) -> str | None:
+def own_direction(metric: str, task: AnyTask) -> str | None:
     """What the task declares or the name implies, whatever the config says."""
-    if declared := directions.declared_direction(metric, getattr(task, "score_directions", {})):
+    if declared := directions.declared_direction(metric, task.score_directions):
         return declared
     # Asking for the classes may open the data, so ask only when they could matter.
     needs_classes = "/" in metric and not directions.named_direction(metric.partition("/")[0])
-    classes = task.info.classes if needs_classes and hasattr(task, "info") else ()
+    classes = task.info.classes if needs_classes else ()
     return directions.named_direction(metric, classes)
 
 
@@ -39,11 +40,11 @@ class Scoreboard:
     score_directions: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: ExperimentConfig, task: Any) -> "Scoreboard":
+    def of(cls, config: ExperimentConfig, task: AnyTask) -> "Scoreboard":
         trainer, stopping = config.trainer, config.trainer.early_stopping
-        metric = trainer.best_checkpoint_eval_metric or getattr(task, "best_metric", "validation_loss")
+        metric = trainer.best_checkpoint_eval_metric or task.best_metric
         is_higher = (trainer.best_checkpoint_metric_comp or own_direction(metric, task)) != directions.LOWER
-        declared = dict(getattr(task, "score_directions", {}))
+        declared = dict(task.score_directions)
         return cls(metric, is_higher, stopping.patience, stopping.min_delta, score_directions=declared)
 
     @property
@@ -79,7 +80,7 @@ class Scoreboard:
         return 0 < self.patience <= self.validations_without_gain
 
 
-def announce(config: ExperimentConfig, task: Any) -> None:
+def announce(config: ExperimentConfig, task: AnyTask) -> None:
     """Logs which way the best checkpoint is picked, with a warning if the config reverses the score's own."""
     board, chosen = Scoreboard.of(config, task), config.trainer.best_checkpoint_metric_comp
     own = own_direction(board.metric, task)
@@ -94,7 +95,7 @@ def announce(config: ExperimentConfig, task: Any) -> None:
         )
 
 
-def warn_if_reversed(state: Mapping[str, Any], config: ExperimentConfig, task: Any) -> None:
+def warn_if_reversed(state: Mapping[str, Any], config: ExperimentConfig, task: AnyTask) -> None:
     """For a stored best checkpoint's state. Runs of format 1 took errors such as `mae` for scores to raise."""
     stored, current = Scoreboard(**state["scoreboard"]), Scoreboard.of(config, task)
     if stored.is_reverse_of(current):

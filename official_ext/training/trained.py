@@ -9,20 +9,16 @@ import tf_keras
 from official_ext.common import files
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import findings, fingerprint, holdout
-from official_ext.data.dataset import DataInfo
-from official_ext.data.source import SPLITS
+from official_ext.data import fingerprint, holdout
+from official_ext.data.dataset import Dataset
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import Task
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import models, stopping, stored_settings
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.evaluator import Evaluation, Evaluator
 from official_ext.training.run_directory import RunDirectory
-
-_SPLIT_ALIASES = {"val": "validation", "valid": "validation", "training": "train"}
 
 
 def stored_config(
@@ -47,7 +43,7 @@ class Trained:
     run: RunDirectory
     config: ExperimentConfig
     metadata: dict[str, Any]
-    task: Any
+    task: AnyTask
     model: tf_keras.Model
     cluster: Cluster
     step: int = 0
@@ -58,9 +54,8 @@ class Trained:
     def build(cls, run: RunDirectory, config: ExperimentConfig) -> "Trained":
         """With no weights restored yet. It needs none of the run's data."""
         cluster = strategies.this_machine(config.runtime)
-        metadata, task = run.read_metadata(), models.make_task(config, str(run.path))
-        if isinstance(task, Task):
-            task.info = DataInfo.from_metadata(metadata)
+        metadata = run.read_metadata()
+        task = models.make_task(config, str(run.path)).for_stored_run(metadata)
         return cls(run, config, metadata, task, models.build_model(task), cluster)
 
     def restore(self, checkpoints: Checkpoints, step: int, which: str = "chosen") -> "Trained":
@@ -74,44 +69,16 @@ class Trained:
 
     def open_data(self, split: str | None = None) -> None:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
-        if not isinstance(self.task, Task):
-            if split:
-                raise UserError("--split: this task reads its own data. Override task.validation_data instead.")
-            return
-        dataset = self.task.dataset = self.task.open_dataset(self.task.info.classes or None)
-        name = _SPLIT_ALIASES.get(split or "validation", split or "validation")
-        if name not in SPLITS:
-            raise UserError(f"--split: '{split}' is not one of {', '.join(SPLITS)}.")
-        if (
-            dataset.validation_origin == "holdout"
-            and name != "test"
-            and self._held_out_of(dataset.source.splits["train"])
-        ):
-            dataset.splits["validation"] = dataset.splits[name]
-        elif name != "validation":
-            dataset.validate_on(name)
-        elif dataset.validation_origin == "holdout":
-            log.info("The data has no validation or test split, so all of it is scored.")
-            dataset.validate_on("train")
-        elif dataset.validation_origin == "test":
-            log.info("The data has no validation split, so its test split is scored.")
-        findings.require_usable(dataset, ["validation"], self.config.task.data.skip_bad_files)
-        examples = dataset["validation"]
-        if examples.summary.channels != self.task.info.channels:
-            raise UserError(
-                f"{examples.summary.names[0]}: has {examples.summary.channels} bands, but the model was trained"
-                f" on {self.task.info.channels}. Give it the same bands, in the same order."
-            )
-        for warning in self.task.input_warnings(examples[0]["image"]):
-            log.warning("%s: %s", examples.summary.names[0], warning)
+        self.task = self.task.for_scoring(split, self._is_own_data)
 
-    def _held_out_of(self, split: Any) -> bool:
+    def _is_own_data(self, dataset: Dataset) -> bool:
         """Whether this is the data that the run trained on, of which only a share may be scored."""
         share = self.metadata["data"]["holdout"]
         if not share:
             return False
         if self.config.task.data.path == loading.build_config(None, [self.run.params]).task.data.path:
             return True
+        split = dataset.source.splits["train"]
         held = holdout.hold_out(split, share["fraction"], share["seed"], share.get("stratified", False))[1]
         return fingerprint.is_unchanged(fingerprint.content_fingerprint(held), self.metadata, "validation")
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from official_ext import replica
 from official_ext.config import ExperimentConfig
-from official_ext.data import batches
 from official_ext.distribute.cluster import Cluster
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import metric_sums
 from official_ext.training.learner import Learner
 
@@ -24,7 +24,7 @@ class Trainer(orbit.StandardTrainer):
 
     _train_iter: Any  # Orbit's iterator over the batches, made at the first step.
 
-    def __init__(self, config: ExperimentConfig, task: Any, learner: Learner, cluster: Cluster) -> None:
+    def __init__(self, config: ExperimentConfig, task: AnyTask, learner: Learner, cluster: Cluster) -> None:
         self._task, self._learner, self._cluster = task, learner, cluster
         # TensorFlow refuses to read the clock in a deterministic graph.
         self._times_input = not config.runtime.deterministic
@@ -47,7 +47,7 @@ class Trainer(orbit.StandardTrainer):
 
     def run_steps(self, count: int) -> metric_sums.Sums:
         """Trains for `count` steps. Returns this process's sums of the logs and of the metrics' variables."""
-        with replica.using(self._cluster.collectives), batches.original_errors():
+        with replica.using(self._cluster.collectives), self._task.input_errors():
             if self._cluster.is_asynchronous:
                 # Orbit's loop would keep one worker busy at a time, and wait on a lost one.
                 fed = self._train_iter = iter(self.train_dataset) if self._train_iter is None else self._train_iter

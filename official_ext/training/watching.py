@@ -42,7 +42,7 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[event
     total, timeout_s = trained.metadata["train_steps"], config.trainer.continuous_eval_timeout
     ownership.require_free_steps(run, range(done + 1, total + 1))
     announce(config, trained.task)
-    emit(events.Started(run, config, trained.task, trained.model, done, total))
+    emit(events.Started(run, config, trained.task.as_written, trained.model, done, total))
     outcome = "interrupted"
 
     def has_newer() -> bool:

@@ -14,9 +14,9 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, check, keys, loading, locations, migrations, saving
-from official_ext.data import findings
 from official_ext.distribute import rendezvous
-from official_ext.tasks import Task, directions
+from official_ext.tasks import directions
+from official_ext.tasks.interface import AnyTask
 from official_ext.training import metric_sums, models, session, stopping
 from official_ext.training.evaluator import Evaluation
 from official_ext.tuning import space
@@ -92,7 +92,7 @@ class Plan:
                 plan._check_dimension(dimension)
         if plan.base.runtime.distribution_strategy == "horovod":
             rendezvous.import_horovod("runner")
-        trainer, default = plan.base.trainer, getattr(task, "best_metric", "validation_loss")
+        trainer, default = plan.base.trainer, task.best_metric
         metric = file.metric or trainer.best_checkpoint_eval_metric or default
         with _off_the_gpu():
             fingerprint = _check_data(task)
@@ -150,7 +150,7 @@ class Plan:
             " `official-ext config` prints the keys in use."
         )
 
-    def _check_metric(self, metric: str, task: Any) -> None:
+    def _check_metric(self, metric: str, task: AnyTask) -> None:
         names = _score_names(task)
         if metric not in names:
             raise UserError(f"{self.file.path}: metric: no score '{metric}'. {suggest(metric, names)}")
@@ -162,7 +162,7 @@ class Plan:
             task.initialize(models.build_model(task))
 
 
-def _choose_direction(metric: str, task: Any, given: str) -> str:
+def _choose_direction(metric: str, task: AnyTask, given: str) -> str:
     """The user's direction, or else the score's own. Says which, before any trial has run."""
     own = stopping.own_direction(metric, task)
     direction = given or own or directions.HIGHER
@@ -199,17 +199,13 @@ def quiet() -> Iterator[None]:
         log.removeFilter(is_wanted)
 
 
-def _check_data(task: Any) -> list[str]:
+def _check_data(task: AnyTask) -> list[str]:
     """Fills the cache for the trials, too. Returns the fingerprints of the splits that they use."""
-    if not isinstance(task, Task):
-        return []
-    used = ["train", "validation"]
-    names = list(dict.fromkeys([*used, *task.dataset.splits]))
-    findings.require_usable(task.dataset, names, task.task_config.data.skip_bad_files)
-    return [task.dataset[name].summary.fingerprint[:16] for name in used]
+    task.check_data()
+    return [task.dataset[name].summary.fingerprint[:16] for name in ("train", "validation")] if task.dataset else []
 
 
-def _score_names(task: Any) -> set[str]:
+def _score_names(task: AnyTask) -> set[str]:
     """What a validation reports, found by scoring one batch with an untrained model."""
     model, metrics = models.build_model(task), task.build_metrics(training=False)
     batch = next(iter(task.build_inputs(task.task_config.validation_data)))

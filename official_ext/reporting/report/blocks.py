@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext.reporting import samples
-from official_ext.tasks import Task
+from official_ext.tasks.interface import AnyTask
 
 _ANY_SIDE = 64
 _MOST_GROUPS, _MOST_PARTS, _MOST_SHAPES = 5, 14, 4
@@ -99,19 +99,9 @@ def _condensed(blocks: Sequence[Block]) -> list[Block]:
     return kept
 
 
-def _blank_input(task: Any, model: tf_keras.Model) -> Any:
-    if isinstance(task, Task):
-        size = task.input_size or (_ANY_SIDE, _ANY_SIDE)
-        return task.preprocess(tf.zeros([1, *size, task.info.channels], task.info.dtype))
-    (specs, *_), _ = model.save_spec()
-    return tf.nest.map_structure(
-        lambda spec: tf.zeros([1, *(side or _ANY_SIDE for side in spec.shape[1:])], spec.dtype), specs
-    )
-
-
-def describe(task: Any, model: tf_keras.Model) -> dict[str, Any]:
+def describe(task: AnyTask, model: tf_keras.Model) -> dict[str, Any]:
     """Runs the model once, on a blank image."""
-    features = _blank_input(task, model)
+    features = task.blank_features(model, _ANY_SIDE)
     with samples.on_first_replica(model), _recording(model) as called:
         outputs = model(features, training=False)
     groups = [block for block in called if block.parameters or block.parts]

@@ -9,14 +9,13 @@ import numpy as np
 import tf_keras
 from PIL import Image
 
-from official_ext.data import order
-from official_ext.data.examples import spread
+from official_ext.data.examples import Examples, spread
 from official_ext.data.source import is_photograph
 from official_ext.kinds import Canvas, outputs
 from official_ext.kinds.overlay import Overlay
 from official_ext.reporting import samples
 from official_ext.reporting.report import charts
-from official_ext.tasks import Task
+from official_ext.tasks.interface import AnyTask
 
 # Pictures of each layout: their longer side in pixels, and how many are fixed, or worst.
 _LAYOUTS = {"text": (160, 8), "masks": (256, 6), "boxes": (400, 4)}
@@ -59,7 +58,7 @@ def _as_text(value: np.ndarray) -> str:
 
 
 class _Painter:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: AnyTask) -> None:
         self._task, self._classes = task, task.info.classes
         self._colors = charts.colors(len(self._classes))
 
@@ -88,27 +87,23 @@ class _Painter:
         return Card(sample.name, _jpeg(plain), truth, guess, is_wrong)
 
 
-def predictions(task: Task, model: tf_keras.Model, worst: Sequence[int]) -> dict[str, Any]:
+def predictions(task: AnyTask, model: tf_keras.Model, examples: Examples, worst: Sequence[int]) -> dict[str, Any]:
     """Cards for evenly spread validation examples, and for the first few of `worst`."""
-    examples, painter = task.dataset["validation"], _Painter(task)
+    painter = _Painter(task)
     layout = _layout(Overlay.of_labels(examples[0], task.label_kinds))
     side, count = _LAYOUTS[layout]
     groups = {"fixed": spread(len(examples), count), "worst": list(worst[:count])}
     indices = sorted({*groups["fixed"], *groups["worst"]})
-    found = samples.predict(task, model, indices)
+    found = samples.predict(task, model, examples, indices)
     pictures = samples.thumbnails([sample.example["image"] for sample in found], side)
     cards = dict(zip(indices, map(painter.card, found, pictures), strict=True))
     chosen = {name: [cards[index] for index in group] for name, group in groups.items()}
     return {"layout": layout, "min_score": _MIN_SCORE, **chosen}
 
 
-def first_batch(task: Task, total_steps: int) -> list[Panel]:
+def first_batch(task: AnyTask, total_steps: int) -> list[Panel]:
     """The start of the run's first batch, augmented exactly as it was."""
-    examples, settings, painter = task.dataset["train"], task.task_config, _Painter(task)
-    batch, panels = [], []
-    for place in range(min(settings.train_data.global_batch_size, _MOST_IN_A_BATCH)):
-        example = examples[order.training_index(settings.seed, place, len(examples))]
-        batch.append(task.augment(example, order.Draw.at(settings.seed, 0, place, total_steps, examples)))
+    batch, painter, panels = task.first_batch(total_steps, _MOST_IN_A_BATCH), _Painter(task), []
     for example, plain in zip(batch, samples.thumbnails([each["image"] for each in batch], _BATCH_SIDE), strict=True):
         panel = painter.panel(plain, Overlay.of_labels(example, task.label_kinds))
         panels.append(Panel(panel.source, []) if panel.source else Panel(_jpeg(plain), panel.tags))

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import tf_keras
+from official.core import base_task
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys, loading
 from official_ext.data import fingerprint
+from official_ext.data.dataset import Dataset
+from official_ext.data.examples import Examples
 from official_ext.reporting.report import blocks, classes, curves, gallery, page
 from official_ext.reporting.report.history import History
-from official_ext.tasks import Task
+from official_ext.tasks.garden.adapter import adapt
+from official_ext.tasks.interface import AnyTask
 from official_ext.training.checkpoints import Checkpoints
 
 
@@ -31,27 +35,29 @@ def _restore(history: History, model: tf_keras.Model) -> None:
     checkpoints.restore_scored(model, (history.best or history.last)["step"])
 
 
-def _check_data(history: History, task: Task, split: str) -> None:
-    is_same = fingerprint.is_unchanged(task.dataset[split].summary.fingerprint, history.metadata, split)
-    if not is_same or task.dataset.classes != history.classes:
+def _unchanged(history: History, dataset: Dataset | None, split: str) -> Examples:
+    assert dataset is not None
+    is_same = fingerprint.is_unchanged(dataset[split].summary.fingerprint, history.metadata, split)
+    if not is_same or dataset.classes != history.classes:
         raise UserError(f"The data's {split} split has changed since the run.")
+    return dataset[split]
 
 
-def _from_model(history: History, task: Any, model: tf_keras.Model, weights_step: int | None) -> dict[str, Any]:
+def _from_model(history: History, task: AnyTask, model: tf_keras.Model, weights_step: int | None) -> dict[str, Any]:
     """The sections that need the model or the data. One that fails becomes a note, and costs no other."""
 
     def predictions() -> dict[str, Any]:
-        _check_data(history, task, "validation")
+        examples = _unchanged(history, task.dataset, "validation")
         if weights_step != (history.best or history.last)["step"]:
             _restore(history, model)
-        return gallery.predictions(task, model, history.details.get("worst_examples", ()))
+        return gallery.predictions(task, model, examples, history.details.get("worst_examples", ()))
 
     def batch() -> list[gallery.Panel]:
-        _check_data(history, task, "train")
+        _unchanged(history, task.dataset, "train")
         return gallery.first_batch(task, history.metadata["train_steps"])
 
     makers: dict[str, Callable[[], Any]] = {"diagram": lambda: blocks.describe(task, model)}
-    if isinstance(task, Task):
+    if task.checks_data:
         makers |= {"predictions": predictions, "batch": batch} if history.best or history.last else {"batch": batch}
     sections, causes = {}, dict[str, list[str]]()
     for name, make in makers.items():
@@ -71,7 +77,7 @@ def _from_model(history: History, task: Any, model: tf_keras.Model, weights_step
 
 def render(
     history: History,
-    task: Any = None,
+    task: base_task.Task | None = None,
     model: tf_keras.Model | None = None,
     weights_step: int | None = None,
     note: str = "",
@@ -82,8 +88,8 @@ def render(
         weights_step: The step whose weights `model` has. If the report needs others, they are restored into it.
     """
     sections: dict[str, Any] = {"diagram": None, "predictions": None, "batch": None, "notes": [note] if note else []}
-    if model is not None:
-        sections.update(_from_model(history, task, model, weights_step))
+    if task is not None and model is not None:
+        sections.update(_from_model(history, adapt(task), model, weights_step))
     speeds = [speed for _, speed in history.points("train", "images_per_second") if speed]
     losses = history.points("train", "training_loss")
     return page.render(

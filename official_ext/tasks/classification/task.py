@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import cv2
 import numpy as np
 import tensorflow as tf
 import tf_keras
@@ -16,8 +15,9 @@ from official_ext.data.examples import Examples
 from official_ext.data.formats import classification as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Draw, Example, Loss, Request, Source, Task, confusion
+from official_ext.tasks import Example, Loss, Request, Source, Task, confusion, plain_settings
 from official_ext.tasks.classification import config, decoders, model  # noqa: F401  (registers the decoders)
+from official_ext.tasks.classification.pipeline import ClassificationPipeline
 
 
 @task_factory.register_task_cls(config.ClassificationTaskConfig)
@@ -37,28 +37,9 @@ class ClassificationTask(Task):
             raise UserError(f"The data's only class is {self.dataset.classes}. Give a folder of images for each class.")
         return {}
 
-    def augment(self, example: Example, draw: Draw) -> Example:
-        size, settings = self.task_config.model.input_size, self.task_config.augmentation
-        example = augment.augment(example, size, settings, draw.rng, self.label_kinds)
-        if not settings.mixup_alpha:
-            return example
-        other = augment.augment(draw.partner(), size, settings, draw.rng, self.label_kinds)
-        share = float(draw.rng.beta(settings.mixup_alpha, settings.mixup_alpha))
-        share = max(share, 1 - share)  # The example's own label stays the likelier one.
-        return {
-            "image": cv2.addWeighted(example["image"], share, other["image"], 1 - share, 0),
-            "label": example["label"],
-            "shares": share * self._one_hot(example) + (1 - share) * self._one_hot(other),
-        }
-
-    def _one_hot(self, example: Example) -> np.ndarray:
-        shares = np.zeros(len(self.info.classes), np.float32)
-        shares[example["label"]] = 1
-        return shares
-
-    def targets(self, example: Example) -> Example:
-        shares = example["shares"] if "shares" in example else self._one_hot(example)
-        return {"label": example["label"], "shares": shares}
+    def build_pipeline(self) -> ClassificationPipeline:
+        size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)
+        return ClassificationPipeline((size[0], size[1]), settings, len(self.info.classes), self.label_kinds)
 
     def build_model(self) -> tf_keras.Model:
         classes = len(self.info.classes)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import cv2
 import numpy as np
 
+from official_ext.data import letterbox
 from official_ext.tasks import Example
-from official_ext.tasks.detection import letterbox
 
 _DRAWS = 5000
 # Spreads the anchors where there are fewer distinct boxes than anchors.

@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import tensorflow as tf
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 LEVELS = (3, 4, 5)
 # The longest side that `Grid.decode` can give, as a multiple of its anchor's.
@@ -61,11 +64,13 @@ class Grid:
         cells = self.shapes.prod(axis=1)
         return np.concatenate([np.tile(own, (count, 1)) for own, count in zip(self.anchors, cells, strict=True)])
 
-    def decode(self, logits: tf.Tensor) -> list[tf.Tensor]:
+    def decode(self, logits: "tf.Tensor") -> "list[tf.Tensor]":
         """[batch, slots, 4] logits as the centre's y and x, the height and the width, each [batch, slots].
 
         As in Scaled-YOLOv4, a centre reaches one cell each way, and a side four times its anchor's.
         """
+        import tensorflow as tf  # Here, because the example pipeline holds a grid.
+
         y, x, height, width = tf.unstack(2 * tf.sigmoid(logits), 4, axis=-1)
         strides = self.strides[self.slot_levels].astype(np.float32)
         return [

@@ -1,24 +1,12 @@
-"""Fitting an image into the model's input without changing its shape."""
+"""Letterboxing in TensorFlow: images into the model's input, and boxes back out of it."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from official_ext.backbones import IMAGENET, Normalisation
+from official_ext.data.letterbox import place
 from official_ext.tasks import image_ops
-
-
-def place(image_size: Any, size: Sequence[int], ops: Any = np) -> tuple[Any, Any, Any, Any]:
-    """The top, left, height and width of an image within an input of `size`.
-
-    `ops` is `np` or `tf`. Only whole numbers are used, so that every runtime rounds alike.
-    """
-    height, width = image_size[0], image_size[1]
-    inner_height = ops.maximum(ops.minimum((height * size[1] + width // 2) // width, size[0]), 1)
-    inner_width = ops.maximum(ops.minimum((width * size[0] + height // 2) // height, size[1]), 1)
-    return (size[0] - inner_height) // 2, (size[1] - inner_width) // 2, inner_height, inner_width
 
 
 def images_in(images: tf.Tensor, size: Sequence[int], normalisation: Normalisation = IMAGENET) -> tf.Tensor:
@@ -32,12 +20,6 @@ def images_in(images: tf.Tensor, size: Sequence[int], normalisation: Normalisati
         raw = padded * IMAGENET.deviation + IMAGENET.mean
         padded = (raw - normalisation.mean) / normalisation.deviation
     return tf.reshape(padded, [images.shape[0] or -1, size[0], size[1], images.shape[3]])
-
-
-def boxes_in(boxes: np.ndarray, image_size: Sequence[int], size: Sequence[int]) -> np.ndarray:
-    """Boxes in fractions of an image, as boxes in the input's pixels."""
-    top, left, height, width = place(image_size, size)
-    return boxes * np.array([height, width, height, width]) + np.array([top, left, top, left])
 
 
 def boxes_out(boxes: tf.Tensor, image_size: tf.Tensor, size: Sequence[int]) -> tf.Tensor:

@@ -15,9 +15,10 @@ from official_ext.data.examples import Examples
 from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
-from official_ext.tasks import Draw, Example, InitCheckpoint, Loss, Request, Source, Task
-from official_ext.tasks.detection import anchors, assign, augment, config, letterbox, loss, metrics, model, suppression
+from official_ext.tasks import Example, InitCheckpoint, Loss, Request, Source, Task, plain_settings
+from official_ext.tasks.detection import anchors, config, letterbox, loss, metrics, model, suppression
 from official_ext.tasks.detection.grid import LEVELS, Grid
+from official_ext.tasks.detection.pipeline import YoloPipeline
 
 _IMAGES_FOR_ANCHORS = 2000
 
@@ -71,13 +72,9 @@ class DetectionTask(Task):
     def grid(self) -> Grid:
         return Grid.of(self._size, self.info.statistics["anchors"])
 
-    def augment(self, example: Example, draw: Draw) -> Example:
-        return augment.augment(example, self._size, self.task_config.augmentation, draw)
-
-    def targets(self, example: Example) -> Example:
-        boxes = letterbox.boxes_in(example["boxes"], example["image"].shape, self._size)
-        threshold = self.task_config.losses.anchor_threshold
-        return assign.targets(self.grid, boxes, example["classes"], example["is_crowd"], threshold)
+    def build_pipeline(self) -> YoloPipeline:
+        settings = self.task_config
+        return YoloPipeline(self.grid, plain_settings(settings.augmentation), settings.losses.anchor_threshold)
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
         return letterbox.images_in(images, self._size, self.normalisation)

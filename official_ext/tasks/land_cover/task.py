@@ -8,12 +8,13 @@ import tf_keras
 from official.core import task_factory
 
 from official_ext import kinds
-from official_ext.data import augment, ranges
+from official_ext.data import ranges
 from official_ext.data.examples import Examples
 from official_ext.data.formats import rasters
-from official_ext.tasks import Draw, Example, InitCheckpoint, Request, Source
+from official_ext.tasks import InitCheckpoint, Request, Source, plain_settings
 from official_ext.tasks.land_cover import bands, config
 from official_ext.tasks.land_cover.model import Fcn
+from official_ext.tasks.land_cover.pipeline import RasterPipeline
 from official_ext.tasks.segmentation.pixel_task import PixelTask
 
 _MOST_PATCHES_FOR_STATISTICS = 20_000
@@ -48,17 +49,9 @@ class LandCoverTask(PixelTask):
             return statistics
         return bands.inherited(statistics, start.info.statistics)
 
-    def augment(self, example: Example, draw: Draw) -> Example:
-        settings, rng = self.task_config.augmentation, draw.rng
-        side = self.info.statistics["training_patch_size"]
-        example = augment.random_crop(example, (side, side), np.nan, rng, self.label_kinds)
-        example = augment.flip_and_turn(example, settings, rng, self.label_kinds)
-        if settings.gain or settings.band_gain:
-            picks = 2 * rng.random(1 + self.info.channels, np.float32) - 1
-            example["image"] = example["image"] * (
-                (1 + settings.gain * picks[0]) * (1 + settings.band_gain * picks[1:])
-            )
-        return example
+    def build_pipeline(self) -> RasterPipeline:
+        side, settings = self.info.statistics["training_patch_size"], plain_settings(self.task_config.augmentation)
+        return RasterPipeline(self.input_size, side, settings, self.label_kinds)
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
         """Nothing: the band statistics are in the model."""

@@ -1,16 +1,17 @@
 """What every task that labels pixels shares: its loss, its scores and its outputs."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, cast
 
-import numpy as np
 import tensorflow as tf
+import tf_keras
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data.examples import Examples
-from official_ext.data.resizing import resize_mask
+from official_ext.data.mask_pipeline import MaskPipeline
+from official_ext.data.resizing import SizeLimit
 from official_ext.tasks import Example, Loss, Task, confusion
 from official_ext.tasks.segmentation import loss, metrics, upsampling
 
@@ -24,6 +25,9 @@ class PixelTask(Task):
     output_kinds = (kinds.Mask(),)
     score_directions = metrics.DIRECTIONS
     first_dice_class = 0
+    # A subclass's own postprocess may look across pixels, so it gets whole images.
+    scores_in_strips = True
+    claims: ClassVar[Mapping[str, str]] = {**Task.claims, "scores_in_strips": "postprocess"}
 
     def fit(self, examples: Examples) -> dict[str, Any]:
         classes, weights = self.dataset.classes, self.task_config.losses.class_weights
@@ -40,9 +44,8 @@ class PixelTask(Task):
             )
         return {"class_weights": weights or None}
 
-    def targets(self, example: Example) -> Example:
-        mask = resize_mask(example["mask"], self.input_size) if self.input_size else example["mask"]
-        return {"mask": mask.astype(np.int32)}
+    def build_pipeline(self) -> MaskPipeline:
+        return MaskPipeline(self.input_size)
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
         masks, logits = labels["mask"], outputs["logits"]
@@ -68,13 +71,21 @@ class PixelTask(Task):
         return {"mask": tf.argmax(logits, axis=-1, output_type=tf.int32)}
 
     def postprocess_for_scoring(self, outputs: Any, image_size: tuple[int, int]) -> Iterator[Example]:
-        # A subclass's own postprocess may look across pixels, so it gets whole images.
-        if self.input_size and type(self).postprocess is PixelTask.postprocess:
+        if self.input_size and self.scores_in_strips:
             batch = outputs["logits"]
             if len(batch) * math.prod(image_size) * batch.shape[-1] > upsampling.MOST_LOGITS_AT_ONCE:
                 large = (upsampling.LargePrediction(each, image_size, self.classify_pixels) for each in batch)
                 return cast(Iterator[Example], large)
         return super().postprocess_for_scoring(outputs, image_size)
+
+    def evaluated_examples(self, model: tf_keras.Model, limit: int) -> Iterator[tuple[Example, Example]]:
+        predict = self.reference_predictor(model)
+        for example, prediction in super().evaluated_examples(model, limit):
+            if isinstance(prediction, upsampling.LargePrediction):
+                # An export gives whole logits, which would take gigabytes. So both get a smaller image.
+                example = SizeLimit(prediction.longest_side_that_fits(), "longest").apply(example, self.label_kinds)
+                prediction = predict(example["image"])
+            yield example, prediction
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         return {"confusion": confusion.count(example["mask"], prediction["mask"], len(self.info.classes))}

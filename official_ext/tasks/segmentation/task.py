@@ -13,9 +13,10 @@ from official_ext.common.logs import log
 from official_ext.data import augment
 from official_ext.data.examples import Examples
 from official_ext.data.formats import segmentation as formats
+from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Draw, Example, Loss, Request, Source
+from official_ext.tasks import Loss, Request, Source, plain_settings
 from official_ext.tasks.segmentation import config, loss, metrics
 from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
 from official_ext.tasks.segmentation.model import Segmenter
@@ -55,9 +56,9 @@ class SegmentationTask(PixelTask):
             )
         return statistics
 
-    def augment(self, example: Example, draw: Draw) -> Example:
-        size, settings = self.task_config.model.input_size, self.task_config.augmentation
-        return augment.augment(example, size, settings, draw.rng, self.label_kinds)
+    def build_pipeline(self) -> PhotographPipeline:
+        size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)
+        return PhotographPipeline((size[0], size[1]), settings, self.label_kinds)
 
     def build_model(self) -> tf_keras.Model:
         model, classes = self.task_config.model, len(self.info.classes)

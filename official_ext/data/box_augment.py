@@ -6,19 +6,22 @@ centre is at a half.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
 
+from official_ext.data import letterbox
+from official_ext.data.order import Draw
 from official_ext.data.resizing import resize_image
+from official_ext.data.source import Example
 from official_ext.kinds import box_geometry
-from official_ext.tasks import Draw, Example, image_ops
-from official_ext.tasks.detection import letterbox
-from official_ext.tasks.detection.config import BoxAugmentationConfig
+
+# Anything with the attributes of a BoxAugmentationConfig.
+Settings = Any
 
 _LABELS = ("boxes", "classes", "is_crowd")
 _WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
-_MARGIN_COLOUR = np.round(image_ops.RGB_MEAN).astype(np.uint8)
 # Where each image of a mosaic has its top left corner, in its own sizes from the point where all four meet.
 _QUADRANTS = ((-1, -1), (0, -1), (-1, 0), (0, 0))
 _MEETING_RANGE = 0.25
@@ -32,7 +35,7 @@ def _stretch(scale_x: float, scale_y: float, x: float, y: float) -> np.ndarray:
     return np.array([[scale_x, 0, x], [0, scale_y, y], [0, 0, 1]])
 
 
-def _camera(size: Sequence[int], config: BoxAugmentationConfig, rng: np.random.Generator) -> np.ndarray:
+def _camera(size: Sequence[int], config: Settings, rng: np.random.Generator) -> np.ndarray:
     """From pixels about the middle of the scene to those of the view: a turn, a tilt and a shift."""
     turn, tilt_x, tilt_y, shift_x, shift_y = rng.uniform(-1, 1, 5).tolist()
     angle, tilt = math.radians(config.rotation) * turn, 2 * config.perspective
@@ -57,7 +60,7 @@ def _paint(canvas: np.ndarray, image: np.ndarray, matrix: np.ndarray, bounds: np
         cv2.warpAffine(image, matrix[:2], part.shape[1::-1], part, borderMode=cv2.BORDER_REPLICATE)
 
 
-def _view(example: Example, size: Sequence[int], config: BoxAugmentationConfig, draw: Draw, mosaic: bool) -> Example:
+def _view(example: Example, size: Sequence[int], config: Settings, draw: Draw, mosaic: bool) -> Example:
     rng, camera = draw.rng, _camera(size, config, draw.rng)
     zoom = config.scale[0] * (config.scale[1] / config.scale[0]) ** rng.random()
     tiles: list[tuple[Example, tuple[float, float]]] = [(example, (-0.5, -0.5))]
@@ -66,7 +69,7 @@ def _view(example: Example, size: Sequence[int], config: BoxAugmentationConfig, 
         four, first = [example, draw.partner(), draw.partner(), draw.partner()], rng.integers(4)
         tiles = [(each, _QUADRANTS[(first + place) % 4]) for place, each in enumerate(four)]
     canvas = np.empty((size[0], size[1], 3), np.uint8)
-    canvas[:] = np.tile(_MARGIN_COLOUR, (size[1], 1))
+    canvas[:] = np.tile(letterbox.MARGIN_COLOUR, (size[1], 1))
     moved = []
     for tile, (x, y) in tiles:
         image = tile["image"]
@@ -87,7 +90,7 @@ def _view(example: Example, size: Sequence[int], config: BoxAugmentationConfig, 
     return {"image": canvas, "boxes": seen[kept], "classes": classes[kept], "is_crowd": is_crowd[kept]}
 
 
-def _recoloured(image: np.ndarray, config: BoxAugmentationConfig, rng: np.random.Generator) -> np.ndarray:
+def _recoloured(image: np.ndarray, config: Settings, rng: np.random.Generator) -> np.ndarray:
     """Turns and stretches the colours about the grey axis: one matrix, at a tenth of the cost of going through HSV."""
     hue, saturation, brightness = rng.uniform(-1, 1, 3).tolist()
     angle = 2 * math.pi * config.hue * hue
@@ -96,7 +99,7 @@ def _recoloured(image: np.ndarray, config: BoxAugmentationConfig, rng: np.random
     return cv2.transform(image, matrix)
 
 
-def augment(example: Example, size: Sequence[int], config: BoxAugmentationConfig, draw: Draw) -> Example:
+def augment(example: Example, size: Sequence[int], config: Settings, draw: Draw) -> Example:
     """A random view of `size`, with `boxes` as fractions of it, `classes` and `is_crowd`."""
     rng, mixes = draw.rng, draw.progress < config.mosaic_until
     mosaic, mixup = (rng.random(2) < (config.mosaic, config.mixup)) & mixes

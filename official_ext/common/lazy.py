@@ -1,0 +1,16 @@
+"""Names that a module offers without importing them, so that importing it does not import TensorFlow."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def attributes(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """A `__getattr__` for `module`. `homes` gives the module of each name, below `official_ext`."""
+
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"official_ext.{homes[name]}"), name)
+
+    return load

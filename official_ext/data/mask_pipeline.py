@@ -1,0 +1,36 @@
+"""From an image and its mask to a training example, for any task that labels pixels."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from official_ext import kinds
+from official_ext.data import augment
+from official_ext.data.order import Draw
+from official_ext.data.pipeline import Pipeline
+from official_ext.data.resizing import resize_mask
+from official_ext.data.source import Example
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskPipeline(Pipeline):
+    """The target is the mask at the model's input size, if it has one. There is no augmentation."""
+
+    size: tuple[int, int] | None
+
+    def targets(self, example: Example) -> Example:
+        mask = resize_mask(example["mask"], self.size) if self.size else example["mask"]
+        return {"mask": mask.astype(np.int32)}
+
+
+@dataclasses.dataclass(frozen=True)
+class PhotographPipeline(MaskPipeline):
+    """`augmentation` has the attributes of an AugmentationConfig."""
+
+    size: tuple[int, int]
+    augmentation: Any
+    label_kinds: kinds.Declared = (kinds.Mask(),)
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)

@@ -1,0 +1,33 @@
+"""What a task does to each example, in NumPy, as a value that can be sent to another process."""
+
+import dataclasses
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from official_ext.data.order import Draw
+from official_ext.data.source import Example
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """A task's `augment` and `targets`, apart from the task. Its fields must pickle, and need no TensorFlow."""
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        """A training example, changed at random. All randomness must come from `draw`."""
+        return example
+
+    def targets(self, example: Example) -> Example:
+        """The labels for the loss: arrays whose shapes are the same for every example."""
+        return {name: value for name, value in example.items() if name != "image"}
+
+
+def plain_settings(block: Any) -> Any:
+    """A config block's values under the same attributes. The block's own class would import TensorFlow."""
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        return types.SimpleNamespace(**{name: convert(item) for name, item in value.items()})
+
+    return convert(block.as_dict())

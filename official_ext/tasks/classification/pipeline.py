@@ -1,0 +1,47 @@
+"""From a labelled image to a classifier's training example."""
+
+import dataclasses
+from typing import Any
+
+import cv2
+import numpy as np
+
+from official_ext import kinds
+from official_ext.data import augment
+from official_ext.tasks import Draw, Example, Pipeline
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassificationPipeline(Pipeline):
+    """`augmentation` has the attributes of `task.augmentation`."""
+
+    size: tuple[int, int]
+    augmentation: Any
+    num_classes: int
+    label_kinds: kinds.Declared = (kinds.Class(),)
+
+    def augment(self, example: Example, draw: Draw) -> Example:
+        alpha = self.augmentation.mixup_alpha
+        example = self._view(example, draw)
+        if not alpha:
+            return example
+        other = self._view(draw.partner(), draw)
+        share = float(draw.rng.beta(alpha, alpha))
+        share = max(share, 1 - share)  # The example's own label stays the likelier one.
+        return {
+            "image": cv2.addWeighted(example["image"], share, other["image"], 1 - share, 0),
+            "label": example["label"],
+            "shares": share * self._one_hot(example) + (1 - share) * self._one_hot(other),
+        }
+
+    def targets(self, example: Example) -> Example:
+        shares = example["shares"] if "shares" in example else self._one_hot(example)
+        return {"label": example["label"], "shares": shares}
+
+    def _view(self, example: Example, draw: Draw) -> Example:
+        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)
+
+    def _one_hot(self, example: Example) -> np.ndarray:
+        shares = np.zeros(self.num_classes, np.float32)
+        shares[example["label"]] = 1
+        return shares

@@ -1,0 +1,145 @@
+"""Gives a task that is written the Model Garden way the interface of ours."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from official.core import base_task
+
+from official_ext.common.errors import UserError
+from official_ext.data.dataset import DataInfo, Dataset
+from official_ext.data.source import Example
+from official_ext.tasks import image_ops
+from official_ext.tasks.interface import AnyTask
+
+
+def adapt(task: base_task.Task) -> AnyTask:
+    """Any task behind the one interface. Only here is it asked whose a task is."""
+    return task if isinstance(task, AnyTask) else GardenTask(task)
+
+
+def _features_of(batch: Any) -> Any:
+    """The model's part of a batch, or of its spec."""
+    return batch[0] if isinstance(batch, tuple) else batch
+
+
+def _named(outputs: Any) -> dict[str, tf.Tensor]:
+    names = ["_".join(map(str, path)) for path in tf.__internal__.nest.yield_flat_paths(outputs)]
+    leaves = zip(names, tf.nest.flatten(image_ops.as_float32(outputs)), strict=True)
+    return {name if name[:1].isalpha() else f"outputs_{name}".rstrip("_"): value for name, value in leaves}
+
+
+class GardenTask(AnyTask):
+    """The task keeps its own input pipeline and steps. What is served is its bare model, on preprocessed inputs."""
+
+    takes_raw_images = False
+
+    def __init__(self, task: base_task.Task) -> None:
+        super().__init__(task.task_config, getattr(task, "logging_dir", None))
+        self._task, self.loss = task, task.loss
+        for name in ("best_metric", "score_directions", "output_kinds"):
+            setattr(self, name, getattr(task, name, getattr(self, name)))
+
+    @property
+    def as_written(self) -> base_task.Task:
+        return self._task
+
+    # Model Garden's own interface.
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        return self._task.create_optimizer(*args, **kwargs)
+
+    def build_model(self) -> tf_keras.Model:
+        return self._task.build_model()
+
+    def initialize(self, model: tf_keras.Model) -> None:
+        self._task.initialize(model)
+
+    def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
+        return self._task.build_inputs(params, input_context) if input_context else self._task.build_inputs(params)
+
+    def build_metrics(self, training: bool = True) -> Any:
+        return self._task.build_metrics(training=training)
+
+    def train_step(self, inputs: Any, model: tf_keras.Model, optimizer: Any, metrics: Any = None) -> Any:
+        return self._task.train_step(inputs, model=model, optimizer=optimizer, metrics=metrics)
+
+    def validation_step(self, inputs: Any, model: tf_keras.Model, metrics: Any = None) -> Any:
+        return self._task.validation_step(inputs, model=model, metrics=metrics)
+
+    def inference_step(self, inputs: Any, model: tf_keras.Model) -> Any:
+        return self._task.inference_step(inputs, model)
+
+    def aggregate_logs(self, state: Any, step_logs: Any) -> Any:
+        return self._task.aggregate_logs(state, step_logs)
+
+    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: Any = None) -> Any:
+        return self._task.reduce_aggregated_logs(aggregated_logs, global_step=global_step)
+
+    # The rest of ours.
+
+    @property
+    def dataset(self) -> None:
+        return None
+
+    @property
+    def info(self) -> DataInfo:
+        return DataInfo([])
+
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        return None
+
+    def check_data(self, validates: bool = True, resumes: bool = False) -> None:
+        if self.task_config.train_data.global_batch_size < 1:
+            raise UserError("task.train_data.global_batch_size: set it to 1 or more.")
+
+    def input_errors(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def for_stored_run(self, metadata: Mapping[str, Any]) -> Self:
+        return self
+
+    def with_info(self, info: DataInfo) -> Self:
+        return self
+
+    def for_training(self, remaining_steps: range, accumulation: int) -> Self:
+        if accumulation > 1:
+            raise UserError("trainer.gradient_accumulation_steps: a task with its own train_step cannot use it; set 1.")
+        return self
+
+    def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
+        if split:
+            raise UserError("--split: this task reads its own data. Override task.validation_data instead.")
+        return self
+
+    def blank_features(self, model: tf_keras.Model, side: int = 32) -> Any:
+        if not model.built:
+            return _features_of(next(iter(self.build_inputs(self.task_config.train_data))))
+        (specs, *_), _ = model.save_spec()
+        return tf.nest.map_structure(
+            lambda spec: tf.zeros([1, *(length or side for length in spec.shape[1:])], spec.dtype), specs
+        )
+
+    def served_input(self) -> tf.TensorSpec:
+        spec = _features_of(self.build_inputs(self.task_config.validation_data).element_spec)
+        if not isinstance(spec, tf.TensorSpec) or not spec.shape.rank:
+            raise UserError(
+                "This task has no `serve`, and its model does not take one tensor, so it cannot be exported as it is."
+                " Subclass official_ext.tasks.Task."
+            )
+        return tf.TensorSpec(spec.shape[1:], spec.dtype)
+
+    def serve(self, model: tf_keras.Model, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        return _named(self.inference_step(images, model))
+
+    def typical_inputs(self, limit: int) -> Iterator[np.ndarray]:
+        batches = self.build_inputs(self.task_config.validation_data)
+        return batches.map(lambda *batch: _features_of(batch)).unbatch().take(limit).as_numpy_iterator()
+
+    def evaluated_examples(self, model: tf_keras.Model, limit: int) -> Iterator[tuple[Example, Example]]:
+        predict = self.reference_predictor(model)
+        return (({"image": features}, predict(features)) for features in self.typical_inputs(limit))

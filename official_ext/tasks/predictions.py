@@ -1,0 +1,73 @@
+"""A task's predictions for single validation examples: to score, to check an export against, and to draw."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from official_ext.data import order
+from official_ext.data.resizing import SizeLimit
+from official_ext.data.source import Example
+from official_ext.tasks import image_ops
+
+if TYPE_CHECKING:
+    from official_ext.tasks.base import Task
+
+# Bounds the memory of full-resolution outputs while a batch is scored.
+_MOST_PIXELS_AT_ONCE = 1 << 20
+_SIZE_FOR_DRAWING = SizeLimit(640, "longest")
+
+
+def first_of(batch: dict[str, tf.Tensor]) -> Example:
+    return {name: value.numpy()[0] for name, value in batch.items()}
+
+
+def of_batch(task: Task, indices: np.ndarray, outputs: Any) -> Iterator[tuple[int, Example, Example]]:
+    """Each real example's place in a batch, the example and its prediction. Neighbours of one size go together."""
+    examples = task.dataset["validation"]
+    heights, widths = examples.summary.heights, examples.summary.widths
+    real = np.flatnonzero(indices != order.PADDING).tolist()
+    for size, group in itertools.groupby(real, lambda place: (heights[indices[place]], widths[indices[place]])):
+        while places := list(itertools.islice(group, max(1, _MOST_PIXELS_AT_ONCE // (size[0] * size[1])))):
+            own = tf.nest.map_structure(functools.partial(np.take, indices=places, axis=0), outputs)
+            for place, prediction in zip(places, task.postprocess_for_scoring(own, size), strict=True):
+                yield place, examples[indices[place]], prediction
+
+
+def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
+    """Eager, and in one batch where the features stack.
+
+    The model sees each whole image, but a large one is kept only at a size for drawing, and so are its masks.
+    """
+    examples, features, sizes, served = [], [], [], []
+    for index in indices:
+        whole = task.dataset["validation"][index]
+        examples.append(small := _SIZE_FOR_DRAWING.apply(whole, task.label_kinds) if task.input_size else whole)
+        image = tf.constant(whole["image"][None])
+        if not task.serves_through_hooks:
+            served.append(_drawn(task.serve(model, image)))
+            continue
+        has_masks = any(np.shape(small[name]) != np.shape(whole[name]) for name in whole if name != "image")
+        features.append(task.preprocess(image))
+        sizes.append((small if has_masks else whole)["image"].shape[:2])
+    return list(zip(examples, served or map(_drawn, _served(task, model, features, sizes)), strict=True))
+
+
+def _drawn(served: dict[str, tf.Tensor]) -> Example:
+    # At the image's resolution the logits are large, and nothing draws them.
+    return first_of({name: value for name, value in served.items() if name != "logits"})
+
+
+def _served(task: Task, model: tf_keras.Model, features: list[Any], sizes: list[Any]) -> Iterator[dict[str, tf.Tensor]]:
+    stacks = all(tf.is_tensor(each) and each.shape == features[0].shape for each in features)
+    for batch, own_sizes in [(tf.concat(features, 0), sizes)] if stacks else zip(features, zip(sizes), strict=True):
+        outputs = image_ops.as_float32(task.inference_step(batch, model))
+        for row, size in enumerate(own_sizes):
+            own = tf.nest.map_structure(lambda tensor, row=row: tensor[row : row + 1], outputs)
+            yield task.postprocess(own, tf.constant(size))
