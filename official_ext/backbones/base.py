@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext.backbones import layers, pretrained
+from official_ext.backbones.config import IMAGENET
 
 POOLED = "pooled"
 
@@ -69,12 +70,14 @@ class Backbone(tf_keras.layers.Layer):
         output_shapes: Each output by its level, "1" and up, where level n has a stride near 2 ** n; and
             "pooled", if there is a vector for the whole image.
         pretrained: What `load_pretrained` loads. `build` sets it from the config.
+        normalisation: What its images must have had. `build` sets that too.
     """
 
     def __init__(self, name: str = "backbone", **kwargs: Any) -> None:
         super().__init__(name=name, **kwargs)
         self.output_shapes: Mapping[str, FeatureShape] = {}
         self.pretrained: pretrained.Weights | None = None
+        self.normalisation = IMAGENET
         self._selection: Mapping[str, _Source] = {}
 
     def features(self, images: tf.Tensor, training: bool | None = None) -> Features:

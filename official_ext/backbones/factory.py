@@ -9,6 +9,7 @@ import tensorflow as tf
 from official_ext.backbones.base import POOLED, Backbone, BackboneOptions, FeatureShape
 from official_ext.backbones.config import BACKBONES, IMAGENET, KEY, BackboneConfig, Normalisation, ResNetConfig
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 
 register = BACKBONES.register
 
@@ -46,6 +47,31 @@ def check(config: BackboneConfig, options: BackboneOptions) -> None:
         )
 
 
+def check_start(backbone: Any, normalisation: Normalisation, learning_rate_scale: float | None) -> None:
+    """Tells of settings that do not suit the backbone of a run that is starting.
+
+    Args:
+        normalisation: What the task applies to its images.
+        learning_rate_scale: The backbone's share of the rate; None if a checkpoint gives it its weights.
+    """
+    if not isinstance(backbone, Backbone):
+        return
+    if backbone.normalisation != normalisation:
+        log.warning(
+            "The backbone declares %s, but the task's is %s. Keep the backbone's config at %s, or override the task's"
+            " `normalisation`.",
+            backbone.normalisation,
+            normalisation,
+            KEY,
+        )
+    if not backbone.pretrained and learning_rate_scale is not None and 0 < learning_rate_scale < 1:
+        log.info(
+            "The backbone starts from random weights, at %g of the learning rate."
+            " task.backbone_learning_rate_scale=1 may train it faster.",
+            learning_rate_scale,
+        )
+
+
 def build(config: BackboneConfig | ResNetConfig, options: BackboneOptions) -> Backbone:
     """The backbone with its variables made, and with the outputs that `options` asks for.
 
@@ -57,7 +83,7 @@ def build(config: BackboneConfig | ResNetConfig, options: BackboneOptions) -> Ba
     backbone = builder(config, options)
     try:
         backbone.output_shapes = _checked_shapes(backbone, options.image_size)
-        backbone.pretrained = config.weights()
+        backbone.pretrained, backbone.normalisation = config.weights(), config.normalisation()
         if backbone.pretrained and not backbone.weight_names() and _uses_default(backbone, "load_pretrained"):
             raise _ContractError("declares pretrained weights, but no weight_names() for them to fill")
     except _ContractError as error:

@@ -118,16 +118,16 @@ def _settle_choices(layers: collections.abc.Sequence[Layer]) -> None:
             own = [each for each in layer.postponed if each.block is block]
             layer.postponed = [each for each in layer.postponed if each.block is not block]
             given.append((layer, _chosen_name(layer, own), [each for each in own if each.path != ["type"]]))
-        if names := [name for _, name, _ in given if name]:
+        if names := [name for _, name, _ in given if name is not None]:
             block.choose(names[-1])
         for layer, name, own in given:
-            if not name or block.block_class(name) is block.block_class(block.type):
+            if name is None or block.block_class(name) is block.block_class(block.type):
                 for each in own:
                     _assign_postponed(layer, each)
 
 
-def _chosen_name(layer: Layer, own: list[_Postponed]) -> str:
-    """The `type` that a layer gives a block; empty if it gives none."""
+def _chosen_name(layer: Layer, own: list[_Postponed]) -> str | None:
+    """The `type` that a layer gives a block, if it gives one."""
     for each in reversed(own):
         if each.path == ["type"]:
             with layer.naming_errors():
@@ -135,7 +135,7 @@ def _chosen_name(layer: Layer, own: list[_Postponed]) -> str:
                 if name != each.block.type:
                     each.block.block_class(name, f"{each.key}.type")
             return name
-    return ""
+    return None
 
 
 def _assign_postponed(layer: Layer, each: _Postponed) -> None:

@@ -24,6 +24,12 @@ class DecoderConfig(Choice):
 
     type: str = setting("", "A registered decoder: see [Decoders](extending/decoders.md). Empty is the model's own.")
 
+    @classmethod
+    def block_class(cls, name: str, key: str = "type") -> Any:
+        return (
+            super().block_class(name, key) if name else next(each for each in cls.__mro__ if "registry" in vars(each))
+        )
+
     def backbone_options(self, options: BackboneOptions) -> BackboneOptions:
         """What this decoder asks of the backbone, given what the task asks."""
         return options
@@ -69,6 +75,14 @@ class NetworkConfig(ModelConfig):
     """
 
     part_keys: ClassVar[tuple[str, ...]] = ()
+
+    def _set(self, name: str, value: Any) -> None:
+        if name == "backbone" and isinstance(value, dict) and name not in vars(self):
+            # Keys given to the constructor are for this model's default backbone, not for the bare base.
+            default = self.__dataclass_fields__[name].default_factory
+            if callable(default):
+                super()._set(name, default())
+        super()._set(name, value)
 
     def default_decoder(self) -> str:
         """The decoder that an empty `decoder.type` stands for."""

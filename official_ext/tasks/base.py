@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext.backbones.config import Normalisation
-from official_ext.backbones.factory import normalisation_of
+from official_ext.backbones.factory import check_start, normalisation_of
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data import findings, order, scored_split
@@ -235,8 +235,12 @@ class Task(AnyTask):
     def initialize(self, model: tf_keras.Model) -> None:
         """Loads a new run's first weights: the backbone's pretrained ones, then `init_checkpoint`."""
         start = self._init_checkpoint()
-        if hasattr(getattr(model, "backbone", None), "load_pretrained") and not (start and start.loads("backbone")):
-            model.backbone.load_pretrained()
+        backbone, is_replaced = getattr(model, "backbone", None), start and start.loads("backbone")
+        check_start(
+            backbone, self.normalisation, None if is_replaced else self.task_config.backbone_learning_rate_scale
+        )
+        if backbone is not None and hasattr(backbone, "load_pretrained") and not is_replaced:
+            backbone.load_pretrained()
         if start:
             transfer.load(model, start, self.info.classes)
 

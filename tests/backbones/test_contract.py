@@ -12,8 +12,9 @@ import official_ext
 from official_ext import UserError, backbones, config
 from official_ext.backbones import BackboneConfig, BackboneOptions, FeatureShape, ResNetConfig
 from official_ext.config import assign
-from official_ext.tasks.classification.config import ClassifierBackboneConfig
+from official_ext.tasks.classification.config import ClassifierBackboneConfig, ClassifierConfig
 from official_ext.tasks.detection.config import DetectionBackboneConfig
+from official_ext.tasks.segmentation.config import SegmentationModelConfig
 from official_ext.tasks.segmentation.icnet import ICNet
 from official_ext.training import models
 from tests import tiny
@@ -216,6 +217,24 @@ def test_a_backbone_can_give_each_layer_its_own_rate(tmp_path):
     tiny.train("vgg16_custom", tmp_path, task__model__backbone__type="decayed", trainer__validation_interval=0)
     (bias,), (head,) = (tiny.tensors(tmp_path, f"model/{name}/bias/.A").values() for name in ("backbone/embed", "head"))
     assert not bias.any() and head.all()
+
+
+def test_programs_set_a_backbones_keys_as_they_did():
+    assert SegmentationModelConfig(backbone={"width": 8}).backbone == BackboneConfig.of("resnet", width=8)
+    classifier = ClassifierConfig()
+    classifier.override({"backbone": {"model_id": 10}})
+    classifier.backbone.width = 4
+    assert classifier == ClassifierConfig()
+    classifier.override({"backbone": {"model_id": 10, "type": "resnet"}})
+    assert classifier.backbone.model_id == 10
+
+
+def test_a_backbone_that_the_task_does_not_normalise_for_is_warned_of(patches, caplog):
+    task, model = task_and_model("vgg16_custom", backbone__type="patches")
+    task.initialize(model)
+    assert "The backbone declares" not in caplog.text
+    models.make_task(load("vgg16_custom")).initialize(model)
+    assert "The backbone declares Normalisation(mean=(0.0, 10.0, 20.0)" in caplog.text
 
 
 def test_icnet_takes_a_plain_layer():

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+import official_ext
 from official_ext import UserError, backbones, decoders
 from official_ext.backbones import FeatureShape
 from tests.backbones.helpers import images, load, task_and_model
@@ -69,3 +70,8 @@ def test_a_decoder_of_another_task_is_refused():
 @pytest.mark.parametrize("key", ["type", "decoder__type"])
 def test_either_key_picks_pspnet(key):
     assert type(task_and_model("icnet_custom", **{key: "pspnet"})[1]).__name__ == "PSPNet"
+
+
+def test_a_later_layer_can_go_back_to_the_models_own_decoder():
+    layers = ["task.model.decoder.type=pspnet", "task.model.decoder.type=null"]
+    assert official_ext.load_config("icnet_custom", params_override=layers) == official_ext.load_config("icnet_custom")
