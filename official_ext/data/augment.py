@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from official_ext.config.augmentation import AugmentationConfig as AugmentationConfig
     from official_ext.config.augmentation import FlipsConfig as FlipsConfig
 
+__all__ = ["AugmentationConfig", "FlipsConfig", "augment", "flip_and_turn", "random_crop", "size_limit"]
+
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
 # The config classes import TensorFlow.
 __getattr__ = lazy.attributes(__name__, dict.fromkeys(["AugmentationConfig", "FlipsConfig"], "config.augmentation"))

@@ -12,6 +12,7 @@ import tensorflow as tf
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError
 from official_ext.data.source import Example
+from official_ext.kinds import Declared
 from official_ext.serving.agreement import Agreement
 from official_ext.serving.graph import Graph
 from official_ext.tasks import directions
@@ -68,8 +69,8 @@ class Check:
 
 
 class _Comparison:
-    def __init__(self, runtime: Runtime, quantized: bool) -> None:
-        self._runtime, self.agreement, self.count = runtime, Agreement(quantized), 0
+    def __init__(self, runtime: Runtime, quantized: bool, kinds: Declared) -> None:
+        self._runtime, self.agreement, self.count = runtime, Agreement(quantized, kinds), 0
         self._largest_values: dict[str, float] = {}
 
     def add(self, image: np.ndarray, expected: Example) -> Example:
@@ -137,7 +138,8 @@ def _generated(task: AnyTask) -> Iterator[np.ndarray]:
 
 def _with_gaps(trained: Trained, graph: Graph, runtime: Runtime) -> Agreement:
     """A scene has gaps and edge tiles of odd sizes, which validation patches seldom show to a converter."""
-    agreement, raster = Agreement(), next(itertools.islice(_generated(trained.task), 1, None))
+    agreement = Agreement(kinds=trained.task.output_kinds)
+    raster = next(itertools.islice(_generated(trained.task), 1, None))
     raster[10:20, 10:20], raster[40, 40, 0] = np.nan, np.nan
     try:
         expected = first_of(graph.function(1)(raster[None]))
@@ -181,7 +183,8 @@ def _score_faults(
 
 def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data: bool, max_score_drop: float) -> Check:
     """Raises ExportCheckError if a float export differs by more than rounding, or a quantised one scores too low."""
-    comparison, score, task = _Comparison(runtime, bool(graph.quantize)), None, trained.task
+    task, score = trained.task, None
+    comparison = _Comparison(runtime, bool(graph.quantize), task.output_kinds)
     with _exact_arithmetic():
         if has_data:
             score = _on_validation(trained, comparison, QUANTIZED_EXAMPLES if graph.quantize else FLOAT_EXAMPLES)

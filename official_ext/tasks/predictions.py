@@ -51,17 +51,19 @@ def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> li
         examples.append(small := _SIZE_FOR_DRAWING.apply(whole, task.label_kinds) if task.input_size else whole)
         image = tf.constant(whole["image"][None])
         if not task.serves_through_hooks:
-            served.append(_drawn(task.serve(model, image)))
+            served.append(_drawn(task, task.serve(model, image)))
             continue
         has_masks = any(np.shape(small[name]) != np.shape(whole[name]) for name in whole if name != "image")
         features.append(task.preprocess(image))
         sizes.append((small if has_masks else whole)["image"].shape[:2])
-    return list(zip(examples, served or map(_drawn, _served(task, model, features, sizes)), strict=True))
+    served = served or [_drawn(task, each) for each in _served(task, model, features, sizes)]
+    return list(zip(examples, served, strict=True))
 
 
-def _drawn(served: dict[str, tf.Tensor]) -> Example:
-    # At the image's resolution the logits are large, and nothing draws them.
-    return first_of({name: value for name, value in served.items() if name != "logits"})
+def _drawn(task: Task, served: dict[str, tf.Tensor]) -> Example:
+    # At the image's resolution the logits are large, so they are kept only for a kind that has them.
+    unused = {"logits"}.difference(*(kind.output_fields for kind in task.output_kinds or ()))
+    return first_of({name: value for name, value in served.items() if name not in unused})
 
 
 def _served(task: Task, model: tf_keras.Model, features: list[Any], sizes: list[Any]) -> Iterator[dict[str, tf.Tensor]]:
