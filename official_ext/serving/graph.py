@@ -19,7 +19,7 @@ class Graph:
 
     Attributes:
         shape: One input's shape, with None for a side of any length.
-        takes_raw_images: False for a Model Garden task, whose preprocessing is in its input pipeline.
+        takes_raw_images: False for a task whose preprocessing is only in its own input pipeline.
         calibration: Given a count, yields up to that many inputs from the training data, with no batch axis.
     """
 
@@ -56,6 +56,8 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
     settings = trained.config.task
     reader = {key: getattr(settings, key) for key in ("bands", "scale", "offset") if hasattr(settings, key)}
     return {
+        # A task that reads its own data has stored none of its facts.
+        **(dataclasses.asdict(trained.task.info) if graph.takes_raw_images else {}),
         **trained.metadata,
         **stored.describe(trained.task.label_kinds, trained.task.output_kinds),
         "checkpoint": {"which": trained.which, "step": trained.step},

@@ -1,6 +1,7 @@
 """Gives a task that is written the Model Garden way the interface of ours."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,15 +11,26 @@ import tf_keras
 from official.core import base_task
 
 from official_ext.common.errors import UserError
+from official_ext.config.loading import MODEL_GARDEN
 from official_ext.data.dataset import DataInfo, Dataset
 from official_ext.data.source import Example
 from official_ext.tasks import image_ops
+from official_ext.tasks.garden import inputs as garden_inputs
 from official_ext.tasks.interface import AnyTask
 
 
 def adapt(task: base_task.Task) -> AnyTask:
     """Any task behind the one interface. Only here is it asked whose a task is."""
-    return task if isinstance(task, AnyTask) else GardenTask(task)
+    if isinstance(task, AnyTask):
+        return task
+    if MODEL_GARDEN in sys.modules:  # Otherwise it is none of these, and their slow import is spared.
+        from official_ext.tasks.garden import classification, detection, segmentation
+
+        for family in (classification.Classifier, segmentation.Segmenter, detection.Detector, detection.RegionDetector):
+            if family.knows(task):
+                wrapped = family(task)
+                return wrapped if wrapped.is_servable else GardenTask(task, wrapped.best_metric)
+    return GardenTask(task)
 
 
 def _features_of(batch: Any) -> Any:
@@ -37,9 +49,10 @@ class GardenTask(AnyTask):
 
     takes_raw_images = False
 
-    def __init__(self, task: base_task.Task) -> None:
+    def __init__(self, task: base_task.Task, best_metric: str = "") -> None:
         super().__init__(task.task_config, getattr(task, "logging_dir", None))
         self._task, self.loss = task, task.loss
+        self.best_metric = best_metric or self.best_metric
         for name in ("best_metric", "score_directions", "output_kinds"):
             setattr(self, name, getattr(task, name, getattr(self, name)))
 
@@ -56,10 +69,18 @@ class GardenTask(AnyTask):
         return self._task.build_model()
 
     def initialize(self, model: tf_keras.Model) -> None:
-        self._task.initialize(model)
+        try:
+            self._task.initialize(model)
+        except (tf.errors.NotFoundError, AssertionError, ValueError) as error:
+            if not self.task_config.init_checkpoint:
+                raise
+            raise UserError(
+                f"task.init_checkpoint: {self.task_config.init_checkpoint} cannot be loaded ({str(error)[:300]})."
+                " Give a checkpoint of this model, or '' for none."
+            ) from error
 
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        return self._task.build_inputs(params, input_context) if input_context else self._task.build_inputs(params)
+        return garden_inputs.build_inputs(self._task, params, input_context)
 
     def build_metrics(self, training: bool = True) -> Any:
         return self._task.build_metrics(training=training)
@@ -96,6 +117,8 @@ class GardenTask(AnyTask):
     def check_data(self, validates: bool = True, resumes: bool = False) -> None:
         if self.task_config.train_data.global_batch_size < 1:
             raise UserError("task.train_data.global_batch_size: set it to 1 or more.")
+        for split in ("train_data", "validation_data") if validates else ("train_data",):
+            garden_inputs.require_files(self._task, split)
 
     def input_errors(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -114,6 +137,7 @@ class GardenTask(AnyTask):
     def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
         if split:
             raise UserError("--split: this task reads its own data. Override task.validation_data instead.")
+        garden_inputs.require_files(self._task, "validation_data")
         return self
 
     def blank_features(self, model: tf_keras.Model, side: int = 32) -> Any:

@@ -11,7 +11,7 @@ from official.vision.serving import image_classification
 
 from official_ext import kinds
 from official_ext.data.source import Example
-from official_ext.tasks.garden.image_model import ImageModel, Outputs, decode_image
+from official_ext.tasks.garden.image_task import ImageTask, Outputs, decode_image
 
 
 class ValidationCropModule(image_classification.ClassificationModule):
@@ -24,14 +24,14 @@ class ValidationCropModule(image_classification.ClassificationModule):
         return tf.image.resize(image, list(self._input_image_size), data.tf_resize_method)
 
 
-class Classifier(ImageModel):
-    garden_task = tasks.ImageClassificationTask
+class Classifier(ImageTask):
+    wraps = tasks.ImageClassificationTask
     output_kinds = (kinds.Class(),)
 
     def __init__(self, task: Any) -> None:
         super().__init__(task)
-        self._is_multilabel = self.settings.train_data.is_multilabel
-        self.best_metric = "validation_loss" if self._is_multilabel else "accuracy"
+        self._is_multilabel = self.task_config.train_data.is_multilabel
+        self.best_metric = getattr(task, "best_metric", "validation_loss" if self._is_multilabel else "accuracy")
 
     def _outputs(self, logits: tf.Tensor) -> Outputs:
         probs = tf.sigmoid(logits) if self._is_multilabel else tf.nn.softmax(logits)
@@ -41,10 +41,10 @@ class Classifier(ImageModel):
         return self._outputs(self.serving_module(ValidationCropModule, model).serve(images)["logits"])
 
     def evaluated(self, model: tf_keras.Model, features: tf.Tensor, labels: Any, image_size: tf.Tensor) -> Outputs:
-        return self._outputs(self.task.inference_step(features, model))
+        return self._outputs(self.inference_step(features, model))
 
     def decode(self, record: Any) -> dict[str, tf.Tensor]:
-        keys, name = self.settings.train_data, self.settings.validation_data.tfds_name
+        keys, name = self.task_config.train_data, self.task_config.validation_data.tfds_name
         decoder = (
             tfds_factory.get_classification_decoder(name)
             if name

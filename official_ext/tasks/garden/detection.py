@@ -11,7 +11,7 @@ from official.vision.serving import detection
 from official_ext import kinds
 from official_ext.data.source import Example
 from official_ext.tasks.detection import metrics
-from official_ext.tasks.garden.image_model import ImageModel, Outputs
+from official_ext.tasks.garden.image_task import ImageTask, Outputs
 
 _NMS_FOR_ANY_BATCH = ("batched", "v2", "v3")
 
@@ -30,21 +30,22 @@ def _outputs(detections: Outputs, image_info: tf.Tensor) -> Outputs:
     }
 
 
-class Detector(ImageModel):
+class Detector(ImageTask):
     """Its classes are the ids in the records, where 0 is the background."""
 
-    garden_task = tasks.RetinaNetTask
+    wraps = tasks.RetinaNetTask
     output_kinds = (kinds.Boxes(),)
 
     def __init__(self, task: Any) -> None:
         super().__init__(task)
-        self.best_metric = "AP" if self.settings.use_coco_metrics else "validation_loss"
+        self.best_metric = getattr(
+            task, "best_metric", "AP" if self.task_config.use_coco_metrics else "validation_loss"
+        )
 
-    def why_not_servable(self) -> str | None:
-        generator = self.settings.model.detection_generator
-        if not generator.apply_nms:
-            return "task.model.detection_generator.apply_nms"
-        return None if generator.nms_version in _NMS_FOR_ANY_BATCH else "task.model.detection_generator.nms_version"
+    @property
+    def is_servable(self) -> bool:
+        generator = self.task_config.model.detection_generator
+        return generator.apply_nms and generator.nms_version in _NMS_FOR_ANY_BATCH
 
     def serve(self, model: tf_keras.Model, images: tf.Tensor) -> Outputs:
         detections = self.serving_module(detection.DetectionModule, model).serve(images)
@@ -56,7 +57,7 @@ class Detector(ImageModel):
         return _outputs(detections, info)
 
     def _decoder(self) -> Any:
-        data = self.settings.validation_data
+        data = self.task_config.validation_data
         if data.tfds_name:
             return tfds_factory.get_detection_decoder(data.tfds_name)
         if data.decoder.type == "label_map_decoder":
@@ -73,10 +74,10 @@ class Detector(ImageModel):
         return {"truth": [metrics.truth_of(example)], "detections": [metrics.detections_of(example, prediction)]}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return {"AP": metrics.scores(sums["truth"], sums["detections"], self.classes)["AP"]}
+        return {"AP": metrics.scores(sums["truth"], sums["detections"], self.info.classes)["AP"]}
 
 
 class RegionDetector(Detector):
     """Faster, Mask and Cascade R-CNN. Instance masks are scored in validation, but not served."""
 
-    garden_task = tasks.MaskRCNNTask
+    wraps = tasks.MaskRCNNTask

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
+from official_ext.config.loading import MODEL_GARDEN
 
 
 def _flat_counts(features: Any, labels: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -28,11 +29,14 @@ def build_inputs(task: Any, params: Any, context: tf.distribute.InputContext | N
     return dataset.map(_flat_counts) if _has_nested_counts(getattr(dataset, "element_spec", None)) else dataset
 
 
-def require_files(settings: Any, split: str) -> None:
+def require_files(task: Any, split: str) -> None:
     """Raises UserError unless the local files of `train_data` or `validation_data` exist.
 
-    It is for Model Garden's own tasks, whose defaults name files that only their authors have.
+    Model Garden's defaults name files that only its authors have.
     """
+    if not type(task).build_inputs.__module__.startswith(MODEL_GARDEN):
+        return  # Another pipeline may mean anything by these keys.
+    settings = task.task_config
     params = getattr(settings, split)
     paths = params.input_path
     if params.tfds_name and paths:

@@ -11,33 +11,28 @@ from official.vision.serving import semantic_segmentation
 from official_ext import kinds
 from official_ext.data.source import Example
 from official_ext.tasks import confusion
-from official_ext.tasks.garden.image_model import ImageModel, Outputs, decode_image
+from official_ext.tasks.garden.image_task import ImageTask, Outputs, decode_image
 
 
-class Segmenter(ImageModel):
-    garden_task = tasks.SemanticSegmentationTask
+class Segmenter(ImageTask):
+    wraps = tasks.SemanticSegmentationTask
     best_metric = "mean_iou"
     output_kinds = (kinds.Mask(),)
 
     @property
     def input_size(self) -> tuple[int, int]:
-        height, width = self.settings.validation_data.output_size
+        height, width = self.task_config.validation_data.output_size
         return height, width
 
-    def why_not_servable(self) -> str | None:
-        data = self.settings.validation_data
-        refused = {
-            "task.validation_data.output_size": len(data.output_size) != 2,
-            "task.validation_data.centered_crop": data.centered_crop,
-            "task.validation_data.additional_dense_features": data.additional_dense_features,
-            "task.validation_data.image_feature.num_channels": data.image_feature.num_channels != 3,
-            "task.model.num_classes": self.settings.model.num_classes < 2,
-        }
-        return next((key for key, is_refused in refused.items() if is_refused), None)
+    @property
+    def is_servable(self) -> bool:
+        data = self.task_config.validation_data
+        takes_rgb = data.image_feature.num_channels == 3 and not data.additional_dense_features
+        return takes_rgb and len(data.output_size) == 2 and not data.centered_crop and len(self.info.classes) > 1
 
     def _outputs(self, logits: tf.Tensor, image_info: tf.Tensor, image_size: tf.Tensor) -> Outputs:
         """Takes the logits back to the raw image, without the padding, as Model Garden's IoU does."""
-        if self.settings.validation_data.preserve_aspect_ratio:
+        if self.task_config.validation_data.preserve_aspect_ratio:
             _, padded_size, scale, _ = tf.unstack(image_info[0])
             logits = tf.image.resize(logits, tf.cast(tf.math.ceil(padded_size / scale), tf.int32))
             logits = logits[:, : image_size[0], : image_size[1]]
@@ -53,13 +48,13 @@ class Segmenter(ImageModel):
         return self._outputs(outputs["unresized"], outputs["image_info"], tf.shape(images)[1:3])
 
     def _logits(self, model: tf_keras.Model, features: tf.Tensor) -> tf.Tensor:
-        return self.task.inference_step(features, model)["logits"]
+        return self.inference_step(features, model)["logits"]
 
     def evaluated(self, model: tf_keras.Model, features: tf.Tensor, labels: Any, image_size: tf.Tensor) -> Outputs:
         return self._outputs(self._logits(model, features), labels["image_info"], image_size)
 
     def decode(self, record: Any) -> dict[str, tf.Tensor]:
-        data = self.settings.validation_data
+        data = self.task_config.validation_data
         decoder = (
             tfds_factory.get_segmentation_decoder(data.tfds_name)
             if data.tfds_name
@@ -67,12 +62,12 @@ class Segmenter(ImageModel):
         )
         decoded = decoder.decode(record)
         mask = tf.cast(decode_image(decoded["image/segmentation/class/encoded"], 1)[..., 0], tf.int32)
-        is_labelled = (mask != self.settings.losses.ignore_label) & (mask < self.settings.model.num_classes)
+        is_labelled = (mask != self.task_config.losses.ignore_label) & (mask < self.task_config.model.num_classes)
         image = decode_image(decoded[data.image_feature.feature_name])
         return {"image": image, "mask": tf.where(is_labelled, mask, kinds.UNLABELLED)}
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
-        return {"confusion": confusion.count(example["mask"], prediction["mask"], self.settings.model.num_classes)}
+        return {"confusion": confusion.count(example["mask"], prediction["mask"], self.task_config.model.num_classes)}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         return {"mean_iou": confusion.mean_iou(sums["confusion"])}
