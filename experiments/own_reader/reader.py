@@ -41,7 +41,7 @@ class JsonLines(readers.Reader):
                 row, boxes = json.loads(line), []
                 for each in row["objects"]:
                     left, top, right, bottom = map(float, each["box"])
-                    boxes.append(readers.Box(str(each[self.options.label_key]), (left, top, right, bottom)))
+                    boxes.append(readers.Box(str.strip(each[self.options.label_key]), (left, top, right, bottom)))
                 images.setdefault(str(file.parent / row["image"]), []).extend(boxes)
             except (ValueError, KeyError, TypeError) as error:
                 problems.append(readers.Problem(str(file), f"line {number} cannot be read ({error!r}). Correct it."))

@@ -1,7 +1,7 @@
 """A source with its splits given their roles, decoded on demand, and checked."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from official_ext import config
@@ -90,10 +90,21 @@ class Dataset:
 
         return holdout.hold_out(whole, *share, self._kinds, remember)
 
+    def hold_out_listed(self, names: Collection[str]) -> None:
+        """Holds out the named examples in place of the seeded share, if the data still has any of them."""
+        if parts := holdout.hold_out_listed(self.source.splits["train"], names):
+            (self.splits["train"], self.splits["validation"]), self._opened = parts, {}
+
+    def validate_on_share(self, name: str) -> None:
+        """Makes `validation` one side of the held-out split: `train` or `validation`."""
+        self.splits["validation"], self._opened = self.splits[name], {}
+
     def _code(self, source_name: str) -> str:
         if source_name not in self._codes:
             reader = READERS.get(self.source.format)
-            self._codes[source_name] = code_identity.of(self.source.splits[source_name], reader and reader.part)
+            self._codes[source_name] = code_identity.of(
+                self.source.splits[source_name], reader.part if reader else None
+            )
         return self._codes[source_name]
 
     def source_name(self, name: str) -> str:

@@ -6,7 +6,8 @@ Stored runs find their share again through these functions, so what they choose 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -106,6 +107,13 @@ def held_positions(split: Split, fraction: float, seed: int, stratify: bool, kin
     return sorted(choose_stratified(groups, classes, fraction, seed))
 
 
+def _part(split: Split, held: Callable[[], set[int]], is_held: bool, share: list[Any]) -> Split:
+    def items() -> Iterator[Item]:
+        return (item for position, item in enumerate(split.items()) if (position in held()) == is_held)
+
+    return dataclasses.replace(split, items=items, settings={**split.settings, "holdout": share})
+
+
 def hold_out(
     split: Split,
     fraction: float,
@@ -121,10 +129,13 @@ def hold_out(
         return set(remember(functools.partial(held_positions, split, fraction, seed, stratify, kinds)))
 
     def part(is_held: bool) -> Split:
-        def items() -> Iterator[Item]:
-            return (item for position, item in enumerate(split.items()) if (position in held()) == is_held)
-
-        share = [fraction, seed, is_held, *(["stratified"] if stratify else [])]
-        return dataclasses.replace(split, items=items, settings={**split.settings, "holdout": share})
+        return _part(split, held, is_held, [fraction, seed, is_held, *(["stratified"] if stratify else [])])
 
     return part(False), part(True)
+
+
+def hold_out_listed(split: Split, names: Collection[str]) -> tuple[Split, Split] | None:
+    """As `hold_out`, for the items of these names. None if the split has none of them."""
+    held = {position for position, item in enumerate(split.items()) if item.name in names}
+    train, validation = (_part(split, lambda: held, is_held, [sorted(held), is_held]) for is_held in (False, True))
+    return (train, validation) if held else None

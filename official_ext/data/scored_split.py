@@ -16,7 +16,7 @@ def choose(dataset: Dataset, split: str | None, is_runs_data: Callable[[Dataset]
     if name not in SPLITS:
         raise UserError(f"--split: '{split}' is not one of {', '.join(SPLITS)}.")
     if dataset.validation_origin == "holdout" and name != "test" and is_runs_data(dataset):
-        dataset.splits["validation"] = dataset.splits[name]
+        dataset.validate_on_share(name)
     elif name != "validation":
         dataset.validate_on(name)
     elif dataset.validation_origin == "holdout":

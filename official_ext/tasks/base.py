@@ -14,7 +14,7 @@ from official_ext.backbones.config import Normalisation
 from official_ext.backbones.factory import check_start, normalisation_of
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import findings, order, scored_split
+from official_ext.data import findings, order, readers, scored_split
 from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
 from official_ext.data.batches import Batcher, InputErrors
 from official_ext.data.dataset import DataInfo, Dataset, request_for
@@ -63,9 +63,9 @@ class Task(AnyTask):
 
     # Data, in NumPy.
 
-    @abc.abstractmethod
     def read_data(self, request: Request) -> Source:
-        """Finds the splits, without decoding them."""
+        """Finds the splits, without decoding them: by default, with a registered reader of `label_kinds`."""
+        return readers.read(request, self.label_kinds)
 
     def size_limit(self) -> SizeLimit | None:
         """The size to shrink large training images and masks to, once, in the cache."""

@@ -18,7 +18,7 @@ from official_ext.tasks.interface import AnyTask
 from official_ext.training import models, stopping, stored_settings
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.evaluator import Evaluation, Evaluator
-from official_ext.training.run_directory import RunDirectory
+from official_ext.training.run_directory import HELD_OUT, RunDirectory
 
 
 def stored_config(
@@ -71,12 +71,20 @@ class Trained:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
         self.task = self.task.for_scoring(split, self._is_own_data)
 
+    def _keep_held_out(self, dataset: Dataset) -> None:
+        """Once labels are corrected or files added, the seeded share would take in examples that were trained on."""
+        listed = self.run.path / HELD_OUT
+        is_same = fingerprint.is_unchanged(dataset["validation"].summary.fingerprint, self.metadata, "validation")
+        if not is_same and listed.exists():
+            dataset.hold_out_listed(set(listed.read_text(encoding="utf-8").split("\n")))
+
     def _is_own_data(self, dataset: Dataset) -> bool:
         """Whether this is the data that the run trained on, of which only a share may be scored."""
         share = self.metadata["data"]["holdout"]
         if not share:
             return False
         if self.config.task.data.path == loading.build_config(None, [self.run.params]).task.data.path:
+            self._keep_held_out(dataset)
             return True
         split = dataset.source.splits["train"]
         held = holdout.hold_out(split, share["fraction"], share["seed"], share.get("stratified", False))[1]

@@ -106,7 +106,12 @@ def test_a_run_of_format_1_keeps_its_share_and_its_relative_paths(tmp_path, monk
     (run / "metadata.json").write_text(json.dumps({**metadata, "format_version": 1}))
 
     assert len(open_dataset("vgg16_custom", data)["validation"]) == 4
-    assert official_ext.evaluate(run).metrics["num_examples"] == 3
+    assert official_ext.evaluate(run, split="train").metrics["num_examples"] == 25
     assert tiny.train("vgg16_custom", run, trainer__train_steps=2, **command).metrics["num_examples"] == 3
     assert (run / "held_out.txt").read_text() == held
-    assert official_ext.evaluate(run, data=shutil.move(data, "moved")).metrics["num_examples"] == 3
+    scores = official_ext.evaluate(run, data=shutil.copytree(data, "moved")).metrics
+    assert scores["num_examples"] == 3
+
+    for number in range(30):
+        write(data / f"class0/new{number}.png", flat(100 + number))
+    assert official_ext.evaluate(run).metrics == scores

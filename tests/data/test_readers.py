@@ -14,7 +14,9 @@ import official_ext
 from official_ext import UserError, cli, kinds
 from official_ext.common import plugins
 from official_ext.common.reader_registry import READERS
+from official_ext.config import DatasetConfig, TaskConfig
 from official_ext.data import readers
+from official_ext.tasks import Task
 from tests import tiny
 from tests.data.datasets import class_folders, open_dataset
 from tests.data.formats.writers import at, encode, flat, load, write
@@ -187,6 +189,22 @@ def test_the_manual_s_reader_works(tmp_path, register):
     write(tmp_path / "data/labels.txt", "".join(f"photos/{n} a.png {'dog' if n else 'cat'}\n" for n in range(4)))
     found = official_ext.check("vgg16_custom", data=tmp_path / "data")
     assert (found.format, found.splits["train"].class_counts) == ("label_list", {"cat": 1, "dog": 3})
+
+
+def test_a_task_of_one_s_own_gets_the_shipped_readers_from_its_kinds(tmp_path):
+    class Own(Task):
+        label_kinds = (kinds.Class(),)
+        build_model = postprocess = None
+
+    task = Own(TaskConfig(data=DatasetConfig(path=str(class_folders(tmp_path, [3, 3])))))
+    assert task.dataset.classes == ["class0", "class1"] and task.dataset["validation"].summary.top_labels == [0, 1]
+
+
+def test_spellings_of_one_name_are_one_class_or_warned_of(tmp_path, register):
+    objects = [{"label": name, "box": [0, 0, 2, 2]} for name in ("caf\u00e9", "cafe\u0301 ", "Caf\u00e9")]
+    write(tmp_path / "train.jsonl", json.dumps({"image": "a.png", "objects": objects}))
+    source = readers.read(at(tmp_path), [kinds.Boxes()])
+    assert source.classes == ("Caf\u00e9", "caf\u00e9") and "read as two classes" in source.warnings[0]
 
 
 def test_a_wrong_registration_is_refused(register):

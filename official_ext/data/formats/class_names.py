@@ -43,6 +43,16 @@ def unknown(name: str, classes: Iterable[str]) -> str:
     )
 
 
+def spelling_warnings(classes: Sequence[str]) -> list[str]:
+    """For names that differ only in case."""
+    spellings: dict[str, str] = {}
+    return [
+        f"'{first}' and '{name}' are read as two classes. If they are one, use one spelling."
+        for name in classes
+        if (first := spellings.setdefault(name.casefold(), name)) != name
+    ]
+
+
 def read_names(path: str) -> list[str]:
     # A data set of characters has a class called `#`.
     return folders.read_lines(path, comment="# ")

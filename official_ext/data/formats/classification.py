@@ -39,7 +39,7 @@ def _load(path: str, label: int) -> Example:
 def _split(labelled: Sequence[tuple[int, list[str]]]) -> Split:
     def items() -> Iterator[Item]:
         for label, paths in labelled:
-            peek = functools.partial(list, [label])
+            peek = [label].copy
             yield from (Item(path, functools.partial(_load, path, label), peek_classes=peek) for path in paths)
 
     files = [path for _, paths in labelled for path in paths]

@@ -144,7 +144,7 @@ def _find_bands(record: records.Record, label_key: str) -> tuple[str, ...]:
 
 
 def from_records(request: Request, options: RasterOptions, sets: locations.RecordSets) -> Source:
-    first = next(itertools.chain.from_iterable(found.sound_records() for found in sets.values()), None)
+    first = next(itertools.chain.from_iterable(found.parseable_records() for found in sets.values()), None)
     if first is None or _holds_tensors(first):
         count = len(options.bands) or (_tensor(first, "inputs").shape[2] if first is not None else 0)
         layout, decode = "serialised tensors", functools.partial(_from_tensors, options, count)

@@ -200,7 +200,7 @@ class RecordSet:
     def layout(self) -> str:
         return f"TFDS {self.tfds.full_name}" if self.tfds else "TFRecords"
 
-    def sound_records(self) -> Iterator[Record]:
+    def parseable_records(self) -> Iterator[Record]:
         """The records that can be parsed. The others are reported when their items are loaded."""
         for shard in self.shards:
             for name, read in shard.readers():

@@ -71,7 +71,8 @@ class Reader(abc.ABC):
 
     def class_index(self, names: Iterable[str]) -> ClassIndex:
         """The classes to number labels by: those of the config or the run, or else `names` in their order."""
-        return ClassIndex(self.request.classes or class_names.checked(dict.fromkeys(names), self.request.location))
+        distinct = filter(None, dict.fromkeys(map(class_names.clean, names)))
+        return ClassIndex(self.request.classes or class_names.checked(distinct, self.request.location))
 
 
 ReaderClass = TypeVar("ReaderClass", bound=type[Reader])

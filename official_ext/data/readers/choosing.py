@@ -15,6 +15,8 @@ from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
 from official_ext.data.source import DEMO, Request, Source
 
 _KEY = "task.data.format"
+# A data set of letters has many.
+_MOST_SPELLINGS = 3
 # For each shipped kind: its job's name, an experiment that does it, and the options of a task that gives none.
 _JOBS: dict[type[kinds.Kind], tuple[str, str, TaskOptions]] = {
     kinds.Class: ("classification", "vgg16_custom", None),
@@ -125,7 +127,10 @@ def _other_readings(request: Request, need: _Need) -> str:
 
 
 def _nothing_found(names: Sequence[str], request: Request, need: _Need) -> UserError:
-    layouts = dict.fromkeys(layout for name in names for layout in READERS[name].part.layouts or [name])
+    # The most particular come first: last are a layout that several readers take, and the readers of every kind.
+    by_breadth = sorted(names, key=lambda name: len(READERS[name].part.label_kinds))
+    named = [layout for name in by_breadth for layout in READERS[name].part.layouts or [name]]
+    layouts = sorted(dict.fromkeys(named), key=named.count)
     where = request.location or locations.first_path(request)
     job = need.job if request.format == AUTO else request.format
     described = next(filter(None, (data_yaml.find(place.location) for place in _places(request) if place.location)), "")
@@ -199,6 +204,7 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
         f"The data is read as {reading}, but it could also be read as {other}. Set {_KEY} to the one that you mean."
         for other in others
     ]
+    warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]
     source = dataclasses.replace(source, format=reading.name, warnings=[*source.warnings, *warnings])
     return source if reader.has_own_settings else _with_settings(source, reading)
 

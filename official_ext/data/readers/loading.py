@@ -46,5 +46,5 @@ def mask_example(
 ) -> Example:
     """`options` are the reader's `task_options`. Mask values that index `names` are mapped to `classes`."""
     # The config's colours are in the order of the run's classes.
-    decoder = MaskDecoder(options) if options.colors else MaskDecoder.by_name(options, names, classes and classes.names)
+    decoder = MaskDecoder.by_name(options, names, classes.names if classes and not options.colors else None)
     return decoder.load(os.fspath(image), os.fspath(mask))

@@ -83,7 +83,7 @@ def _scan(sets: locations.RecordSets) -> tuple[dict[str, int | None], list[int]]
     named: dict[str, int | None] = {}
     bare: set[int] = set()
     for found in sets.values():
-        for record in found.sound_records():
+        for record in found.parseable_records():
             with contextlib.suppress(BadFileError):
                 texts, labels = _texts(record, _TEXT), np.array(_numbers(record, _LABEL), np.int64).tolist()
                 if not any(texts):

@@ -94,11 +94,4 @@ def dataset(
 ) -> boxes.Dataset:
     """Without `names`, the classes are those that the files use, sorted."""
     names = names or _names_in(splits)
-    spellings: dict[str, str] = {}
-    for name in names:
-        if (first := spellings.setdefault(name.casefold(), name)) != name:
-            warnings = [
-                *warnings,
-                f"'{first}' and '{name}' are read as two classes. If they are one, use one spelling.",
-            ]
     return label_files.dataset("Pascal VOC", splits, parse, dict.fromkeys(names), warnings)
