@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from official_ext import UserError, backbones
+
+TINY = {"pretrained": None, "width": 8, "depth": 4, "heads": 2}
+
+
+def build(size=(28, 28), options=None, **keys):
+    settings = backbones.BackboneConfig.of("dinov2", **keys)
+    return backbones.build(settings, backbones.BackboneOptions(size, **(options or {})))
+
+
+def test_it_gives_the_features_of_the_published_model(shared_data):
+    expected = json.loads((shared_data / "dinov2_features.json").read_text())
+    backbone = build(options={"pooled": True})
+    backbone.load_pretrained()
+    for size in ("518x518", "224x224", "182x294"):
+        height, width = map(int, size.split("x"))
+        y, x, c = np.mgrid[:height, :width, :3]
+        image = np.sin(0.05 * y * (c + 1)) + np.cos(0.07 * x + c)
+        found = tf.function(backbone.features)(tf.constant(image[None], tf.float32))
+        ours = {
+            "class_token": found["pooled"][0, :8],
+            "patch_row_2_column_5": found["5"][0, 2, 5, :8],
+            "mean_of_patches": found["pooled"][0, 384:392],
+        }
+        for name, values in expected[size].items():
+            np.testing.assert_allclose(ours[name], values, atol=1e-3, err_msg=f"{size} {name}")
+
+
+def test_any_size_gives_a_pyramid():
+    backbone = build((64, 100), {"levels": (3, 4, 5)}, **TINY)
+    found = backbone(tf.zeros([2, 64, 100, 3]))
+    assert {name: maps.shape[1:3] for name, maps in found.items()} == {"3": [8, 13], "4": [4, 7], "5": [2, 4]}
+
+
+def test_the_last_blocks_are_tuned_at_rates_that_fall_towards_the_input():
+    whole = build(**TINY, layer_decay=0.5)
+    parts = [whole.embedding, *whole.blocks, whole.norm]
+    rates = [{whole.learning_rate_scale(each) for each in part.weights} for part in parts]
+    assert rates == [{1 / 16}, {1 / 8}, {1 / 4}, {1 / 2}, {1}, {1}]
+    last = build(**TINY, trainable_blocks=1)
+    assert [each.ref() for each in last.trainable_weights] == [
+        each.ref() for each in last.blocks[3].weights + last.norm.weights
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({"width": 64}, "published weights need"), ({**TINY, "heads": 3}, "do not divide")]
+)
+def test_sizes_that_cannot_work_are_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        build(**keys)
