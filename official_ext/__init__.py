@@ -14,20 +14,32 @@ if TYPE_CHECKING:
     from official_ext.api.experiments import list_experiments as list_experiments
     from official_ext.api.experiments import list_recipes as list_recipes
     from official_ext.api.experiments import load_config as load_config
+    from official_ext.api.export import ExportResult as ExportResult
     from official_ext.api.export import export as export
+    from official_ext.api.predict import PredictResult as PredictResult
     from official_ext.api.predict import load_model as load_model
     from official_ext.api.predict import predict as predict
     from official_ext.api.report import report as report
+    from official_ext.api.train import TrainResult as TrainResult
     from official_ext.api.train import train as train
+    from official_ext.api.tune import TuneResult as TuneResult
     from official_ext.api.tune import tune as tune
+    from official_ext.common.errors import DivergedError as DivergedError
+    from official_ext.common.errors import ReportedError as ReportedError
+    from official_ext.common.errors import StoppedBySignalError as StoppedBySignalError
     from official_ext.common.errors import UserError as UserError
+    from official_ext.data.findings import Findings as Findings
+    from official_ext.data.source import BadFileError as BadFileError
+    from official_ext.distribute.failures import RankFailedError as RankFailedError
+    from official_ext.serving.checking import ExportCheckError as ExportCheckError
+    from official_ext.serving.predictor import Predictor as Predictor
+    from official_ext.training.evaluator import Evaluation as Evaluation
 
 __version__ = "0.1.0"
 
 environment.set_tensorflow_defaults()
 
 _HOMES = {
-    "UserError": "common.errors",
     "list_experiments": "api.experiments",
     "list_recipes": "api.experiments",
     "load_config": "api.experiments",
@@ -39,10 +51,22 @@ _HOMES = {
     "predict": "api.predict",
     "tune": "api.tune",
     "report": "api.report",
+    "Evaluation": "training.evaluator",
+    "ExportResult": "api.export",
+    "Findings": "data.findings",
+    "PredictResult": "api.predict",
+    "Predictor": "serving.predictor",
+    "TrainResult": "api.train",
+    "TuneResult": "api.tune",
+    "BadFileError": "data.source",
+    "DivergedError": "common.errors",
+    "ExportCheckError": "serving.checking",
+    "RankFailedError": "distribute.failures",
+    "ReportedError": "common.errors",
+    "StoppedBySignalError": "common.errors",
+    "UserError": "common.errors",
 }
 __all__ = sorted(_HOMES)
-
-
 __getattr__ = lazy.attributes(__name__, _HOMES)
 
 

@@ -13,7 +13,7 @@ class ReportedError(Exception):
 
 
 class UserError(ReportedError):
-    """The config, data or arguments are wrong. The message names the key or file, and the mend."""
+    """The config, data or arguments are wrong. The message names the key or file, and the fix."""
 
     exit_status = 2
 
