@@ -121,8 +121,9 @@ def _settle_choices(layers: collections.abc.Sequence[Layer]) -> None:
         if names := [name for _, name, _ in given if name is not None]:
             block.choose(names[-1])
         for layer, name, own in given:
-            if name is None or block.block_class(name) is block.block_class(block.type):
-                for each in own:
+            is_for_this_part = name is None or block.block_class(name) is block.block_class(block.type)
+            for each in own:
+                if is_for_this_part or each.path[0] in block.shared_keys:
                     _assign_postponed(layer, each)
 
 

@@ -14,9 +14,13 @@ class Choice(Config):
 
     Setting `type` turns the block into the chosen part's, with that part's defaults. Parts that share a
     config class keep each other's values.
+
+    Attributes:
+        shared_keys: Keys that mean the same for every part that has them, and so keep their values.
     """
 
     registry: ClassVar[Registry[Any]]
+    shared_keys: ClassVar[tuple[str, ...]] = ()
 
     type: str = setting("", "The name that it is registered under.")
 
@@ -40,7 +44,7 @@ class Choice(Config):
             return
         chosen = self.block_class(name, key)
         if self.type not in self.registry or chosen is not self.block_class(self.type):
-            fresh = vars(chosen())
+            fresh = vars(chosen()) | {key: value for key, value in vars(self).items() if key in chosen.shared_keys}
             object.__setattr__(self, "__class__", chosen)
             self.__dict__.clear()
             self.__dict__.update(fresh)

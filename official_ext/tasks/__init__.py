@@ -11,12 +11,21 @@ from official_ext.data.pipeline import Pipeline, plain_settings
 from official_ext.data.source import BadFileError, Example, Item, Request, Source, Split
 
 if TYPE_CHECKING:
+    from official_ext.losses import Loss
     from official_ext.tasks.base import Task
-    from official_ext.tasks.losses import Loss
+    from official_ext.tasks.pixels.config import PixelTaskConfig
+    from official_ext.tasks.pixels.task import PixelTask
     from official_ext.tasks.transfer import InitCheckpoint
 
 __getattr__ = lazy.attributes(
-    __name__, {"Task": "tasks.base", "Loss": "tasks.losses", "InitCheckpoint": "tasks.transfer"}
+    __name__,
+    {
+        "Task": "tasks.base",
+        "Loss": "losses",
+        "PixelTask": "tasks.pixels.task",
+        "PixelTaskConfig": "tasks.pixels.config",
+        "InitCheckpoint": "tasks.transfer",
+    },
 )
 __all__ = [
     "BadFileError",
@@ -26,6 +35,8 @@ __all__ = [
     "Item",
     "Loss",
     "Pipeline",
+    "PixelTask",
+    "PixelTaskConfig",
     "Request",
     "Source",
     "Split",

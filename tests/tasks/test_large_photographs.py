@@ -9,7 +9,8 @@ from official_ext.data import batches
 from official_ext.data.resizing import SizeLimit, resize_mask
 from official_ext.reporting import samples
 from official_ext.serving import checking, graph
-from official_ext.tasks.segmentation import pixel_task, upsampling
+from official_ext.tasks import PixelTask
+from official_ext.tasks.pixels import upsampling
 from official_ext.training import trained
 from official_ext.training.run_directory import RunDirectory
 
@@ -44,7 +45,7 @@ def test_one_at_a_time_gives_the_same_scores(experiment, tiny_run, monkeypatch):
     monkeypatch.setattr(batches, "_MOST_PIXELS_AT_ONCE", 1000)
     monkeypatch.setattr(upsampling, "MOST_LOGITS_AT_ONCE", 1000)
     monkeypatch.setattr(upsampling, "_MOST_LOGITS_IN_A_STRIP", 5000)
-    monkeypatch.setattr(pixel_task.PixelTask, "postprocess", lambda *_: pytest.fail("Whole logits were made."))
+    monkeypatch.setattr(PixelTask, "postprocess", lambda *_: pytest.fail("Whole logits were made."))
     assert official_ext.evaluate(run) == expected
     assert held == {1}
 

@@ -14,7 +14,7 @@ from official_ext.reporting.report import classes as class_sections
 from official_ext.reporting.report import comparison_page, run_page
 from official_ext.reporting.report.history import History
 from official_ext.tasks import confusion
-from official_ext.tasks.segmentation import metrics
+from official_ext.tasks.pixels.scores import TrainingScores, class_scores
 from official_ext.tasks.tally import Tally
 from official_ext.training import metric_sums, models
 from official_ext.training.evaluator import Evaluation
@@ -60,14 +60,14 @@ def test_pixel_counts_merge_to_scikit_learns_scores(count, monkeypatch):
     workers = [Tally(), Tally()]
     for index, pair in enumerate(zip(masks, predicted, strict=True)):
         workers[index % 2].add(index, np.zeros(0), {"confusion": confusion.count(*pair, count)})
-    scores = Evaluation.of(metrics.scores(workers[0].merge(workers[1]).measures()["confusion"], NAMES[:count]))
+    scores = Evaluation.of(class_scores(workers[0].merge(workers[1]).measures()["confusion"], NAMES[:count]))
     truth, guess = masks[masks >= 0], predicted[masks >= 0]
     assert scores.metrics["mean_iou"] == pytest.approx(sklearn_metrics.jaccard_score(truth, guess, average="macro"))
     assert ("confusion_matrix" in scores.details) == (count == 5)
     matrix = sklearn_metrics.confusion_matrix(truth, guess, labels=range(count))
     np.testing.assert_array_equal(confusion.from_details(scores.details, count).toarray(), matrix)
 
-    running = metrics.TrainingScores(count)
+    running = TrainingScores(count)
     running.update_state(masks, predicted)
     sums = metric_sums.drain([running])
     assert sum(map(np.size, sums.values())) == 3 * count

@@ -7,6 +7,7 @@ from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig
 from official_ext.config import section, setting
 from official_ext.config.augmentation import AugmentationConfig
 from official_ext.decoders.config import ClassificationDecoderConfig, NetworkConfig
+from official_ext.losses import ClassificationLossConfig
 
 
 @dataclasses.dataclass
@@ -40,13 +41,6 @@ class ClassifierConfig(NetworkConfig):
 
     def task_options(self) -> BackboneOptions:
         return BackboneOptions(tuple(self.input_size[:2]), pooled=True, width=self.width, dropout=self.dropout)
-
-
-@dataclasses.dataclass
-class ClassificationLossConfig(config.Config):
-    """Cross-entropy."""
-
-    label_smoothing: float = setting(0.0, "The share of the target spread over all classes.", minimum=0, maximum=1)
 
 
 @dataclasses.dataclass

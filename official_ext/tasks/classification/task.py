@@ -15,6 +15,7 @@ from official_ext.data.examples import Examples
 from official_ext.data.formats import classification as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
+from official_ext.losses.factory import LossInputs, compute_loss, named_terms
 from official_ext.tasks import Example, Loss, Request, Source, Task, confusion, plain_settings
 from official_ext.tasks.classification import config, decoders, model  # noqa: F401  (registers the decoders)
 from official_ext.tasks.classification.pipeline import ClassificationPipeline
@@ -49,7 +50,8 @@ class ClassificationTask(Task):
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: tf.Tensor) -> dict[str, Loss]:
         smoothing = self.task_config.losses.label_smoothing
         shares = labels["shares"] * (1 - smoothing) + smoothing / len(self.info.classes)
-        return {"loss": Loss(-tf.reduce_sum(shares * tf.nn.log_softmax(outputs), axis=1))}
+        inputs = LossInputs({**labels, "shares": shares}, outputs, self.info.classes)
+        return named_terms(compute_loss(config.ClassificationLossConfig, self.task_config.losses, inputs))
 
     def build_metrics(self, training: bool = True) -> list[Any]:
         return [tf_keras.metrics.SparseCategoricalAccuracy("accuracy")] if training else []

@@ -7,6 +7,8 @@ from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
 from official_ext.decoders.config import DetectionDecoderConfig, NetworkConfig
+from official_ext.losses import AnchorLossConfig, DetectionLossConfig
+from official_ext.tasks.boxes import SuppressionConfig
 from official_ext.tasks.detection.grid import LEVELS
 
 
@@ -66,28 +68,12 @@ class BoxAugmentationConfig(config.Config):
 
 
 @dataclasses.dataclass
-class YoloLossConfig(config.Config):
+class YoloLossConfig(AnchorLossConfig):
     """The three terms, each a mean over the anchors that were given a box."""
 
     box_weight: float = setting(5.0, "The factor of the CIoU term.", minimum=0)
     objectness_weight: float = setting(1.0, "The factor of the objectness term.", minimum=0)
     class_weight: float = setting(1.0, "The factor of the class term.", minimum=0)
-    anchor_threshold: float = setting(
-        2.5, "An anchor learns the boxes whose sides are within this factor of its own.", minimum=1, maximum=4
-    )
-
-
-@dataclasses.dataclass
-class SuppressionConfig(config.Config):
-    """Class-wise non-maximum suppression, in scoring and in exports."""
-
-    min_score: float = setting(0.001, "Detections that score less are left out.", minimum=0, maximum=1)
-    iou_threshold: float = setting(0.5, "Of two boxes that overlap more, the weaker goes.", minimum=0, maximum=1)
-    vote_threshold: float | None = setting(
-        0.55, "A kept box becomes the weighted mean of those that overlap it more; null is off.", minimum=0, maximum=1
-    )
-    candidates: int = setting(3000, "The best pairs of box and class that enter suppression.", minimum=1)
-    max_detections: int = setting(100, "Rows in each image's outputs.", minimum=1, maximum=10000)
 
 
 @dataclasses.dataclass
@@ -95,7 +81,7 @@ class DetectionTaskConfig(config.TaskConfig):
     """Detection of boxes in photographs."""
 
     model: YoloConfig = section(YoloConfig)
-    losses: YoloLossConfig = section(YoloLossConfig)
+    losses: DetectionLossConfig = section(YoloLossConfig)
     augmentation: BoxAugmentationConfig = section(BoxAugmentationConfig)
     nms: SuppressionConfig = section(SuppressionConfig)
     annotation_file: str = setting("", "A COCO JSON file that replaces the validation split's own boxes.")
@@ -116,5 +102,8 @@ def check(settings: DetectionTaskConfig) -> None:
             f"task.model.anchors: give {count} pairs of a positive [width, height], task.model.anchors_per_level"
             f" for each of the {len(LEVELS)} levels, or null to fit them; found {model.anchors}."
         )
-    if not (losses.box_weight or losses.objectness_weight or losses.class_weight):
+    if not hasattr(losses, "anchor_threshold"):
+        raise UserError("task.losses.type: YOLO has anchors, so its loss's config must subclass AnchorLossConfig.")
+    is_yolos = isinstance(losses, YoloLossConfig)
+    if is_yolos and not (losses.box_weight or losses.objectness_weight or losses.class_weight):
         raise UserError("task.losses: every weight is 0, so nothing would be learned. Raise one.")

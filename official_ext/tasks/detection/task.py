@@ -15,8 +15,10 @@ from official_ext.data.examples import Examples
 from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
-from official_ext.tasks import Example, InitCheckpoint, Loss, Request, Source, Task, plain_settings
-from official_ext.tasks.detection import anchors, config, letterbox, loss, metrics, model, suppression
+from official_ext.losses.factory import LossInputs, compute_loss, named_terms
+from official_ext.tasks import Example, InitCheckpoint, Loss, Request, Source, Task, boxes, plain_settings
+from official_ext.tasks.boxes import letterbox
+from official_ext.tasks.detection import anchors, config, decoding, loss, model  # noqa: F401  (registers the loss)
 from official_ext.tasks.detection.grid import LEVELS, Grid
 from official_ext.tasks.detection.pipeline import YoloPipeline
 
@@ -27,7 +29,7 @@ _IMAGES_FOR_ANCHORS = 2000
 class DetectionTask(Task):
     best_metric = "AP"
     label_kinds = output_kinds = (kinds.Boxes(),)
-    score_directions = dict.fromkeys(metrics.NAMES, "higher") | {"unassigned_boxes": "lower"}
+    score_directions = dict.fromkeys(boxes.SCORE_NAMES, "higher") | {"unassigned_boxes": "lower"}
 
     def __init__(self, params: config.DetectionTaskConfig, *args: Any, **kwargs: Any) -> None:
         config.check(params)
@@ -86,13 +88,14 @@ class DetectionTask(Task):
         return build_model("yolo", settings, classes, assemble, returns=maps)
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
-        return loss.terms(self.grid, labels, outputs, self.task_config.losses)
+        inputs = LossInputs(labels, outputs, self.info.classes, self.grid)
+        return named_terms(compute_loss(config.DetectionLossConfig, self.task_config.losses, inputs))
 
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
-        return suppression.detections(self.grid, outputs, image_size, self.task_config.nms)
+        return boxes.suppress(*decoding.scored_boxes(self.grid, outputs, image_size), self.task_config.nms)
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
-        return {"truth": [metrics.truth_of(example)], "detections": [metrics.detections_of(example, prediction)]}
+        return {"matches": [boxes.match(example, prediction)]}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return metrics.scores(sums["truth"], sums["detections"], self.info.classes)
+        return boxes.coco_scores(sums["matches"], self.info.classes)

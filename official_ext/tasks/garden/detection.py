@@ -10,7 +10,7 @@ from official.vision.serving import detection
 
 from official_ext import kinds
 from official_ext.data.source import Example
-from official_ext.tasks.detection import metrics
+from official_ext.tasks.boxes import coco_scores, match
 from official_ext.tasks.garden.image_task import ImageTask, Outputs
 
 _NMS_FOR_ANY_BATCH = ("batched", "v2", "v3")
@@ -71,10 +71,10 @@ class Detector(ImageTask):
         return {"image": decoded["image"], **labels}
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
-        return {"truth": [metrics.truth_of(example)], "detections": [metrics.detections_of(example, prediction)]}
+        return {"matches": [match(example, prediction)]}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return {"AP": metrics.scores(sums["truth"], sums["detections"], self.info.classes)["AP"]}
+        return {"AP": coco_scores(sums["matches"], self.info.classes)["AP"]}
 
 
 class RegionDetector(Detector):

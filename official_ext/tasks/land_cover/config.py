@@ -6,7 +6,7 @@ from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
 from official_ext.config.augmentation import FlipsConfig
-from official_ext.tasks.segmentation.config import PixelTaskConfig
+from official_ext.tasks.pixels.config import PixelTaskConfig
 
 
 @dataclasses.dataclass

@@ -15,7 +15,7 @@ from official_ext.tasks import InitCheckpoint, Request, Source, plain_settings
 from official_ext.tasks.land_cover import bands, config
 from official_ext.tasks.land_cover.model import Fcn
 from official_ext.tasks.land_cover.pipeline import RasterPipeline
-from official_ext.tasks.segmentation.pixel_task import PixelTask
+from official_ext.tasks.pixels.task import PixelTask
 
 _MOST_PATCHES_FOR_STATISTICS = 20_000
 

@@ -2,11 +2,14 @@
 
 import dataclasses
 
-from official_ext import config
 from official_ext.backbones import BackboneConfig, BackboneOptions
 from official_ext.config import section, setting
 from official_ext.config.augmentation import AugmentationConfig
 from official_ext.decoders.config import NetworkConfig, SegmentationDecoderConfig
+from official_ext.losses import PixelLossConfig
+from official_ext.tasks.pixels.config import PixelTaskConfig
+
+SegmentationLossConfig = PixelLossConfig
 
 
 @dataclasses.dataclass
@@ -40,37 +43,10 @@ class SegmentationModelConfig(NetworkConfig):
 
 
 @dataclasses.dataclass
-class PixelLossConfig(config.Config):
-    """Cross-entropy over the labelled pixels."""
-
-    class_weights: str | list[float] | None = setting(
-        None,
-        "A weight for each class, or `balanced`: the inverse square root of its share of the training pixels.",
-    )
-    dice_weight: float = setting(0.0, "The factor of a soft Dice term, taken image by image.", minimum=0)
-
-
-@dataclasses.dataclass
-class SegmentationLossConfig(PixelLossConfig):
-    """Cross-entropy at each head, over the labelled pixels."""
-
-    auxiliary_weight: float = setting(0.4, "The factor of ICNet's heads at 1/16 and 1/8.", minimum=0)
-
-
-@dataclasses.dataclass
-class PixelTaskConfig(config.TaskConfig):
-    """What every task with masks has."""
-
-    losses: PixelLossConfig = section(PixelLossConfig)
-    ignore_label: int | None = setting(255, "The mask value that counts in neither loss nor score.")
-
-
-@dataclasses.dataclass
 class SegmentationTaskConfig(PixelTaskConfig):
     """Segmentation of photographs."""
 
     model: SegmentationModelConfig = section(SegmentationModelConfig)
-    losses: SegmentationLossConfig = section(SegmentationLossConfig)
     augmentation: AugmentationConfig = section(AugmentationConfig)
     class_colors: list[list[int]] | None = setting(None, "For RGB masks: each class's [r, g, b], in index order.")
     ignore_color: list[int] | None = setting(None, "For RGB masks: the [r, g, b] of pixels to leave out.", length=3)

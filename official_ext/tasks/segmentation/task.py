@@ -16,11 +16,12 @@ from official_ext.data.formats import segmentation as formats
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Loss, Request, Source, plain_settings
-from official_ext.tasks.segmentation import config, loss, metrics
+from official_ext.tasks import Request, Source, plain_settings
+from official_ext.tasks.pixels import scores
+from official_ext.tasks.pixels.task import PixelTask
+from official_ext.tasks.segmentation import config
 from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
 from official_ext.tasks.segmentation.model import Segmenter
-from official_ext.tasks.segmentation.pixel_task import PixelTask
 from official_ext.tasks.segmentation.pspnet import PSPNet  # noqa: F401  (registers it)
 
 _MANY_CLASSES = 100
@@ -66,13 +67,8 @@ class SegmentationTask(PixelTask):
         name = model.decoder.type or model.type
         return build_model(name, model, classes, assemble, returns=(None, None, None), takes_image=True)
 
-    def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
-        weights, scale = self.info.statistics["class_weights"], self.task_config.losses.auxiliary_weight
-        heads = {name: logits for name, logits in outputs.items() if name != "logits"}
-        auxiliary = {
-            f"loss/{name}": loss.cross_entropy(labels["mask"], logits, weights, scale) for name, logits in heads.items()
-        }
-        return {**super().compute_losses(labels, outputs), **auxiliary}
+    def auxiliary_logits(self, outputs: Any) -> dict[str, tf.Tensor]:
+        return {name: logits for name, logits in outputs.items() if name != "logits"}
 
 
 @task_factory.register_task_cls(config.BinaryTaskConfig)
@@ -88,4 +84,4 @@ class BinarySegmentationTask(SegmentationTask):
         return {"mask": mask, "foreground_probability": probability}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return {**metrics.binary_scores(sums["confusion"]), **super().summarize(sums)}
+        return {**scores.binary_scores(sums["confusion"]), **super().summarize(sums)}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from official_ext.losses import LossInputs, iou_and_ciou
 from official_ext.tasks import losses
 from official_ext.tasks.detection import anchors, assign, loss
 from official_ext.tasks.detection.config import YoloLossConfig
@@ -22,7 +23,7 @@ def labels_of(boxes, crowds=()):
 
 def terms_of(examples, logits):
     labels = {name: tf.stack([each[name] for each in examples]) for name in examples[0]}
-    return loss.terms(GRID, labels, logits, YoloLossConfig())
+    return loss.yolo(YoloLossConfig(), LossInputs(labels, logits, [], GRID))
 
 
 def test_anchors_find_the_sizes_of_the_boxes():
@@ -78,7 +79,7 @@ def test_ciou_follows_its_definition():
     iou = shared / (one[2] * one[3] + other[2] * other[3] - shared)
     distance = ((one[:2] - other[:2]) ** 2).sum(axis=0) / ((high.max(axis=0) - low.min(axis=0)) ** 2).sum(axis=0)
     shape = 4 / np.pi**2 * (np.arctan(one[3] / one[2]) - np.arctan(other[3] / other[2])) ** 2
-    found = loss.iou_and_ciou(tf.unstack(one), tf.unstack(other))
+    found = iou_and_ciou(tf.unstack(one), tf.unstack(other))
     np.testing.assert_allclose(found, [iou, iou - distance - shape**2 / (1 - iou + shape)], atol=1e-5)
 
 

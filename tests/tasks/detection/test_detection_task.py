@@ -14,7 +14,7 @@ import official_ext
 from official_ext.backbones import ConvNorm
 from official_ext.common.errors import UserError
 from official_ext.config import length
-from official_ext.tasks.detection import metrics
+from official_ext.tasks.boxes import SCORE_NAMES
 from official_ext.training import models
 from tests import tiny
 
@@ -67,7 +67,7 @@ def logits_for(task, labels):
 
 def test_the_truth_through_preprocessing_and_back_scores_1(coco_folder, capsys):
     task, _ = make_task(task__data__path=str(coco_folder), task__model__input_size=[96, 128])
-    sums = {"truth": [], "detections": []}
+    sums = {"matches": []}
     postprocess = tf.function(task.postprocess)
     for example in task.dataset["validation"].sample(8):
         labels, pixels = task.targets(example), task.preprocess(example["image"][None]).numpy()[0]
@@ -86,8 +86,7 @@ def test_the_truth_through_preprocessing_and_back_scores_1(coco_folder, capsys):
     assert [scores[name] for name in ("AP", "AP/red", "AP/green")] == pytest.approx([1, 1, 1])
     assert scores["AP/absent"] is None
     assert scores["precision_recall"] == {name: pytest.approx([1] * 101) for name in ("red", "green")}
-    nothing = [{name: column[:0] for name, column in each.items()} for each in sums["detections"]]
-    assert task.summarize({**sums, "detections": nothing})["AP"] == 0
+    assert task.summarize(task.measure(example, {**prediction, "num_detections": 0}))["AP"] == 0
     assert capsys.readouterr().out == ""
 
 
@@ -135,7 +134,7 @@ def test_a_model_learns_and_its_export_scores_the_same_under_pycocotools(coco_fo
         apart.evaluate()
         apart.accumulate()
         apart.summarize()
-    ours = [-1 if scores[name] is None else scores[name] for name in metrics.NAMES]
+    ours = [-1 if scores[name] is None else scores[name] for name in SCORE_NAMES]
     np.testing.assert_allclose(ours, apart.stats, atol=0.005)
 
 

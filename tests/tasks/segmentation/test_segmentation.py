@@ -5,8 +5,10 @@ import tensorflow as tf
 from sklearn import metrics as sklearn_metrics
 
 import official_ext
+from official_ext.losses import LossInputs, PixelLossConfig, pixels
 from official_ext.tasks import confusion
-from official_ext.tasks.segmentation import loss, metrics, pyramid
+from official_ext.tasks.pixels.scores import TrainingScores, binary_scores, class_scores
+from official_ext.tasks.segmentation import pyramid
 from official_ext.training import models
 from tests import tiny
 from tests.data.formats import writers
@@ -22,15 +24,15 @@ def task_of(experiment, **changes):
 
 def test_scores_against_scikit_learn():
     truth, predicted = MASKS[MASKS >= 0], LOGITS.argmax(-1)[MASKS >= 0]
-    scores = metrics.scores(confusion.count(MASKS, LOGITS.argmax(-1), 4), list("abcd"))
+    scores = class_scores(confusion.count(MASKS, LOGITS.argmax(-1), 4), list("abcd"))
     assert scores["mean_iou"] == pytest.approx(sklearn_metrics.jaccard_score(truth, predicted, average="macro"))
     assert scores["accuracy"] == pytest.approx(np.mean(truth == predicted)) and scores["iou/d"] is None
-    running = metrics.TrainingScores(4)
+    running = TrainingScores(4)
     running.update_state(MASKS, LOGITS.argmax(-1))
     assert float(running.result()["mean_iou"]) == pytest.approx(scores["mean_iou"])
 
     truth, predicted = truth.clip(0, 1), predicted.clip(0, 1)
-    binary = metrics.binary_scores(confusion.count(truth, predicted, 2))
+    binary = binary_scores(confusion.count(truth, predicted, 2))
     expected = sklearn_metrics.precision_recall_fscore_support(truth, predicted, average="binary")[:3]
     assert list(binary.values()) == pytest.approx([expected[2], *expected[:2], np.mean(truth != predicted)])
 
@@ -39,13 +41,14 @@ def test_losses_leave_out_unlabelled_pixels():
     weights, labelled = np.array([1.0, 2.0, 5.0]), MASKS >= 0
     probabilities = scipy.special.softmax(LOGITS, axis=-1)
     picked = probabilities[labelled][np.arange(labelled.sum()), MASKS[labelled]]
-    term = loss.cross_entropy(tf.constant(MASKS), tf.constant(LOGITS), list(weights))
+    labels = pixels.labels_like(tf.constant(MASKS), tf.constant(LOGITS), list(weights))
+    term = pixels.cross_entropy(PixelLossConfig(), LossInputs(labels, tf.constant(LOGITS), list("abc")))
     assert np.sum(term.total) / np.sum(term.weights) == pytest.approx(
         np.average(-np.log(picked), weights=weights[MASKS[labelled]])
     )
     truth, predicted = MASKS[0][labelled[0]] == 2, probabilities[0][labelled[0]][:, 2]
     expected = 1 - (2 * predicted[truth].sum() + 1) / (truth.sum() + predicted.sum() + 1)
-    assert float(loss.dice(tf.constant(MASKS), tf.constant(LOGITS), 2, 1.0).total[0]) == pytest.approx(expected)
+    assert float(pixels.dice(tf.constant(MASKS), tf.constant(LOGITS), 2, 1.0).total[0]) == pytest.approx(expected)
 
 
 def test_pooling_to_a_grid():

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official_ext.tasks.losses import Loss
+from official_ext.losses.config import PixelLossConfig, register
+from official_ext.losses.factory import LossInputs
+from official_ext.losses.terms import Loss
 
 
 def mask_like(masks: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -15,16 +17,21 @@ def mask_like(masks: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.image.resize(masks[..., None], logits.shape[1:3], method="nearest")[..., 0]
 
 
-def cross_entropy(
-    masks: tf.Tensor, logits: tf.Tensor, class_weights: Sequence[float] | None, scale: float = 1.0
-) -> Loss:
+def labels_like(masks: tf.Tensor, logits: tf.Tensor, class_weights: Sequence[float] | None) -> dict[str, tf.Tensor]:
+    """One head's labels: the `mask`, its one-hot `shares`, and each pixel's `weights`, 0 where it has no label."""
     masks = mask_like(masks, logits)
-    labels, weights = tf.maximum(masks, 0), tf.cast(masks >= 0, tf.float32)
+    weights = tf.cast(masks >= 0, tf.float32)
     if class_weights:
-        weights *= tf.gather(tf.constant(list(class_weights), tf.float32), labels)
+        weights *= tf.gather(tf.constant(list(class_weights), tf.float32), tf.maximum(masks, 0))
+    return {"mask": masks, "shares": tf.one_hot(masks, logits.shape[-1]), "weights": weights}
+
+
+@register("cross_entropy", PixelLossConfig)
+def cross_entropy(settings: PixelLossConfig, inputs: LossInputs) -> Loss:
+    weights = inputs.labels["weights"]
     # Not the sparse kernel, which has no deterministic form on a GPU.
-    losses = -tf.reduce_sum(tf.one_hot(labels, logits.shape[-1]) * tf.nn.log_softmax(logits), axis=-1)
-    return Loss(tf.reduce_sum(losses * weights, axis=[1, 2]), tf.reduce_sum(weights, axis=[1, 2]), scale)
+    losses = -tf.reduce_sum(inputs.labels["shares"] * tf.nn.log_softmax(inputs.logits), axis=-1)
+    return Loss(tf.reduce_sum(losses * weights, axis=[1, 2]), tf.reduce_sum(weights, axis=[1, 2]))
 
 
 def dice(masks: tf.Tensor, logits: tf.Tensor, first_class: int, scale: float) -> Loss:

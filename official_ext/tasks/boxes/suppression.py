@@ -1,13 +1,26 @@
-"""From the head's logits to detections, with only the ops that ONNX and TFLite have too."""
+"""From scored boxes to detections, with only the ops that ONNX and TFLite have too."""
+
+import dataclasses
 
 import tensorflow as tf
 
-from official_ext.tasks.detection import letterbox
-from official_ext.tasks.detection.config import SuppressionConfig
-from official_ext.tasks.detection.grid import Grid
+from official_ext.config import Config, setting
 
 _TINY = 1e-20
 _VOTE_RAMP = 0.1
+
+
+@dataclasses.dataclass
+class SuppressionConfig(Config):
+    """Class-wise non-maximum suppression, in scoring and in exports."""
+
+    min_score: float = setting(0.001, "Detections that score less are left out.", minimum=0, maximum=1)
+    iou_threshold: float = setting(0.5, "Of two boxes that overlap more, the weaker goes.", minimum=0, maximum=1)
+    vote_threshold: float | None = setting(
+        0.55, "A kept box becomes the weighted mean of those that overlap it more; null is off.", minimum=0, maximum=1
+    )
+    candidates: int = setting(3000, "The best pairs of box and class that enter suppression.", minimum=1)
+    max_detections: int = setting(100, "Rows in each image's outputs.", minimum=1, maximum=10000)
 
 
 def _shared_length(some: list[tf.Tensor], others: list[tf.Tensor], axis: int) -> tf.Tensor:
@@ -58,17 +71,14 @@ def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) ->
     }
 
 
-def detections(grid: Grid, logits: tf.Tensor, image_size: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
-    """Each image's best detections in order of score, then rows of zeros. Boxes are fractions of the raw image."""
-    # A retraced function may have forgotten the number of slots.
-    logits = tf.reshape(logits, [logits.shape[0] or -1, int(grid.starts[-1]), logits.shape[2]])
-    y, x, height, width = grid.decode(logits[..., :4])
-    corners = tf.stack([y - height / 2, x - width / 2, y + height / 2, x + width / 2], axis=-1)
-    boxes = letterbox.boxes_out(corners, image_size, grid.size)
-    # A box that lies wholly in the margin has no area left.
-    areas = (boxes[..., 2:3] - boxes[..., 0:1]) * (boxes[..., 3:4] - boxes[..., 1:2])
-    scores = tf.sigmoid(logits[..., 4:5]) * tf.cast(areas > 0, tf.float32) * tf.sigmoid(logits[..., 5:])
-    if logits.shape[0] == 1:  # As for TFLite, which is spared the loop.
+def suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
+    """Each image's best detections in order of score, then rows of zeros.
+
+    Args:
+        boxes: [batch, slots, 4]: top, left, bottom and right, as fractions of the image.
+        scores: [batch, slots, classes]. The numbers of slots and classes must be static.
+    """
+    if boxes.shape[0] == 1:  # As for TFLite, which is spared the loop.
         return {name: value[None] for name, value in _suppress(boxes[0], scores[0], config).items()}
     rows = config.max_detections
     signature = {

@@ -1,4 +1,4 @@
-"""Segmentation scores."""
+"""Scores over pixels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ DIRECTIONS = {
 }
 
 
-def scores(matrix: confusion.Matrix, classes: Sequence[str]) -> dict[str, Any]:
+def class_scores(matrix: confusion.Matrix, classes: Sequence[str]) -> dict[str, Any]:
     return {
         "mean_iou": confusion.mean_iou(matrix),
         "accuracy": confusion.accuracy(matrix),

@@ -1,0 +1,92 @@
+"""Matches one image's detections to its true boxes, by COCO's rules."""
+
+import dataclasses
+
+import numpy as np
+
+from official_ext.data.source import Example
+from official_ext.kinds import box_geometry
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+# In square pixels, ends included: all objects, then the small, medium and large ones.
+AREA_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])
+MOST_OF_A_CLASS = 100
+
+RIGHT, WRONG, IGNORED = 1, 0, -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Matches:
+    """What became of each detection of an image, or of several. They are listed by class, and then best first.
+
+    Attributes:
+        classes, scores: [detections].
+        ranks: [detections], each one's place among those of its image and class, from 0.
+        outcomes: [detections, AREA_RANGES, IOU_THRESHOLDS] of RIGHT, WRONG or IGNORED.
+        true_classes: [true boxes].
+        counted: [true boxes, AREA_RANGES], whether it is to be found: in that range, and not a crowd.
+    """
+
+    classes: np.ndarray
+    scores: np.ndarray
+    ranks: np.ndarray
+    outcomes: np.ndarray
+    true_classes: np.ndarray
+    counted: np.ndarray
+
+    @classmethod
+    def joined(cls, images: list["Matches"]) -> "Matches":
+        return cls(*(np.concatenate([getattr(each, name) for each in images]) for name in cls.__dataclass_fields__))
+
+
+def _in_range(areas: np.ndarray) -> np.ndarray:
+    return (areas[:, None] >= AREA_RANGES[:, 0]) & (areas[:, None] <= AREA_RANGES[:, 1])
+
+
+def _near_pairs(
+    boxes: np.ndarray, classes: np.ndarray, true_boxes: np.ndarray, example: Example
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows of detections and of true boxes that may match, and their IoU. Each detection's best come first."""
+    parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    for start in range(0, len(boxes), MOST_OF_A_CLASS):  # Bounds the memory of an image with thousands of boxes.
+        own = slice(start, start + MOST_OF_A_CLASS)
+        ious = box_geometry.iou(boxes[own], true_boxes, example["is_crowd"].astype(bool))
+        rows, columns = np.nonzero((ious >= IOU_THRESHOLDS[0]) & (classes[own, None] == example["classes"]))
+        parts.append((rows + start, columns, ious[rows, columns]))
+    rows, columns, ious = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((-columns, -ious, rows))  # Of equal overlaps, COCO takes the later box.
+    return rows[order], columns[order], ious[order]
+
+
+def match(example: Example, prediction: Example) -> Matches:
+    """The best detection takes the free true box that it overlaps most, then the next does, and so on.
+
+    A box that is counted goes before one that is not. A crowd may be taken any number of times.
+
+    Args:
+        example: `image`, `boxes` in fractions, `classes`, `is_crowd` and `area` in square pixels.
+        prediction: `detection_boxes` in fractions, `detection_scores`, `detection_classes`, `num_detections`.
+    """
+    count, to_pixels = int(prediction["num_detections"]), np.array(example["image"].shape[:2] * 2, np.float64)
+    scores, classes = prediction["detection_scores"][:count], prediction["detection_classes"][:count]
+    order = np.lexsort((-scores, classes))
+    ranks = np.arange(count) - np.searchsorted(classes[order], classes[order])
+    order, ranks = order[ranks < MOST_OF_A_CLASS], ranks[ranks < MOST_OF_A_CLASS]
+    boxes, is_crowd = prediction["detection_boxes"][order] * to_pixels, example["is_crowd"].astype(bool)
+    counted = _in_range(example["area"]) & ~is_crowd[:, None]
+
+    unmatched = np.where(_in_range(box_geometry.areas(boxes)), WRONG, IGNORED).astype(np.int8)
+    outcomes = unmatched[:, :, None].repeat(len(IOU_THRESHOLDS), axis=2)
+    rows, columns, ious = _near_pairs(boxes, classes[order], example["boxes"] * to_pixels, example)
+    # [true boxes, ranges, thresholds]: 2 for a free box that counts, 1 for a free one that does not, 0 once taken.
+    appeal = (1 + counted.astype(np.int8))[:, :, None].repeat(len(IOU_THRESHOLDS), axis=2)
+    is_close = (ious[:, None] >= IOU_THRESHOLDS)[:, None]
+    bounds = np.searchsorted(rows, np.arange(len(boxes) + 1))
+    for row in np.flatnonzero(np.diff(bounds)):
+        own = slice(bounds[row], bounds[row + 1])
+        options = appeal[columns[own]] * is_close[own]
+        best, chosen = options.max(axis=0), columns[own][options.argmax(axis=0)]
+        outcomes[row][best == 2], outcomes[row][best == 1] = RIGHT, IGNORED
+        taken = (best > 0) & ~is_crowd[chosen]
+        appeal[chosen[taken], *np.nonzero(taken)] = 0
+    return Matches(classes[order], scores[order], ranks, outcomes, example["classes"], counted)
