@@ -98,7 +98,8 @@ def predictions(task: AnyTask, model: tf_keras.Model, examples: Examples, worst:
     pictures = samples.thumbnails([sample.example["image"] for sample in found], side)
     cards = dict(zip(indices, map(painter.card, found, pictures), strict=True))
     chosen = {name: [cards[index] for index in group] for name, group in groups.items()}
-    return {"layout": layout, "min_score": _MIN_SCORE, **chosen}
+    has_scores = any(kind.has_scores for kind in found[0].overlays(task)[1].kinds)
+    return {"layout": layout, "has_scores": has_scores, "min_score": _MIN_SCORE, **chosen}
 
 
 def first_batch(task: AnyTask, total_steps: int) -> list[Panel]:
