@@ -1,5 +1,6 @@
 """Settings that make any registered experiment train in seconds, with all its randomness in play."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -47,10 +48,14 @@ FAMILIES = {
 AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 
 
+@functools.cache
+def _keys_of(experiment):
+    return set(keys.flatten(official_ext.load_config(experiment).as_dict()))
+
+
 def settings(experiment, **changes):
     """Overrides for a tiny run. In `changes`, a double underscore stands for a dot."""
-    known = keys.flatten(official_ext.load_config(experiment).as_dict())
-    values = {key: value for key, value in SMALL.items() if key in known}
+    values = {key: value for key, value in SMALL.items() if key in _keys_of(experiment)}
     for family, own in FAMILIES.items():
         if experiment.startswith(family):
             values.update(own)

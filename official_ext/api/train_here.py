@@ -113,10 +113,12 @@ def _train(
 
 def _config_of(call: dict[str, Any], stored: RunDirectory | None) -> ExperimentConfig:
     """From the arguments, on top of the settings of `stored` if that is given."""
-    flags = {name: call[name] for name in ("data", "strategy", "workers", "gin_file", "gin_params")}
+    flags = {name: call[name] for name in ("recipe", "data", "strategy", "workers", "gin_file", "gin_params")}
     overrides = as_list(call["params_override"])
     if stored is None:
         return load_config(call["experiment"], config_file=call["config_file"], params_override=overrides, **flags)
+    if call["recipe"]:
+        raise UserError(f"--recipe: {stored} goes on with its own settings. Leave it out, or pass --experiment too.")
     resets = stored_settings.resets(stored, (), overrides, resuming=True)
     config = load_config(config_file=stored.params, params_override=[resets, *overrides], **flags)
     if not (call["gin_file"] or call["gin_params"]):

@@ -9,7 +9,7 @@ import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys
 from official_ext.data.dataset import Dataset
-from official_ext.data.examples import Examples
+from official_ext.data.examples import Examples, StreamedExamples
 from official_ext.distribute.cluster import Cluster
 
 _SAMPLED_EXAMPLES = 64
@@ -49,7 +49,7 @@ def what_shapes_training(config: ExperimentConfig, mode: str, dataset: Dataset |
     facts: dict[str, Any] = {"--mode": mode, "the version of official-ext": official_ext.__version__}
     if dataset is not None:
         splits = [dataset[name] for name in ("train", "validation") if name in dataset.splits]
-        sample = _sample_digest(splits[0]) if config.task.train_data.stream else None
+        sample = [_sample_digest(split) for split in splits if isinstance(split, StreamedExamples)]
         facts["the data"] = [sample, dataset.classes, *(split.summary.fingerprint for split in splits)]
     return {**facts, **settings}
 

@@ -29,9 +29,8 @@ def _note_of(key: str, value: Any) -> Path:
 
 def remember(config: ExperimentConfig) -> None:
     """Notes the cache and the MLflow server that this machine's user trains with, so that their own runs keep them."""
-    defaults = loading.default_config(config.experiment)
     for key in (_MLFLOW, *_CACHE_KEYS):
-        if (value := keys.lookup(config, key)) != keys.lookup(defaults, key):
+        if (value := keys.lookup(config, key)) not in (None, "") and not _note_of(key, value).exists():
             with contextlib.suppress(OSError):
                 files.write_text(_note_of(key, value), "")
 

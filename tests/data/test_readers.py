@@ -65,6 +65,7 @@ def json_lines(root):
     return root
 
 
+@pytest.mark.slow
 def test_the_example_serves_a_shipped_task_from_the_command_line(tmp_path):
     data, run = json_lines(tmp_path / "data"), tmp_path / "run"
     settings = tiny.settings("yolo_custom", task__data__path=str(data), task__data__format="json_lines")

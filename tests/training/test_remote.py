@@ -33,6 +33,7 @@ def refusing(*functions):
         yield
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_failed_upload_a_storage_error_and_its_machine(place, tiny_run, tmp_path, monkeypatch):
     starts, local = [], remote.working_copy(place).path
     with pytest.raises(ReportedError, match="cannot be written: 401"), contextlib.ExitStack() as outage:

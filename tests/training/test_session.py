@@ -132,6 +132,11 @@ def test_a_path_with_glob_characters_is_a_name(tiny_run, tmp_path):
     assert (tiny.tensors(tmp_path / "tuned")[name.replace("ema", "model", 1)] == tiny.tensors(run)[name]).all()
 
 
+def test_a_recipe_needs_its_experiment(finished):
+    with pytest.raises(UserError, match="pass --experiment too"):
+        official_ext.train(model_dir=finished, recipe="gpu")
+
+
 def test_a_second_trainer_is_refused(finished):
     with RunDirectory(finished).claimed(), pytest.raises(UserError, match="in use"):
         official_ext.train(model_dir=finished)
