@@ -1,16 +1,20 @@
 """The process and its machine: settings that are made once, at the start, and what the processor offers."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import os
 import platform
+import signal
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 # The package is the first thing that the command imports, so this is when its process began.
 STARTED = time.monotonic()
+_PR_SET_PDEATHSIG = 1
 
 
 def set_tensorflow_defaults() -> None:
@@ -43,11 +47,19 @@ def uses_avx2_kernels() -> bool:
     return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and "avx2" in features and "avx512f" not in features
 
 
+def usable_core_numbers() -> set[int]:
+    """The cores that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(usable_core_numbers())
+
+
+def die_with_parent_thread() -> None:
+    """Has Linux kill this process when the thread that started it ends, even if it is stopped or stuck."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 @contextlib.contextmanager

@@ -73,6 +73,13 @@ def passed() -> frozenset[str]:
     return frozenset(_passed)
 
 
+def imported_files() -> dict[str, str]:
+    """The path of each module that was imported from a file, by the module's name."""
+    return {
+        name: str(each.__file__) for name, each in sys.modules.copy().items() if name.startswith(_FILE_MODULE_PREFIX)
+    }
+
+
 def import_name(definition: type) -> str:
     """What to give `--import` to get a class defined: its module, or the file if that was run or imported by path."""
     module = definition.__module__

@@ -23,6 +23,12 @@ class DataConfig(garden.DataConfig):
     stream: bool = setting(
         False, "Read the split in place, not from the cache. Of a training split, only a sample is checked first."
     )
+    num_workers: int | None = setting(
+        None,
+        "Processes that make batches, for each rank; 0 is none. Null follows `train_data`, or the cores and devices.",
+        minimum=0,
+        maximum=256,
+    )
 
 
 @dataclasses.dataclass

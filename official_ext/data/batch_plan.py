@@ -2,16 +2,18 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from official_ext.data import order
+from official_ext.data import order, records
 from official_ext.data.examples import Examples
 from official_ext.data.source import Example
 
 # An image, and its labels for the loss.
 Row = tuple[np.ndarray, Example]
+
+_FEWEST_SPARSE_VALUES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,17 @@ class Batch:
     pixels: np.ndarray
     sizes: np.ndarray
     labels: Example
+
+
+def sparse(label: np.ndarray, usual: float) -> tuple[np.ndarray, np.ndarray]:
+    """The flat places where a label is not `usual`, and its values there.
+
+    Some repeat, to fill a power of two: XLA and the device's allocator then see few different sizes.
+    """
+    flat = label.reshape(-1)
+    places = np.flatnonzero(flat != usual)
+    places = np.resize(places, max(_FEWEST_SPARSE_VALUES, 1 << (len(places) - 1).bit_length()))
+    return places, flat[places]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +77,17 @@ class BatchPlan(abc.ABC):
             np.array([image.shape[:2] for image in images], np.int32),
             {name: np.stack([each[name] for each in labels]) for name in labels[0]},
         )
+
+    def first_row_bytes(self) -> bytes:
+        image, labels = self.first_row()
+        return records.encode({**dict(sorted(labels.items())), "": image})
+
+    def packed_batch(self, usual: Mapping[str, float], number: int, places: range) -> Batch:
+        """A batch with each label of `usual` as two: `name`, its other values, and `name@`, their places."""
+        batch = self.batch(number, places)
+        for name, value in usual.items():
+            batch.labels[f"{name}@"], batch.labels[name] = sparse(batch.labels[name], value)
+        return batch
 
     def _row(self, example: Example, index: int, **extra: np.ndarray) -> Row:
         labels = {name: np.asarray(value) for name, value in self.targets(example).items()}

@@ -31,6 +31,7 @@ class PhotographPipeline(MaskPipeline):
     size: tuple[int, int]
     augmentation: Any
     label_kinds: kinds.Declared = (kinds.Mask(),)
+    augments_to_one_size = True
 
     def augment(self, example: Example, draw: Draw) -> Example:
         return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)

@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from official_ext.data.order import Draw
 from official_ext.data.source import Example
@@ -11,7 +11,22 @@ from official_ext.data.source import Example
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """A task's `augment` and `targets`, apart from the task. Its fields must pickle, and need no TensorFlow."""
+    """A task's `augment` and `targets`, apart from the task. Its fields must pickle, and need no TensorFlow.
+
+    Attributes:
+        augments_to_one_size: Whether `augment` gives every image the model's input size, so that it can travel to
+            the device raw. A subclass that replaces `augment` must declare it again.
+        sparse_labels: For targets that nearly everywhere have one value, that value. Only the others travel.
+    """
+
+    augments_to_one_size: ClassVar[bool] = False
+    sparse_labels: ClassVar[Mapping[str, float]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        nearest = next(vars(each) for each in cls.__mro__ if vars(each).keys() & {"augment", "augments_to_one_size"})
+        if "augments_to_one_size" not in nearest:
+            cls.augments_to_one_size = False
 
     def augment(self, example: Example, draw: Draw) -> Example:
         """A training example, changed at random. All randomness must come from `draw`."""

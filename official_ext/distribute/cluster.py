@@ -1,15 +1,31 @@
 """What the trainer needs of a strategy. The defaults are those of a single process."""
 
 import contextlib
+import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from official_ext import replica
+from official_ext.common import environment
+from official_ext.data import worker_count
 
 T = TypeVar("T")
 DatasetFunction = Callable[[tf.distribute.InputContext], tf.data.Dataset]
+
+
+def prefetched(dataset_function: DatasetFunction, context: tf.distribute.InputContext, device: str | None) -> Any:
+    """The batches of one replica outside any strategy, copied to its `device` while the step before runs."""
+    if device is None:
+        return dataset_function(context)
+    return tf.distribute.OneDeviceStrategy(device).distribute_datasets_from_function(
+        lambda _: dataset_function(context)
+    )
+
+
+def own_gpu() -> str | None:
+    return "/gpu:0" if tf.config.get_visible_devices("GPU") else None
 
 
 class Cluster:
@@ -65,8 +81,16 @@ class Cluster:
             yield
 
     def distribute(self, dataset_function: DatasetFunction) -> Any:
-        """A dataset that gives each of this process's replicas its share."""
+        """A dataset that gives each of this process's replicas its share, prefetched to its device."""
+        if self.strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():
+            return prefetched(dataset_function, tf.distribute.InputContext(), own_gpu())
         return self.strategy.distribute_datasets_from_function(dataset_function)
+
+    def own_cores(self) -> int:
+        """This process's fair share of its machine's cores, whether or not a launcher has bound it to some."""
+        host, own = socket.gethostname(), environment.usable_core_numbers()
+        machine = [cores for name, cores in self.gather((host, own)) if name == host]
+        return worker_count.fair_share(own, machine, worker_count.cpu_quota())
 
     def prepare_optimizer(self, optimizer: Any) -> None:
         """Makes a new optimizer combine the replicas' gradients, where the strategy does not."""

@@ -14,7 +14,7 @@ from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
 from official_ext.distribute import cluster_env, devices, failures, hub, install_horovod, rendezvous
-from official_ext.distribute.cluster import DatasetFunction
+from official_ext.distribute.cluster import DatasetFunction, own_gpu, prefetched
 from official_ext.distribute.peers import Peers
 
 _BUCKET_BYTES = 16 << 20
@@ -95,7 +95,7 @@ class HorovodCluster(Peers):
         return shared
 
     def distribute(self, dataset_function: DatasetFunction) -> Any:
-        return dataset_function(tf.distribute.InputContext(self.size, self.rank, self.size))
+        return prefetched(dataset_function, tf.distribute.InputContext(self.size, self.rank, self.size), own_gpu())
 
     def prepare_optimizer(self, optimizer: Any) -> None:
         # Both hooks come before clipping, and before the check of a float16 loss scale, so all ranks decide alike.

@@ -35,7 +35,7 @@ class ParameterServerCluster(peers.Peers):
 
     def __init__(self, config: cluster_env.TfConfig) -> None:
         self._coordinator, self._workers = _coordinator(), len(config.jobs["worker"])
-        self._compiled = functools.cache(tf.function)
+        self._compiled = functools.cache(functools.partial(tf.function, reduce_retracing=True))
         servers = len(config.jobs["ps"])
         description = (
             f"{self._workers} asynchronous worker{'s' * (self._workers > 1)}"

@@ -7,10 +7,12 @@ from typing import Any
 from tqdm import tqdm
 
 from official_ext.common.logs import log, progress_bar
+from official_ext.config import schema
 from official_ext.training import events
 
 _PLAIN_LINE_EVERY_S = 10
 _MOST_SCORES_IN_A_LINE = 6
+_HARMFUL_WAIT_SHARE, _LEAST_SECONDS_WAITED = 0.1, 5
 
 
 def format_score(value: Any) -> str:
@@ -21,6 +23,15 @@ def _headline(metrics: Mapping[str, Any], first: str) -> str:
     names = dict.fromkeys([first, "validation_loss", *(name for name in metrics if "/" not in name)])
     shown = [name for name in names if name != "num_examples"][:_MOST_SCORES_IN_A_LINE]
     return ", ".join(f"{name} {format_score(metrics[name])}" for name in shown)
+
+
+def input_advice(config: Any) -> str:
+    """Which settings make a run's input faster."""
+    data = config.task.train_data
+    if not isinstance(data, schema.DataConfig):
+        return "The task's own build_inputs needs more parallel calls, or more cores."
+    advice = "Raise task.train_data.num_workers, with a free core for each worker; a resume may change it."
+    return advice + " In a new run, task.train_data.stream=false decodes each image only once." * data.stream
 
 
 def _bar(total: int, step: int) -> tqdm:
@@ -41,13 +52,15 @@ class ConsoleProgress:
         self._last_line = float("-inf")
         self._summarised_step: int | None = None
         self._seconds = self._seconds_waited = 0.0
+        self._config: Any = None
+        self._has_advised = False
 
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.Started() if self._is_evaluator:
                 log.info("Scoring each new checkpoint, up to step %d.", event.total_steps)
             case events.Started(step=step, total_steps=total):
-                self._total = total
+                self._total, self._config = total, event.config
                 if step >= total:
                     log.info("The run has done its %d steps. Raise trainer.train_steps to make it longer.", total)
                 elif step:
@@ -78,6 +91,15 @@ class ConsoleProgress:
             seconds = (event.step - earlier) / speed  # For one image a step; the batch size cancels out.
             self._seconds += seconds
             self._seconds_waited += share * seconds
+            self._advise()
+
+    def _advise(self) -> None:
+        share = self._seconds_waited / self._seconds
+        if self._has_advised or self._config is None or share < _HARMFUL_WAIT_SHARE:
+            return
+        if self._seconds_waited * self._config.task.train_data.global_batch_size >= _LEAST_SECONDS_WAITED:
+            self._has_advised = True
+            log.warning("The step waits for input %.0f%% of the time. %s", 100 * share, input_advice(self._config))
 
     def _show(self, event: events.Stepped) -> None:
         speed = f"loss {event.loss:.4f}, {event.images_per_second:.1f} images/s"

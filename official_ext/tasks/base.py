@@ -12,9 +12,10 @@ import tf_keras
 
 from official_ext.backbones.config import Normalisation
 from official_ext.backbones.factory import check_start, normalisation_of
+from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import findings, order, readers, scored_split
+from official_ext.data import findings, order, packing, readers, scored_split, worker_count
 from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
 from official_ext.data.batches import Batcher, InputErrors
 from official_ext.data.dataset import DataInfo, Dataset, request_for
@@ -22,13 +23,14 @@ from official_ext.data.examples import Examples, spread
 from official_ext.data.pipeline import Pipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
+from official_ext.data.workers import Workers
 from official_ext.kinds import undeclared
 from official_ext.tasks import hooks, image_ops, losses, predictions, steps, transfer
 from official_ext.tasks.interface import AnyTask
 from official_ext.tasks.tally import Tally
 
 # Made on first use, each from one task: a copy makes its own.
-_DERIVED = ("example_pipeline", "_compiled_postprocess", "_input_errors")
+_DERIVED = ("example_pipeline", "_compiled_postprocess", "_input_errors", "_workers")
 
 
 class Task(AnyTask):
@@ -41,6 +43,8 @@ class Task(AnyTask):
     Attributes:
         remaining_steps: The steps still to train.
         accumulation: The parts that a batch is taken in.
+        cores: This process's share of the machine's; None for all that it may run on.
+        packs_inputs: Whether `build_inputs` is the shared one, whose batches can travel in a compact form.
         sums_loss_terms: Whether the loss comes from `compute_losses`, and not from `build_losses`.
         serves_through_hooks: Whether `serve` is `preprocess`, the model and `postprocess`, and no more.
         claims: The method that each of those flags, and `merges_scores`, speaks for. A subclass that replaces
@@ -49,9 +53,12 @@ class Task(AnyTask):
 
     remaining_steps = range(1)
     accumulation = 1
-    checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
+    cores: int | None = None
+    packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
     claims: ClassVar[Mapping[str, str]] = {
         "merges_scores": "aggregate_logs",
+        "packs_inputs": "build_inputs",
+        "augments_to_one_size": "augment",
         "sums_loss_terms": "build_losses",
         "serves_through_hooks": "serve",
     }
@@ -159,19 +166,52 @@ class Task(AnyTask):
         return findings.require_usable(self.dataset, list(names), self.task_config.data.skip_bad_files, resumes)
 
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        context = input_context or tf.distribute.InputContext()
+        return self._batches(params, input_context or tf.distribute.InputContext(), packs=False)
+
+    def build_packed_inputs(self, params: Any, input_context: tf.distribute.InputContext) -> tf.data.Dataset:
+        if not self.packs_inputs:
+            return self.build_inputs(params, input_context)
+        return self._batches(params, input_context, packs=True)
+
+    def unpack_batch(self, batch: Any) -> Any:
+        return packing.unpack(batch, self.preprocess) if self.packs_inputs else batch
+
+    @property
+    def augments_to_one_size(self) -> bool:
+        """The pipeline's claim. A task with an `augment` of its own may declare it."""
+        return self.example_pipeline.augments_to_one_size
+
+    def _batches(self, params: Any, context: tf.distribute.InputContext, packs: bool) -> tf.data.Dataset:
         shard = Shard(context.input_pipeline_id, context.num_input_pipelines, context.num_replicas_in_sync)
-        batcher = Batcher(self.preprocess, self.input_size is not None, self._input_errors)
+        workers, sparse = self._num_workers(params), self.example_pipeline.sparse_labels
+        fixed_size = self.input_size is not None
+        batcher = Batcher(self.preprocess, fixed_size, self._input_errors, self._workers, workers, packs, sparse)
         if params.is_training:
             size = context.get_per_replica_batch_size(params.global_batch_size)
-            return batcher.for_training(self._training_plan(size, self.remaining_steps, shard))
+            plan = self._training_plan(size, self.remaining_steps, shard)
+            return batcher.for_training(plan, self.input_size if self.augments_to_one_size else None)
         examples = self.dataset["validation"]
-        plan = EvaluationPlan.of(examples, self.targets, params.global_batch_size, shard, batcher.fixed_size)
-        return batcher.for_evaluation(plan)
+        scored = EvaluationPlan.of(examples, self.targets, params.global_batch_size, shard, fixed_size)
+        return batcher.for_evaluation(scored)
 
     def _training_plan(self, batch_size: int, steps: range, shard: Shard) -> TrainingPlan:
         examples, seed = self.dataset["train"], self.task_config.seed
         return TrainingPlan(examples, self.targets, batch_size, self.augment, seed, steps, shard)
+
+    def _num_workers(self, params: Any) -> int:
+        for count in (getattr(params, "num_workers", None), self.task_config.train_data.num_workers):
+            if count is not None:
+                return int(count)
+        gpus = len(tf.config.get_visible_devices("GPU"))
+        return worker_count.default_count(self.cores or environment.usable_cores(), gpus)
+
+    @functools.cached_property
+    def _workers(self) -> Workers:
+        return Workers()
+
+    def close_inputs(self) -> None:
+        if workers := vars(self).pop("_workers", None):
+            workers.close()
 
     @functools.cached_property
     def _input_errors(self) -> InputErrors:
@@ -198,6 +238,9 @@ class Task(AnyTask):
 
     def for_training(self, remaining_steps: range, accumulation: int) -> Self:
         return self._copy(remaining_steps=remaining_steps, accumulation=accumulation)
+
+    def with_cores(self, cores: int) -> Self:
+        return self._copy(cores=cores)
 
     def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
         dataset = self.open_dataset(self.info.classes or None)

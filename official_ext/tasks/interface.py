@@ -76,6 +76,17 @@ class AnyTask(base_task.Task):
     def input_errors(self) -> contextlib.AbstractContextManager[None]:
         """In this block, an error in making a batch is raised as itself."""
 
+    def build_packed_inputs(self, params: Any, input_context: tf.distribute.InputContext) -> tf.data.Dataset:
+        """The batches of `build_inputs`, in the compact form in which they travel to the device."""
+        return self.build_inputs(params, input_context)
+
+    def unpack_batch(self, batch: Any) -> Any:
+        """One of those batches as the steps take it. This runs on the device."""
+        return batch
+
+    def close_inputs(self) -> None:
+        """Ends the processes that make batches."""
+
     def first_batch(self, total_steps: int, limit: int) -> list[Example]:
         """The first examples of a run, augmented exactly as they were. Empty where there is no `dataset`."""
         return []
@@ -97,6 +108,10 @@ class AnyTask(base_task.Task):
     @abc.abstractmethod
     def for_training(self, remaining_steps: range, accumulation: int) -> Self:
         """The task that trains those steps, taking each batch in `accumulation` parts."""
+
+    def with_cores(self, cores: int) -> Self:
+        """The task whose input may use that many cores: this process's share of the machine."""
+        return self
 
     @abc.abstractmethod
     def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:

@@ -62,7 +62,7 @@ class Evaluator(orbit.AbstractEvaluator):
         self._batch_losses: list[tuple[float, int]] = []
         with cluster.scope():
             self._metrics = task.build_metrics(training=False)
-        self._dataset = cluster.distribute(functools.partial(task.build_inputs, config.task.validation_data))
+        self._dataset = cluster.distribute(functools.partial(task.build_packed_inputs, config.task.validation_data))
         compiled = config.trainer.eval_tf_function and not config.runtime.run_eagerly
         self._run_step = tf.function(self.eval_step) if compiled else self.eval_step
 
@@ -86,6 +86,7 @@ class Evaluator(orbit.AbstractEvaluator):
     @tf.autograph.experimental.do_not_convert
     def eval_step(self, iterator: Iterator[Any]) -> Any:
         def replica_step(batch: Any) -> Any:
+            batch = self._task.unpack_batch(batch)
             logs = self._task.validation_step(batch, model=self._model, metrics=self._metrics)
             return logs, tf.shape(tf.nest.flatten(batch)[0])[0]
 

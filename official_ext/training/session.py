@@ -121,6 +121,7 @@ def train(
         earlier_s = cluster.from_chief(lambda: _rewind(run, progress, resumes=stored is not None))
 
     task = task.for_training(range(progress.step, total), config.trainer.gradient_accumulation_steps)
+    task = task.with_cores(cluster.own_cores())
     loop = Loop(
         config=config,
         run=run,

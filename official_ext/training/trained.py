@@ -95,7 +95,10 @@ class Trained:
         return Evaluator(self.config, self.task, self.model, self.cluster)
 
     def evaluate(self) -> Evaluation:
-        return self.evaluator().score(self.step)
+        try:
+            return self.evaluator().score(self.step)
+        finally:
+            self.task.close_inputs()
 
 
 def load(

@@ -43,7 +43,8 @@ class Trainer(orbit.StandardTrainer):
             self.batches_taken = tf.Variable(0, dtype=tf.int64, trainable=False)
         compiled = config.trainer.train_tf_function and not config.runtime.run_eagerly
         options = orbit.StandardTrainerOptions(compiled, compiled and config.trainer.train_tf_while_loop)
-        super().__init__(cluster.distribute(functools.partial(task.build_inputs, config.task.train_data)), options)
+        batches = cluster.distribute(functools.partial(task.build_packed_inputs, config.task.train_data))
+        super().__init__(batches, options)
 
     def run_steps(self, count: int) -> metric_sums.Sums:
         """Trains for `count` steps. Returns this process's sums of the logs and of the metrics' variables."""
@@ -62,8 +63,9 @@ class Trainer(orbit.StandardTrainer):
         return {**sums, **metric_sums.drain(self.metrics)}
 
     def release_input(self) -> None:
-        """Stops the threads that make batches. One that is running Python when the process exits hangs it."""
+        """Stops what makes batches. A thread that is running Python when the process exits hangs it."""
         self._train_iter = None
+        self._task.close_inputs()
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, iterator: Iterator[Any]) -> None:
@@ -91,7 +93,7 @@ class Trainer(orbit.StandardTrainer):
             return tf.nest.map_structure(_held_back, batch, expand_composites=True)
 
     def _replica_step(self, batch: Any) -> None:
-        learner = self._learner
+        learner, batch = self._learner, self._task.unpack_batch(batch)
         logs = self._task.train_step(batch, model=learner.model, optimizer=learner.optimizer, metrics=self.metrics)
         scalars = {name: tf.cast(value, tf.float64) for name, value in logs.items() if _is_scalar(value)}
         scalars[metric_sums.LOSS] = scalars.pop(self._task.loss)

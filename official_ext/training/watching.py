@@ -79,4 +79,5 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[event
             log.info("No new checkpoint in %d s (trainer.continuous_eval_timeout); ending.", timeout_s)
         outcome = "finished"
     finally:
+        trained.task.close_inputs()
         emit(events.Ended(done, outcome))

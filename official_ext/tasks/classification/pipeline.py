@@ -19,6 +19,7 @@ class ClassificationPipeline(Pipeline):
     augmentation: Any
     num_classes: int
     label_kinds: kinds.Declared = (kinds.Class(),)
+    augments_to_one_size = True
 
     def augment(self, example: Example, draw: Draw) -> Example:
         alpha = self.augmentation.mixup_alpha

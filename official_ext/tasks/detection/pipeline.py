@@ -1,7 +1,8 @@
 """From an image and its boxes to a YOLO's training example."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from official_ext.data import box_augment, letterbox
 from official_ext.tasks import Draw, Example, Pipeline
@@ -16,6 +17,8 @@ class YoloPipeline(Pipeline):
     grid: Grid
     augmentation: Any
     anchor_threshold: float
+    augments_to_one_size = True
+    sparse_labels: ClassVar[Mapping[str, float]] = {"slot_classes": assign.BACKGROUND, "slot_boxes": 1}
 
     def augment(self, example: Example, draw: Draw) -> Example:
         return box_augment.augment(example, self.grid.size, self.augmentation, draw)

@@ -1,0 +1,246 @@
+"""Worker processes that call pure functions for this one. It needs no TensorFlow.
+
+A call blocks its thread, so the caller's threads set how many run at once. Because the functions are pure, a call
+that fails in a worker is simply made again: in a new worker after a death, and here after an error, which is then
+raised as itself.
+"""
+
+import contextlib
+import io
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from multiprocessing import connection, reduction
+from pathlib import Path
+from typing import IO, Any
+
+from official_ext.common import plugins
+from official_ext.common.errors import ReportedError
+from official_ext.common.logs import log
+from official_ext.data import shared_memory, worker_main
+
+_ATTEMPTS = 3
+# The package may be running from a checkout that is not installed. The user's own script is never run.
+_PROGRAM = (
+    f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[2])!r});"
+    " from official_ext.data import worker_main; worker_main.main(int(sys.argv[2]))"
+)
+# One thread each. Freed memory is kept for the next batch, which would otherwise fault it all in again.
+_DEFAULTS = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1"),
+    **dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 28)),
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+}
+NAME = "official-ext-input-worker"
+
+
+class WorkerDiedError(ReportedError):
+    """One call has ended several workers in a row."""
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"{value.__qualname__} is defined in a notebook or in the main script")
+        return NotImplemented
+
+
+def _parcel(function: Callable[..., Any], probe: Callable[[], bytes]) -> worker_main.Parcel:
+    _Pickler(pickled := io.BytesIO(), 5).dump((function, probe))
+    bindings = gin.config_str() if (gin := sys.modules.get("gin")) else ""
+    digest = worker_main.digest_of(probe)
+    return worker_main.Parcel(pickled.getvalue(), digest, list(sys.path), plugins.imported_files(), bindings)
+
+
+class _Worker:
+    def __init__(self, number: int) -> None:
+        self._loaded: set[int] = set()
+        self._conn, theirs = connection.Pipe()
+        started: futures.Future[subprocess.Popen[bytes]] = futures.Future()
+        with theirs:
+            threading.Thread(target=self._parent_thread, args=(theirs.fileno(), started), daemon=True).start()
+            self._process = started.result()
+        self.name = f"Input worker {number} (process {self._process.pid})"
+
+    @staticmethod
+    def _parent_thread(descriptor: int, started: futures.Future[subprocess.Popen[bytes]]) -> None:
+        """Linux kills a worker when the thread that started it ends, so that thread waits for it."""
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, NAME, str(descriptor)],
+                env={**_DEFAULTS, **os.environ, "CUDA_VISIBLE_DEVICES": ""},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                process_group=0,  # Ctrl-C is for the trainer.
+            )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        process.wait()
+
+    def call(self, key: int, parcel: worker_main.Parcel, arguments: Any, file: IO[bytes]) -> worker_main.Reply:
+        self._conn.send((key, None if key in self._loaded else parcel, arguments))
+        reduction.send_handle(self._conn, file.fileno(), self._process.pid)
+        reply: worker_main.Reply = self._conn.recv()
+        if reply.is_loaded:
+            self._loaded.add(key)
+        return reply
+
+    def end(self) -> str:
+        """Returns how it ended."""
+        self._process.kill()
+        if (status := self._process.wait()) >= 0:
+            return f"ended with status {status}"
+        hint = ", which the system sends when memory runs out" * (status == -signal.SIGKILL)
+        return f"was killed by {next((each.name for each in signal.Signals if each == -status), -status)}{hint}"
+
+
+def _end_all(workers: list[_Worker], files: list[IO[bytes]]) -> None:
+    while workers:
+        workers.pop().end()
+    while files:
+        files.pop().close()
+
+
+class Workers:
+    """Processes that its functions share. They start when first needed, and end with `close` or with this process."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._most = 0
+        self._all: list[_Worker] = []
+        self._idle: list[_Worker] = []
+        self._files: list[IO[bytes]] = []
+        self._changed = threading.Condition()
+        self._numbers, self._keys = itertools.count(1), itertools.count()
+        self._logged: set[str] = set()
+        weakref.finalize(self, _end_all, self._all, self._files)
+
+    def function(
+        self, function: Callable[..., Any], count: int, on_failure: Callable[[str], None], probe: Callable[[], bytes]
+    ) -> Callable[..., Any]:
+        """`function`, run in up to `count` workers at once.
+
+        Args:
+            on_failure: Told why, once, if it cannot run there. It then runs in the calling thread.
+            probe: A sample of its work, which a worker must give exactly as this process does.
+        """
+        try:
+            parcel = _parcel(function, probe)
+        except Exception as error:  # A class's own pickling may raise anything.
+            on_failure(str(error))
+            return function
+        self._most = max(self._most, count)
+        return _Remote(self, next(self._keys), function, parcel, count, on_failure)
+
+    def close(self) -> None:
+        """Later calls run in the calling thread."""
+        with self._changed:
+            self.is_closed = True
+            self._idle.clear()
+            _end_all(self._all, self._files)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def shared_file(self) -> Iterator[IO[bytes]]:
+        with self._changed:
+            file = self._files.pop() if self._files else shared_memory.new_file()
+        try:
+            yield file
+        finally:
+            with self._changed:
+                file.close() if self.is_closed else self._files.append(file)
+
+    def _take(self) -> _Worker | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.is_closed or self._idle or len(self._all) < self._most)
+            if self.is_closed:
+                return None
+            if self._idle:
+                return self._idle.pop()
+            self._all.append(worker := _Worker(next(self._numbers)))
+            return worker
+
+    def call(self, key: int, parcel: worker_main.Parcel, arguments: Any, file: IO[bytes]) -> worker_main.Reply | None:
+        """None once they are closed."""
+        for attempt in itertools.count(1):
+            if (worker := self._take()) is None:
+                break
+            try:
+                reply = worker.call(key, parcel, arguments, file)
+            except (EOFError, OSError):
+                self._replace(worker, is_last=attempt == _ATTEMPTS)
+                continue
+            with self._changed:
+                self._idle.append(worker)
+                self._changed.notify()
+                news = [(level, text) for level, text in reply.logged if text not in self._logged]
+                self._logged.update(text for _, text in news)
+            for level, text in news:
+                log.log(level, "%s", text)
+            return reply
+        return None
+
+    def _replace(self, worker: _Worker, is_last: bool) -> None:
+        death = f"{worker.name} {worker.end()}"
+        with self._changed:
+            if self.is_closed:
+                return
+            self._all.remove(worker)
+            self._changed.notify()
+        if is_last:
+            raise WorkerDiedError(
+                f"{death}. The same examples have ended {_ATTEMPTS} workers. If memory is short, lower"
+                " task.train_data.num_workers; with 0 the examples are made in this process, where a crash shows."
+            )
+        log.warning("%s. Another takes its place.", death)
+
+
+class _Remote:
+    def __init__(
+        self,
+        workers: Workers,
+        key: int,
+        function: Callable[..., Any],
+        parcel: worker_main.Parcel,
+        count: int,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._workers, self._key, self._function, self._parcel = workers, key, function, parcel
+        self._on_failure, self._turns = on_failure, threading.Semaphore(count)
+        self._failures, self._lock = 0, threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._failures >= _ATTEMPTS:
+            return self._function(*arguments)
+        try:
+            with self._workers.shared_file() as file:
+                with self._turns:
+                    reply = self._workers.call(self._key, self._parcel, arguments, file)
+                # The worker is on its next call by now.
+                if reply and reply.stored:
+                    return shared_memory.read(file.fileno(), reply.stored)
+        except OSError as error:  # No more processes or open files are allowed.
+            reply = worker_main.Reply(None, str(error), False, [])
+        result = self._function(*arguments)
+        if reply:
+            self._note_failure(reply)
+        return result
+
+    def _note_failure(self, reply: worker_main.Reply) -> None:
+        """A call failed only in the worker. That may pass, unless the function could not even be loaded."""
+        log.debug("In an input worker: %s", reply.error)
+        with self._lock:
+            before = self._failures
+            self._failures += 1 if reply.is_loaded else _ATTEMPTS
+            if before < _ATTEMPTS <= self._failures:
+                self._on_failure(reply.error.strip().splitlines()[-1])
