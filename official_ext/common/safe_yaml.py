@@ -43,7 +43,7 @@ _Loader.yaml_implicit_resolvers = {
 }
 
 # Model Garden writes this tag, in its own files too.
-_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True))
+_Loader.add_constructor(_TAG + "python/tuple", _Loader.yaml_constructors[_TAG + "seq"])
 
 
 class _Dumper(yaml.SafeDumper):

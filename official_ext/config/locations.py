@@ -1,10 +1,12 @@
 """The keys that say where data is."""
 
 import os
+import re
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import keys, schema
+from official_ext.config.loading import MODEL_GARDEN
 
 DEMO = "demo"
 
@@ -14,6 +16,13 @@ _PATH_KEYS = ("annotation_file", "cache_dir", "init_checkpoint", "pretrained", "
 
 def _absolute(path: str) -> str:
     return path if not path or files.is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _absolute_patterns(patterns: str) -> str:
+    """Model Garden's `input_path`: globs, divided by commas. It cannot name a folder with such characters."""
+    if re.search(r"[,*?\[]", os.getcwd()):
+        return patterns
+    return ",".join(_absolute(pattern.strip()) for pattern in patterns.split(","))
 
 
 def _is_path_key(key: str) -> bool:
@@ -30,6 +39,8 @@ def is_same_place(key: str, stored: object, given: object) -> bool:
 
     Runs of format 1 stored paths as they were typed. And a project's folder may have moved as a whole.
     """
+    if key.endswith(".input_path") and isinstance(stored, str):
+        return _absolute_patterns(stored) == given
     if not (_is_path_key(key) and stored and given and isinstance(stored, str) and isinstance(given, str)):
         return False
     has_moved = os.path.isabs(stored) and not (os.path.exists(stored) or os.path.exists(f"{stored}.index"))
@@ -55,6 +66,10 @@ def with_data(config: schema.ExperimentConfig, data: files.PathLike | None) -> s
     if not isinstance(task, schema.TaskConfig):
         if data:
             raise UserError("--data: this task reads its own data. Set task.train_data.input_path instead.")
+        if type(task).__module__.startswith(MODEL_GARDEN):
+            for own in (task.train_data, task.validation_data):
+                if isinstance(own.input_path, str):
+                    own.input_path = _absolute_patterns(own.input_path)
         return config
     path = os.fspath(data or task.data.path)
     task.data.path = path if path == DEMO else _absolute(path)

@@ -26,7 +26,8 @@ def _open_data(trained: Trained, required: bool) -> bool:
     except UserError as error:
         if required or not trained.task.takes_raw_images:
             raise
-        log.warning("The run's data cannot be used, so the check is on generated inputs (--data gives it): %s", error)
+        hint = " (--data gives it)" if trained.task.checks_data else ""
+        log.warning("The run's data cannot be used, so the check is on generated inputs%s: %s", hint, error)
         return False
     return True
 

@@ -1,5 +1,7 @@
 """Model Garden's detectors: RetinaNet, and the boxes of the R-CNNs."""
 
+import contextlib
+import io
 from typing import Any
 
 import tensorflow as tf
@@ -46,6 +48,16 @@ class Detector(ImageTask):
     def is_servable(self) -> bool:
         generator = self.task_config.model.detection_generator
         return generator.apply_nms and generator.nms_version in _NMS_FOR_ANY_BATCH
+
+    # pycocotools prints its progress and its table.
+
+    def build_metrics(self, training: bool = True) -> Any:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return super().build_metrics(training)
+
+    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: Any = None) -> Any:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return super().reduce_aggregated_logs(aggregated_logs, global_step)
 
     def serve(self, model: tf_keras.Model, images: tf.Tensor) -> Outputs:
         detections = self.serving_module(detection.DetectionModule, model).serve(images)

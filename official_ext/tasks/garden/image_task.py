@@ -16,6 +16,7 @@ from official.core import base_task, config_definitions, input_reader
 from official_ext.common.logs import log
 from official_ext.data.dataset import DataInfo
 from official_ext.data.source import Example
+from official_ext.tasks import transfer
 from official_ext.tasks.garden.adapter import GardenTask
 from official_ext.tasks.predictions import first_of
 
@@ -57,6 +58,15 @@ class ImageTask(GardenTask):
     def info(self) -> DataInfo:
         """Model Garden knows its classes only by their ids."""
         return DataInfo([str(index) for index in range(self.task_config.model.num_classes)])
+
+    def initialize(self, model: tf_keras.Model) -> None:
+        """Model Garden's loader does not know the keys of our checkpoints, so those are loaded as for our tasks."""
+        location, modules = self.task_config.init_checkpoint, self.task_config.init_checkpoint_modules
+        start = transfer.InitCheckpoint.find(location, modules) if location else None
+        if start and tf.io.gfile.exists(f"{start.prefix}.state.json"):
+            transfer.load(model, start, [])
+        else:
+            super().initialize(model)
 
     def blank_features(self, model: tf_keras.Model, side: int = 32) -> tf.Tensor:
         return tf.zeros([1, *self.input_size, 3])

@@ -57,6 +57,16 @@ def test_an_export_that_preprocesses_unlike_validation_is_refused(classifier, tm
         official_ext.export(classifier.model_dir, export_dir=tmp_path / "export")
 
 
+def test_a_run_is_fine_tuned_and_then_scored_from_another_folder(classifier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes = {"task.init_checkpoint": classifier.model_dir, "task.validation_data.input_path": "val.*"}
+    # One step from scratch leaves the loss near ln 3.
+    result = train(CLASSIFIER, tmp_path, steps=1, **changes)
+    assert result.metrics["validation_loss"] < 0.3
+    monkeypatch.chdir(classifier.model_dir)
+    assert official_ext.evaluate(result.model_dir).metrics == result.metrics
+
+
 def test_deeplab(tmp_path):
     result = train(DEEPLAB, tmp_path)
     assert result.metrics["mean_iou"] > 0.7
@@ -65,8 +75,9 @@ def test_deeplab(tmp_path):
         np.testing.assert_array_equal(Image.open(tmp_path / "out" / f"{number}.png"), outputs["mask"])
 
 
-def test_retinanet(tmp_path):
-    result = train(RETINANET, tmp_path)
+def test_retinanet(tmp_path, capsys):
+    result = train(RETINANET, tmp_path, steps=150)
+    assert "creating index" not in capsys.readouterr().out
     assert result.metrics["AP50"] > 0.5
     for number, outputs in export_and_predict(result, tmp_path, "AP").items():
         _, _, label, box = scaled_down.scene(number)
@@ -80,7 +91,7 @@ def test_retinanet(tmp_path):
     [
         ({"task.train_data.input_path": "nowhere/train*"}, r"task\.train_data\.input_path: no file matches \S*nowhere"),
         ({"task.validation_data.input_path": ""}, r"task\.validation_data\.input_path: not set"),
-        ({"task.init_checkpoint": "nowhere/ckpt-1"}, r"task\.init_checkpoint: \S*nowhere/ckpt-1 cannot be loaded"),
+        ({"task.init_checkpoint": "nowhere/ckpt-1"}, r"task\.init_checkpoint: there is no checkpoint at"),
         ({"task.annotation_file": "nowhere.json"}, r"task\.annotation_file: there is no file \S*nowhere\.json"),
     ],
 )
