@@ -100,7 +100,7 @@ def test_mistakes_in_a_recipe_name_it(own_recipes):
 def test_a_run_is_not_resumed_under_another_recipe(tiny_run, own_recipes, tmp_path):
     run = shutil.copytree(tiny_run("vgg16_custom"), tmp_path / "run")
     config.register_recipe("vgg16_custom", "other", {"task.model.width": 0.125})
-    with pytest.raises(UserError, match=r"task\.model\.width"):
+    with pytest.raises(UserError, match=r"--recipe: .* its own settings"):
         official_ext.train(model_dir=run, recipe="other")
 
 
