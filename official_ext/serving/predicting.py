@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from official_ext.common import logs
 from official_ext.common.errors import UserError
-from official_ext.data import resizing
 from official_ext.data.source import BadFileError, Problem
 from official_ext.serving import scenes
 from official_ext.serving.inputs import InputFile
@@ -18,8 +16,6 @@ from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Outputs, Predictor
 from official_ext.serving.results import Results, file_names
 
-# Logits at the size of a large photograph would take gigabytes, for detail that the network never saw.
-MOST_LOGITS = 1 << 27
 _MOST_PIXELS_IN_A_BATCH = 1 << 21
 _READ_AHEAD = 3
 
@@ -79,20 +75,6 @@ def _batches(images: Iterable[Loaded], size: int) -> Iterator[list[Loaded]]:
         yield batch
 
 
-def _run_one_size(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
-    size = images[0].shape[:2]
-    excess = size[0] * size[1] * len(model.classes) / MOST_LOGITS
-    network_size = model.metadata["network_input_size"]
-    # A mask alone can be enlarged afterwards.
-    kind = model.mask_kind if len(model.expected_kinds) == 1 else None
-    if excess <= 1 or not network_size or kind is None:
-        return model.run(images)
-    smaller = [
-        min(side, max(int(side / math.sqrt(excess)), least)) for side, least in zip(size, network_size, strict=True)
-    ]
-    return [kind.enlarge(model.run([resizing.resize_image(image, smaller)])[0], size) for image in images]
-
-
 def _run(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
     """Images of one size go through the model together; the outputs keep the images' order."""
     places = collections.defaultdict(list)
@@ -100,7 +82,7 @@ def _run(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
         places[image.shape].append(place)
     outputs: dict[int, Outputs] = {}
     for group in places.values():
-        outputs.update(zip(group, _run_one_size(model, [images[place] for place in group]), strict=True))
+        outputs.update(zip(group, model.run_in_bounded_memory([images[place] for place in group]), strict=True))
     return [outputs[place] for place in range(len(images))]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from PIL import Image
 from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import images, ranges
+from official_ext.data import images, ranges, resizing
 from official_ext.data.formats import geotiff
 from official_ext.data.source import BadFileError
 from official_ext.kinds import Declared, Kind, Mask, outputs, stored
@@ -34,6 +35,9 @@ _METADATA_TYPES: dict[str, Any] = {
     "outputs": dict,
 }
 _RAW_IMAGE_METADATA_TYPES: dict[str, Any] = {"classes": list, "channels": int, "network_input_size": list | None}
+
+# Logits at the size of a large photograph would take gigabytes, for detail that the network never saw.
+MOST_LOGITS = 1 << 27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +83,26 @@ class Predictor:
     def draw(self, image: Input, min_score: float = 0.25) -> Image.Image:
         """The image with its prediction and a legend."""
         pixels = self.read(image)
-        overlay = Overlay.of_outputs(self.run([pixels])[0], self.output_kinds)
+        overlay = Overlay.of_outputs(self.run_in_bounded_memory([pixels])[0], self.output_kinds)
         return Image.fromarray(drawing.draw(pixels, overlay, self.classes, min_score))
 
     def run(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
         """The outputs for images of one size, as `read` gives them."""
         served = self.run_batch(np.stack(batch))
         return [{name: value[row] for name, value in served.items()} for row in range(len(batch))]
+
+    def run_in_bounded_memory(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
+        """As `run`, but a photograph whose logits would be too many is shrunk, and gets only its mask, enlarged."""
+        size = batch[0].shape[:2]
+        excess = size[0] * size[1] * len(self.classes) / MOST_LOGITS
+        network_size = self.metadata["network_input_size"]
+        # A mask alone can be enlarged afterwards.
+        kind = self.mask_kind if len(self.expected_kinds) == 1 else None
+        if excess <= 1 or not network_size or kind is None:
+            return self.run(batch)
+        sides = zip(size, network_size, strict=True)
+        smaller = [min(side, max(int(side / math.sqrt(excess)), least)) for side, least in sides]
+        return [kind.enlarge(self.run([resizing.resize_image(image, smaller)])[0], size) for image in batch]
 
     def read(self, image: Input) -> np.ndarray:
         """An input as the model takes it: upright uint8 RGB, or scaled float32 bands with NaN in the gaps."""

@@ -4,12 +4,12 @@ With many classes the matrix is sparse, so that its cost follows the mistakes an
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-Matrix = np.ndarray | sparse.csr_array
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
 MOST_IN_A_MATRIX = 256
 
@@ -30,8 +30,8 @@ def count(truth: np.ndarray, predicted: np.ndarray, num_classes: int) -> Matrix:
     if np.shape(truth) != np.shape(predicted):
         raise ValueError(f"The labels are {np.shape(truth)}, but the predictions {np.shape(predicted)}.")
     parts = np.size(truth) // _MOST_PAIRS_AT_ONCE + 1
-    pieces = zip(*(np.array_split(np.ravel(each), parts) for each in (truth, predicted)), strict=True)
-    return sum(_count(*piece, num_classes) for piece in pieces)
+    pieces = zip(np.array_split(np.ravel(truth), parts), np.array_split(np.ravel(predicted), parts), strict=True)
+    return sum(_count(labels, guesses, num_classes) for labels, guesses in pieces)
 
 
 def as_details(matrix: Matrix) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def add(parts: Iterable[Mapping[str, Any]]) -> Sums:
 def from_checkpoint(metrics: Sequence[tf_keras.metrics.Metric], sums: Sums) -> Sums:
     """Stored sums in the metrics' shapes. Format 1 kept a per-pixel task's counts as a whole confusion matrix."""
     flat = [name for name, variable in _variables(metrics).items() if variable.shape.rank == 1]
-    matrices = {name: np.array(sums[name]) for name in flat if np.ndim(sums.get(name)) == 2}
+    matrices = {name: np.array(sums[name]) for name in flat if np.ndim(sums.get(name, 0)) == 2}
     return sums | {name: confusion.margins(matrix).ravel() for name, matrix in matrices.items()}
 
 

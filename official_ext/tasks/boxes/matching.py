@@ -50,9 +50,10 @@ def _near_pairs(
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for start in range(0, len(boxes), MOST_OF_A_CLASS):  # Bounds the memory of an image with thousands of boxes.
         own = slice(start, start + MOST_OF_A_CLASS)
-        ious = box_geometry.iou(boxes[own], true_boxes, example["is_crowd"].astype(bool))
-        rows, columns = np.nonzero((ious >= IOU_THRESHOLDS[0]) & (classes[own, None] == example["classes"]))
-        parts.append((rows + start, columns, ious[rows, columns]))
+        alike = np.flatnonzero(np.isin(example["classes"], classes[own]))
+        ious = box_geometry.iou(boxes[own], true_boxes[alike], example["is_crowd"][alike].astype(bool))
+        rows, columns = np.nonzero((ious >= IOU_THRESHOLDS[0]) & (classes[own, None] == example["classes"][alike]))
+        parts.append((rows + start, alike[columns], ious[rows, columns]))
     rows, columns, ious = map(np.concatenate, zip(*parts, strict=True))
     order = np.lexsort((-columns, -ious, rows))  # Of equal overlaps, COCO takes the later box.
     return rows[order], columns[order], ious[order]

@@ -1,5 +1,3 @@
 """The released import path of `official_ext.tasks.PixelTask`."""
 
-from official_ext.tasks.pixels.task import PixelTask
-
-__all__ = ["PixelTask"]
+from official_ext.tasks.pixels.task import PixelTask as PixelTask
