@@ -108,15 +108,25 @@ def read_bytes(path: PathLike, max_bytes: int) -> bytes:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
 
 
+def _decode(data: bytes, errors: str = "strict") -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_text(path: PathLike, max_bytes: int) -> str:
     """Reads a user's text file: UTF-8, or UTF-16 with a byte-order mark. Lines end in a bare newline."""
-    data = read_bytes(path, max_bytes)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return _decode(read_bytes(path, max_bytes))
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text_start(path: PathLike, size: int) -> str:
+    """The text in a file's first `size` bytes, to tell what the file is. Empty if it cannot be read."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return ""
+    with open(path, "rb") as file:
+        return _decode(file.read(size), "replace")
 
 
 def plain(value: Any) -> Any:

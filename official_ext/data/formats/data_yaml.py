@@ -14,7 +14,7 @@ from official_ext.data.source import Problem
 
 SUFFIXES = (".yaml", ".yml")
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
-_KEYS = (*_SPLIT_KEYS, "path", "names", "nc", "colors", "ignore_color", "masks_dir")
+_KEYS = (*_SPLIT_KEYS, "path", "names", "nc", "colors", "ignore_color", "masks_dir", "columns")
 # Other tools write these. `download` holds a script, which is never run.
 _FOREIGN_KEYS = ("download", "roboflow", "kpt_shape", "kpt_names", "flip_idx", "channels", "license", "name")
 _LABEL_KEYS = ("masks", "labels", "annotations")
@@ -40,6 +40,7 @@ class DataYaml:
     masks_dir: str | None
     has_keypoints: bool
     warnings: list[str]
+    columns: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 def find(location: str) -> str | None:
@@ -119,6 +120,15 @@ def _color(value: Any, file: str) -> class_names.Color:
     if not (isinstance(value, list) and len(value) == 3 and all(type(v) is int and 0 <= v < 256 for v in value)):
         raise UserError(f"{file}: the colour {value!r} must be [red, green, blue], each 0 to 255.")
     return value[0], value[1], value[2]
+
+
+def _columns(value: Any, file: str) -> dict[str, tuple[str, ...]]:
+    """By role, the names of a table's columns."""
+    roles = value.items() if isinstance(value, dict) else [("", None)]
+    listed = {str(role).strip().lower(): names if isinstance(names, list) else [names] for role, names in roles}
+    if not all(names and all(isinstance(name, str | int | float) for name in names) for names in listed.values()):
+        raise UserError(f"{file}: 'columns' must name a table's columns, as in columns: {{image: id, label: breed}}.")
+    return {role: tuple(map(str, names)) for role, names in listed.items()}
 
 
 def _entries(key: str, value: Any, file: str, bases: list[str], warnings: list[str]) -> list[Entry]:
@@ -206,4 +216,5 @@ def read(file: str) -> DataYaml:
         masks_dir=None if masks_dir is None else str(masks_dir),
         has_keypoints="kpt_shape" in document,
         warnings=warnings,
+        columns=_columns(document.get("columns") or {}, file),
     )
