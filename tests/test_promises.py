@@ -19,7 +19,11 @@ def one_experiment_of_each_task():
 
 
 pytestmark = pytest.mark.parametrize(
-    "experiment", [*one_experiment_of_each_task(), pytest.param("own_task", marks=pytest.mark.quick)]
+    "experiment",
+    [
+        *sorted({*one_experiment_of_each_task(), *tiny.ON_CACHED_FEATURES}),
+        pytest.param("own_task", marks=pytest.mark.quick),
+    ],
 )
 
 # After four steps a detector finds nothing, and an AP of 0 equals itself whatever is wrong.

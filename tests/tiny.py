@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import official_ext
 from official_ext.common import files
-from official_ext.config import keys, loading
+from official_ext.config import auto, keys, loading
 
 OWN_TASK = Path(__file__).parents[1] / "experiments" / "own_task" / "task.py"
 official_ext.list_experiments(OWN_TASK)
@@ -38,11 +38,21 @@ SMALL = {
     "tracking.report": False,
     "tracking.sample_predictions": 0,
 }
+ICNET_FILTERS = ("pyramid_filters", "fusion_filters", "detail_filters")
 # What one family of experiments needs beyond that, by the start of its name.
 FAMILIES = {
     "vgg16": {"task.model.input_size": [32, 32], "task.model.width": 0.0625},
     "fcn": {"task.model.input_size": None, "task.model.filters": 4, "task.model.residual_blocks": 1},
+    "segment": {"task.model.decoder.filters": 4, "task.model.decoder.fine_filters": 4},
     "yolo": {"task.model.neck_filters": [4, 4, 4], "task.augmentation.mixup": 0.3, "task.nms.max_detections": 10},
+}
+# For an experiment whose backbone is DINOv2. It trains on cached features.
+DINOV2 = {
+    "task.model.backbone.model_id": "small",
+    "task.model.backbone.width": 8,
+    "task.model.backbone.depth": 2,
+    "task.model.backbone.heads": 2,
+    "task.feature_cache.views": 2,
 }
 # With this, `train` repeats the run that the `tiny_run` fixture gives.
 AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
@@ -53,12 +63,21 @@ def _keys_of(experiment):
     return set(keys.flatten(official_ext.load_config(experiment).as_dict()))
 
 
+ON_CACHED_FEATURES = [
+    name for name in SHIPPED if "task.feature_cache.views" in auto.pending(loading.default_config(name))
+]
+
+
 def settings(experiment, **changes):
     """Overrides for a tiny run. In `changes`, a double underscore stands for a dot."""
     values = {key: value for key, value in SMALL.items() if key in _keys_of(experiment)}
+    if "task.model.backbone.heads" in _keys_of(experiment):
+        values.update(DINOV2)
     for family, own in FAMILIES.items():
         if experiment.startswith(family):
             values.update(own)
+    if experiment == "segment":  # They are ICNet's.
+        values = {key: value for key, value in values.items() if not key.endswith(ICNET_FILTERS)}
     return {**values, **{key.replace("__", "."): value for key, value in changes.items()}}
 
 

@@ -5,7 +5,7 @@ from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError
 from official_ext.data import findings
-from official_ext.training import models
+from official_ext.training import choices, models
 
 
 def check(
@@ -21,7 +21,7 @@ def check(
     config = load_config(
         experiment, recipe=recipe, config_file=config_file, params_override=params_override, data=data, imports=imports
     )
-    task = models.make_task(config)
+    task = models.make_task(choices.settled(config))
     if task.dataset is None:
         raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
     return findings.examine(task.dataset)

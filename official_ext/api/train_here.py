@@ -21,6 +21,7 @@ from official_ext.reporting.report import writer
 from official_ext.tasks import catalog
 from official_ext.training import (
     callbacks,
+    choices,
     events,
     ownership,
     remote,
@@ -77,6 +78,7 @@ def _watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[even
     with run.claimed("evaluator"), logs.logging_to(run.log):
         watching.wait_for(run.params.exists, config.trainer.continuous_eval_timeout)
         run.require_run()
+        config = choices.applied(config, choices.of_run(config, run))
         watching.watch(run, config, [*standard_listeners(config, is_evaluator=True), callbacks.Dispatcher(listeners)])
 
 
@@ -106,6 +108,7 @@ def _train(
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
+            catalog.point_to_successor(config.experiment)
             listeners = [*standard_listeners(config), callbacks.Dispatcher(listeners)]
             session.train(config, run, cluster, mode, listeners, imported, started, upload)
         return _result(run)

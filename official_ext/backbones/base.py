@@ -1,13 +1,14 @@
 """The contract between a backbone and the models that use it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
-from official_ext.backbones import layers, pretrained
+from official_ext.backbones import layers, pretrained, replay
 from official_ext.backbones.config import IMAGENET
 
 POOLED = "pooled"
@@ -69,6 +70,7 @@ class Backbone(tf_keras.layers.Layer):
     Attributes:
         output_shapes: Each output by its level, "1" and up, where level n has a stride near 2 ** n; and
             "pooled", if there is a vector for the whole image.
+        own_shapes: What `features` returns, once `output_shapes` has become what the model asked for.
         pretrained: What `load_pretrained` loads. `build` sets it from the config.
         normalisation: What its images must have had. `build` sets that too.
     """
@@ -76,6 +78,7 @@ class Backbone(tf_keras.layers.Layer):
     def __init__(self, name: str = "backbone", **kwargs: Any) -> None:
         super().__init__(name=name, **kwargs)
         self.output_shapes: Mapping[str, FeatureShape] = {}
+        self.own_shapes: Mapping[str, FeatureShape] = {}
         self.pretrained: pretrained.Weights | None = None
         self.normalisation = IMAGENET
         self._selection: Mapping[str, _Source] = {}
@@ -103,7 +106,7 @@ class Backbone(tf_keras.layers.Layer):
 
     def select(self, sources: Mapping[str, str], shapes: Mapping[str, FeatureShape]) -> None:
         """Makes a call return `shapes`, each resampled if need be from the output that `sources` names."""
-        own = self.output_shapes
+        own = self.own_shapes = self.output_shapes
         self._selection = {
             name: _Source(source, None if shapes[name].size == own[source].size else shapes[name].size)
             for name, source in sources.items()
@@ -111,7 +114,7 @@ class Backbone(tf_keras.layers.Layer):
         self.output_shapes = dict(shapes)
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> Features:
-        found = self.features(images, training=training)
+        found = replay.features_of(self, functools.partial(self.features, images, training=training))
         return {name: source.read(found) for name, source in self._selection.items()} if self._selection else found
 
 

@@ -1,8 +1,11 @@
 """Pretrained weights in PyTorch's layout, from a safetensors file here or on Hugging Face, without PyTorch."""
 
+import contextlib
+import contextvars
 import dataclasses
+import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +63,20 @@ class Weights:
         return known.get(name, cls(name)) if name and name != "none" else None
 
 
+_loaded: contextvars.ContextVar[list[dict[str, Any]] | None] = contextvars.ContextVar("loaded", default=None)
+
+
+@contextlib.contextmanager
+def listing() -> Iterator[list[dict[str, Any]]]:
+    """Yields a list that gains the source, licence, revision and SHA-256 of each file that is loaded."""
+    found: list[dict[str, Any]] = []
+    token = _loaded.set(found)
+    try:
+        yield found
+    finally:
+        _loaded.reset(token)
+
+
 def _cause_of(error: Exception) -> str:
     from huggingface_hub import errors
 
@@ -92,13 +109,21 @@ def _download(repository: str, revision: str | None) -> str:
         ) from None
 
 
-def read(name: str, revision: str | None = None) -> Tensors:
-    """The tensors of a local file or folder, or of a Hugging Face repository."""
+def _locate(name: str, revision: str | None) -> Path:
     path = Path(name).expanduser()
     if not path.exists() and _REPOSITORY.fullmatch(name) and path.suffix != ".safetensors":
         path = Path(_download(name, revision))
+    return path / _FILE if path.is_dir() else path
+
+
+def read(name: str, revision: str | None = None) -> Tensors:
+    """The tensors of a local file or folder, or of a Hugging Face repository."""
+    return _read(_locate(name, revision), name)
+
+
+def _read(path: Path, name: str) -> Tensors:
     try:
-        return dict(safetensors.numpy.load_file(path / _FILE if path.is_dir() else path))
+        return dict(safetensors.numpy.load_file(path))
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"The pretrained weights {name} cannot be read ({error}). {_WAYS_OUT}") from None
 
@@ -144,7 +169,8 @@ def load(
             f" Check that task.model.backbone has their depth and width. {_WAYS_OUT}"
         )
 
-    tensors, variables, values = read(weights.source, weights.revision), _variables(names), []
+    path = _locate(weights.source, weights.revision)
+    tensors, variables, values = _read(path, weights.source), _variables(names), []
     try:
         tensors = convert(tensors) if convert else tensors
         for key, (variable, axes) in variables.items():
@@ -160,6 +186,9 @@ def load(
         raise misfit(f"it has no place for {min(unused)}")
     for variable, value in values:
         variable.assign(value.astype(np.float32))
+    if (loaded := _loaded.get()) is not None:
+        with path.open("rb") as file:
+            loaded.append({**dataclasses.asdict(weights), "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
     log.info("Loaded the backbone from %s%s.", weights.source, f" (licence: {weights.licence})" * bool(weights.licence))
     filled = {id(variable) for variable, _ in values}
     if fresh := [variable.name for variable in all_variables if id(variable) not in filled]:

@@ -39,12 +39,18 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
+def onednn_instructions() -> set[str]:
+    """The processor's features, as Linux names them. Empty where oneDNN is off, or Linux cannot tell."""
+    description = Path("/proc/cpuinfo")
+    is_known = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and description.exists()
+    return set(description.read_text().split()) if is_known else set()
+
+
 @functools.cache
 def uses_avx2_kernels() -> bool:
     """Whether oneDNN is on, and AVX2 is the widest that the processor offers it. False where Linux cannot tell."""
-    description = Path("/proc/cpuinfo")
-    features = set(description.read_text().split()) if description.exists() else set()
-    return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and "avx2" in features and "avx512f" not in features
+    features = onednn_instructions()
+    return "avx2" in features and "avx512f" not in features
 
 
 def usable_core_numbers() -> set[int]:

@@ -7,7 +7,7 @@ from official.core import config_definitions as garden
 from official.modeling import hyperparams
 
 from official_ext.common.errors import UserError
-from official_ext.config import schema
+from official_ext.config import auto, schema
 from official_ext.config.fields import keys_of, rule_of
 from official_ext.config.keys import lookup
 
@@ -105,6 +105,8 @@ def check_config(config: schema.ExperimentConfig, must_be_complete: bool = True)
             raise UserError(f"task.model.input_size: expected [height, width], but found {size}.")
         if isinstance(config.task.model, schema.ModelConfig):
             config.task.model.check_keys()
+        if config.task.feature_cache.views and not config.task.freeze_backbone:
+            raise UserError(f"{auto.VIEWS}: only a frozen backbone is cached. Set task.freeze_backbone, or this to 0.")
         if classes is not None and (not classes or len(set(classes)) != len(classes)):
             raise UserError(f"task.data.classes: give each name once, or null to find them; found {classes}.")
     try:

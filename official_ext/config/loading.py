@@ -11,7 +11,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import check, recipes, saving, schema
+from official_ext.config import auto, check, recipes, saving, schema
 from official_ext.config.assign import Layer, Unparsed, settle
 from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
@@ -108,7 +108,7 @@ def _with_recipe(settings: Settings, experiment: str, including: tuple[str, ...]
 
 
 def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
-    experiment, layer = config.experiment, Layer(settings.origin)
+    experiment, layer, to_choose = config.experiment, Layer(settings.origin), auto.pending(config)
     layer.apply(config, settings.values)
     config.experiment = experiment
     lengths = {"train_steps", "epochs"}
@@ -117,6 +117,7 @@ def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
         raise UserError(layer.named("sets both trainer.train_steps and trainer.epochs; keep one."))
     if given:
         setattr(config.trainer, (lengths - given).pop(), None)
+    auto.keep_given(config, layer.assigned, to_choose)
     return layer
 
 

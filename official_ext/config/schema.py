@@ -5,6 +5,7 @@ from typing import Any
 
 from official.core import config_definitions as garden
 
+from official_ext.config.auto import AutoConfig
 from official_ext.config.data_format import FormatConfig
 from official_ext.config.fields import Config, section, setting
 
@@ -74,6 +75,15 @@ class ModelConfig(Config):
 
 
 @dataclasses.dataclass
+class FeatureCacheConfig(Config):
+    """Runs a frozen backbone once for each image, and trains on what it gave."""
+
+    views: int = setting(
+        0, "Augmented views of each image to store; 0 runs the backbone at every step.", minimum=0, maximum=64
+    )
+
+
+@dataclasses.dataclass
 class TaskConfig(garden.TaskConfig):
     """The model, its data and its loss."""
 
@@ -85,6 +95,8 @@ class TaskConfig(garden.TaskConfig):
     init_checkpoint: str = setting("", "A run directory or checkpoint to take the first weights from.")
     init_checkpoint_modules: str | list[str] = setting("all", "`all`, or modules such as `backbone`, `decoder`.")
     freeze_backbone: bool = setting(False, "Leave the backbone's weights and statistics as they start.")
+    feature_cache: FeatureCacheConfig = section(FeatureCacheConfig)
+    auto: AutoConfig = section(AutoConfig)
     backbone_learning_rate_scale: float = setting(1.0, "The backbone's share of the learning rate.", minimum=0)
     weight_decay: float = setting(0.0, "L2 decay of kernels, not of biases and norms.", minimum=0)
     gradient_clip_norm: float | None = setting(
@@ -169,8 +181,8 @@ class RuntimeConfig(garden.RuntimeConfig):
     sync_batch_norm: bool = setting(True, "Take batch-norm statistics over all replicas.")
     mixed_precision_dtype: str | None = setting(
         None,
-        "Train in this type; scoring and exports stay float32.",
-        choices=("float32", "float16", "bfloat16"),
+        "Train in this type; scoring and exports stay float32. `auto` picks by the hardware, and the run keeps that.",
+        choices=("float32", "float16", "bfloat16", "auto"),
     )
     loss_scale: str | float | None = setting(None, "For float16: `dynamic` (also null) or a fixed number.")
     enable_xla: bool = setting(False, "Compile with XLA on GPUs. A CPU ignores it, being slower with it.")

@@ -10,7 +10,7 @@ import numpy as np
 from official_ext.common import lazy
 from official_ext.data.resizing import SizeLimit, resize_image
 from official_ext.data.source import Example
-from official_ext.kinds import Affine, Crop, Declared, Flip, warp_labels
+from official_ext.kinds import Affine, Crop, Declared, Flip, Resize, warp_labels
 
 if TYPE_CHECKING:
     # Any object with their attributes will do.
@@ -96,6 +96,11 @@ def jitter_color(image: np.ndarray, strength: float, rng: np.random.Generator) -
     mixing = (saturation * np.eye(3) + (1 - saturation) * _GREY_WEIGHTS) * brightness * contrast
     offset = brightness * (1 - contrast) * (_GREY_WEIGHTS @ cv2.mean(image)[:3])
     return np.asarray(cv2.transform(image, np.column_stack([mixing, np.full(3, offset)])))
+
+
+def stretch(example: Example, size: Sequence[int], kinds: Declared = None) -> Example:
+    """The whole image at `size`, with nothing random."""
+    return {**warp_labels(example, Resize(size), kinds), "image": resize_image(example["image"], size)}
 
 
 def augment(

@@ -34,4 +34,6 @@ class PhotographPipeline(MaskPipeline):
     augments_to_one_size = True
 
     def augment(self, example: Example, draw: Draw) -> Example:
+        if draw.view == 0:
+            return augment.stretch(example, self.size, self.label_kinds)
         return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)

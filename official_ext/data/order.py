@@ -11,7 +11,7 @@ from official_ext.data.source import Example
 
 PADDING = -1
 
-_ORDER_STREAM, _AUGMENT_STREAM = 0, 1
+_ORDER_STREAM, _AUGMENT_STREAM, _VIEW_STREAM = 0, 1, 2
 
 
 @functools.lru_cache(maxsize=4)
@@ -32,17 +32,23 @@ class Draw:
     Attributes:
         rng: Depends only on the seed, the step and the example's place in the global batch.
         progress: The share of the run that is done, from 0 to 1.
+        view: For the feature cache, which of the example's stored views this is; else None. View 0 should be plain.
     """
 
     rng: np.random.Generator
     progress: float
     examples: Examples
+    view: int | None = None
 
     @classmethod
     def at(cls, seed: int, step: int, place: int, total_steps: int, examples: Examples) -> "Draw":
         # The same stream as `default_rng` of a list, which takes far longer to make.
         entropy = np.array([_AUGMENT_STREAM, seed, step, place], np.uint32)
         return cls(np.random.Generator(np.random.PCG64(entropy)), step / total_steps, examples)
+
+    @classmethod
+    def for_view(cls, view: int, index: int, examples: Examples) -> "Draw":
+        return cls(np.random.default_rng([_VIEW_STREAM, view, index]), 0.0, examples, view)
 
     def partner(self) -> Example:
         """Another example of the whole training split, for mixup or a mosaic."""

@@ -32,6 +32,10 @@ class Pipeline:
         """A training example, changed at random. All randomness must come from `draw`."""
         return example
 
+    def augment_cached(self, example: Example, draw: Draw) -> Example:
+        """A view from the feature cache, changed further at each step. Its `features/<level>` must follow the image."""
+        return example
+
     def targets(self, example: Example) -> Example:
         """The labels for the loss: arrays whose shapes are the same for every example."""
         return {name: value for name, value in example.items() if name != "image"}

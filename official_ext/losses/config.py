@@ -16,10 +16,13 @@ class ClassificationLossConfig(Choice):
     """A loss on an image's logits."""
 
     registry = Registry[Any]("classification loss")
-    shared_keys = ("label_smoothing",)
+    shared_keys = ("label_smoothing", "class_weights")
 
     type: str = setting("cross_entropy", _TYPE_DOC)
     label_smoothing: float = setting(0.0, "The share of the target spread over all classes.", minimum=0, maximum=1)
+    class_weights: str | list[float] | None = setting(
+        None, "A weight for each class, or `balanced`: the inverse square root of its number of training images."
+    )
 
 
 @dataclasses.dataclass

@@ -3,29 +3,34 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from official_ext.backbones import replay
 from official_ext.backbones.config import Normalisation
 from official_ext.backbones.factory import check_start, normalisation_of
 from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig
 from official_ext.data import findings, order, packing, readers, scored_split, worker_count
 from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
 from official_ext.data.batches import Batcher, InputErrors
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples, spread
+from official_ext.data.feature_cache import CachedFeatures, TargetsWithFeatures, without_features
 from official_ext.data.pipeline import Pipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
+from official_ext.data.survey import Survey
 from official_ext.data.workers import Workers
 from official_ext.kinds import undeclared
-from official_ext.tasks import hooks, image_ops, losses, predictions, steps, transfer
+from official_ext.tasks import choosing, hooks, image_ops, losses, predictions, steps, transfer
+from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
 from official_ext.tasks.tally import Tally
 
@@ -43,6 +48,7 @@ class Task(AnyTask):
     Attributes:
         remaining_steps: The steps still to train.
         accumulation: The parts that a batch is taken in.
+        cached_features: What this run reads in place of running its frozen backbone, if anything.
         cores: This process's share of the machine's; None for all that it may run on.
         packs_inputs: Whether `build_inputs` is the shared one, whose batches can travel in a compact form.
         sums_loss_terms: Whether the loss comes from `compute_losses`, and not from `build_losses`.
@@ -53,6 +59,7 @@ class Task(AnyTask):
 
     remaining_steps = range(1)
     accumulation = 1
+    cached_features: CachedFeatures | None = None
     cores: int | None = None
     packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
     claims: ClassVar[Mapping[str, str]] = {
@@ -77,6 +84,10 @@ class Task(AnyTask):
     def size_limit(self) -> SizeLimit | None:
         """The size to shrink large training images and masks to, once, in the cache."""
         return None
+
+    def object_sizes(self, example: Example) -> Iterable[float]:
+        """How many pixels across the things in an example are, for choosing the input size."""
+        return ()
 
     def fit(self, examples: Examples) -> dict[str, Any]:
         """Statistics of the training split, as JSON. The run keeps them, as `self.info.statistics`."""
@@ -161,6 +172,13 @@ class Task(AnyTask):
     def example_pipeline(self) -> Pipeline:
         return self.build_pipeline()
 
+    def choose_settings(self, config: ExperimentConfig) -> dict[str, choosing.Chosen]:
+        return choosing.standard(config, self.survey, self.object_sizes)
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return Survey.of(self.dataset.splits.get("train"), self.label_kinds)
+
     def check_data(self, validates: bool = True, resumes: bool = False) -> findings.Findings:
         names = dict.fromkeys(["train", *(["validation"] if validates else []), *self.dataset.splits])
         return findings.require_usable(self.dataset, list(names), self.task_config.data.skip_bad_files, resumes)
@@ -190,13 +208,18 @@ class Task(AnyTask):
             size = context.get_per_replica_batch_size(params.global_batch_size)
             plan = self._training_plan(size, self.remaining_steps, shard)
             return batcher.for_training(plan, self.input_size if self.augments_to_one_size else None)
-        examples = self.dataset["validation"]
-        scored = EvaluationPlan.of(examples, self.targets, params.global_batch_size, shard, fixed_size)
+        examples, targets = self.dataset["validation"], self.targets
+        if self.cached_features and self.cached_features.validation:
+            examples, targets = self.cached_features.validation, TargetsWithFeatures(targets)
+        scored = EvaluationPlan.of(examples, targets, params.global_batch_size, shard, fixed_size)
         return batcher.for_evaluation(scored)
 
     def _training_plan(self, batch_size: int, steps: range, shard: Shard) -> TrainingPlan:
-        examples, seed = self.dataset["train"], self.task_config.seed
-        return TrainingPlan(examples, self.targets, batch_size, self.augment, seed, steps, shard)
+        examples, targets, augment = self.dataset["train"], self.targets, self.augment
+        if self.cached_features:
+            examples, targets = self.cached_features.train, TargetsWithFeatures(targets)
+            augment = self.example_pipeline.augment_cached
+        return TrainingPlan(examples, targets, batch_size, augment, self.task_config.seed, steps, shard)
 
     def _num_workers(self, params: Any) -> int:
         for count in (getattr(params, "num_workers", None), self.task_config.train_data.num_workers):
@@ -222,7 +245,7 @@ class Task(AnyTask):
 
     def first_batch(self, total_steps: int, limit: int) -> list[Example]:
         plan = self._training_plan(self.task_config.train_data.global_batch_size, range(total_steps), Shard())
-        return [plan.augmented(0, place)[1] for place in range(min(plan.batch_size, limit))]
+        return [without_features(plan.augmented(0, place)[1]) for place in range(min(plan.batch_size, limit))]
 
     # What depends on the run.
 
@@ -242,6 +265,17 @@ class Task(AnyTask):
     def with_cores(self, cores: int) -> Self:
         return self._copy(cores=cores)
 
+    @property
+    def caches_validation_features(self) -> bool:
+        """Whether validation gives the model `preprocess` of each whole image, whose features can be stored."""
+        return True
+
+    def feature_caching(self, model: tf_keras.Model, validates: bool) -> FeatureCaching:
+        return FeatureCaching(self, model, validates)
+
+    def with_features(self, features: CachedFeatures) -> Self:
+        return self._copy(cached_features=features)
+
     def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
         dataset = self.open_dataset(self.info.classes or None)
         scored_split.choose(dataset, split, is_runs_data)
@@ -254,7 +288,7 @@ class Task(AnyTask):
             )
         for warning in self.input_warnings(examples[0]["image"]):
             log.warning("%s: %s", examples.summary.names[0], warning)
-        return self._copy(dataset=dataset)
+        return self._copy(dataset=dataset, cached_features=None)
 
     def _copy(self, **changes: Any) -> Self:
         task = object.__new__(type(self))
@@ -311,7 +345,8 @@ class Task(AnyTask):
 
     def validation_step(self, inputs: Any, model: tf_keras.Model, metrics: Any = None) -> dict[str, Any]:
         features, labels = inputs
-        outputs = image_ops.as_float32(self.inference_step(features, model))
+        with replay.replaying(model, labels):
+            outputs = image_ops.as_float32(self.inference_step(features, model))
         terms = self._terms(labels, outputs)
         self._layout = steps.LogLayout.of(outputs, terms)
         if metrics:
@@ -379,4 +414,6 @@ class Task(AnyTask):
                         yield example, prediction
 
     def predictions_to_draw(self, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
-        return predictions.for_drawing(self, model, indices)
+        stored = self.cached_features.validation if self.cached_features and self.serves_through_hooks else None
+        with replay.replaying(model, stored.features(indices) if stored and indices else {}):
+            return predictions.for_drawing(self, model, indices)

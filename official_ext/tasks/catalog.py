@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from official_ext.common import files, plugins
-from official_ext.config import register_recipe
+from official_ext.common.logs import log
+from official_ext.config import loading, register_recipe
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHIPPED = (
@@ -15,6 +16,17 @@ _SHIPPED = (
     "land_cover",
     "segmentation",
 )
+_SUCCESSORS = {
+    "vgg16_custom": "classify",
+    "icnet_custom": "segment",
+    "icnet_binary": "segment",
+    "yolo_custom": "detect",
+}
+
+
+def point_to_successor(experiment: str) -> None:
+    if (successor := _SUCCESSORS.get(experiment)) in loading.registered_experiments():
+        log.info("--experiment=%s usually scores higher on your own data than %s.", successor, experiment)
 
 
 @functools.cache

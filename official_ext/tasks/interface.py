@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +11,16 @@ import tf_keras
 from official.core import base_task
 
 from official_ext import kinds
+from official_ext.config import ExperimentConfig
 from official_ext.data.dataset import DataInfo, Dataset
+from official_ext.data.feature_cache import CachedFeatures
 from official_ext.data.findings import Findings
 from official_ext.data.source import Example
 from official_ext.tasks.predictions import first_of
+
+if TYPE_CHECKING:
+    from official_ext.tasks.choosing import Chosen
+    from official_ext.tasks.feature_caching import FeatureCaching
 
 
 class AnyTask(base_task.Task):
@@ -95,6 +101,10 @@ class AnyTask(base_task.Task):
         """What is suspect about a raw input, given the data that the model was trained on."""
         return []
 
+    def choose_settings(self, config: ExperimentConfig) -> dict[str, "Chosen"]:
+        """Values from the data for the keys in `task.auto.keys`. `config.task` is this task's."""
+        return {}
+
     # What depends on the run.
 
     @abc.abstractmethod
@@ -120,6 +130,14 @@ class AnyTask(base_task.Task):
         Args:
             is_runs_data: Whether data with no validation split is what the run held a share out of.
         """
+
+    def feature_caching(self, model: tf_keras.Model, validates: bool) -> "FeatureCaching":
+        """What stores the features of the model's frozen backbone. Only a task with `task.feature_cache` is asked."""
+        raise NotImplementedError
+
+    def with_features(self, features: CachedFeatures) -> Self:
+        """The task that reads those features, and does not run its backbone."""
+        raise NotImplementedError
 
     # The model.
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext import replica
+from official_ext.backbones import replay
 from official_ext.tasks import image_ops, losses
 
 Labels = dict[str, tf.Tensor]
@@ -19,7 +20,8 @@ TOTAL = "loss"
 
 
 def _forward(model: tf_keras.Model, features: tf.Tensor, labels: Labels) -> Any:
-    with replica.keyed(labels["key"]) if "key" in labels else contextlib.nullcontext():
+    keyed = replica.keyed(labels["key"]) if "key" in labels else contextlib.nullcontext()
+    with keyed, replay.replaying(model, labels):
         return image_ops.as_float32(model(features, training=True))
 
 
@@ -63,7 +65,8 @@ def train_step(
     gradients: Any = None
     if parts > 1:
         # Only the weights are read, so the graph drops this pass unless they depend on the outputs.
-        whole = compute_losses(batch[1], image_ops.as_float32(model(batch[0], training=False)))
+        with replay.replaying(model, batch[1]):
+            whole = compute_losses(batch[1], image_ops.as_float32(model(batch[0], training=False)))
         weights = replica.sum_across(losses.summed_weights(whole))
     for features, labels in _split(batch, parts):
         # A part waits for the one before, or they would all be in memory at once.

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from official_ext.backbones import pretrained
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks.interface import AnyTask
-from official_ext.training import events, models, ownership, ranks, record, seeds
+from official_ext.training import choices, events, frozen_features, models, ownership, ranks, record, seeds
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -30,16 +31,26 @@ def check_batch_size(config: ExperimentConfig, replicas: int) -> None:
         )
 
 
+def _has_checkpoint(run: RunDirectory) -> bool:
+    return bool(Checkpoints(run.path).steps() or Checkpoints(run.best).steps())
+
+
+def _chosen_settings(run: RunDirectory, config: ExperimentConfig) -> dict[str, Any]:
+    return choices.of_run(config, run) if _has_checkpoint(run) else choices.for_new_run(config)
+
+
 def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: AnyTask) -> dict[str, Any] | None:
     """The metadata of the run to resume, or None where there is nothing to lose by starting afresh."""
-    if not (Checkpoints(run.path).steps() or Checkpoints(run.best).steps()):
+    if not _has_checkpoint(run):
         return None
     run.require_run()
     record.check_same_settings(run, config, task)
     return run.read_metadata()
 
 
-def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: AnyTask, learner: Learner) -> Progress:
+def _restore_or_initialise(
+    run: RunDirectory, config: ExperimentConfig, task: AnyTask, learner: Learner, metadata: dict[str, Any]
+) -> Progress:
     checkpoints, best = Checkpoints(run.path), Checkpoints(run.best)
     if not checkpoints.steps():
         # Starting afresh would replace the best checkpoint with a worse one.
@@ -53,7 +64,8 @@ def _restore_or_initialise(run: RunDirectory, config: ExperimentConfig, task: An
             progress.scoreboard, progress.validated_step = current, None
         checkpoints.keep_newest(progress.step, config.trainer.max_to_keep)
         return progress
-    task.initialize(learner.model)
+    with pretrained.listing() as metadata["pretrained_weights"]:
+        task.initialize(learner.model)
     learner.start_average()
     return Progress(Scoreboard.of(config, task))
 
@@ -86,6 +98,8 @@ def train(
     """
     log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
     check_batch_size(config, cluster.replicas)
+    chosen = cluster.from_chief(lambda: _chosen_settings(run, config))
+    config = choices.applied(config, chosen)
     task = models.make_task(config, str(run.path))
     stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
     if stored:
@@ -102,7 +116,7 @@ def train(
     total = config.trainer.train_steps
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
-    metadata = stored or record.new_metadata(config, task, found, imports)
+    metadata = stored or {**record.new_metadata(config, task, found, imports), "chosen": chosen}
     ranks.require_agreement(cluster, config, mode, dataset)
     if cluster.is_chief:
         # Under --mode=train, best/ belongs to an evaluator beside this process.
@@ -110,11 +124,13 @@ def train(
         ownership.require_free_steps(run, range(max([1, *Checkpoints(run.path).steps()]), total + 1))
 
     learner = Learner(config, task, cluster)
-    progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner))
+    progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner, metadata))
     cluster.synchronise(learner.variables())
     record.note_length(run, metadata, total, progress.step)
     if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
+    if progress.step < total or progress.validation_due:
+        task = frozen_features.attach(config, task, learner, cluster, metadata, validates=mode != "train")
     with run.writing("its record"):
         if cluster.is_chief:
             record.write(run, params, metadata, dataset)

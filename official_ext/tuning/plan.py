@@ -17,7 +17,7 @@ from official_ext.config import ExperimentConfig, check, keys, loading, location
 from official_ext.distribute import rendezvous
 from official_ext.tasks import directions
 from official_ext.tasks.interface import AnyTask
-from official_ext.training import metric_sums, models, session, stopping
+from official_ext.training import choices, metric_sums, models, session, stopping
 from official_ext.training.evaluator import Evaluation
 from official_ext.tuning import space
 from official_ext.tuning.space import Dimension
@@ -84,7 +84,7 @@ class Plan:
         """Raises UserError for whatever would fail every trial: a key, a value, the data or the metric."""
         with file.naming_errors():
             plan = cls(file, layers, layers.build(), list(imports))
-        task = models.make_task(plan.base)
+        task = models.make_task(choices.settled(plan.base))
         with file.naming_errors("space"):
             if {dimension.key for dimension in file.space} >= _LENGTHS:
                 raise UserError("has both trainer.train_steps and trainer.epochs; keep one.")
@@ -158,7 +158,7 @@ class Plan:
     def check_shared_parts(self) -> None:
         """A slower check, for when a trial is refused: raises UserError if the cause is common to all trials."""
         with _off_the_gpu(), quiet():
-            _check_data(task := models.make_task(self.base))
+            _check_data(task := models.make_task(choices.settled(self.base)))
             task.initialize(models.build_model(task))
 
 

@@ -62,7 +62,9 @@ def test_onnx_resizes_between_any_fixed_sizes(tmp_path):
         np.testing.assert_allclose(found[name], expected, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("experiment", ["vgg16_custom", "icnet_pets", "yolo_custom", "fcn_land_cover"])
+@pytest.mark.parametrize(
+    "experiment", ["vgg16_custom", "icnet_pets", "yolo_custom", "fcn_land_cover", "classify", "segment"]
+)
 def test_formats_agree_on_any_batch_and_size(experiment, exported, tiny_run):
     run = official_ext.load_model(tiny_run(experiment))
     models = [official_ext.load_model(exported(experiment, form)) for form in ("onnx", "tflite")]

@@ -3,7 +3,7 @@
 import dataclasses
 
 from official_ext import decoders
-from official_ext.tasks.classification.model import DenseLayers, Pooling
+from official_ext.tasks.classification.model import DenseLayers, Pooling, Standardised
 
 _DENSE_UNITS = 512
 
@@ -23,3 +23,8 @@ def build_dense(config: DenseConfig, inputs: decoders.DecoderInputs) -> DenseLay
 @decoders.register("pooling", decoders.ClassificationDecoderConfig)
 def build_pooling(config: decoders.ClassificationDecoderConfig, inputs: decoders.DecoderInputs) -> Pooling:
     return Pooling(inputs.model.dropout)
+
+
+@decoders.register("standardised", decoders.ClassificationDecoderConfig)
+def build_standardised(config: decoders.ClassificationDecoderConfig, inputs: decoders.DecoderInputs) -> Standardised:
+    return Standardised(inputs.model.dropout)

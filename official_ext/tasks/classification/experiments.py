@@ -3,6 +3,7 @@
 from official.core import exp_factory
 
 from official_ext import config
+from official_ext.config import auto
 from official_ext.tasks.classification import task  # noqa: F401  (registers the task)
 from official_ext.tasks.classification.config import ClassificationTaskConfig
 
@@ -45,3 +46,25 @@ def vgg16_flowers() -> config.ExperimentConfig:
     experiment.task.train_data.override({"tfds_name": "oxford_flowers102", "tfds_split": "train"})
     experiment.task.validation_data.override({"tfds_name": "oxford_flowers102", "tfds_split": "validation"})
     return experiment
+
+
+@exp_factory.register_config_factory("classify")
+def classify() -> config.ExperimentConfig:
+    """The best classifier for your own class folders: a frozen DINOv2 and a linear head."""
+    settings = {
+        "model": {
+            "input_size": [224, 224],
+            "backbone": {"type": "dinov2"},
+            "decoder": {"type": "standardised"},
+            "dropout": 0.2,
+        },
+        "freeze_backbone": True,
+        "auto": {"keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "max_side": 224, "megapixels": 50.0},
+        "losses": {"class_weights": "balanced"},
+        "augmentation": {"scale": [1.0, 1.5], "shift": 0.05, "rotation": 10.0, "color": 0.2},
+        "train_data": {"global_batch_size": 64},
+        "validation_data": {"global_batch_size": 32},
+    }
+    optimizer = config.cosine_recipe("adamw", 2e-3, weight_decay_rate=0.05)
+    trainer = config.TrainerConfig(train_steps=500, optimizer_config=optimizer)
+    return config.ExperimentConfig(task=ClassificationTaskConfig(settings), trainer=trainer)

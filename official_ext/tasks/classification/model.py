@@ -11,6 +11,11 @@ def _last_map(features: Features | tf.Tensor) -> tf.Tensor:
     return coarsest(features) if isinstance(features, dict) else features
 
 
+def _vector(features: Features | tf.Tensor) -> tf.Tensor:
+    has_vector = isinstance(features, dict) and POOLED in features
+    return features[POOLED] if has_vector else tf.reduce_mean(_last_map(features), axis=[1, 2])
+
+
 class DenseLayers(tf_keras.layers.Layer):
     """VGG16's two hidden layers, on the flattened features."""
 
@@ -37,9 +42,18 @@ class Pooling(tf_keras.layers.Layer):
         self.dropout = replica.Dropout(dropout)
 
     def call(self, maps: Features | tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        has_vector = isinstance(maps, dict) and POOLED in maps
-        vector = maps[POOLED] if has_vector else tf.reduce_mean(_last_map(maps), axis=[1, 2])
-        return self.dropout(vector, training=training)
+        return self.dropout(_vector(maps), training=training)
+
+
+class Standardised(Pooling):
+    """The same, with each channel standardised, so that one learning rate suits the features of any backbone."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__(dropout)
+        self.norm = replica.BatchNorm(name="norm")
+
+    def call(self, maps: Features | tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return self.dropout(self.norm(_vector(maps), training=training), training=training)
 
 
 class Classifier(tf_keras.Model):

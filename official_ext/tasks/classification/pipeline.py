@@ -22,6 +22,8 @@ class ClassificationPipeline(Pipeline):
     augments_to_one_size = True
 
     def augment(self, example: Example, draw: Draw) -> Example:
+        if draw.view == 0:
+            return augment.stretch(example, self.size, self.label_kinds)
         alpha = self.augmentation.mixup_alpha
         example = self._view(example, draw)
         if not alpha:

@@ -36,7 +36,16 @@ class ClassificationTask(Task):
     def fit(self, examples: Examples) -> dict[str, Any]:
         if len(self.dataset.classes) < 2:
             raise UserError(f"The data's only class is {self.dataset.classes}. Give a folder of images for each class.")
-        return {}
+        weights, count = getattr(self.task_config.losses, "class_weights", None), len(self.dataset.classes)
+        if weights == "balanced":
+            images = np.array([max(examples.summary.class_counts[index], 1) for index in range(count)])
+            # Scaled so that the average image weighs 1.
+            weights = (images.sum() / np.sqrt(images).sum() / np.sqrt(images)).round(4).tolist()
+        elif weights and (isinstance(weights, str) or len(weights) != count or min(weights) < 0):
+            raise UserError(
+                f"task.losses.class_weights: give 'balanced', or {count} numbers of 0 or more, not {weights}."
+            )
+        return {"class_weights": weights} if weights else {}
 
     def build_pipeline(self) -> ClassificationPipeline:
         size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)
@@ -51,7 +60,11 @@ class ClassificationTask(Task):
         smoothing = self.task_config.losses.label_smoothing
         shares = labels["shares"] * (1 - smoothing) + smoothing / len(self.info.classes)
         inputs = LossInputs({**labels, "shares": shares}, outputs, self.info.classes)
-        return named_terms(compute_loss(config.ClassificationLossConfig, self.task_config.losses, inputs))
+        terms = named_terms(compute_loss(config.ClassificationLossConfig, self.task_config.losses, inputs))
+        if not (class_weights := self.info.statistics.get("class_weights")):
+            return terms
+        weights = tf.linalg.matvec(labels["shares"], tf.constant(class_weights, tf.float32))
+        return {name: Loss(term.total * weights, term.weights * weights, term.scale) for name, term in terms.items()}
 
     def build_metrics(self, training: bool = True) -> list[Any]:
         return [tf_keras.metrics.SparseCategoricalAccuracy("accuracy")] if training else []

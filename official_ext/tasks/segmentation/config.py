@@ -10,6 +10,7 @@ from official_ext.losses import PixelLossConfig
 from official_ext.tasks.pixels.config import PixelTaskConfig
 
 SegmentationLossConfig = PixelLossConfig
+BINARY_MASKS = "task.binary_masks"
 
 
 @dataclasses.dataclass
@@ -58,3 +59,13 @@ class BinaryTaskConfig(SegmentationTaskConfig):
 
     ignore_label: int | None = setting(None, "A mask value to leave out. By default 255 is foreground.")
     threshold: float = setting(0.5, "The probability above which a pixel is foreground.", minimum=0, maximum=1)
+
+
+@dataclasses.dataclass
+class AnyMasksTaskConfig(SegmentationTaskConfig):
+    """Segmentation into any classes, with the binary scores and outputs where there are two."""
+
+    binary_masks: bool = setting(False, "Read masks as a bright foreground on black, and not as class indices.")
+    threshold: float = setting(
+        0.5, "With two classes, the probability above which a pixel is foreground.", minimum=0, maximum=1
+    )

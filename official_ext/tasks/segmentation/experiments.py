@@ -3,8 +3,14 @@
 from official.core import exp_factory
 
 from official_ext import config
-from official_ext.tasks.segmentation import task  # noqa: F401  (registers the tasks)
-from official_ext.tasks.segmentation.config import BinaryTaskConfig, SegmentationTaskConfig
+from official_ext.config import auto
+from official_ext.tasks.segmentation import any_masks, task  # noqa: F401  (registers the tasks)
+from official_ext.tasks.segmentation.config import (
+    BINARY_MASKS,
+    AnyMasksTaskConfig,
+    BinaryTaskConfig,
+    SegmentationTaskConfig,
+)
 
 
 def _icnet(settings: SegmentationTaskConfig, steps: int) -> config.ExperimentConfig:
@@ -65,3 +71,22 @@ def icnet_binary() -> config.ExperimentConfig:
     experiment = _icnet(BinaryTaskConfig(), steps=800)
     experiment.task.augmentation.override({"flip_vertical": True, "quarter_turns": True})
     return experiment
+
+
+@exp_factory.register_config_factory("segment")
+def segment() -> config.ExperimentConfig:
+    """The best segmenter for your own images and masks: a frozen DINOv2 and a decoder that keeps fine detail."""
+    settings = {
+        "model": {"input_size": [308, 308], "backbone": {"type": "dinov2"}, "decoder": {"type": "detail"}},
+        "freeze_backbone": True,
+        "auto": {"keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "min_side": 308, "min_steps": 800},
+        "losses": {"dice_weight": 1.0},
+        "augmentation": {"scale": [0.9, 1.4], "shift": 0.03, "rotation": 10.0, "color": 0.2},
+        "train_data": {"global_batch_size": 4},
+        "validation_data": {"global_batch_size": 4},
+    }
+    task_config = AnyMasksTaskConfig()
+    task_config.override(settings)
+    optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
+    trainer = config.TrainerConfig(train_steps=800, optimizer_config=optimizer)
+    return config.ExperimentConfig(task=task_config, trainer=trainer)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 from official.core import task_factory
@@ -16,10 +17,11 @@ from official_ext.data.formats import segmentation as formats
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Request, Source, plain_settings
+from official_ext.tasks import Example, Request, Source, plain_settings
 from official_ext.tasks.pixels import scores
 from official_ext.tasks.pixels.task import PixelTask
 from official_ext.tasks.segmentation import config
+from official_ext.tasks.segmentation.detail import Detail  # noqa: F401  (registers it)
 from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
 from official_ext.tasks.segmentation.model import Segmenter
 from official_ext.tasks.segmentation.pspnet import PSPNet  # noqa: F401  (registers it)
@@ -46,6 +48,15 @@ class SegmentationTask(PixelTask):
 
     def size_limit(self) -> SizeLimit:
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
+
+    def object_sizes(self, example: Example) -> list[float]:
+        """The thickness of each class's regions: for a strip, twice its area over its outline."""
+        mask = example["mask"]
+        across, down = mask[:, 1:] != mask[:, :-1], mask[1:] != mask[:-1]
+        beside_edges = np.concatenate([mask[:, 1:][across], mask[:, :-1][across], mask[1:][down], mask[:-1][down]])
+        outlines = np.bincount(beside_edges[beside_edges >= 0])
+        classes = np.flatnonzero(outlines)
+        return list((2 * np.bincount(mask[mask >= 0])[classes] / outlines[classes]).tolist())
 
     def fit(self, examples: Examples) -> dict[str, Any]:
         statistics, classes = super().fit(examples), self.dataset.classes

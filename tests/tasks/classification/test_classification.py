@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from PIL import Image
 from sklearn import metrics as sklearn_metrics
 
 import official_ext
@@ -36,6 +37,19 @@ def test_scores_and_loss_against_others():
     )
     expected = tf_keras.losses.CategoricalCrossentropy(True, label_smoothing=0.2)(np.eye(8)[labels], logits)
     assert float(task.build_losses({"shares": tf.one_hot(labels, 8)}, logits)) == pytest.approx(float(expected))
+
+
+def test_balanced_weights_favour_the_rare_class(tmp_path):
+    for name, count in (("common", 16), ("rare", 4)):
+        for split in ("train", "val"):
+            (folder := tmp_path / split / name).mkdir(parents=True)
+            for index in range(count):
+                Image.new("RGB", (8, 8), (index, count, len(split))).save(folder / f"{index}.png")
+    task = models.make_task(official_ext.load_config("classify", data=tmp_path))
+    assert task.info.statistics["class_weights"] == pytest.approx([5 / 6, 5 / 3], abs=1e-3)
+    logits = tf.math.log([[0.5, 0.5], [0.75, 0.25]])
+    expected = (np.log(2) + 2 * np.log(4)) / 3
+    assert float(task.build_losses({"shares": tf.eye(2)}, logits)) == pytest.approx(expected, abs=1e-3)
 
 
 def test_mixup_blends_labels_as_it_blends_pixels():

@@ -1,0 +1,50 @@
+"""The keys that a run chooses from its data, and the limits of those choices."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from official_ext.config.fields import Config, setting
+from official_ext.config.keys import lookup
+
+KEYS = "task.auto.keys"
+INPUT_SIZE, STEPS, VIEWS = "task.model.input_size", "trainer.train_steps", "task.feature_cache.views"
+
+
+@dataclasses.dataclass
+class AutoConfig(Config):
+    """What a new run chooses from its data. A side is that of a square with as many pixels as the input."""
+
+    keys: list[str] = setting([], "The keys to choose. Setting one of them takes it off this list.")
+    min_side: int = setting(224, "The least side of the input.", minimum=1)
+    max_side: int = setting(560, "The greatest side of the input.", minimum=1)
+    side_multiple: int = setting(28, "The input's height and width are multiples of this.", minimum=1)
+    object_side: float = setting(28.0, "The input pixels that three quarters of the objects should span.", minimum=1)
+    megapixels: float = setting(
+        60.0, "The budget of a frozen backbone, over all cached views. It limits their number and size.", minimum=0
+    )
+    max_views: int = setting(4, "The most cached views of each image.", minimum=1)
+    epochs: float = setting(10.0, "Passes over the data, within the next two limits.", minimum=1e-6)
+    min_steps: int = setting(500, "The shortest run.", minimum=1)
+    max_steps: int = setting(20000, "The longest run.", minimum=1)
+
+
+def pending(config: Any) -> dict[str, Any]:
+    """The keys that are still to be chosen, with the values that stand in for them."""
+    block = lookup(config, "task.auto")
+    return {key: lookup(config, key) for key in block.keys} if isinstance(block, AutoConfig) else {}
+
+
+def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any]) -> None:
+    """Takes the keys that a layer set off the list. `before` is `pending` as it was before the layer.
+
+    A whole config, as `official-ext config` prints it, has both the list and the stand-ins: those stay on it.
+    """
+
+    def is_given(key: str) -> bool:
+        if key == STEPS and config.trainer.train_steps is None:
+            return True
+        return key in assigned and (KEYS not in assigned or (key in before and lookup(config, key) != before[key]))
+
+    if keys := pending(config):
+        config.task.auto.keys = [key for key in keys if not is_given(key)]

@@ -1,0 +1,93 @@
+"""The rules by which a run's input size, length and cached views follow from its data."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from official_ext.common.errors import UserError
+from official_ext.config import ExperimentConfig, auto
+from official_ext.data.source import Example
+from official_ext.data.survey import Survey
+
+_MOST_ASPECT = 4.0
+# Detail gives way, down to the least side, until the budget has room for this many views.
+_WANTED_VIEWS = 2
+
+
+class Chosen(NamedTuple):
+    """A key's value, and the reason to show for it."""
+
+    value: Any
+    reason: str
+
+
+def _wanted_side(task: Any, survey: Survey, objects: list[float]) -> tuple[float, str]:
+    """The smallest of the sides that the images, the objects and the budget each call for, and why."""
+    limits = task.auto
+    sides = [(float(np.median(np.sqrt(np.prod(survey.sizes, axis=1)))), "which sets the size")]
+    if objects:
+        small = max(float(np.quantile(objects, 0.25)), 1e-6)
+        sides.append((limits.object_side / small, f"and small objects span {small:.1%} of one"))
+    if task.freeze_backbone:
+        affordable = math.sqrt(limits.megapixels * 1e6 / (survey.count * min(_WANTED_VIEWS, limits.max_views)))
+        sides.append((affordable, f"but there are {survey.count} of them for task.auto.megapixels"))
+    side, reason = min(sides)
+    if side <= limits.min_side:
+        return limits.min_side, "and the size is task.auto.min_side"
+    return (limits.max_side, "and the size is task.auto.max_side") if side >= limits.max_side else (side, reason)
+
+
+def input_size(task: Any, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]) -> Chosen:
+    """The shape that stretches the images least, with no more detail than they and their objects have."""
+    shares = [
+        size / math.sqrt(math.prod(example["image"].shape[:2]))
+        for example in survey.examples
+        for size in object_sizes(example)
+    ]
+    side, reason = _wanted_side(task, survey, shares)
+    heights, widths = np.array(survey.sizes, float).T
+    aspect = np.exp(np.log(widths / heights).mean()).clip(1 / _MOST_ASPECT, _MOST_ASPECT)
+    unit = task.auto.side_multiple
+    size = [max(1, round(side * factor / unit)) * unit for factor in (aspect**-0.5, aspect**0.5)]
+    return Chosen(size, f"the median image is {np.median(heights):.0f} high and {np.median(widths):.0f} wide, {reason}")
+
+
+def train_steps(task: Any, count: int) -> Chosen:
+    limits, batch = task.auto, task.train_data.global_batch_size
+    steps = min(max(math.ceil(limits.epochs * count / batch), limits.min_steps), limits.max_steps)
+    return Chosen(steps, f"{steps * batch / count:.3g} passes over {count} images, {batch} at a time")
+
+
+def views(task: Any, count: int, size: list[int], draws: float) -> Chosen:
+    """`draws` is the number of examples that the whole run takes."""
+    if not task.freeze_backbone:
+        return Chosen(0, "the backbone is tuned")
+    if draws < count:
+        return Chosen(0, "the run is shorter than one pass")
+    each = count * size[0] * size[1] / 1e6
+    number = min(max(round(task.auto.megapixels / each), 1), task.auto.max_views, int(draws // count))
+    return Chosen(number, f"one view of every image is {each:.3g} megapixels")
+
+
+def standard(
+    config: ExperimentConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]
+) -> dict[str, Chosen]:
+    """Those of the three keys that `task.auto.keys` lists. Each follows the ones before, be they chosen or given."""
+    task, wanted, chosen = config.task, auto.pending(config), {}
+    for least, most in (("min_side", "max_side"), ("min_steps", "max_steps")):
+        if getattr(task.auto, least) > getattr(task.auto, most):
+            raise UserError(f"task.auto.{least}: is above task.auto.{most}. Change one of them.")
+    if not survey.examples:  # Checking the data says why.
+        return {key: Chosen(value, "no image could be read") for key, value in wanted.items()}
+    if auto.INPUT_SIZE in wanted:
+        chosen[auto.INPUT_SIZE] = input_size(task, survey, object_sizes)
+    if auto.STEPS in wanted:
+        chosen[auto.STEPS] = train_steps(task, survey.count)
+    if auto.VIEWS in wanted:
+        size = chosen[auto.INPUT_SIZE].value if auto.INPUT_SIZE in chosen else task.model.input_size
+        steps = chosen[auto.STEPS].value if auto.STEPS in chosen else config.trainer.train_steps
+        draws = steps * task.train_data.global_batch_size if steps else (config.trainer.epochs or 0) * survey.count
+        chosen[auto.VIEWS] = views(task, survey.count, size, draws)
+    return chosen

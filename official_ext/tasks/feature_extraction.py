@@ -1,0 +1,93 @@
+"""Runs a model's frozen backbone by itself, for the feature cache."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from official_ext import replica
+from official_ext.backbones import Backbone, replay
+from official_ext.common.errors import UserError
+from official_ext.data.feature_cache import PREFIX, Extractor
+from official_ext.data.source import Example
+
+_PIXELS_AT_ONCE = 1 << 19
+_PROBE_SIZE = (45, 61)
+
+
+def _refuse(reason: str) -> UserError:
+    return UserError(f"task.feature_cache.views: {reason}, so its features cannot be cached. Set it to 0.")
+
+
+def _needed_inputs(function: Any) -> set[str]:
+    """The names of the ops that a traced function's outputs depend on."""
+    found, pending = set(), [tensor.op for tensor in function.outputs]
+    while pending:
+        if (op := pending.pop()).name not in found:
+            found.add(op.name)
+            pending += [tensor.op for tensor in op.inputs]
+    return found
+
+
+class FrozenBackbone:
+    """The part of a float32 model on one device that leads from raw images to its backbone's features.
+
+    Attributes:
+        values_per_image: The numbers that are stored for one image: only the outputs that the model uses.
+    """
+
+    def __init__(
+        self, model: tf_keras.Model, preprocess: Callable[[tf.Tensor], tf.Tensor], image: tf.TensorSpec
+    ) -> None:
+        if not isinstance(getattr(model, "backbone", None), Backbone):
+            raise _refuse("this model has no registered backbone")
+        self._model, self._image = model, image
+        self._preprocess = tf.function(preprocess).get_concrete_function(tf.TensorSpec([1, *image.shape], image.dtype))
+        shape = self._preprocess.output_shapes
+        if not (isinstance(shape, tf.TensorShape) and shape.is_fully_defined()):
+            raise _refuse("this model's input has no one size")
+        self._batch_size = max(1, _PIXELS_AT_ONCE // shape[1:3].num_elements())
+        inputs = tf.TensorSpec([None, *shape[1:]])
+        self._features = tf.function(self._record, autograph=False).get_concrete_function(inputs)
+        shapes = {name: each[1:] for name, each in self._features.output_shapes.items()}
+        self._used = self._used_outputs(shape, shapes)
+        self.values_per_image = sum(shapes[name].num_elements() for name in self._used)
+
+    def _record(self, inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        # Through the whole model, which may change the images first. What follows the backbone is pruned.
+        with replay.recording(self._model) as calls:
+            self._model(inputs, training=False)
+        if len(calls) != 1:
+            raise _refuse(f"this model calls its backbone {len(calls)} times")
+        return {PREFIX + name: value for name, value in calls[0].items()}
+
+    def _used_outputs(self, input_shape: tf.TensorShape, shapes: dict[str, tf.TensorShape]) -> list[str]:
+        def outputs(inputs: tf.Tensor, *features: tf.Tensor) -> Any:
+            labels = dict(zip(shapes, features, strict=True))
+            with replay.replaying(self._model, labels), replica.keyed(tf.zeros([1, 3], tf.int64)):
+                return [self._model(inputs, training=training) for training in (False, True)]
+
+        specs = [tf.TensorSpec(input_shape), *(tf.TensorSpec([1, *shape]) for shape in shapes.values())]
+        traced = tf.function(outputs, autograph=False).get_concrete_function(*specs)
+        needed = _needed_inputs(traced)
+        return [name for name, tensor in zip(shapes, traced.inputs[1:], strict=False) if tensor.op.name in needed]
+
+    def _extract(self, images: Iterable[np.ndarray]) -> Iterator[Example]:
+        inputs = (self._preprocess(tf.constant(image[None])) for image in images)
+        while batch := list(itertools.islice(inputs, self._batch_size)):
+            features = self._features(tf.concat(batch, 0))
+            for values in zip(*(features[name].numpy() for name in self._used), strict=True):
+                yield dict(zip(self._used, values, strict=True))
+
+    def extractor(self) -> Extractor:
+        """Its identity is the weights and the features of a probe image, which show any change of code or settings."""
+        digest = hashlib.sha256(repr(self._used).encode())
+        probe = np.random.default_rng(0).integers(0, 256, (*_PROBE_SIZE, self._image.shape[2]))
+        features = next(self._extract([probe.astype(self._image.dtype.as_numpy_dtype)]))
+        for values in [*self._model.backbone.get_weights(), *features.values()]:
+            digest.update(np.ascontiguousarray(values).data)
+        return Extractor(digest.hexdigest(), self._extract)

@@ -1,0 +1,91 @@
+"""Segmentation that finds out for itself whether the masks show one foreground or several classes."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from official.core import task_factory
+
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig, auto, length
+from official_ext.data.examples import Examples
+from official_ext.data.source import UNLABELLED
+from official_ext.data.survey import Survey
+from official_ext.tasks.choosing import Chosen
+from official_ext.tasks.segmentation.config import BINARY_MASKS, AnyMasksTaskConfig
+from official_ext.tasks.segmentation.task import BinarySegmentationTask, SegmentationTask
+
+# Values from here on are taken for brightness, where they are not classes' indices.
+_LEAST_BRIGHTNESS = 128
+_LEAST_SOFT_LEVELS = 32
+
+
+def _shows_brightness(survey: Survey) -> bool:
+    """Whether masks that were read as class indices are in truth a bright foreground on black."""
+    masks = np.concatenate([example["mask"][::2, ::2].ravel() for example in survey.examples])
+    values, counts = np.unique(masks, return_counts=True)
+    marked = values[values > 0]
+    if len(marked) <= 1:  # 255 was set aside as the ignore label.
+        return bool(marked[0] >= _LEAST_BRIGHTNESS if len(marked) else UNLABELLED in values)
+    if len(marked) < _LEAST_SOFT_LEVELS:
+        return False
+    # Soft edges: nearly every pixel is of the background or the foreground, and the brightest values are common.
+    is_bright = (values >= _LEAST_BRIGHTNESS) | (values == UNLABELLED)
+    return bool(marked[-1] >= _LEAST_BRIGHTNESS and counts[(values > 0) & ~is_bright].sum() < counts[is_bright].sum())
+
+
+@task_factory.register_task_cls(AnyMasksTaskConfig)
+class AnyMasksTask(BinarySegmentationTask):
+    """With two classes it has the binary scores and outputs, however its masks are written."""
+
+    @property
+    def is_binary(self) -> bool:  # type: ignore[override]
+        return bool(self.task_config.binary_masks)
+
+    @property
+    def _has_one_foreground(self) -> bool:
+        return len(self.info.classes) == 2
+
+    @property
+    def best_metric(self) -> str:  # type: ignore[override]
+        return "f1" if self._has_one_foreground else "mean_iou"
+
+    @property
+    def first_dice_class(self) -> int:  # type: ignore[override]
+        return int(self._has_one_foreground)
+
+    def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
+        if BINARY_MASKS not in auto.pending(config):
+            return super().choose_settings(config)
+        rest = [key for key in config.task.auto.keys if key != BINARY_MASKS]
+        configs = [length.with_settings(config, {BINARY_MASKS: each, auto.KEYS: rest}) for each in (False, True)]
+        tasks = [type(self)(each.task) for each in configs]
+        is_binary = self._needs_binary_reading(*tasks)
+        reason = "the masks show a bright foreground on black" if is_binary else "the masks' values are classes"
+        return {BINARY_MASKS: Chosen(is_binary, reason), **tasks[is_binary].choose_settings(configs[is_binary])}
+
+    @staticmethod
+    def _needs_binary_reading(by_index: "AnyMasksTask", binary: "AnyMasksTask") -> bool:
+        names = by_index.dataset.source.classes
+        if names and len(names) != 2:
+            return False
+        survey = by_index.survey
+        if survey.unreadable <= len(survey.examples):
+            return bool(survey.examples) and _shows_brightness(survey)
+        try:  # Such as JPEG masks, or a red foreground.
+            foregrounds = binary.survey
+        except UserError:
+            return False
+        return bool(foregrounds.examples) and not foregrounds.unreadable
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        if len(self.dataset.classes) > 2 and self.task_config.threshold != AnyMasksTaskConfig.threshold:
+            log.warning("task.threshold has no effect: the data has more than two classes.")
+        return super().fit(examples)
+
+    def classify_pixels(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        return (BinarySegmentationTask if self._has_one_foreground else SegmentationTask).classify_pixels(self, logits)
+
+    def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
+        return (BinarySegmentationTask if self._has_one_foreground else SegmentationTask).summarize(self, sums)

@@ -1,0 +1,52 @@
+"""Settles the keys in `task.auto.keys`, and an `auto` precision: afresh for a new run, and as stored for a resume."""
+
+import json
+from typing import Any
+
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig, auto, check, keys, length, loading
+from official_ext.training import models, precision
+from official_ext.training.run_directory import RunDirectory
+
+
+def _wanted(config: ExperimentConfig) -> list[str]:
+    return [*auto.pending(config), *([precision.KEY] if config.runtime.mixed_precision_dtype == precision.AUTO else [])]
+
+
+def for_new_run(config: ExperimentConfig) -> dict[str, Any]:
+    """The values of the keys that are still to be chosen. It logs each, with the reason."""
+    wanted = _wanted(config)
+    chosen = models.make_task(config).choose_settings(config) if auto.pending(config) else {}
+    if precision.KEY in wanted:
+        chosen[precision.KEY] = precision.choose(config.runtime)
+    if unknown := set(wanted) - chosen.keys():
+        raise UserError(f"{auto.KEYS}: this task cannot choose {min(unknown)}. Take it off the list.")
+    for key, (value, reason) in chosen.items():
+        log.info("Chose %s=%s: %s.", key, json.dumps(value, separators=(",", ":")).strip('"'), reason)
+    return {key: each.value for key, each in chosen.items()}
+
+
+def of_run(config: ExperimentConfig, run: RunDirectory) -> dict[str, Any]:
+    """The values that a stored run has for them, so that it resumes exactly."""
+    if not (wanted := _wanted(config)):
+        return {}
+    run.require_run()
+    stored = loading.build_config(config_files=[run.params])
+    if stored.experiment != config.experiment:
+        return {}  # It is refused for that.
+    return {key: keys.lookup(stored, key) for key in [*wanted, *(["trainer.epochs"] if auto.STEPS in wanted else [])]}
+
+
+def applied(config: ExperimentConfig, values: dict[str, Any]) -> ExperimentConfig:
+    """The config with those values, and nothing left to choose."""
+    if not values:
+        return config
+    config = length.with_settings(config, {**values, **({auto.KEYS: []} if auto.pending(config) else {})})
+    check.check_config(config)
+    return config
+
+
+def settled(config: ExperimentConfig) -> ExperimentConfig:
+    """The config as a new run would have it."""
+    return applied(config, for_new_run(config))
