@@ -57,7 +57,7 @@ def input_size(task: Any, survey: Survey, object_sizes: Callable[[Example], Iter
 def train_steps(task: Any, count: int) -> Chosen:
     limits, batch = task.auto, task.train_data.global_batch_size
     steps = min(max(math.ceil(limits.epochs * count / batch), limits.min_steps), limits.max_steps)
-    return Chosen(steps, f"{steps * batch / count:.3g} passes over {count} images, {batch} at a time")
+    return Chosen(steps, f"{round(steps * batch / count, 1):g} passes over {count} images, {batch} at a time")
 
 
 def views(task: Any, count: int, size: list[int], draws: float) -> Chosen:

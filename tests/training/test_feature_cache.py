@@ -98,7 +98,7 @@ def test_a_resume_rebuilds_a_lost_cache_and_refuses_one_too_small(tiny_run, tmp_
     run = shutil.copytree(tiny_run("classify"), tmp_path / "run", ignore=shutil.ignore_patterns("ckpt-4.*"))
     empty = {"task.data.cache_dir": str(tmp_path / "cache")}
     with pytest.raises(UserError, match="trains on cached features"):
-        official_ext.train(model_dir=run, params_override={**empty, "task.data.cache_limit_gb": 0.001})
+        official_ext.train(model_dir=run, params_override={**empty, "task.data.cache_limit_gb": 0.0008})
     official_ext.train(model_dir=run, params_override=empty)
     tiny.assert_same_tensors(run, tiny_run("classify"))
 

@@ -10,7 +10,6 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, length
 from official_ext.data.examples import Examples
-from official_ext.data.source import UNLABELLED
 from official_ext.data.survey import Survey
 from official_ext.tasks.choosing import Chosen
 from official_ext.tasks.segmentation.config import BINARY_MASKS, AnyMasksTaskConfig
@@ -19,20 +18,22 @@ from official_ext.tasks.segmentation.task import BinarySegmentationTask, Segment
 # Values from here on are taken for brightness, where they are not classes' indices.
 _LEAST_BRIGHTNESS = 128
 _LEAST_SOFT_LEVELS = 32
+# The share of the pixels that the dim side of soft edges may take.
+_MOST_EDGE = 0.2
 
 
 def _shows_brightness(survey: Survey) -> bool:
     """Whether masks that were read as class indices are in truth a bright foreground on black."""
-    masks = np.concatenate([example["mask"][::2, ::2].ravel() for example in survey.examples])
-    values, counts = np.unique(masks, return_counts=True)
-    marked = values[values > 0]
-    if len(marked) <= 1:  # 255 was set aside as the ignore label.
-        return bool(marked[0] >= _LEAST_BRIGHTNESS if len(marked) else UNLABELLED in values)
-    if len(marked) < _LEAST_SOFT_LEVELS:
-        return False
-    # Soft edges: nearly every pixel is of the background or the foreground, and the brightest values are common.
-    is_bright = (values >= _LEAST_BRIGHTNESS) | (values == UNLABELLED)
-    return bool(marked[-1] >= _LEAST_BRIGHTNESS and counts[(values > 0) & ~is_bright].sum() < counts[is_bright].sum())
+    # Unlabelled pixels are counted first, and deeper values as 255.
+    counts = np.sum([np.bincount(each["mask"].clip(-1, 255).ravel() + 1, minlength=257) for each in survey.examples], 0)
+    unlabelled, by_value = counts[0], counts[1:]
+    marked = np.flatnonzero(by_value[1:]) + 1
+    if not len(marked):  # A foreground of 255 was set aside as the ignore label.
+        return bool(unlabelled)
+    has_soft_edges = (
+        len(marked) >= _LEAST_SOFT_LEVELS and by_value[1:_LEAST_BRIGHTNESS].sum() < _MOST_EDGE * counts.sum()
+    )
+    return bool(marked[-1] >= _LEAST_BRIGHTNESS and (len(marked) == 1 or has_soft_edges))
 
 
 @task_factory.register_task_cls(AnyMasksTaskConfig)

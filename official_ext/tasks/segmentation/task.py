@@ -63,7 +63,7 @@ class SegmentationTask(PixelTask):
         if len(classes) > _MANY_CLASSES and all(map(str.isdigit, classes)):
             log.warning(
                 "The masks' values make %d classes with no names. If they show one foreground with soft edges,"
-                " use --experiment=icnet_binary.",
+                " use --experiment=icnet_binary, or segment with task.binary_masks=true.",
                 len(classes),
             )
         return statistics
