@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -34,15 +34,18 @@ class Batch:
     labels: Example
 
 
-def sparse(label: np.ndarray, usual: float) -> tuple[np.ndarray, np.ndarray]:
-    """The flat places where a label is not `usual`, and its values there.
+def sparse(labels: Sequence[np.ndarray], usual: float) -> tuple[np.ndarray, np.ndarray]:
+    """The flat places where the stacked labels are not `usual`, and their values there.
 
     Some repeat, to fill a power of two: XLA and the device's allocator then see few different sizes.
     """
-    flat = label.reshape(-1)
-    places = np.flatnonzero(flat != usual)
-    places = np.resize(places, max(_FEWEST_SPARSE_VALUES, 1 << (len(places) - 1).bit_length()))
-    return places, flat[places]
+    flat = [label.reshape(-1) for label in labels]
+    # With each example's first place, so that there is always one to repeat.
+    own = [np.append(0, np.flatnonzero(each != usual)) for each in flat]
+    places = np.concatenate([each + row * len(flat[0]) for row, each in enumerate(own)])
+    values = np.concatenate([label[each] for label, each in zip(flat, own, strict=True)])
+    count = max(_FEWEST_SPARSE_VALUES, 1 << (len(places) - 1).bit_length())
+    return np.resize(places, count), np.resize(values, count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,25 +72,25 @@ class BatchPlan(abc.ABC):
     def first_row(self) -> Row:
         """A row that shows the types and shapes. It is the same on every shard."""
 
-    def batch(self, number: int, places: range | None = None) -> Batch:
-        """A batch, or the part of it at `places`."""
-        images, labels = zip(*(self.row(number, place) for place in places or range(self.batch_size)), strict=True)
-        return Batch(
-            np.concatenate([image.reshape(-1, image.shape[2]) for image in images]),
-            np.array([image.shape[:2] for image in images], np.int32),
-            {name: np.stack([each[name] for each in labels]) for name in labels[0]},
-        )
+    def batch(self, number: int, places: range | None = None, usual: Mapping[str, float] | None = None) -> Batch:
+        """A batch, or the part of it at `places`.
+
+        Each label with a `usual` value comes as two: `name` has its other values, and `name@` their places.
+        """
+        images, rows = zip(*(self.row(number, place) for place in places or range(self.batch_size)), strict=True)
+        labels = {}
+        for name in rows[0]:
+            values = [row[name] for row in rows]
+            if usual and name in usual:
+                labels[f"{name}@"], labels[name] = sparse(values, usual[name])
+            else:
+                labels[name] = np.stack(values)
+        pixels = np.concatenate([image.reshape(-1, image.shape[2]) for image in images])
+        return Batch(pixels, np.array([image.shape[:2] for image in images], np.int32), labels)
 
     def first_row_bytes(self) -> bytes:
         image, labels = self.first_row()
         return records.encode({**dict(sorted(labels.items())), "": image})
-
-    def packed_batch(self, usual: Mapping[str, float], number: int, places: range) -> Batch:
-        """A batch with each label of `usual` as two: `name`, its other values, and `name@`, their places."""
-        batch = self.batch(number, places)
-        for name, value in usual.items():
-            batch.labels[f"{name}@"], batch.labels[name] = sparse(batch.labels[name], value)
-        return batch
 
     def _row(self, example: Example, index: int, **extra: np.ndarray) -> Row:
         labels = {name: np.asarray(value) for name, value in self.targets(example).items()}

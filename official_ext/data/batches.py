@@ -166,11 +166,11 @@ class Batcher:
 
     def _maker(self, plan: BatchPlan, usual: Mapping[str, float]) -> tuple[Callable[[int, range], Batch], int]:
         """The function that makes a batch, and how many calls of it should be under way."""
-        here = functools.partial(plan.packed_batch, usual)
+        here = functools.partial(plan.batch, usual=usual)
         if self.num_workers:
             remote = self.workers.function(here, self.num_workers, _warn_of_threads, plan.first_row_bytes)
             if remote is not here:
-                # The spare calls keep the workers busy while a batch is copied out, or waits for an earlier one.
+                # The spare calls keep the workers busy while a finished batch waits for an earlier one.
                 return remote, self.num_workers + 1 + self.num_workers // 2
         # More threads than this only queue for Python's lock.
         return here, min(max(1, environment.usable_cores() // 2), _MOST_BATCHES_AT_ONCE)

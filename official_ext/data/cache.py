@@ -1,5 +1,6 @@
 """What the cache holds: decoded splits, the checks of streamed ones, and held-out shares."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -12,7 +13,7 @@ import platformdirs
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log, progress_bar
-from official_ext.data import fingerprint, images, records, threads
+from official_ext.data import fingerprint, images, parsed_files, records, scanning
 from official_ext.data.cache_folder import CacheFolder, Writer
 from official_ext.data.examples import CachedExamples, CheckedExamples, require_seekable
 from official_ext.data.resizing import SizeLimit
@@ -68,8 +69,9 @@ def _scan(
 ) -> dict[str, Any]:
     """Decodes every item, hands `keep` the position and record of each good one, and returns the summary."""
     summary = Summary(fingerprint.content_fingerprint(split))
-    with progress_bar(f"Checking {name}", "example") as bar:
-        for position, result in enumerate(threads.in_order(decode, _listed(split, summary.problems))):
+    results = scanning.in_order(decode, _listed(split, summary.problems), split.seekable)
+    with progress_bar(f"Checking {name}", "example") as bar, contextlib.closing(results):
+        for position, result in enumerate(results):
             bar.update()
             if isinstance(result, Problem):
                 summary.problems.append(result)
@@ -131,6 +133,10 @@ class Cache:
         positions, summary = self._folder.get(self._key(split, code, "in place"), load, build)
         items = list(_listed(split, []))
         return CheckedExamples([items[position] for position in positions], summary, self._kinds)
+
+    def keeping_parsed_files(self) -> contextlib.AbstractContextManager[None]:
+        """In this block, readers parse a large annotation file only if no entry has it."""
+        return parsed_files.kept_in(self._folder)
 
     def remember(self, split: Split, settings: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that follows from a split and `settings`, computed unless an entry has it."""

@@ -50,7 +50,7 @@ def spread(count: int, limit: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()
 
 
-class _OpenFile:
+class OpenFile:
     """A cache file that is held open, so that it outlives its entry's eviction. A pickled one opens itself again."""
 
     def __init__(self, path: Path, opened_as: str | Path = "") -> None:
@@ -61,8 +61,8 @@ class _OpenFile:
     def status(self) -> os.stat_result:
         return os.fstat(self._descriptor)
 
-    def read(self, start: int, end: int) -> bytearray:
-        data = bytearray(end - start)
+    def read(self, start: int, end: int) -> memoryview:
+        data = np.empty(end - start, np.uint8).data  # A bytearray would be filled with zeros first.
         # A read, not a memory map, whose pages would count as this process's memory.
         if os.preadv(self._descriptor, [data], start) != len(data):
             raise UserError(f"{self.path}: this cache file was cut short. Start again, and it is rebuilt.")
@@ -73,15 +73,15 @@ class _OpenFile:
         return _open_again, (self.path, f"/proc/{os.getpid()}/fd/{self._descriptor}", status.st_ino, status.st_size)
 
 
-def _open_again(path: Path, senders_link: str, inode: int, size: int) -> _OpenFile:
+def _open_again(path: Path, senders_link: str, inode: int, size: int) -> OpenFile:
     """Opens the entry, which its key makes the same even if it was built again; or else the sender's open file."""
     with contextlib.suppress(OSError):
-        if (file := _OpenFile(path)).status().st_size == size:
+        if (file := OpenFile(path)).status().st_size == size:
             return file
     with contextlib.suppress(OSError):
         status = os.stat(senders_link)
         if (status.st_ino, status.st_size) == (inode, size):
-            return _OpenFile(path, senders_link)
+            return OpenFile(path, senders_link)
     raise UserError(f"{path}: this cache file was removed while it was in use. Start again, and it is rebuilt.")
 
 
@@ -90,7 +90,7 @@ class CachedExamples(Examples):
 
     def __init__(self, path: Path, spans: np.ndarray, summary: Summary) -> None:
         self.summary = summary
-        self._file, self._spans = _OpenFile(path), spans
+        self._file, self._spans = OpenFile(path), spans
 
     def __len__(self) -> int:
         return len(self._spans)

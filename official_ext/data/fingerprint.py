@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from official_ext.common import files
+from official_ext.data import threads
 from official_ext.data.source import Split
 
 _CHUNK_BYTES = 1 << 22
@@ -74,4 +75,6 @@ def hash_file(path: str) -> str:
 
 def content_fingerprint(split: Split) -> str:
     """From the files' contents, so that it survives a move or a copy."""
-    return _hash_json([[hash_file(str(path)) for path in split.files], dict(split.settings)]) + _of_sidecars(split)
+    return _hash_json([list(threads.in_order(hash_file, map(str, split.files))), dict(split.settings)]) + _of_sidecars(
+        split
+    )

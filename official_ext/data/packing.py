@@ -32,6 +32,12 @@ def _dense(label: SparseLabel) -> tf.Tensor:
 
 
 def unpack(batch: Packed, preprocess: Callable[[tf.Tensor], tf.Tensor]) -> Features:
+    # Grappler adds gradients in the order of their ops' names. The scope keeps those, and so the bits, as they are.
+    with tf.name_scope("unpack_batch"):
+        return _unpack(batch, preprocess)
+
+
+def _unpack(batch: Packed, preprocess: Callable[[tf.Tensor], tf.Tensor]) -> Features:
     inputs, labels = dict(batch.inputs), dict(batch.labels)
     dense = {name: _dense(label) for name, label in batch.sparse.items()}
     if dense:

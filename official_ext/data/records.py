@@ -58,7 +58,7 @@ def _layout(header: bytes) -> list[tuple[str, tuple[int, ...], np.dtype, str, in
     return arrays
 
 
-def decode(record: bytearray) -> Example:
+def decode(record: bytearray | memoryview) -> Example:
     """The arrays are writable. The raw ones are views of `record`."""
     header = bytes(record[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little")])
     example: Example = {}

@@ -4,39 +4,35 @@ The memory is an anonymous file. It is not in /dev/shm, whose size therefore doe
 that a killed process could leave behind.
 """
 
+import collections
 import dataclasses
+import mmap
 import os
 import pickle
 import tempfile
-from typing import IO, Any
+import weakref
+from typing import Any
 
 import numpy as np
 
-# TensorFlow copies an array that is not aligned to this, and holds the lock meanwhile.
+# TensorFlow uses an array in place if it is aligned to this. Any other it copies, and holds the lock meanwhile.
 _ALIGNMENT = 64
-_MOST_BYTES_A_CALL = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """A pickle whose arrays lie in a shared file, each at a start and end."""
+    """A pickle whose arrays lie in a shared file, each from a start to an end."""
 
     pickled: bytes
     spans: list[tuple[int, int]]
-
-
-def new_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("official-ext-batch"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
 
 
 def write(descriptor: int, value: Any) -> Stored:
     buffers: list[pickle.PickleBuffer] = []
     pickled, spans, position = pickle.dumps(value, 5, buffer_callback=buffers.append), [], 0
     for buffer in buffers:
-        rest, start = buffer.raw(), position + -position % _ALIGNMENT
-        position = start
+        start = position = position + -position % _ALIGNMENT
+        rest = buffer.raw()
         while rest:
             written = os.pwrite(descriptor, rest, position)
             rest, position = rest[written:], position + written
@@ -44,11 +40,56 @@ def write(descriptor: int, value: Any) -> Stored:
     return Stored(pickled, spans)
 
 
-def read(descriptor: int, stored: Stored) -> Any:
-    """A copy, so the file is free for the next value."""
-    size = stored.spans[-1][1] if stored.spans else 0
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
-    for start in range(0, size, _MOST_BYTES_A_CALL):
-        os.preadv(descriptor, [memory[start : start + _MOST_BYTES_A_CALL].data], start)
-    return pickle.loads(stored.pickled, buffers=[memory[start:end] for start, end in stored.spans])
+class SharedFile:
+    """It is freed with the last reference to it, or to an array in it."""
+
+    def __init__(self) -> None:
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("official-ext-batch")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
+        self._mapped: mmap.mmap | bytearray = bytearray()
+
+    def view(self, size: int) -> np.ndarray:
+        if size > len(self._mapped):
+            self._mapped = mmap.mmap(self.descriptor, 0)
+        return np.frombuffer(self._mapped, np.uint8, size)
+
+
+class SharedFiles:
+    """Files that are used again once nothing refers to their arrays. Any thread may use them.
+
+    Attributes:
+        most_lent: While callers hold that many values, further ones are copied out, so that open files stay few.
+    """
+
+    def __init__(self) -> None:
+        self.most_lent = 0
+        self._free: collections.deque[SharedFile] = collections.deque()
+        self._lent: set[SharedFile] = set()
+
+    def take(self) -> SharedFile:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return SharedFile()
+
+    def read(self, file: SharedFile, stored: Stored) -> Any:
+        """The value that was written to a file. This takes the file back."""
+        memory = file.view(max((end for start, end in stored.spans if end > start), default=0))
+        if len(self._lent) < self.most_lent:
+            self._lent.add(file)
+            weakref.finalize(memory, self._take_back, file)
+        else:
+            memory = memory.copy()
+            self._free.append(file)
+        return pickle.loads(stored.pickled, buffers=[memory[start:end] for start, end in stored.spans])
+
+    def _take_back(self, file: SharedFile) -> None:
+        self._lent.remove(file)
+        self._free.append(file)
+
+    def close(self) -> None:
+        self._free = collections.deque(maxlen=0)

@@ -5,7 +5,6 @@ that fails in a worker is simply made again: in a new worker after a death, and 
 raised as itself.
 """
 
-import contextlib
 import io
 import itertools
 import os
@@ -16,18 +15,21 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 from multiprocessing import connection, reduction
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from official_ext.common import plugins
 from official_ext.common.errors import ReportedError
 from official_ext.common.logs import log
-from official_ext.data import shared_memory, worker_main
+from official_ext.data import worker_main
+from official_ext.data.shared_memory import SharedFile, SharedFiles
 
 _ATTEMPTS = 3
+# For the results that wait in a prefetch buffer, or are in use.
+_SPARE_FILES = 8
 # The package may be running from a checkout that is not installed. The user's own script is never run.
 _PROGRAM = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[2])!r});"
@@ -39,6 +41,7 @@ _DEFAULTS = {
     **dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 28)),
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
+_ADVICE = "If memory is short, lower task.train_data.num_workers. With 0, a crash shows in the trainer itself."
 NAME = "official-ext-input-worker"
 
 
@@ -87,9 +90,9 @@ class _Worker:
         started.set_result(process)
         process.wait()
 
-    def call(self, key: int, parcel: worker_main.Parcel, arguments: Any, file: IO[bytes]) -> worker_main.Reply:
+    def call(self, key: int, parcel: worker_main.Parcel, arguments: Any, file: SharedFile) -> worker_main.Reply:
         self._conn.send((key, None if key in self._loaded else parcel, arguments))
-        reduction.send_handle(self._conn, file.fileno(), self._process.pid)
+        reduction.send_handle(self._conn, file.descriptor, self._process.pid)
         reply: worker_main.Reply = self._conn.recv()
         if reply.is_loaded:
             self._loaded.add(key)
@@ -104,26 +107,28 @@ class _Worker:
         return f"was killed by {next((each.name for each in signal.Signals if each == -status), -status)}{hint}"
 
 
-def _end_all(workers: list[_Worker], files: list[IO[bytes]]) -> None:
+def _end_all(workers: list[_Worker]) -> None:
     while workers:
         workers.pop().end()
-    while files:
-        files.pop().close()
 
 
 class Workers:
-    """Processes that its functions share. They start when first needed, and end with `close` or with this process."""
+    """Processes that its functions share. They start when first needed, and end with `close` or with this process.
 
-    def __init__(self) -> None:
-        self.is_closed = False
+    Args:
+        advice: What to tell the user when one call keeps killing workers.
+    """
+
+    def __init__(self, advice: str = _ADVICE) -> None:
+        self.is_closed, self._advice = False, advice
         self._most = 0
         self._all: list[_Worker] = []
         self._idle: list[_Worker] = []
-        self._files: list[IO[bytes]] = []
+        self.files = SharedFiles()
         self._changed = threading.Condition()
         self._numbers, self._keys = itertools.count(1), itertools.count()
         self._logged: set[str] = set()
-        weakref.finalize(self, _end_all, self._all, self._files)
+        weakref.finalize(self, _end_all, self._all)
 
     def function(
         self, function: Callable[..., Any], count: int, on_failure: Callable[[str], None], probe: Callable[[], bytes]
@@ -140,6 +145,7 @@ class Workers:
             on_failure(str(error))
             return function
         self._most = max(self._most, count)
+        self.files.most_lent += 2 * count + _SPARE_FILES
         return _Remote(self, next(self._keys), function, parcel, count, on_failure)
 
     def close(self) -> None:
@@ -147,18 +153,9 @@ class Workers:
         with self._changed:
             self.is_closed = True
             self._idle.clear()
-            _end_all(self._all, self._files)
+            _end_all(self._all)
+            self.files.close()
             self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def shared_file(self) -> Iterator[IO[bytes]]:
-        with self._changed:
-            file = self._files.pop() if self._files else shared_memory.new_file()
-        try:
-            yield file
-        finally:
-            with self._changed:
-                file.close() if self.is_closed else self._files.append(file)
 
     def _take(self) -> _Worker | None:
         with self._changed:
@@ -170,7 +167,7 @@ class Workers:
             self._all.append(worker := _Worker(next(self._numbers)))
             return worker
 
-    def call(self, key: int, parcel: worker_main.Parcel, arguments: Any, file: IO[bytes]) -> worker_main.Reply | None:
+    def call(self, key: int, parcel: worker_main.Parcel, arguments: Any, file: SharedFile) -> worker_main.Reply | None:
         """None once they are closed."""
         for attempt in itertools.count(1):
             if (worker := self._take()) is None:
@@ -198,10 +195,7 @@ class Workers:
             self._all.remove(worker)
             self._changed.notify()
         if is_last:
-            raise WorkerDiedError(
-                f"{death}. The same examples have ended {_ATTEMPTS} workers. If memory is short, lower"
-                " task.train_data.num_workers; with 0 the examples are made in this process, where a crash shows."
-            )
+            raise WorkerDiedError(f"{death}. The same examples have ended {_ATTEMPTS} workers. {self._advice}")
         log.warning("%s. Another takes its place.", death)
 
 
@@ -223,12 +217,11 @@ class _Remote:
         if self._failures >= _ATTEMPTS:
             return self._function(*arguments)
         try:
-            with self._workers.shared_file() as file:
-                with self._turns:
-                    reply = self._workers.call(self._key, self._parcel, arguments, file)
-                # The worker is on its next call by now.
-                if reply and reply.stored:
-                    return shared_memory.read(file.fileno(), reply.stored)
+            with self._turns:
+                file = self._workers.files.take()
+                reply = self._workers.call(self._key, self._parcel, arguments, file)
+            if reply and reply.stored:
+                return self._workers.files.read(file, reply.stored)
         except OSError as error:  # No more processes or open files are allowed.
             reply = worker_main.Reply(None, str(error), False, [])
         result = self._function(*arguments)

@@ -12,11 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import official_ext
-from official_ext.common import plugins
+from official_ext.common import environment, plugins
 from official_ext.common.logs import log
-from official_ext.data import batch_plan, shared_memory, worker_count, workers
+from official_ext.data import batch_plan, scanning, shared_memory, worker_count, workers
 from official_ext.distribute import cluster
 from official_ext.tasks.classification.task import ClassificationTask
 from official_ext.training import events, models
@@ -71,14 +72,20 @@ def remote(imported, tmp_path):
     assert not running_workers()
 
 
-def test_arrays_come_back_whole_and_aligned_from_a_reused_file():
-    rng = np.random.default_rng(0)
-    with shared_memory.new_file() as file:
-        for size in (1000, 0, 7):
-            value = [rng.random((size, 3)).astype(np.float16), np.arange(size, dtype=np.uint8), np.eye(3)[::2], "text"]
-            copy = shared_memory.read(file.fileno(), shared_memory.write(file.fileno(), value))
-            np.testing.assert_equal(copy, value)
-            assert not size or (copy[0].ctypes.data % 64, copy[1].ctypes.data % 64) == (0, 0)
+def test_a_shared_file_is_used_again_only_when_nothing_refers_to_its_arrays():
+    rng, files, used, held = np.random.default_rng(0), shared_memory.SharedFiles(), set(), []
+    files.most_lent = 3
+    for turn, size in enumerate(rng.integers(0, 3000, 40) * (rng.random(40) < 0.9)):
+        value = [rng.random((size, 3)).astype(np.float16), np.eye(3)[::2], "text", rng.integers(0, 9, size, np.uint8)]
+        used.add(file := files.take())
+        found = files.read(file, shared_memory.write(file.descriptor, value))
+        np.testing.assert_equal(found, value)
+        held.append((found[0].reshape(-1)[1:], value[0].reshape(-1)[1:]))
+        del found
+        held = held[-2:] if turn < 20 else held
+        for view, expected in held:
+            np.testing.assert_array_equal(view, expected)
+    assert len(used) == 4
 
 
 def test_a_worker_runs_an_imported_files_code_and_its_errors_and_messages_arrive(remote, warnings):
@@ -169,7 +176,7 @@ def test_detection_targets_travel_in_a_fraction_of_their_room():
 def test_a_sparse_label_loses_nothing(share):
     rng = np.random.default_rng(0)
     label = np.where(rng.random((3, 4, 700)) < share, rng.normal(size=(3, 4, 700)), 1)
-    places, values = batch_plan.sparse(label, 1)
+    places, values = batch_plan.sparse(list(label), 1)
     rebuilt = np.ones(label.size)
     rebuilt[places] = values
     np.testing.assert_array_equal(rebuilt.reshape(label.shape), label)
@@ -236,3 +243,25 @@ def test_ranks_share_a_machines_cores(machine, quota, share):
 def test_the_default_number_of_workers():
     cases = {(2, 0): 0, (32, 0): 4, (1, 1): 0, (2, 1): 1, (6, 1): 5, (96, 1): 8, (48, 8): 40, (8, 8): 4}
     assert {case: worker_count.default_count(*case) for case in cases} == cases
+
+
+def test_a_large_split_is_checked_in_workers_with_the_same_outcome(tmp_path, monkeypatch):
+    for number in range(40):
+        path = tmp_path / "data" / "train" / "ab"[number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8 + number, 8), (number, 0, 0)).save(path)
+    (tmp_path / "data/train/b/7.png").write_bytes(b"broken")
+
+    def opened(cache):
+        settings = {"task.data.cache_dir": str(tmp_path / cache), "task.data.holdout_stratify": False}
+        config = official_ext.load_config("vgg16_custom", data=tmp_path / "data", params_override=settings)
+        dataset = models.make_task(config).dataset
+        return [(dataset[name].summary.to_json(), list(dataset[name].sample(99))) for name in ("train", "validation")]
+
+    expected, replies, call = opened("threads"), [], workers.Workers.call
+    monkeypatch.setattr(scanning, "ITEMS_FOR_A_WORKER", 10)
+    monkeypatch.setattr(environment, "usable_cores", lambda: 2)
+    monkeypatch.setattr(workers.Workers, "call", lambda *given: replies.append(reply := call(*given)) or reply)
+    np.testing.assert_equal(opened("workers"), expected)
+    assert len(replies) == 3 and all(reply.stored for reply in replies) and not running_workers()
+    assert sum(len(summary["problems"]) for summary, _ in expected) == 1
