@@ -27,6 +27,8 @@ Runtime = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 FLOAT_EXAMPLES = 32
 QUANTIZED_EXAMPLES = 1000
+_MOST_VALUES_IN_A_BATCH = 1 << 24
+_CORNER = 512
 _GENERATED_SIZES = ((64, 64), (97, 150), (600, 331))
 
 
@@ -73,10 +75,17 @@ class _Comparison:
         self._runtime, self.agreement, self.count = runtime, Agreement(quantized, kinds), 0
         self._largest_values: dict[str, float] = {}
 
+    def _last_of(self, *images: np.ndarray) -> Example:
+        return {name: value[-1] for name, value in self._runtime(np.stack(images)).items()}
+
     def add(self, image: np.ndarray, expected: Example) -> Example:
         """Returns the export's outputs. The first image goes in a batch, after its mirror image."""
-        batch = np.stack([image[::-1], image] if not self.count and image.ndim else [image])
-        found = {name: value[-1] for name, value in self._runtime(batch).items()}
+        in_a_batch = not self.count and image.ndim > 0
+        if in_a_batch and image.ndim == 3 and image.size > _MOST_VALUES_IN_A_BATCH and image.dtype == np.uint8:
+            # Two large photographs would take gigabytes. A corner shows as well whether a batch's images mix.
+            corner, in_a_batch = image[:_CORNER, :_CORNER], False
+            self.agreement.add(self._last_of(corner), self._last_of(corner[::-1], corner), corner.shape[:2])
+        found = self._last_of(image[::-1], image) if in_a_batch else self._last_of(image)
         self.agreement.add(expected, found, image.shape[:2])
         self.count += 1
         for name in self.agreement.max_difference.keys() & expected.keys():

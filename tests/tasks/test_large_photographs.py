@@ -78,3 +78,18 @@ def test_an_export_is_checked_on_images_whose_logits_fit(segmenter, monkeypatch)
     check = checking.check(segmenter, served, runtime, "TensorFlow", has_data=True, max_score_drop=0)
     assert check.num_examples == 5
     assert 36 * 36 < min(pixels) <= max(pixels) <= 41 * 41
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_large_photograph_is_checked_alone_and_a_batch_still_is(mixes):
+    image, sizes = np.zeros((2400, 2400, 3), np.uint8), []
+    image[0] = 9
+
+    def runtime(images):
+        sizes.append(images.size)
+        return {"top": images[:: -1 if mixes else 1, 0, 0].astype(np.float32)}
+
+    comparison = checking._Comparison(runtime, False, None)
+    comparison.add(image, {"top": np.full(3, 9, np.float32)})
+    assert max(sizes) == image.size
+    assert bool(comparison.agreement.excesses()) == mixes
