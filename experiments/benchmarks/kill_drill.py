@@ -1,13 +1,15 @@
 """Kills a tiny run and its export at seeded random moments. Each restart must end as the unbroken run did.
 
 A kill is aimed at one of five phases, by watching for the files that the phase writes. A run is killed in
-every phase in turn, then finished and compared, and the next one starts with an empty cache.
+every phase in turn, then finished and compared, and the next one starts with an empty cache. The killed runs make
+their batches in worker processes, which must die with them, and the unbroken one on a thread.
 """
 
 import argparse
 import collections
 import contextlib
 import json
+import os
 import random
 import subprocess
 import tempfile
@@ -17,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import harness
+import psutil
 
 VALIDATION_INTERVAL = 5
 SETTINGS = {
@@ -34,9 +37,9 @@ _TIMED = ("elapsed_s", "images_per_second", "input_wait_share")
 class Job:
     """One run, with a cache of its own."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, num_workers: int) -> None:
         self.run, self.cache = folder / "run", folder / "cache"
-        settings = {**SETTINGS, "task.data.cache_dir": str(self.cache)}
+        settings = {**SETTINGS, "task.data.cache_dir": str(self.cache), "task.train_data.num_workers": num_workers}
         self.train = harness.train_command("icnet_pets", "demo", self.run, settings)
         self.export = [*harness.COMMAND, "export", self.run]
 
@@ -72,11 +75,20 @@ class Job:
 
 def kill(command: list[Any], has_begun: Callable[[], bool], delay_s: float) -> bool:
     """Returns whether the process was still there to be killed."""
+    shared_memory = set(os.listdir("/dev/shm"))
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while process.poll() is None and not has_begun():
             time.sleep(0.003)
         time.sleep(delay_s)
+        workers = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
         process.kill()
+        _, alive = psutil.wait_procs(workers, timeout=5)
+        left = [
+            *(each for each in alive if each.status() != psutil.STATUS_ZOMBIE),
+            *set(os.listdir("/dev/shm")) - shared_memory,
+        ]
+        if left:
+            raise RuntimeError(f"A killed run left these behind: {left}")
         said = process.communicate()[1].decode()
     if process.returncode > 0:
         raise RuntimeError(f"A restart failed:\n{said}")
@@ -87,13 +99,13 @@ def drill(kills: int, seed: int) -> collections.Counter[str]:
     """Returns the kills by phase. Raises if a run ends otherwise than the unbroken one."""
     rng, done = random.Random(seed), collections.Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
-        unbroken = Job(Path(scratch))
+        unbroken = Job(Path(scratch), 0)
         harness.run(unbroken.train)
         harness.run(unbroken.export)
         expected = unbroken.outcome()
     while done.total() < kills:
         with tempfile.TemporaryDirectory() as scratch:
-            job = Job(Path(scratch))
+            job = Job(Path(scratch), 2)
             for phase, (command, has_begun, most_s) in job.phases().items():
                 if command is job.export:
                     harness.run(job.train)
