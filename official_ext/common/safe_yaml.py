@@ -1,6 +1,7 @@
 """The one reader of users' YAML: configs, overrides, data files and sweeps."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -11,6 +12,9 @@ from official_ext.common.errors import UserError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+BACKSLASH_ADVICE = (
+    "In double quotes a backslash is an escape: write a Windows path in single quotes, or with forward slashes."
+)
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"^[-+]?(?:0|[1-9][0-9_]*)$")
@@ -87,8 +91,23 @@ def _check_tree(root: yaml.Node) -> None:
                 pending.append((child, depth + 1))
 
 
-def parse(text: str, origin: str) -> Any:
-    """Parses one YAML document. Errors begin with `origin`."""
+def _keep_as_typed(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode):
+        if node.tag in (_TAG + "int", _TAG + "float", _TAG + "bool"):
+            node.tag = _TAG + "str"
+    else:
+        for child in node.value:
+            _keep_as_typed(child[1] if isinstance(node, yaml.MappingNode) else child)
+
+
+def _hint(error: yaml.MarkedYAMLError) -> str:
+    if "double-quoted" in str(error.context) and "escape" in str(error.problem):
+        return f" {BACKSLASH_ADVICE}"
+    return " Only plain YAML is read: remove the tag." if "constructor" in str(error.problem) else ""
+
+
+def parse(text: str, origin: str, text_keys: Collection[str] = ()) -> Any:
+    """Parses one YAML document. Errors begin with `origin`. Under `text_keys`, numbers are text as they were typed."""
     if len(text) > MAX_BYTES:
         raise UserError(f"{origin}: larger than the limit of {MAX_BYTES:,} bytes for YAML.")
     try:
@@ -97,18 +116,20 @@ def parse(text: str, origin: str) -> Any:
         if root is None:
             return None
         _check_tree(root)
+        for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+            if key.value.strip().lower() in text_keys:
+                _keep_as_typed(value)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = " Only plain YAML is read: remove the tag." if "constructor" in str(error.problem) else ""
-        raise UserError(f"{origin}: {line}not valid YAML: {error.problem}.{hint}") from None
+        raise UserError(f"{origin}: {line}not valid YAML: {error.problem}.{_hint(error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin}: {error}.") from None
 
 
-def read_mapping(path: files.PathLike) -> dict[Any, Any]:
+def read_mapping(path: files.PathLike, text_keys: Collection[str] = ()) -> dict[Any, Any]:
     """Reads a YAML file of `key: value` lines. An empty file is an empty mapping."""
-    document = parse(files.read_text(path, MAX_BYTES), str(path))
+    document = parse(files.read_text(path, MAX_BYTES), str(path), text_keys)
     if document is None:
         return {}
     if not isinstance(document, dict):

@@ -1,7 +1,9 @@
 """A source with its splits given their roles, decoded on demand, and checked."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from official_ext import config
@@ -11,7 +13,14 @@ from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.config import locations
 from official_ext.data import code_identity, holdout, readers  # noqa: F401  (it registers the shipped readers)
 from official_ext.data.cache import Cache, cache_root
-from official_ext.data.examples import CachedExamples, CheckedExamples, Examples, StreamedExamples, unknown_label
+from official_ext.data.examples import (
+    STREAM_SAMPLE,
+    CachedExamples,
+    CheckedExamples,
+    Examples,
+    StreamedExamples,
+    unknown_label,
+)
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Problem, Request, Source, Split, SplitLocation
 from official_ext.kinds import Declared
@@ -19,21 +28,31 @@ from official_ext.kinds import Declared
 
 @dataclasses.dataclass(frozen=True)
 class DataInfo:
-    """What a model needs to know of its data. A run stores it, so that the model outlives the files."""
+    """What a model needs to know of its data. A run stores it, so that the model outlives the files.
+
+    Attributes:
+        rules: The `Source.rules` that its data was read by. None for a run of the first release.
+    """
 
     classes: list[str]
     class_ids: list[int | str] | None = None
     channels: int = 3
     dtype: str = "uint8"
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    rules: dict[str, Any] | None = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> "DataInfo":
-        return cls(**{field.name: metadata[field.name] for field in dataclasses.fields(cls)})
+        stored = {"rules": None, **metadata}
+        return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
 
 
-def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None) -> Request:
-    """What the config asks a reader for. `classes` are those of a trained run."""
+def _remember(folder: str, limit_gb: float, files: Sequence[str], settings: Any, compute: Callable[[], Any]) -> Any:
+    return Cache(cache_root(folder), limit_gb).remember(Split(tuple, files), settings, compute)
+
+
+def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None, run: DataInfo | None = None) -> Request:
+    """What the config asks a reader for. `classes` are those of a trained run, and `run` is what it stored."""
     splits = {}
     for name, data in (("train", task.train_data), ("validation", task.validation_data)):
         if paths := tuple(locations.input_paths(data)):
@@ -46,7 +65,17 @@ def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None) -
     names = classes or task.data.classes
     reader = task.data.format
     return Request(
-        task.data.path, splits, tuple(names) if names else None, task.data.demo_examples, reader.type, reader.options()
+        task.data.path,
+        splits,
+        tuple(names) if names else None,
+        task.data.demo_examples,
+        reader.type,
+        reader.options(),
+        class_count=task.model.num_classes,
+        rules=run.rules if run else None,
+        is_released_run=run is not None and run.rules is None,
+        survey_limit=STREAM_SAMPLE if task.train_data.stream else None,
+        remember=functools.partial(_remember, task.data.cache_dir, task.data.cache_limit_gb),
     )
 
 
@@ -56,6 +85,7 @@ class Dataset:
     Attributes:
         splits: The splits that can be opened, by name.
         validation_origin: `validation`, `test` or `holdout`; empty if there is nothing to validate on.
+        is_released_run: Whether it is read for a run that began with the first release.
     """
 
     def __init__(
@@ -65,7 +95,9 @@ class Dataset:
         limit: SizeLimit | None = None,
         classes: Sequence[str] | None = None,
         kinds: Declared = None,
+        run: DataInfo | None = None,
     ) -> None:
+        self.is_released_run = run is not None and run.rules is None
         self.source, self.splits = source, dict(source.splits)
         self._task, self._limit, self._kinds = task, limit, kinds
         self._classes = classes or source.classes or task.data.classes
@@ -102,9 +134,9 @@ class Dataset:
     def _code(self, source_name: str) -> str:
         if source_name not in self._codes:
             reader = READERS.get(self.source.format)
-            self._codes[source_name] = code_identity.of(
-                self.source.splits[source_name], reader.part if reader else None
-            )
+            code = code_identity.of(self.source.splits[source_name], reader.part if reader else None)
+            # The rules are not in the splits' settings, so that the fingerprints of stored runs still hold.
+            self._codes[source_name] = json.dumps([code, self.source.rules, self.is_released_run], sort_keys=True)
         return self._codes[source_name]
 
     def source_name(self, name: str) -> str:
@@ -168,6 +200,11 @@ class Dataset:
         if count is None:
             count = 1 + max(max(self[name].summary.top_labels, default=-1) for name in self.splits)
         return [str(index) for index in range(count)]
+
+    @property
+    def folder(self) -> str:
+        """`--data`; empty where the config places the splits."""
+        return str(self._task.data.path)
 
     @property
     def location(self) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.data import account
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, StreamedExamples
-from official_ext.data.source import Problem
+from official_ext.data.source import DEMO, FIRST_RELEASE, Problem
 
 _MOST_NAMED = 10
 # With fewer validation examples, chance picks the best checkpoint. A mask or boxes say more than one label.
@@ -37,20 +38,25 @@ class Findings:
     warnings: list[str]
     validation: str
     format: str = ""
+    rules: dict[str, Any] = dataclasses.field(default_factory=dict)
+    files: account.Account | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def describe(self) -> list[str]:
-        """The layout, the classes and a line for each split."""
+        """The layout, the classes, the rules, a line for each split and the count of files."""
         lines = [f"Data: {self.layout}" + (f" (task.data.format={self.format})" if self.format else "")]
         if self.classes:
             lines.append(f"  {len(self.classes)} classes: {_some(self.classes)}")
+        lines += [f"  {rule['description']}" for rule in self.rules.values() if rule.get("description")]
         for name, split in self.splits.items():
             size = " x ".join("-".join(map(str, dict.fromkeys(span))) for span in (split.heights, split.widths))
             notes = "".join(f"; {what}: {count}" for what, count in split.notes.items())
             lines.append(f"  {name}: {split.num_examples} examples of {size} pixels{notes}")
-        return [*lines, f"  {self.validation}"] if self.validation else lines
+        if self.validation:
+            lines.append(f"  {self.validation}")
+        return [*lines, f"  files: {self.files}"] if self.files else lines
 
 
 def _some(names: Sequence[str]) -> str:
@@ -149,6 +155,19 @@ def _unusable(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
     return [problem for name in used for problem in _useless(dataset, name)]
 
 
+def _empty(dataset: Dataset, name: str) -> str:
+    if name == "validation" and dataset.validation_origin == "holdout":
+        return "too few examples to hold any out for validation. Add some, or give the data a validation split."
+    return f"the {dataset.source_name(name)} split has no usable example. Add some, or check --data."
+
+
+def _account(dataset: Dataset, names: Sequence[str], problems: Sequence[Problem]) -> account.Account | None:
+    if dataset.folder in ("", DEMO):
+        return None
+    items = (item for name in names for item in dataset[name].summary.names)
+    return account.of(dataset.folder, dataset.source, problems, items)
+
+
 def _validation_remark(dataset: Dataset) -> str:
     if dataset.validation_origin == "test":
         return "There is no validation split, so the test split serves as one."
@@ -159,7 +178,7 @@ def _validation_remark(dataset: Dataset) -> str:
 
 def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
     """Decodes and checks the named splits, or all of them."""
-    names = list(dataset.splits) if names is None else names
+    is_whole, names = names is None, list(dataset.splits) if names is None else names
     problems, classes = dataset.problems(names), dataset.classes
     parts = collections.defaultdict(list)
     for name in names:
@@ -173,6 +192,14 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
     trains = "train" in names
     unusable = _unusable(dataset, names)
     warnings += [str(problem) for name in names for problem in _useless(dataset, name) if problem not in unusable]
+    # One split, as `eval` reads it, says nothing of the other files.
+    files = _account(dataset, names, problems) if trains or is_whole else None
+    warnings += files.warnings if files else []
+    # Where there are other problems, those are why a split is empty.
+    if not problems and (empty := [name for name in names if name != "test" and not len(dataset[name])]):
+        unusable.append(Problem(dataset.location, _empty(dataset, empty[0])))
+    if "test" in names and not len(dataset["test"]):
+        warnings.append("The test split has no usable example.")
     if trains:
         warnings += _training_warnings(dataset, classes)
     if trains and "validation" in names:
@@ -185,6 +212,8 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
         warnings=warnings,
         validation=_validation_remark(dataset) if trains else "",
         format=dataset.source.format,
+        rules=dict(dataset.source.rules),
+        files=files,
     )
 
 
@@ -201,6 +230,10 @@ def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool,
     log.info("\n".join(findings.describe()))
     for warning in findings.warnings:
         log.warning(warning)
+    empty = [name for name in names if name != "test" and not len(dataset[name])]
+    if empty and (skip_bad_files or not dataset.problems(names)):
+        listed = f"\n{problem_list(findings.problems)}" if dataset.problems(names) else ""
+        raise UserError(f"The {empty[0]} split has no usable example. Add some, or check --data.{listed}")
     if unusable := _unusable(dataset, names):
         if not resumes:
             raise UserError(problem_list(findings.problems))
@@ -208,10 +241,9 @@ def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool,
         findings.problems = [problem for problem in findings.problems if problem not in unusable]
     if findings.problems and not skip_bad_files:
         advice = "Fix these files, or leave them out with --params_override=task.data.skip_bad_files=true."
+        if dataset.is_released_run:
+            advice += f"\nThis run began with {FIRST_RELEASE}. If it had these files as they are, it read them wrongly."
         raise UserError(f"{problem_list(findings.problems)}\n{advice}")
     if findings.problems:
         log.warning("Skipping %d bad files. %s", len(findings.problems), problem_list(findings.problems))
-    for name in names:
-        if name != "test" and not len(dataset[name]):
-            raise UserError(f"The {name} split has no usable example. Add some, or check --data.")
     return findings

@@ -29,6 +29,8 @@ Example = dict[str, np.ndarray]
 
 SPLITS = ("train", "validation", "test")
 DEMO = "demo"
+FIRST_RELEASE = "official-ext 0.1.0"
+Rules = Mapping[str, Mapping[str, Any]]
 
 
 def is_photograph(image: np.ndarray) -> bool:
@@ -137,6 +139,11 @@ class Source:
             key "" holds those of no one split. The items concerned are left out of the split.
         warnings: What the user should know, though nothing needs fixing.
         format: The name of the registered reader that found it. `readers.read` sets it.
+        other_files: Files that were read and are in no split's `files`, such as a list of names.
+        left_out: Why a file, or all that a folder holds, is not used. Other unused files get a general reason.
+        rules: What was chosen from all of the files, by name, as JSON. `check` prints each one's `description`.
+            A run stores them, and its later requests carry them.
+        corrections: What the first release read wrongly in this data. Its runs are told so.
     """
 
     layout: str
@@ -146,6 +153,10 @@ class Source:
     problems: Mapping[str, Sequence[Problem]] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()
     format: str = ""
+    other_files: Sequence[str] = ()
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    rules: Rules = dataclasses.field(default_factory=dict)
+    corrections: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +167,10 @@ class SplitLocation:
     tfds_name: str = ""
     tfds_split: str = ""
     tfds_data_dir: str = ""
+
+
+def _compute_now(files: Sequence[str], settings: Any, compute: Callable[[], Any]) -> Any:
+    return compute()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,6 +185,12 @@ class Request:
         demo_examples: The size of DEMO's training split; its validation split is a quarter of that.
         format: The reader that `task.data.format` names, or AUTO.
         format_options: The values of that reader's options.
+        class_count: The number of classes, where the config fixes it.
+        rules: The `Source.rules` of the run that the data is read for. They hold in place of a new choice.
+        is_released_run: Whether that run began with the first release, which stored no rules.
+        survey_limit: How many files to choose a rule from, where the data is too large to read beforehand.
+        remember: Called with files, JSON settings and a function, it gives the function's JSON result, from
+            the cache while the files and settings are unchanged.
     """
 
     location: str = ""
@@ -178,7 +199,16 @@ class Request:
     demo_examples: int = 256
     format: str = AUTO
     format_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    class_count: int | None = None
+    rules: Rules | None = dataclasses.field(default=None, hash=False)
+    is_released_run: bool = False
+    survey_limit: int | None = None
+    remember: Callable[[Sequence[str], Any, Callable[[], Any]], Any] = dataclasses.field(
+        default=_compute_now, compare=False, repr=False
+    )
 
+
+CORRECTED = "corrected: "
 
 _notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.ContextVar("notes", default=None)
 
@@ -188,6 +218,30 @@ def note(what: str, count: int = 1) -> None:
     counter = _notes.get()
     if counter is not None and count:
         counter[what] += int(count)
+
+
+def note_correction(what: str, count: int = 1) -> None:
+    """As `note`, for something that the first release read otherwise. Its runs are told so."""
+    note(what, count)
+    note(CORRECTED + what, count)
+
+
+_read: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("read", default=None)
+
+
+def note_read(path: str) -> None:
+    """Counts a file as used, while a reader finds or lists its data."""
+    if (paths := _read.get()) is not None:
+        paths.append(path)
+
+
+@contextlib.contextmanager
+def collecting_files(paths: list[str]) -> Iterator[None]:
+    token = _read.set(paths)
+    try:
+        yield
+    finally:
+        _read.reset(token)
 
 
 @contextlib.contextmanager

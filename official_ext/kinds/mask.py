@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,6 +35,23 @@ def _tint(picture: Image.Image, mask: np.ndarray, count: int, clear: list[int]) 
     colors[edges & (colors[..., 3] > 0), 3] = _EDGE_ALPHA
     tint = Image.fromarray(colors)
     picture.paste(tint, mask=tint)
+
+
+def pixel_values(class_ids: Sequence[int | str] | None, count: int) -> np.ndarray:
+    """The value that each class is written as: the user's own code where the data had codes, or else its index."""
+    has_codes = (
+        class_ids and len(class_ids) >= count and all(type(each) is int and 0 <= each < 65_535 for each in class_ids)
+    )
+    return np.array(class_ids) if has_codes else np.arange(count)
+
+
+def class_colors(class_ids: Sequence[int | str] | None, count: int) -> np.ndarray:
+    """uint8 [count, 3]: the user's own colours where the data had colour masks, whose ids are `#rrggbb`."""
+    colors = palette(count).copy()
+    for index, each in enumerate((class_ids or ())[:count]):
+        if re.fullmatch("#[0-9a-f]{6}", str(each)):
+            colors[index] = list(bytes.fromhex(str(each)[1:]))
+    return colors
 
 
 def _solid(mask: np.ndarray, count: int, side: int) -> Image.Image:
@@ -77,12 +95,16 @@ class Mask(Kind):
         return [f"{stem}.png"]
 
     def write(self, writer: Writer, outputs: Arrays) -> None:
-        """The pixels are the class indices; the palette only makes them visible."""
+        """The pixels are the user's codes or the class indices. The palette has the user's colours, or ours."""
         mask = outputs["mask"]
-        is_small = len(writer.classes) <= 256 and mask.max() < 256
-        picture = Image.fromarray(mask.astype(np.uint8 if is_small else np.uint16))
+        count = max(len(writer.classes), int(mask.max()) + 1)
+        values = pixel_values(writer.class_ids, count)
+        is_small = values.max() < 256
+        picture = Image.fromarray(np.where(mask < 0, mask, values[mask]).astype(np.uint8 if is_small else np.uint16))
         if is_small:
-            picture.putpalette(palette(256).tobytes())
+            colors = palette(256).copy()
+            colors[values] = class_colors(writer.class_ids, len(values))
+            picture.putpalette(colors.tobytes())
         picture.save(content := io.BytesIO(), "PNG")
         writer.file(".png", content.getvalue())
 

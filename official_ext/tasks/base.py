@@ -49,6 +49,7 @@ class Task(AnyTask):
         remaining_steps: The steps still to train.
         accumulation: The parts that a batch is taken in.
         cached_features: What this run reads in place of running its frozen backbone, if anything.
+        stored_info: A stored run's `info`, whose rules its data is read by. None for a new run.
         cores: This process's share of the machine's; None for all that it may run on.
         packs_inputs: Whether `build_inputs` is the shared one, whose batches can travel in a compact form.
         sums_loss_terms: Whether the loss comes from `compute_losses`, and not from `build_losses`.
@@ -59,6 +60,7 @@ class Task(AnyTask):
 
     remaining_steps = range(1)
     accumulation = 1
+    stored_info: DataInfo | None = None
     cached_features: CachedFeatures | None = None
     cores: int | None = None
     packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
@@ -144,11 +146,12 @@ class Task(AnyTask):
     def open_dataset(self, classes: Sequence[str] | None = None) -> Dataset:
         """The config's data, with its labels mapped onto `classes` if they are given."""
         return Dataset(
-            self.read_data(request_for(self.task_config, classes)),
+            self.read_data(request_for(self.task_config, classes, self.stored_info)),
             self.task_config,
             self.size_limit(),
             classes,
             self.label_kinds,
+            self.stored_info,
         )
 
     @functools.cached_property
@@ -162,7 +165,8 @@ class Task(AnyTask):
         summary, statistics = train.summary, self.fit(train)
         if start := self._init_checkpoint():
             statistics = self.inherit_statistics(statistics, start)
-        return DataInfo(self.dataset.classes, list(ids) if ids else None, summary.channels, summary.dtype, statistics)
+        class_ids, rules = list(ids) if ids else None, dict(self.dataset.source.rules)
+        return DataInfo(self.dataset.classes, class_ids, summary.channels, summary.dtype, statistics, rules)
 
     def _init_checkpoint(self) -> transfer.InitCheckpoint | None:
         location, modules = self.task_config.init_checkpoint, self.task_config.init_checkpoint_modules
@@ -252,7 +256,7 @@ class Task(AnyTask):
     def for_stored_run(self, metadata: Mapping[str, Any]) -> Self:
         # Built anew with `info` already there, so that nothing which `__init__` makes can reach for the data.
         task: Any = type(self).__new__(type(self))
-        task.info = DataInfo.from_metadata(metadata)
+        task.info = task.stored_info = DataInfo.from_metadata(metadata)
         task.__init__(self.task_config, **({"logging_dir": self.logging_dir} if self.logging_dir else {}))
         return task
 

@@ -10,7 +10,7 @@ import official_ext
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
-from official_ext.data import fingerprint
+from official_ext.data import stored_reading
 from official_ext.data.dataset import Dataset
 from official_ext.data.findings import Findings
 from official_ext.kinds import stored as stored_kinds
@@ -104,6 +104,7 @@ def _describe_data(task: AnyTask, dataset: Dataset, findings: Findings) -> dict[
             "validation_origin": dataset.validation_origin,
             "holdout": holdout if dataset.validation_origin == "holdout" else None,
             "skipped_files": len(findings.problems),
+            "files": findings.as_dict()["files"],
         },
     }
 
@@ -128,14 +129,7 @@ def new_metadata(
 
 
 def check_same_data(run: RunDirectory, metadata: dict[str, Any], dataset: Dataset) -> None:
-    changed = [
-        f"its {name} split"
-        for name in metadata["data_fingerprint"]
-        if name not in dataset.splits or not fingerprint.is_unchanged(dataset[name].summary.fingerprint, metadata, name)
-    ]
-    if dataset.classes != metadata["classes"]:
-        changed.append("its classes")
-    if changed:
+    if changed := stored_reading.changes(dataset, metadata, list(metadata["data_fingerprint"])):
         raise UserError(
             f"The data has changed since {run} began ({', '.join(changed)}). Put it back to resume, or choose a"
             " new --model_dir (task.init_checkpoint starts that from this run's weights)."

@@ -10,7 +10,7 @@ from official_ext.common import files
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import fingerprint, holdout
+from official_ext.data import fingerprint, holdout, stored_reading
 from official_ext.data.dataset import Dataset
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
@@ -70,6 +70,8 @@ class Trained:
     def open_data(self, split: str | None = None) -> None:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
         self.task = self.task.for_scoring(split, self._is_own_data)
+        if self.task.dataset:
+            stored_reading.warn_if_misread(self.task.dataset, self.metadata)
 
     def _keep_held_out(self, dataset: Dataset) -> None:
         """Once labels are corrected or files added, the seeded share would take in examples that were trained on."""

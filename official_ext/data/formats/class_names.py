@@ -5,8 +5,11 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from official_ext.common.errors import UserError, suggest
 from official_ext.data.formats import folders
+from official_ext.data.source import UNLABELLED, BadFileError
 
 MAX_CLASSES = 100_000
 Color = tuple[int, int, int]
@@ -89,3 +92,23 @@ def read_value_table(path: str) -> tuple[str, ...]:
     if any(len(row) != 2 or row[0].strip() != str(index) for index, row in enumerate(rows)):
         raise UserError(f"{path}: expected a header, then 'value, name' lines for the values 0, 1, 2, ...")
     return checked((row[1] for row in rows), path)
+
+
+def table_by_name(names: Sequence[str] | None, classes: Sequence[str] | None) -> tuple[int | str, ...]:
+    """The table for `relabel` from indices into `names` to indices into `classes`; empty where they agree."""
+    if not names or not classes or list(names) == list(indices(classes)):
+        return ()
+    index = indices(classes)
+    return tuple(index[name] if name in index else unknown(name, index) for name in names)
+
+
+def relabel(labels: np.ndarray, table: Sequence[int | str], name: str) -> np.ndarray:
+    if not table:
+        return labels
+    if labels.max() >= len(table):
+        raise BadFileError(name, f"the value {labels.max()} is outside 0 to {len(table) - 1}. Correct the mask.")
+    for value, entry in enumerate(table):
+        if isinstance(entry, str) and (labels == value).any():
+            raise BadFileError(name, entry)
+    # UNLABELLED indexes the last entry.
+    return np.array([*(0 if isinstance(entry, str) else entry for entry in table), UNLABELLED])[labels]

@@ -3,20 +3,24 @@
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Collection
 from typing import Any
 
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders
+from official_ext.data.formats.class_names import Color
 from official_ext.data.images import IMAGE_SUFFIXES
-from official_ext.data.source import Problem
+from official_ext.data.source import Problem, note_read
 
 SUFFIXES = (".yaml", ".yml")
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _KEYS = (*_SPLIT_KEYS, "path", "names", "nc", "colors", "ignore_color", "masks_dir", "columns")
 # Other tools write these. `download` holds a script, which is never run.
 _FOREIGN_KEYS = ("download", "roboflow", "kpt_shape", "kpt_names", "flip_idx", "channels", "license", "name")
+# As numbers, the name 1.20 would become 1.2, and so would the folder.
+_TEXT_KEYS = (*_SPLIT_KEYS, "path", "names", "masks_dir")
 _LABEL_KEYS = ("masks", "labels", "annotations")
 
 
@@ -30,16 +34,32 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class DataYaml:
+    """A data YAML's contents.
+
+    Attributes:
+        class_names: The names, in the order of their keys.
+        codes: Those keys, where they are not 0, 1, 2, ...: the values that stand for the classes in a mask.
+    """
+
     file: str
     root: str
     splits: dict[str, list[Entry]]
-    names: tuple[str, ...] | None
+    class_names: tuple[str, ...] | None
+    codes: tuple[int, ...]
     count: int | None
-    colors: tuple[class_names.Color, ...]
-    ignore_color: class_names.Color | None
+    colors: tuple[Color, ...]
+    ignore_colors: tuple[Color, ...]
     masks_dir: str | None
     has_keypoints: bool
     warnings: list[str]
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The names, for labels that are indices into them."""
+        if self.codes:
+            raise UserError(f"{self.file}: the keys of 'names' must be 0 to {len(self.codes) - 1}, with no gaps.")
+        return self.class_names
+
     columns: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
@@ -101,24 +121,31 @@ def list_entry(place: str, root: str) -> tuple[list[str], list[Problem]]:
     return list(dict.fromkeys(found)), problems
 
 
-def _names(value: Any, file: str, bases: list[str]) -> tuple[str, ...] | None:
+def _names(value: Any, file: str, bases: list[str]) -> tuple[tuple[str, ...] | None, tuple[int, ...]]:
+    """The names, and their codes unless those are their indices."""
+    codes: list[int] = []
     if value is None:
-        return None
+        return None, ()
     if isinstance(value, str) and (path := resolve(value, bases)) and os.path.isfile(path):
         value = class_names.read_names(path)
     if isinstance(value, dict):
-        numbered = {str(key).strip(): name for key, name in value.items()}
-        if set(numbered) != {str(index) for index in range(len(value))}:
-            raise UserError(f"{file}: the keys of 'names' must be 0 to {len(value) - 1}, with no gaps.")
-        value = [numbered[str(index)] for index in range(len(value))]
+        numbered = {int(key): name for key, name in value.items() if re.fullmatch(r" *[0-9]{1,9} *", str(key))}
+        if len(numbered) != len(value):
+            raise UserError(f"{file}: the keys of 'names' must be different whole numbers, as in {{0: cat, 1: dog}}.")
+        codes = sorted(numbered)
+        value = [numbered[code] for code in codes]
     if not isinstance(value, list) or any(name is None or isinstance(name, list | dict) for name in value):
         raise UserError(f"{file}: 'names' must list the class names, as in names: [cat, dog].")
-    return class_names.checked(value, file) or None
+    return class_names.checked(value, file) or None, () if codes == list(range(len(codes))) else tuple(codes)
 
 
-def _color(value: Any, file: str) -> class_names.Color:
+def _color(value: Any, file: str) -> Color:
+    if isinstance(value, str) and re.fullmatch("#[0-9a-fA-F]{6}", value):
+        value = list(bytes.fromhex(value[1:]))
     if not (isinstance(value, list) and len(value) == 3 and all(type(v) is int and 0 <= v < 256 for v in value)):
-        raise UserError(f"{file}: the colour {value!r} must be [red, green, blue], each 0 to 255.")
+        raise UserError(
+            f"{file}: the colour {value!r} must be [red, green, blue], each 0 to 255, or '#rrggbb' in quotes."
+        )
     return value[0], value[1], value[2]
 
 
@@ -131,11 +158,18 @@ def _columns(value: Any, file: str) -> dict[str, tuple[str, ...]]:
     return {role: tuple(map(str, names)) for role, names in listed.items()}
 
 
+def _typed(path: object, key: str, file: str) -> str:
+    """In "D:\\new\\train", YAML reads a line break and a tab with no complaint."""
+    if re.search(r"[\x00-\x1f\x85\u2028\u2029]", str(path).strip()):
+        raise UserError(f"{file}: '{key}' is read as {path!r}. {safe_yaml.BACKSLASH_ADVICE}")
+    return str(path)
+
+
 def _entries(key: str, value: Any, file: str, bases: list[str], warnings: list[str]) -> list[Entry]:
     def place(written: Any) -> str:
         if isinstance(written, bool) or not isinstance(written, str | int):
             raise UserError(f"{file}: '{key}' must be a path, a list of paths, or images: with labels:.")
-        path = resolve(str(written), bases)
+        path = resolve(_typed(written, key, file), bases)
         if path is None:
             raise FileNotFoundError(f"{file}: '{key}' names {written}, which is not in {' or '.join(bases)}.")
         tail = os.path.normpath(os.path.expanduser(str(written).strip().replace("\\", "/"))).lstrip("./")
@@ -156,7 +190,8 @@ def _entries(key: str, value: Any, file: str, bases: list[str], warnings: list[s
 
 
 def read(file: str) -> DataYaml:
-    written = safe_yaml.read_mapping(file)
+    note_read(file)
+    written = safe_yaml.read_mapping(file, text_keys=_TEXT_KEYS)
     document = {str(key).strip().lower(): value for key, value in written.items()}
     if len(document) != len(written):
         raise UserError(f"{file}: two keys differ only in case. Keep one of them.")
@@ -194,7 +229,7 @@ def read(file: str) -> DataYaml:
     if not splits:
         raise UserError(f"{file}: names no split. Add a line such as train: images/train.")
 
-    names, count = _names(document.get("names"), file, bases), document.get("nc")
+    (names, codes), count = _names(document.get("names"), file, bases), document.get("nc")
     if count is not None:
         if not (str(count).isdecimal() and 0 < int(count) <= class_names.MAX_CLASSES):
             raise UserError(f"{file}: 'nc' must be the number of classes, not {count!r}.")
@@ -204,15 +239,17 @@ def read(file: str) -> DataYaml:
     colors = document.get("colors") or []
     if not isinstance(colors, list) or (colors and names and len(colors) != len(names)):
         raise UserError(f"{file}: 'colors' must list one [red, green, blue] for each class.")
-    ignore, masks_dir = document.get("ignore_color"), document.get("masks_dir")
+    ignore, masks_dir = document.get("ignore_color") or [], document.get("masks_dir")
+    is_one = not isinstance(ignore, list) or any(isinstance(part, int | float) for part in ignore)
     return DataYaml(
         file=file,
         root=bases[0],
         splits=splits,
-        names=names,
+        class_names=names,
+        codes=codes,
         count=count,
         colors=tuple(_color(color, file) for color in colors),
-        ignore_color=None if ignore is None else _color(ignore, file),
+        ignore_colors=tuple(_color(color, file) for color in ([ignore] if is_one else ignore)),
         masks_dir=None if masks_dir is None else str(masks_dir),
         has_keypoints="kpt_shape" in document,
         warnings=warnings,

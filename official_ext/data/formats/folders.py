@@ -9,7 +9,7 @@ from typing import TypeVar
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data.images import IMAGE_SUFFIXES
-from official_ext.data.source import SPLITS, Problem
+from official_ext.data.source import SPLITS, Problem, note_read
 
 MAX_DEPTH = 32
 MAX_LIST_BYTES = 256 << 20
@@ -63,7 +63,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: normal(entry.name))
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError:
@@ -72,12 +72,12 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def subfolders(folder: str) -> dict[str, str]:
     """The paths of the folders directly in one, by name."""
-    return {normal(entry.name): entry.path for entry in _entries(folder) if _is_folder(entry)}
+    return {normal(entry.name): entry.path for entry in _entries(folder) if is_folder(entry)}
 
 
 def files_in(folder: str, suffixes: Collection[str]) -> list[str]:
     """The files directly in a folder that have one of the lower-case suffixes."""
-    return [e.path for e in _entries(folder) if suffix(e.name) in suffixes and not _is_folder(e)]
+    return [e.path for e in _entries(folder) if suffix(e.name) in suffixes and not is_folder(e)]
 
 
 def child(folder: str, *names: str) -> str | None:
@@ -102,7 +102,7 @@ def walk(folder: str, suffixes: Collection[str] | None, _above: tuple[str, ...] 
     if len(_above) > MAX_DEPTH:
         raise UserError(f"{folder}: folders are nested more than {MAX_DEPTH} deep. Flatten them.")
     for entry in _entries(folder):
-        if _is_folder(entry):
+        if is_folder(entry):
             yield from walk(entry.path, suffixes, (*_above, real))
         elif suffixes is None or suffix(entry.name) in suffixes:
             yield entry.path
@@ -174,7 +174,7 @@ def unwrapped(root: str) -> Iterator[str]:
 def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:
     holds = ""
     if os.path.isdir(location):
-        names = [entry.name + "/" * _is_folder(entry) for entry in _entries(location)]
+        names = [entry.name + "/" * is_folder(entry) for entry in _entries(location)]
         holds = f" It holds {', '.join(names[:8]) or 'nothing'}{', ...' * (len(names) > 8)}."
     wanted = "".join(f"\n  - {layout}" for layout in looked_for)
     return UserError(f"{location}: no {job} data was found.{holds} Looked for:{wanted}")
@@ -182,6 +182,7 @@ def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:
 
 def read_lines(path: str, comment: str = "#") -> list[str]:
     """The lines of a user's list, stripped, without blank lines and comments."""
+    note_read(path)
     lines = (line.strip(BLANKS) for line in files.read_text(path, MAX_LIST_BYTES).split("\n"))
     return [normal(line) for line in lines if line and not line.startswith(comment)]
 

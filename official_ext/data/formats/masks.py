@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from official_ext.data import images
-from official_ext.data.formats import class_names
+from official_ext.data.formats.class_names import relabel as relabel
+from official_ext.data.formats.class_names import table_by_name as table_by_name
 from official_ext.data.source import UNLABELLED, BadFileError, Example, note
 
 _LIKE_AN_INDEX = 32
@@ -23,12 +24,14 @@ class MaskOptions:
         ignore_label: The mask value of pixels that have no label.
         colors: The colour of each class, in index order, for colour masks.
         ignore_color: The colour of pixels that have no label.
+        more_ignore_colors: Further such colours.
     """
 
     binary: bool = False
     ignore_label: int | None = 255
     colors: tuple[tuple[int, int, int], ...] = ()
     ignore_color: tuple[int, int, int] | None = None
+    more_ignore_colors: tuple[tuple[int, int, int], ...] = ()
 
 
 def compact(labels: np.ndarray) -> np.ndarray:
@@ -67,8 +70,8 @@ def _by_color(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarr
         labels[np.asarray(picture) == options.ignore_label] = UNLABELLED
     for index, color in enumerate(options.colors):
         labels[packed == np.dot(color, weights)] = index
-    if options.ignore_color is not None:
-        labels[packed == np.dot(options.ignore_color, weights)] = UNLABELLED
+    for color in filter(None, (options.ignore_color, *options.more_ignore_colors)):
+        labels[packed == np.dot(color, weights)] = UNLABELLED
     strange = labels == unknown
     if strange.any():
         values, counts = np.unique(packed[strange], return_counts=True)
@@ -176,7 +179,9 @@ class MaskDecoder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self.options), "table": list(self.table)}
+        # The first release's four are always there, as its fingerprints have them.
+        options = enumerate(dataclasses.asdict(self.options).items())
+        return {**{key: value for at, (key, value) in options if at < 4 or value}, "table": list(self.table)}
 
     def decode(self, data: bytes, name: str) -> np.ndarray:
         picture = images.open_picture(data, name)
@@ -210,23 +215,3 @@ class MaskDecoder:
 
     def load(self, image_path: str, mask_path: str) -> Example:
         return self.example(images.read_bytes(image_path), image_path, images.read_bytes(mask_path), mask_path)
-
-
-def table_by_name(names: Sequence[str] | None, classes: Sequence[str] | None) -> tuple[int | str, ...]:
-    """The table for `relabel` from indices into `names` to indices into `classes`; empty where they agree."""
-    if not names or not classes or list(names) == list(class_names.indices(classes)):
-        return ()
-    index = class_names.indices(classes)
-    return tuple(index[name] if name in index else class_names.unknown(name, index) for name in names)
-
-
-def relabel(labels: np.ndarray, table: Sequence[int | str], name: str) -> np.ndarray:
-    if not table:
-        return labels
-    if labels.max() >= len(table):
-        raise BadFileError(name, f"the value {labels.max()} is outside 0 to {len(table) - 1}. Correct the mask.")
-    for value, entry in enumerate(table):
-        if isinstance(entry, str) and (labels == value).any():
-            raise BadFileError(name, entry)
-    # UNLABELLED indexes the last entry.
-    return np.array([*(0 if isinstance(entry, str) else entry for entry in table), UNLABELLED])[labels]

@@ -67,7 +67,9 @@ def from_folder(request: Request, options: MaskOptions, root: str) -> Source | N
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
         found, names, colors = pairs.from_yaml(data), data.names, data.colors
-        options = dataclasses.replace(options, ignore_color=options.ignore_color or data.ignore_color)
+        if data.ignore_colors and not options.ignore_color:
+            first, *more = data.ignore_colors
+            options = dataclasses.replace(options, ignore_color=first, more_ignore_colors=tuple(more))
     elif not os.path.isdir(root):
         return None
     elif (images := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):

@@ -12,11 +12,12 @@ from official_ext.data.formats import class_names, data_yaml, demo, folders, loc
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.formats.rasters import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
-from official_ext.data.source import DEMO, Request, Source
+from official_ext.data.source import DEMO, FIRST_RELEASE, Request, Source, collecting_files
 
 _KEY = "task.data.format"
 # A data set of letters has many.
 _MOST_SPELLINGS = 3
+_RELEASED = ("tfds", "class_folders", "masks", "geotiff", "coco", "voc", "yolo", "tfrecords")
 # For each shipped kind: its job's name, an experiment that does it, and the options of a task that gives none.
 _JOBS: dict[type[kinds.Kind], tuple[str, str, TaskOptions]] = {
     kinds.Class: ("classification", "vgg16_custom", None),
@@ -32,6 +33,7 @@ class _Reading:
     name: str
     reader: Reader
     evidence: str
+    files: list[str]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.evidence})"
@@ -83,8 +85,10 @@ def _readings(names: Iterable[str], request: Request, need: _Need) -> list[_Read
     found: list[_Reading] = []
     for name in sorted(readers, key=lambda name: -readers[name].rank()):
         try:
-            if evidence := readers[name].find():
-                found.append(_Reading(name, readers[name], str(evidence)))
+            with collecting_files(files := list[str]()):
+                evidence = readers[name].find()
+            if evidence:
+                found.append(_Reading(name, readers[name], str(evidence), files))
         except UserError:
             if not found:
                 raise
@@ -194,7 +198,8 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
     if isinstance(reader.task_options, BoxOptions) and reader.task_options.annotation_file:  # noqa: SIM102
         if not reader.applies_annotation_file:
             raise UserError(f"task.annotation_file: the reader {reading.name} does not use it. Leave it empty.")
-    source = reader.read()
+    with collecting_files(reading.files):
+        source = reader.read()
     if wanted and source.classes and class_names.indices(source.classes) != class_names.indices(wanted):
         raise UserError(
             f"The reader {reading.name} numbered its labels by its own classes, not by those of the config or the run."
@@ -205,7 +210,8 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
         for other in others
     ]
     warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]
-    source = dataclasses.replace(source, format=reading.name, warnings=[*source.warnings, *warnings])
+    files = [*source.other_files, *reading.files]
+    source = dataclasses.replace(source, format=reading.name, warnings=[*source.warnings, *warnings], other_files=files)
     return source if reader.has_own_settings else _with_settings(source, reading)
 
 
@@ -229,6 +235,29 @@ def read(request: Request, label_kinds: kinds.Declared, task_options: TaskOption
     else:
         locations.given(request)
     names = _candidates(request, need)
+    if request.is_released_run:
+        return _read_as_released(names, request, need)
+    return _read_best(names, request, need)
+
+
+def _read_as_released(names: Sequence[str], request: Request, need: _Need) -> Source:
+    """A run of the first release keeps its reader, even where one that was added since suits the files better."""
+    try:
+        if not (found := _search([name for name in names if name in _RELEASED], request, need)):
+            return _read_best(names, request, need)
+        source = _read(found[0], found[1:])
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThis run began with {FIRST_RELEASE}. If it had these files as they are, it read them wrongly."
+        ) from None
+    with contextlib.suppress(UserError):
+        if (today := _search(names, request, need)) and today[0].name not in _RELEASED:
+            correction = f"it took them for {found[0].name}, as this run still does, but they are {today[0]}"
+            return dataclasses.replace(source, corrections=[*source.corrections, correction])
+    return source
+
+
+def _read_best(names: Sequence[str], request: Request, need: _Need) -> Source:
     found = _search(names, request, need)
     if not found:
         raise _nothing_found(names, request, need)

@@ -13,3 +13,6 @@ class PixelTaskConfig(config.TaskConfig):
 
     losses: PixelLossConfig = section(PixelLossConfig)
     ignore_label: int | None = setting(255, "The mask value that counts in neither loss nor score.")
+    class_values: list[int] | None = setting(
+        None, "Each class's value in the masks, in index order; null finds them.", minimum=0, maximum=65_534
+    )

@@ -1,0 +1,73 @@
+"""Whether a run's data is read as it was when the run began, for resuming, scoring and the report."""
+
+import collections
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.data import fingerprint
+from official_ext.data.dataset import Dataset
+from official_ext.data.examples import StreamedExamples
+from official_ext.data.source import FIRST_RELEASE
+
+
+def _is_unchanged(dataset: Dataset, metadata: Mapping[str, Any], name: str) -> bool:
+    return name in dataset.splits and fingerprint.is_unchanged(dataset[name].summary.fingerprint, metadata, name)
+
+
+def _recounted(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[str]) -> list[str]:
+    """Where the same files give other counts than the run recorded. This catches a reader that does not say so."""
+    found = []
+    for origin, before in metadata["data"]["splits"].items():
+        is_divided = origin == "train" and metadata["data"]["validation_origin"] == "holdout"
+        parts = (
+            ["train", "validation"] if is_divided else [name for name in names if dataset.source_name(name) == origin]
+        )
+        if not parts or not all(name in names and _is_unchanged(dataset, metadata, name) for name in parts):
+            continue
+        if any(isinstance(dataset[name], StreamedExamples) for name in parts):
+            continue  # Only a sample was counted.
+        counts = sum((dataset[name].summary.class_counts for name in parts), collections.Counter[int]())
+        now = {"examples": sum(len(dataset[name]) for name in parts)}
+        now |= {f"of '{name}'": counts[index] for index, name in enumerate(metadata["classes"])}
+        then = {"examples": before["num_examples"], **{f"of '{k}'": n for k, n in before["class_counts"].items()}}
+        if what := next((what for what in then if then[what] != now.get(what)), None):
+            found.append(f"the same files gave its {origin} split {then[what]:,} {what}, and give {now.get(what, 0):,}")
+    return found
+
+
+def _misread(dataset: Dataset, names: Collection[str], recounted: list[str]) -> str:
+    if not dataset.is_released_run:
+        return f"The data is not read as it was when this run began: {'; '.join(recounted)}." if recounted else ""
+    summaries = (dataset[name].summary for name in names if name in dataset.splits)
+    noted = (f"this version has {what}" for summary in summaries for what in summary.corrections)
+    reasons = dict.fromkeys([*dataset.source.corrections, *noted, *recounted])
+    return (
+        f"This run began with {FIRST_RELEASE}, which read this data wrongly: {'; '.join(reasons)}." if reasons else ""
+    )
+
+
+def changes(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[str]) -> list[str]:
+    """Which of the named splits, and whether the classes, are not those that the run began with.
+
+    Raises UserError where the cause is that they were misread then. If the run can go on, that is a warning.
+    """
+    changed = [f"its {name} split" for name in names if not _is_unchanged(dataset, metadata, name)]
+    if dataset.classes != metadata["classes"]:
+        changed.append("its classes")
+    recounted = _recounted(dataset, metadata, names)
+    if misread := _misread(dataset, names, recounted):
+        if changed or recounted:
+            raise UserError(
+                f"{misread} It cannot go on with other examples than it began with. Train in a new --model_dir"
+                " (task.init_checkpoint starts that from this run's weights)."
+            )
+        log.warning("%s Train a new run to learn from the right reading.", misread)
+    return changed
+
+
+def warn_if_misread(dataset: Dataset, metadata: Mapping[str, Any]) -> None:
+    """For the split that is about to be scored, which need not be the run's own."""
+    if misread := _misread(dataset, ["validation"], _recounted(dataset, metadata, ["validation"])):
+        log.warning("%s Do not rely on the scores that it recorded, and train a new run.", misread)
