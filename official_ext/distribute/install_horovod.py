@@ -17,7 +17,7 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import filelock
@@ -25,6 +25,7 @@ import platformdirs
 
 from official_ext.common import files
 from official_ext.common.errors import ReportedError, UserError
+from official_ext.distribute import nccl_build
 
 COMMAND = "official-ext install-horovod"
 VERSION = "0.28.1"
@@ -89,6 +90,8 @@ PATCHES = [
         f"[], package_data={{'': ['{Path(_STAMP).name}']}},",
     ),
 ]
+# pip's NCCL has only this file, and not the libnccl.so link that CMake looks for.
+NCCL_PATCH = ("cmake/Modules/FindNCCL.cmake", 'set(NCCL_LIBNAME "nccl")', 'set(NCCL_LIBNAME "libnccl.so.2" "nccl")')
 
 
 def install(force: bool = False) -> None:
@@ -97,6 +100,8 @@ def install(force: bool = False) -> None:
     Built wheels are kept in the user's cache folder. `force` builds anew in any case.
     """
     options = build_options(os.environ)
+    if warning := nccl_build.choose(os.environ).warning:
+        print(f"Warning: {warning}", file=sys.stderr)
     key = build_key(options, importlib.metadata.version("tensorflow"))
     if not force and installed_key() == key:
         print(f"Horovod {VERSION} is already installed, with {describe(options)}.")
@@ -134,18 +139,11 @@ def build_options(environ: Mapping[str, str]) -> dict[str, str]:
     path = environ.get("PATH", os.defpath)
     if "1" not in (options.get("HOROVOD_WITH_MPI"), options.get("HOROVOD_WITHOUT_MPI")):
         options["HOROVOD_WITH_MPI" if shutil.which("mpicxx", path=path) else "HOROVOD_WITHOUT_MPI"] = "1"
-    cuda = Path(environ.get("HOROVOD_CUDA_HOME") or environ.get("CUDA_HOME") or "/usr/local/cuda")
-    nvcc = shutil.which("nvcc", path=os.pathsep.join([str(cuda / "bin"), path]))
-    if nvcc and not any(name.startswith("HOROVOD_GPU_") for name in options):
-        cuda = Path(nvcc).resolve().parent.parent
-        homes = [environ.get("HOROVOD_NCCL_HOME"), environ.get("NCCL_HOME"), str(cuda), "/usr/local", "/usr"]
-        nccl = next((home for home in homes if home and Path(home, "include", "nccl.h").is_file()), None)
-        if nccl or "HOROVOD_NCCL_INCLUDE" in options:
-            options["HOROVOD_GPU_OPERATIONS"] = "NCCL"
-            options.setdefault("HOROVOD_CUDA_HOME", str(cuda))
-        if nccl:
-            options.setdefault("HOROVOD_NCCL_HOME", nccl)
-    return options
+    return {**nccl_build.choose(environ).options, **options}
+
+
+def patches_for(options: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    return [*PATCHES, *([NCCL_PATCH] if "NCCL" in options.values() else [])]
 
 
 def describe(options: Mapping[str, str]) -> str:
@@ -156,7 +154,7 @@ def describe(options: Mapping[str, str]) -> str:
 
 def build_key(options: Mapping[str, str], tensorflow_version: str) -> str:
     """A folder name that differs between any two builds that cannot stand in for each other."""
-    recipe = json.dumps([SOURCE_SHA256, PATCHES, dict(options), platform.libc_ver()], sort_keys=True)
+    recipe = json.dumps([SOURCE_SHA256, patches_for(options), dict(options), platform.libc_ver()], sort_keys=True)
     digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
     return f"{sysconfig.get_config_var('SOABI')}-tensorflow-{tensorflow_version}-{digest}"
 
@@ -200,9 +198,9 @@ def unpack(archive: Path, folder: Path) -> Path:
     return folder / f"horovod-{VERSION}"
 
 
-def apply_patches(source: Path) -> None:
-    """Applies PATCHES to an unpacked source tree. Each must match exactly once."""
-    for name, old, new in PATCHES:
+def apply_patches(source: Path, patches: Sequence[tuple[str, str, str]] = PATCHES) -> None:
+    """Patches an unpacked source tree. Each patch must match exactly once."""
+    for name, old, new in patches:
         text = (source / name).read_text(encoding="utf-8")
         if text.count(old) != 1:
             raise ReportedError(f"Cannot patch Horovod's {name}: expected exactly one {old!r}.")
@@ -239,7 +237,7 @@ def _build_wheel(options: Mapping[str, str], folder: Path, log: Path) -> Path:
         download = [*_PIP, "download", *flags, "--no-binary=horovod", f"--dest={scratch}", "-r", str(pinned)]
         _run("Downloading Horovod", download, log, variables)
         source = unpack(next(scratch.glob("horovod-*.tar.gz")), scratch)
-        apply_patches(source)
+        apply_patches(source, patches_for(options))
         # Shipped empty in the wheel, so that uninstalling Horovod removes it.
         (source / _STAMP).touch()
         build = [*_PIP, "wheel", "--verbose", *flags, f"--wheel-dir={scratch}", str(source)]

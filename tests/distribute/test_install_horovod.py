@@ -1,4 +1,6 @@
+import functools
 import hashlib
+import importlib.metadata
 import subprocess
 import sys
 import tarfile
@@ -6,7 +8,7 @@ import tarfile
 import pytest
 
 from official_ext.common.errors import ReportedError, UserError
-from official_ext.distribute import install_horovod
+from official_ext.distribute import install_horovod, nccl_build
 
 SETUP = """
 config = 'RelWithDebInfo'
@@ -40,6 +42,16 @@ def write(path, text=""):
     path.chmod(0o755)
 
 
+def write_nvcc(path, version):
+    write(path, f"#!/bin/sh\necho 'Cuda compilation tools, release {version}, V{version}.88'")
+
+
+def write_pips_nccl(tmp_path):
+    write(tmp_path / "site/nvidia_nccl_cu12-2.27.0.dist-info/METADATA", "Name: nvidia-nccl-cu12")
+    for name in ("include/nccl.h", "lib/libnccl.so.2"):
+        write(tmp_path / "site/nvidia/nccl" / name)
+
+
 @pytest.fixture
 def source(tmp_path):
     root = tmp_path / "horovod-0.28.1"
@@ -51,8 +63,12 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, monkeypatch):
     """The environment of a machine that has no tools until a test writes them."""
+    found = functools.partial(importlib.metadata.distributions, path=[str(tmp_path / "site")])
+    monkeypatch.setattr(importlib.metadata, "distributions", found)
+    monkeypatch.setattr(nccl_build, "SYSTEM_PREFIXES", ())
+    monkeypatch.setattr(nccl_build, "tensorflow_cuda", lambda: "12.5")
     return {"PATH": str(tmp_path / "bin"), "CUDA_HOME": str(tmp_path / "cuda")}
 
 
@@ -105,10 +121,48 @@ def test_a_patch_that_does_not_apply_is_an_error(source):
 )
 def test_libraries_follow_the_machine_unless_the_user_chooses(tmp_path, machine, present, variables, libraries):
     for name in present:
-        write(tmp_path / name)
+        write_nvcc(tmp_path / name, "12.8") if name.endswith("nvcc") else write(tmp_path / name)
     options = install_horovod.build_options(machine | variables)
     assert install_horovod.describe(options) == libraries
     assert ("HOROVOD_WITH_MPI" in options) != ("HOROVOD_WITHOUT_MPI" in options)
+
+
+def test_pips_nccl_comes_before_the_systems_and_needs_no_link(tmp_path, machine, source):
+    write_nvcc(tmp_path / "cuda/bin/nvcc", "12.5")
+    write(tmp_path / "cuda/include/nccl.h")
+    write_pips_nccl(tmp_path)
+    options = install_horovod.build_options(machine)
+    assert options["HOROVOD_NCCL_HOME"] == str(tmp_path / "site/nvidia/nccl")
+    assert (options["HOROVOD_GPU_OPERATIONS"], options["HOROVOD_NCCL_LINK"]) == ("NCCL", "SHARED")
+    write(source / "cmake/Modules/FindNCCL.cmake", 'set(NCCL_LIBNAME "nccl")')
+    install_horovod.apply_patches(source, install_horovod.patches_for(options))
+    assert "libnccl.so.2" in (source / "cmake/Modules/FindNCCL.cmake").read_text()
+
+
+@pytest.mark.parametrize(
+    ("toolkits", "variables", "chosen", "warning"),
+    [
+        ({}, {}, None, "without nvcc"),
+        ({"cuda": "12.9"}, {}, "cuda", ""),
+        ({"cuda": "13.0"}, {}, None, "is CUDA 13.0, but TensorFlow was built with 12.5, so NCCL is left out"),
+        ({"cuda": "13.0", "cuda-12.4": "12.4"}, {}, "cuda-12.4", ""),
+        ({"cuda": "13.0"}, {"HOROVOD_GPU_OPERATIONS": "NCCL"}, "cuda", "must support both"),
+    ],
+)
+def test_nvcc_must_have_tensorflows_major_version(tmp_path, machine, toolkits, variables, chosen, warning):
+    write_pips_nccl(tmp_path)
+    for name, version in toolkits.items():
+        write_nvcc(tmp_path / name / "bin/nvcc", version)
+    build = nccl_build.choose(machine | variables)
+    assert build.options.get("HOROVOD_CUDA_HOME") == (chosen and str(tmp_path / chosen))
+    assert warning in build.warning and bool(warning) == bool(build.warning)
+
+
+def test_tensorflows_cuda_version_is_the_one_that_it_reports():
+    import tensorflow as tf
+
+    reported = tf.sysconfig.get_build_info().get("cuda_version", "")
+    assert nccl_build.tensorflow_cuda().split(".") == reported.split(".")[:2]
 
 
 def test_the_cache_key_follows_tensorflow_and_build_options_only(machine):
