@@ -1,9 +1,17 @@
 """TensorFlow Datasets: prepares a data set, whose shards are then read as any TFRecords are."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import filelock
+
+from official_ext.common import files
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.data.cache import cache_root
 from official_ext.data.formats.records import RecordSet, Shard
 from official_ext.data.source import SPLITS, SplitLocation
 
@@ -36,23 +44,46 @@ def _records(builder: Any, split: str) -> RecordSet:
     return RecordSet(shards, info)
 
 
+def _builder(location: SplitLocation) -> Any:
+    try:
+        data_dir = os.path.expanduser(location.tfds_data_dir) or None
+        return library().builder(location.tfds_name, data_dir=data_dir, try_gcs=False)
+    except Exception as error:
+        raise UserError(f"tfds_name: '{location.tfds_name}' cannot be loaded ({_brief(error)}). {_FIX}") from None
+
+
+@contextlib.contextmanager
+def _preparing(builder: Any) -> Iterator[None]:
+    """Keeps other processes from preparing the data set, which TFDS does not. The lock dies with the process."""
+    root = os.fspath(builder.data_dir_root)
+    # A bucket has no locks, so there only this machine's processes take turns.
+    folder = cache_root() if files.is_remote(root) else Path(root)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / f".{builder.name}.lock")
+    try:
+        held = lock.acquire(timeout=0)
+    except filelock.Timeout:
+        log.info("Waiting for another process to prepare %s in %s", builder.name, root)
+        held = lock.acquire()
+    with held:
+        yield
+
+
 def prepare(location: SplitLocation, split: str) -> RecordSet:
     """The records of a split; the data set is downloaded first if it has to be."""
     name = location.tfds_name
     if ":" in name and not name.partition(":")[2][:1].isdigit():
         raise UserError(f"tfds_name: '{name}' is a community data set, which is not looked up. {_FIX}")
-    tfds = library()
-    try:
-        data_dir = os.path.expanduser(location.tfds_data_dir) or None
-        builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
-    except Exception as error:
-        raise UserError(f"tfds_name: '{name}' cannot be loaded ({_brief(error)}). {_FIX}") from None
-    try:
-        if not builder.is_prepared():
-            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-    except Exception as error:  # A builder runs its data set's own code, which may raise anything.
-        raise UserError(f"TFDS could not download and prepare '{name}' ({_brief(error)}). {_FIX}") from None
-    return _records(builder, location.tfds_split or split)
+    if not (builder := _builder(location)).is_prepared():
+        try:
+            with _preparing(builder):
+                if not (builder := _builder(location)).is_prepared():
+                    config = library().download.DownloadConfig(try_download_gcs=False)
+                    builder.download_and_prepare(download_config=config)
+        except Exception as error:  # A builder runs its data set's own code, which may raise anything.
+            raise UserError(f"TFDS could not download and prepare '{name}' ({_brief(error)}). {_FIX}") from None
+    # A builder reads the splits as it is made, which may have been before another process wrote them.
+    return _records(_builder(location), location.tfds_split or split)
 
 
 def find(folder: str) -> dict[str, RecordSet] | None:
