@@ -12,7 +12,7 @@ from typing import Any, cast
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
-from official_ext.distribute import cluster_env, launcher
+from official_ext.distribute import cluster_env, restarts
 from official_ext.training import callbacks, events
 
 MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")
@@ -61,7 +61,7 @@ def train(
     Raises:
         UserError: The config, data or arguments are wrong.
         DivergedError: The loss stopped being finite.
-        RankFailedError: Another process of the job died or got stuck.
+        RankFailedError: Another process of the job died or got stuck, and `runtime.max_restarts` is used up.
         StoppedBySignalError: SIGTERM or Ctrl-C came; the run is saved.
     """
     started = time.monotonic() if started is None else started
@@ -88,6 +88,11 @@ def train(
     if strategy in ("horovod", "multi_worker_mirrored") and mode.startswith("train"):
         is_launcher = not cluster_env.is_launched_process(cluster_env.strategy_for(strategy))
         if is_launcher and isinstance(workers, int) and workers > 0:
+
+            def read_policy() -> Any:
+                return importlib.import_module(_HERE).read_restart_policy(call)
+
             listeners = callbacks.for_launcher(listeners)
-            return cast(TrainResult, launcher.launch(strategy, workers, _HERE + ":run", {"call": call}, listeners))
+            result = restarts.launch(strategy, workers, _HERE + ":run", {"call": call}, read_policy, listeners)
+            return cast(TrainResult, result)
     return cast(TrainResult, importlib.import_module(_HERE).run(call, listeners))

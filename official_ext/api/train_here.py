@@ -12,8 +12,8 @@ from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
 from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, check
-from official_ext.distribute import launcher, strategies
+from official_ext.config import ExperimentConfig, RuntimeConfig, check
+from official_ext.distribute import devices, launch_warnings, process_main, restarts, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
 from official_ext.reporting.mlflow.server import tracking_uri
@@ -92,6 +92,20 @@ def _only_errors() -> Iterator[None]:
         logs.console_handler.setLevel(level)
 
 
+def _log_launch(runtime: RuntimeConfig, restart: restarts.Restart | None) -> None:
+    if restart:
+        logs.log.debug("%s", restart.message)  # For train.log: the launcher has shown it on the console.
+        return
+    idle = launch_warnings.of_restarts(runtime.distribution_strategy, runtime.max_restarts, runtime.min_workers)
+    for warning in (*launch_warnings.of_binding(), *idle):
+        logs.log.warning("%s", warning)
+
+
+def _tell_of_saves(event: events.Event) -> None:
+    if isinstance(event, events.Saved):
+        process_main.tell_launcher(has_saved=True)
+
+
 def _train(
     cluster: Cluster,
     config: ExperimentConfig,
@@ -100,16 +114,19 @@ def _train(
     listeners: Sequence[events.Listener],
     imported: Sequence[str],
     started: float,
+    restart: restarts.Restart | None,
 ) -> TrainResult:
     with cluster.working(config.runtime.stall_timeout_s):
         run = cluster.from_chief(lambda: _locate(location, config.experiment))
+        process_main.tell_launcher(model_dir=str(run))
         if not cluster.is_chief:
             with _only_errors():
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
             catalog.point_to_successor(config.experiment)
-            listeners = [*standard_listeners(config), callbacks.Dispatcher(listeners)]
+            _log_launch(config.runtime, restart)
+            listeners = [*standard_listeners(config), _tell_of_saves, callbacks.Dispatcher(listeners)]
             session.train(config, run, cluster, mode, listeners, imported, started, upload)
         return _result(run)
 
@@ -131,15 +148,39 @@ def _config_of(call: dict[str, Any], stored: RunDirectory | None) -> ExperimentC
     return config
 
 
-def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_warned: bool = False) -> TrainResult:
-    """`call` holds the arguments of `train`, less the listeners. `has_warned`: a launcher has read the config too."""
-    location, mode, imported = call["model_dir"], call["mode"], catalog.register(as_list(call["imports"]))
-    stored = None
+def _read_call(call: dict[str, Any], has_warned: bool) -> tuple[ExperimentConfig, str | None, list[str]]:
+    """The config, the run's place, and the modules that were imported."""
+    location, imported, stored = call["model_dir"], catalog.register(as_list(call["imports"])), None
     if location and not (call["experiment"] or as_list(call["config_file"])):
         stored = remote.open_run(location)
         location = str(stored)
     with _only_errors() if has_warned else contextlib.nullcontext():
-        config = _config_of(call, stored)
+        return _config_of(call, stored), location, imported
+
+
+def _restart_policy(config: ExperimentConfig) -> restarts.Policy:
+    runtime = config.runtime
+    batch_size = config.task.train_data.global_batch_size // config.trainer.gradient_accumulation_steps
+    # A parameter server's job needs no restart to go on with fewer workers.
+    min_workers = None if runtime.distribution_strategy == "parameter_server" else runtime.min_workers
+    return restarts.Policy(runtime.max_restarts, min_workers, batch_size, len(devices.usable_gpus(runtime)))
+
+
+def read_restart_policy(call: dict[str, Any]) -> restarts.Policy:
+    return _restart_policy(_read_call(call, has_warned=True)[0])
+
+
+def run(
+    call: dict[str, Any],
+    listeners: Sequence[events.Listener] = (),
+    has_warned: bool = False,
+    restart: restarts.Restart | None = None,
+) -> TrainResult:
+    """`call` holds the arguments of `train`, less the listeners. `has_warned`: a launcher has read the config too."""
+    if restart:
+        call = {**call, "model_dir": restart.model_dir or call["model_dir"], "started": restart.started}
+    config, location, imported = _read_call(call, has_warned or restart is not None)
+    mode = call["mode"]
     if mode in ("eval", "continuous_eval"):
         if call["strategy"] or call["workers"]:
             logs.log.info("--mode=%s scores on one device, which gives the same scores as any strategy.", mode)
@@ -152,13 +193,15 @@ def run(call: dict[str, Any], listeners: Sequence[events.Listener] = (), has_war
         return _result(run)
     if missing := check.missing_setting(config):
         raise UserError(missing)
-    runtime = config.runtime
+    runtime, policy = config.runtime, _restart_policy(config)
     if workers := strategies.processes_to_start(runtime):
         strategy, servers = runtime.distribution_strategy, runtime.parameter_servers
         arguments = {"call": call, "has_warned": True}
         listeners = callbacks.for_launcher(listeners)
-        return cast(TrainResult, launcher.launch(strategy, workers, f"{__name__}:run", arguments, listeners, servers))
+        result = restarts.launch(strategy, workers, f"{__name__}:run", arguments, lambda: policy, listeners, servers)
+        return cast(TrainResult, result)
+    process_main.tell_launcher(policy=policy)
     cluster = strategies.connect(runtime)
     if cluster is None:
         return TrainResult(location or "", None, {}, is_chief=False)
-    return _train(cluster, config, location, mode, listeners, imported, call["started"])
+    return _train(cluster, config, location, mode, listeners, imported, call["started"], restart)

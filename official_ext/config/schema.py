@@ -174,6 +174,12 @@ class RuntimeConfig(garden.RuntimeConfig):
     stall_timeout_s: float = setting(
         600.0, "Seconds without progress, or without word from a rank, that end a job of several processes.", minimum=1
     )
+    max_restarts: int = setting(
+        0, "Times that a job of `--workers` starts again from its checkpoint after it loses a rank.", minimum=0
+    )
+    min_workers: int | None = setting(
+        None, "The fewest ranks that a restarted job may go on with; null keeps their number.", minimum=1
+    )
     gradient_compression: str | None = setting(
         None, "Under Horovod, send gradients in this type; null sends them as they are.", choices=("float16",)
     )

@@ -9,9 +9,11 @@ from official_ext.common.errors import UserError
 
 # Set by our own launcher: the process's place among those of its kind on this machine.
 LOCAL_RANK = "OFFICIAL_EXT_LOCAL_RANK"
+# Likewise: its GPU, which differs from its place once a restart has left one out.
+GPU_INDEX = "OFFICIAL_EXT_GPU_INDEX"
 MULTI_PROCESS_STRATEGIES = ("horovod", "multi_worker_mirrored", "parameter_server")
 
-_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_LOCAL_SIZES = ("HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
@@ -71,23 +73,35 @@ def tf_config() -> TfConfig | None:
     return config
 
 
-def _number(name: str) -> int:
+def number(name: str) -> int:
+    """A variable's value; 0 if it is not set, or is no number."""
     text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else 0
 
 
 def local_rank() -> int | None:
     """None unless our own launcher started this process."""
-    return _number(LOCAL_RANK) if LOCAL_RANK in os.environ else None
+    return number(LOCAL_RANK) if LOCAL_RANK in os.environ else None
+
+
+def gpu_index(default: int) -> int:
+    return number(GPU_INDEX) if GPU_INDEX in os.environ else default
+
+
+def local_size() -> int:
+    """The ranks on this machine, where a launcher has said."""
+    return max(1, *map(number, _LOCAL_SIZES))
 
 
 def mpi_size() -> int:
-    return max(map(_number, _MPI_SIZES))
+    """The ranks that mpirun started. `srun --mpi=pmi2` sets PMI's variables too, but to its own tasks' numbers."""
+    is_from_srun = (number("PMI_SIZE"), number("PMI_RANK")) == (slurm_size(), number("SLURM_PROCID"))
+    return number("OMPI_COMM_WORLD_SIZE") or (0 if is_from_srun else number("PMI_SIZE"))
 
 
 def slurm_size() -> int:
     """The tasks that `srun` started. A batch script itself is none."""
-    return _number("SLURM_STEP_NUM_TASKS")
+    return number("SLURM_STEP_NUM_TASKS")
 
 
 def is_bound_to_a_gpu() -> bool:
@@ -98,7 +112,7 @@ def is_bound_to_a_gpu() -> bool:
 def is_launched_process(strategy: str) -> bool:
     """Whether a launcher has started this process as one of the strategy's."""
     if strategy == "horovod":
-        return bool(_number("HOROVOD_SIZE") or mpi_size() or slurm_size() > 1)
+        return bool(number("HOROVOD_SIZE") or mpi_size() or slurm_size() > 1)
     return strategy in MULTI_PROCESS_STRATEGIES and tf_config() is not None
 
 
@@ -109,7 +123,7 @@ def strategy_for(asked: str) -> str:
     config, found, starter = tf_config(), None, ""
     if config and sum(map(len, config.jobs.values())) > 1:
         found, starter = "parameter_server" if config.jobs.get("ps") else "multi_worker_mirrored", "TF_CONFIG"
-    elif max(_number("HOROVOD_SIZE"), mpi_size(), slurm_size()) > 1:
+    elif max(number("HOROVOD_SIZE"), mpi_size(), slurm_size()) > 1:
         found, starter = "horovod", "horovodrun, mpirun or srun"
     if found and asked != "mirrored":
         raise UserError(f"--strategy={asked}: this process is one of several, by {starter}. Use --strategy={found}.")

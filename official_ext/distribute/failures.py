@@ -18,7 +18,13 @@ _EXIT_S = 10
 
 
 class RankFailedError(errors.ReportedError):
-    """A process of the job died, got stuck, or met an error that is not the user's."""
+    """A process of the job died, got stuck, or met an error that is not the user's.
+
+    Attributes:
+        ranks: Those at fault, where that is known.
+    """
+
+    ranks: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,22 +34,27 @@ class Failure:
     message: str
     kind: type[errors.ReportedError] = RankFailedError
     exit_status: int = 1
+    ranks: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, error: BaseException, who: str) -> "Failure":
+    def of(cls, error: BaseException, who: str, rank: int) -> "Failure":
+        if isinstance(error, RankFailedError):
+            return cls(str(error), ranks=error.ranks)
         if isinstance(error, errors.ReportedError):
-            known = (errors.UserError, errors.DivergedError, errors.StoppedBySignalError, RankFailedError)
+            known = (errors.UserError, errors.DivergedError, errors.StoppedBySignalError)
             kind = next((each for each in known if isinstance(error, each)), errors.ReportedError)
             return cls(str(error), kind, error.exit_status)
         if isinstance(error, KeyboardInterrupt):
             return cls("Interrupted.", errors.StoppedBySignalError, 128 + signal.SIGINT)
         if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
             return cls("Stopped by SIGTERM.", errors.StoppedBySignalError, 128 + signal.SIGTERM)
-        return cls(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+        return cls(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", ranks=(rank,))
 
     def error(self) -> errors.ReportedError:
         error = self.kind.__new__(self.kind, self.message)
         error.exit_status = self.exit_status
+        if isinstance(error, RankFailedError):
+            error.ranks = self.ranks
         return error
 
 

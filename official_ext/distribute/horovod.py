@@ -12,6 +12,7 @@ import tensorflow as tf
 from official_ext import replica
 from official_ext.common import environment
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 from official_ext.config import RuntimeConfig
 from official_ext.distribute import cluster_env, devices, failures, hub, install_horovod, rendezvous
 from official_ext.distribute.cluster import DatasetFunction, own_gpu, prefetched
@@ -133,14 +134,20 @@ def connect(runtime: RuntimeConfig) -> HorovodCluster:
     hvd = rendezvous.import_horovod("tensorflow")
     if not hvd.is_initialized():
         _initialise(hvd, runtime)
-    gpus = devices.one_gpu(runtime, hvd.local_rank())
+    gpus = devices.one_gpu(runtime, cluster_env.gpu_index(hvd.local_rank()))
     devices.claim_gpus(gpus, runtime)
+    if gpus and hvd.size() > 1 and hvd.rank() == 0 and not hvd.nccl_built():
+        log.warning(
+            "This Horovod was built without NCCL, so gradients travel through the CPU, slowly. Run: %s --force",
+            install_horovod.COMMAND,
+        )
     return HorovodCluster(hvd, runtime, devices.describe(gpus))
 
 
 def _initialise(hvd: Any, runtime: RuntimeConfig) -> None:
     if "HOROVOD_SIZE" not in os.environ:
-        if not cluster_env.mpi_size() and cluster_env.slurm_size():
+        wants_mpi = cluster_env.mpi_size() or os.environ.get("HOROVOD_CONTROLLER", "").lower() == "mpi"
+        if cluster_env.slurm_size() and not wants_mpi:
             rendezvous.join_slurm_step(runtime.stall_timeout_s)
         elif not hvd.mpi_built():
             raise UserError(

@@ -83,9 +83,8 @@ class _Link:
                 elif kind == "failure":
                     self._hub.fail(value)
         except (EOFError, OSError):
-            self._hub.fail(
-                Failure(f"Rank {self.rank} died, or cannot be reached. Its own output, with --verbose, may say why.")
-            )
+            message = f"Rank {self.rank} died, or cannot be reached. Its own output, with --verbose, may say why."
+            self._hub.fail(Failure(message, ranks=(self.rank,)))
         self.send("close")
 
 
@@ -193,7 +192,7 @@ class Hub:
                 self._find_cause()
             if self._failure:
                 raise self._failure.error() from None
-            failure = Failure.of(error, f"Rank {self.rank}")
+            failure = Failure.of(error, f"Rank {self.rank}", self.rank)
             if names_ranks and self.rank and isinstance(error, UserError):
                 failure = dataclasses.replace(failure, message=f"On rank {self.rank}: {error}")
             self.fail(failure)
@@ -205,7 +204,8 @@ class Hub:
         """A collective breaks when a peer goes, so the engine's error may be only an effect. The chief looks first."""
         self._failed.wait(_CLOSING_S * (2 if self.rank else 1))
         if silent := [link.rank for link in self._links if time.monotonic() - link.last_seen > _SILENT_S]:
-            self.fail(Failure(f"{_rank_list(silent)} stopped answering. The run resumes from its last checkpoint."))
+            message = f"{_rank_list(silent)} stopped answering. The run resumes from its last checkpoint."
+            self.fail(Failure(message, ranks=tuple(silent)))
 
     def _close(self) -> None:
         self._done.set()
@@ -237,7 +237,8 @@ class Hub:
     def _stall(self, ranks: list[int]) -> Failure:
         return Failure(
             f"{_rank_list(ranks) if ranks else 'The job'} got stuck: no progress for {self._timeout_s:g} s."
-            " If the work is only slow, raise runtime.stall_timeout_s. The run resumes from its last checkpoint."
+            " If the work is only slow, raise runtime.stall_timeout_s. The run resumes from its last checkpoint.",
+            ranks=tuple(ranks),
         )
 
 

@@ -14,9 +14,10 @@ from multiprocessing import connection
 from typing import IO, Any
 
 from official_ext.common import logs
+from official_ext.common.errors import DivergedError, UserError
 from official_ext.common.signals import deferred_signals
 from official_ext.distribute import layouts
-from official_ext.distribute.failures import Failure
+from official_ext.distribute.failures import Failure, RankFailedError
 from official_ext.distribute.process_main import Job
 
 # After a failure the chief gets this long to close its logs, and to say what it knows.
@@ -28,11 +29,14 @@ _PROGRAM = (
 )
 
 
+Listener = Callable[[Any], object]
+
+
 class _Process:
     """A started process. `outcome` is its last message, or ("died", Failure) if it went without one."""
 
-    def __init__(self, spec: layouts.ProcessSpec, is_chief: bool) -> None:
-        self.spec, self.is_chief = spec, is_chief
+    def __init__(self, spec: layouts.ProcessSpec, rank: int) -> None:
+        self.spec, self.rank, self.is_chief = spec, rank, rank == 0
         self.outcome: tuple[str, Any] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.conn, theirs = connection.Pipe()
@@ -45,8 +49,8 @@ class _Process:
                 [sys.executable, "-P", "-c", program, spec.name, str(theirs.fileno()), *map(str, spec.cores)],
                 env={**os.environ, **spec.environment},
                 stdin=subprocess.PIPE,
-                stdout=None if is_chief else self._output,
-                stderr=console if is_chief else self._output,
+                stdout=None if self.is_chief else self._output,
+                stderr=console if self.is_chief else self._output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which passes it on once.
             )
@@ -60,7 +64,7 @@ class _Process:
         self._output.seek(max(0, os.fstat(self._output.fileno()).st_size - _TAIL_BYTES))
         tail = "".join(f"\n  {line}" for line in _output_tail(self._output.read().decode(errors="replace")))
         output = " Its output is in the run's train.log." if self.is_chief else tail and f" Its last output:{tail}"
-        return Failure(f"{self.spec.name} {how}.{hint}{output}")
+        return Failure(f"{self.spec.name} {how}.{hint}{output}", ranks=(self.rank,))
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -93,8 +97,8 @@ def _copy_to_console(stream: IO[bytes]) -> None:
 class _Supervisor:
     """Waits for the processes, passes on the chief's events, and picks the error to raise."""
 
-    def __init__(self, processes: list[_Process], listeners: Sequence[Callable[[Any], object]]) -> None:
-        self._processes, self._listeners = processes, listeners
+    def __init__(self, processes: list[_Process], listeners: Sequence[Listener], on_note: Listener) -> None:
+        self._processes, self._listeners, self._on_note = processes, listeners, on_note
         self._failed: list[_Process] = []
         self._listener_error: Exception | None = None
 
@@ -111,9 +115,12 @@ class _Supervisor:
             raise self._listener_error
         outcomes = [each.outcome for each in sorted(self._failed, key=lambda each: not each.is_chief) if each.outcome]
         deaths = [failure for kind, failure in outcomes if kind == "died"]
-        if deaths and signals:  # It came before the chief could handle it.
+        # These would come again after a restart, and a rank that left with one can take its peers with it.
+        lasting = [failure for _, failure in outcomes if failure.kind in (UserError, DivergedError)]
+        cause: Failure = (lasting or deaths or [outcomes[0][1]])[0]
+        if signals and cause.kind is RankFailedError:  # The signal came before the chief could handle it.
             raise SystemExit(128 + signals[0]) if signals[0] == signal.SIGTERM else KeyboardInterrupt
-        raise (deaths[0] if deaths else outcomes[0][1]).error()
+        raise cause.error()
 
     def _poll(self, timeout_s: float) -> None:
         running = [each for each in self._processes if each.outcome is None]
@@ -125,6 +132,9 @@ class _Supervisor:
                 kind, value = "died", process.exit_failure()
             if kind == "event":
                 self._relay(process, value)
+                continue
+            if kind == "note":
+                self._on_note(value)
                 continue
             process.outcome = kind, value
             if kind == "result":
@@ -153,27 +163,35 @@ def launch(
     workers: int,
     function: str,
     arguments: dict[str, Any],
-    listeners: Sequence[Callable[[Any], object]] = (),
+    listeners: Sequence[Listener] = (),
     parameter_servers: int = 1,
+    devices: Sequence[int] = (),
+    on_note: Listener = lambda notes: None,
 ) -> Any:
     """Calls `function` (`module:name`) in each of the strategy's processes, and returns the chief's result.
 
     `listeners` stay in this process, and get the chief's events. No process is left when this returns or raises,
     or if this process is killed.
 
+    Args:
+        devices: Each worker's GPU, where that is not the one of its own number.
+        on_note: Gets what the chief gives to `process_main.tell_launcher`.
+
     Raises:
         ReportedError: The one that the function raised, or a RankFailedError that names the process at fault.
     """
-    with layouts.process_specs(strategy, workers, parameter_servers) as specs, contextlib.ExitStack() as stack:
+    layout = layouts.process_specs(strategy, workers, parameter_servers, devices)
+    with layout as specs, contextlib.ExitStack() as stack:
         processes: list[_Process] = []
-        for spec in specs:
-            processes.append(process := _Process(spec, is_chief=not processes))
+        for rank, spec in enumerate(specs):
+            processes.append(process := _Process(spec, rank))
             stack.callback(process.end)
         for process in processes:
             job = Job(
                 function,
                 arguments,
                 process.spec.name,
+                process.rank,
                 list(sys.path),
                 console_level=logs.console_handler.level if process.is_chief else logging.INFO,
                 diverts_noise=process.is_chief and "--verbose" not in sys.argv,
@@ -183,4 +201,4 @@ def launch(
                 process.conn.send(job)
         # The chief decides for all ranks when to stop.
         with deferred_signals(processes[0].process.send_signal) as signals:
-            return _Supervisor(processes, listeners).result(signals)
+            return _Supervisor(processes, listeners, on_note).result(signals)

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from official_ext.distribute import cluster_env, rendezvous
 
@@ -33,8 +33,11 @@ def cores_for(cores: list[int], index: int, count: int) -> tuple[int, ...]:
     return tuple(cores[index * size : (index + 1) * size])
 
 
-def _worker(name: str, index: int, count: int, environment: dict[str, str], may_fail: bool = False) -> ProcessSpec:
-    environment = {**environment, cluster_env.LOCAL_RANK: str(index)}
+def _worker(
+    name: str, index: int, devices: Sequence[int], environment: dict[str, str], may_fail: bool = False
+) -> ProcessSpec:
+    count = len(devices)
+    environment = {**environment, cluster_env.LOCAL_RANK: str(index), cluster_env.GPU_INDEX: str(devices[index])}
     if hasattr(os, "sched_getaffinity"):
         return ProcessSpec(name, environment, cores_for(sorted(os.sched_getaffinity(0)), index, count), may_fail)
     threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
@@ -59,20 +62,23 @@ def _tf_config(jobs: dict[str, list[str]], job: str, index: int) -> dict[str, st
 
 
 @contextlib.contextmanager
-def process_specs(strategy: str, workers: int, parameter_servers: int = 1) -> Iterator[list[ProcessSpec]]:
-    """The layout, with whatever it needs kept running."""
+def process_specs(
+    strategy: str, workers: int, parameter_servers: int = 1, devices: Sequence[int] = ()
+) -> Iterator[list[ProcessSpec]]:
+    """The layout, with whatever it needs kept running. `devices` are the workers' GPUs, by default the first."""
     ranks = range(workers)
+    devices = devices or ranks
     if strategy == "horovod":
         with rendezvous.on_loopback(workers) as environments:
-            yield [_worker(f"Rank {rank}", rank, workers, environments[rank]) for rank in ranks]
+            yield [_worker(f"Rank {rank}", rank, devices, environments[rank]) for rank in ranks]
     elif strategy == "multi_worker_mirrored":
         jobs = free_addresses(worker=workers)
-        yield [_worker(f"Rank {rank}", rank, workers, _tf_config(jobs, "worker", rank)) for rank in ranks]
+        yield [_worker(f"Rank {rank}", rank, devices, _tf_config(jobs, "worker", rank)) for rank in ranks]
     else:
         jobs = free_addresses(chief=1, worker=workers, ps=parameter_servers)
         yield [
             ProcessSpec("The chief", _tf_config(jobs, "chief", 0)),
-            *(_worker(f"Worker {rank}", rank, workers, _tf_config(jobs, "worker", rank), True) for rank in ranks),
+            *(_worker(f"Worker {rank}", rank, devices, _tf_config(jobs, "worker", rank), True) for rank in ranks),
             *(
                 ProcessSpec(f"Parameter server {each}", _tf_config(jobs, "ps", each))
                 for each in range(parameter_servers)

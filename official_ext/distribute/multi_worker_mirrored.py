@@ -33,7 +33,8 @@ class MultiWorkerCluster(peers.Peers):
         self.rank, self.size = config.ranks.index(config.address), len(config.ranks)
         self.chief_host = cluster_env.host_and_port(config.ranks[0])[0]
         description = f"{self.size} mirrored worker{'s' * (self.size > 1)}, each with {device}"
-        super().__init__(_strategy(), replica.Collectives(runtime.sync_batch_norm), description)
+        strategy = _strategy(on_gpus=bool(tf.config.get_visible_devices("GPU")))
+        super().__init__(strategy, replica.Collectives(runtime.sync_batch_norm), description)
 
     def share(self, endpoint: hub.Endpoint | None) -> hub.Endpoint:
         numbers = [endpoint.port, *endpoint.key] if endpoint else [0] * (1 + hub.KEY_BYTES)
@@ -49,10 +50,13 @@ class MultiWorkerCluster(peers.Peers):
 
 
 @functools.cache
-def _strategy() -> tf.distribute.Strategy:
+def _strategy(on_gpus: bool) -> tf.distribute.Strategy:
     """A process can join one cluster, once."""
+    # Left to itself, TensorFlow sends GPUs' gradients round a ring over gRPC.
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if on_gpus else kinds.AUTO)
     try:
-        strategy = _Strategy()
+        strategy = _Strategy(communication_options=options)
     except RuntimeError as error:
         raise UserError(
             f"--strategy=multi_worker_mirrored: {error}. Train before anything else in the process uses TensorFlow."
@@ -68,7 +72,11 @@ def connect(runtime: RuntimeConfig) -> MultiWorkerCluster:
     if config.jobs.get("ps"):
         raise UserError("TF_CONFIG: the cluster has a 'ps' job. Remove it, or use --strategy=parameter_server.")
     local_rank = cluster_env.local_rank()
-    gpus = devices.usable_gpus(runtime) if local_rank is None else devices.one_gpu(runtime, local_rank)
+    gpus = (
+        devices.usable_gpus(runtime)
+        if local_rank is None
+        else devices.one_gpu(runtime, cluster_env.gpu_index(local_rank))
+    )
     devices.claim_gpus(gpus, runtime)
     if config.address == config.ranks[0]:
         peers.warn_of_open_ports("multi_worker_mirrored")

@@ -88,7 +88,7 @@ def _coordinator() -> Any:
 
 def _serve(config: cluster_env.TfConfig, runtime: RuntimeConfig) -> None:
     """Does what the chief asks, until it has come and gone."""
-    gpus = devices.one_gpu(runtime, cluster_env.local_rank() or 0) if config.job == "worker" else []
+    gpus = devices.one_gpu(runtime, cluster_env.gpu_index(0)) if config.job == "worker" else []
     options = tf.compat.v1.ConfigProto(device_count={"GPU": len(gpus)})
     # A remote call holds one of these threads while it waits, so with one a core a small server deadlocks.
     options.inter_op_parallelism_threads = environment.usable_cores() + sum(map(len, config.jobs.values()))

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -31,10 +32,20 @@ class Job:
     function: str
     arguments: dict[str, Any]
     name: str
+    rank: int
     search_path: list[str]
     console_level: int
     diverts_noise: bool
     relays: bool
+
+
+_send_note: Callable[[dict[str, Any]], None] | None = None
+
+
+def tell_launcher(**notes: Any) -> None:
+    """Sends fields of `restarts.Notes`. It does nothing but in a chief that our launcher started."""
+    if _send_note:
+        _send_note(notes)
 
 
 def _exit_with_launcher() -> None:
@@ -52,6 +63,7 @@ def _exit_with_launcher() -> None:
 
 
 def main(descriptor: int, cores: set[int]) -> NoReturn:
+    global _send_note
     if cores:
         os.sched_setaffinity(0, cores)  # TensorFlow sizes its thread pools by this.
     _exit_with_launcher()
@@ -71,6 +83,7 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
         return answers
 
     failures.on_fatal_error = lambda failure: send("failure", failure)
+    _send_note = None if job.rank else lambda notes: send("note", notes)
     outcome: tuple[str, Any]
     try:
         signals.exit_on_sigterm()
@@ -85,7 +98,7 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
         function = getattr(importlib.import_module(module), name)
         outcome = "result", function(**job.arguments, **({"listeners": [relay]} if job.relays else {}))
     except BaseException as error:
-        outcome = "failure", failures.Failure.of(error, job.name)
+        outcome = "failure", failures.Failure.of(error, job.name, job.rank)
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     send(*outcome)

@@ -17,6 +17,8 @@ _MOST_NAMED = 8
 # Each machine has its own, or only the chief uses them.
 _MAY_DIFFER = (
     "tracking.",
+    "runtime.max_restarts",
+    "runtime.min_workers",
     "runtime.stall_timeout_s",
     "runtime.workers",
     "task.data.cache_",

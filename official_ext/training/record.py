@@ -25,6 +25,8 @@ _MAY_CHANGE = (
     "runtime.workers",
     "runtime.parameter_servers",
     "runtime.stall_timeout_s",
+    "runtime.max_restarts",
+    "runtime.min_workers",
     "runtime.num_gpus",
     "runtime.run_eagerly",
     "task.data.cache_",

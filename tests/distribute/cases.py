@@ -107,19 +107,28 @@ def run_all(folder, strategy, last=None):
     expect_error("signalled", listeners=[at(3, signal_self)])
     if rank == 0:
         shutil.copytree(own / "signalled", own / "begun_on_two")
-    for name in ("signalled", "begun_on_one", *(["killed"] if strategy == "horovod" else [])):
-        train(own, name, **options)
+    for name in ("signalled", "begun_on_one"):
+        train(own, name, {"runtime.max_restarts": 2, "runtime.min_workers": 1}, **options)  # A resume may change these.
     for listeners in ([at(1, callbacks.Save), at(3, callbacks.Stop)], []):
         train(own, "stopped", {"trainer.max_to_keep": 9}, **options, listeners=listeners)
     expect_error("odd_batch", {"task.train_data.global_batch_size": 5})
     expect_error("unbroken", {"task.seed": 1})
     if strategy == "horovod":
         train(own, "compressed", {"runtime.gradient_compression": "float16"}, **options)
+        train_on_unprepared_tfds(folder, options)
     if strategy != "mirrored":
         expect_error("other_data", {"task.data.demo_examples": 20 + rank})
     Path(folder, f"errors-{rank}.json").write_text(json.dumps(errors))
     if last:
         last(folder, strategy)
+
+
+def train_on_unprepared_tfds(folder, options):
+    from tests.distribute import toy_tfds
+
+    place = {"tfds_name": toy_tfds.ToyShades.name, "tfds_data_dir": str(Path(folder, "tfds"))}
+    data = {"task.data.path": "", "task.train_data": place, "task.validation_data": place, "trainer.train_steps": 1}
+    train(Path(folder, "on_tfds"), "vgg16_custom", data, **options)
 
 
 def die_midway(folder, strategy):

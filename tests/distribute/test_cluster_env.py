@@ -12,7 +12,15 @@ import tensorflow as tf
 import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import cluster_env, devices, horovod, mirrored, rendezvous, strategies
+from official_ext.distribute import (
+    cluster_env,
+    devices,
+    horovod,
+    mirrored,
+    multi_worker_mirrored,
+    rendezvous,
+    strategies,
+)
 
 WORKERS = ["127.0.0.1:1", "127.0.0.1:2"]
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(4)]
@@ -83,6 +91,41 @@ def test_mpirun_needs_a_build_with_mpi(environment):
     with mock.patch.object(rendezvous, "import_horovod", lambda _: hvd), pytest.raises(UserError, match="without MPI"):
         horovod.connect(RuntimeConfig())
     hvd.init.assert_not_called()
+
+
+SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "uses_gloo"),
+    [
+        (SRUN, True),
+        ({**SRUN, "PMI_SIZE": "2", "PMI_RANK": "1"}, True),
+        ({**SRUN, "PMI_SIZE": "2", "PMI_RANK": "1", "HOROVOD_CONTROLLER": "mpi"}, False),
+        ({**SRUN, "PMI_SIZE": "8", "PMI_RANK": "5"}, False),  # MPICH's mpirun, whose daemons srun has started.
+        ({**SRUN, "OMPI_COMM_WORLD_SIZE": "2"}, False),
+    ],
+)
+def test_sruns_own_tasks_need_no_mpi(environment, variables, uses_gloo):
+    environment.update(variables)
+    with mock.patch.object(rendezvous, "join_slurm_step") as join:
+        horovod._initialise(mock.Mock(), RuntimeConfig())
+    assert join.called == uses_gloo
+
+
+def test_a_shell_that_srun_started_under_pmi2_may_start_workers(environment):
+    environment.update(SLURM_STEP_NUM_TASKS="1", SLURM_PROCID="0", PMI_SIZE="1", PMI_RANK="0")
+    assert strategies.processes_to_start(RuntimeConfig(distribution_strategy="horovod", workers=3)) == 3
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [([], "AUTO"), (GPUS, "NCCL")])
+def test_mirrored_workers_ask_for_nccl_on_gpus(environment, monkeypatch, gpus, expected):
+    environment.update(tf_config(worker=WORKERS))
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: gpus)
+    monkeypatch.setattr(multi_worker_mirrored, "_strategy", multi_worker_mirrored._strategy.__wrapped__)
+    with mock.patch.object(multi_worker_mirrored, "_Strategy") as strategy:
+        multi_worker_mirrored.MultiWorkerCluster(cluster_env.tf_config(), RuntimeConfig(), "")
+    assert strategy.call_args.kwargs["communication_options"].implementation.name == expected
 
 
 def policies_under_horovod(own):
@@ -157,6 +200,10 @@ def test_each_local_rank_has_a_gpu_of_its_own(four_gpus, environment):
     with mock.patch.object(rendezvous, "import_horovod", lambda _: hvd):
         assert horovod.connect(RuntimeConfig()).replicas == 8
     four_gpus.config.set_visible_devices.assert_called_once_with([GPUS[2]], "GPU")
+    with mock.patch.object(rendezvous, "import_horovod", lambda _: hvd):
+        environment[cluster_env.GPU_INDEX] = "3"  # After a restart that left a GPU out.
+        horovod.connect(RuntimeConfig())
+    four_gpus.config.set_visible_devices.assert_called_with([GPUS[3]], "GPU")
     assert devices.one_gpu(RuntimeConfig(num_gpus=0), 5) == []
     with pytest.raises(UserError, match="this machine has 1"):
         devices.one_gpu(RuntimeConfig(num_gpus=1), 1)

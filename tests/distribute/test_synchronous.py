@@ -1,6 +1,7 @@
 """Two replicas under each synchronous strategy, in real processes, against one device in this one."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -63,8 +64,6 @@ def mirrored(one_device, tmp_path_factory, request):
 @pytest.fixture(scope="module")
 def horovod(one_device, tmp_path_factory):
     folder = new_folder(tmp_path_factory, "horovod", one_device)
-    launch_until_killed("horovod", "die_midway", folder)
-    assert max(tiny.tensors(folder / "killed", "global_step").values()) == 4
     launcher.launch("horovod", 2, f"{cases.__name__}:run_all", {"folder": folder, "strategy": "horovod"})
     return folder
 
@@ -144,9 +143,24 @@ def test_a_run_goes_on_with_another_number_of_replicas(two_replicas, one_device)
         assert_same_state(two_replicas / name, one_device / "unbroken", 1e-4)
 
 
-def test_a_killed_run_resumes_bit_for_bit(horovod):
-    assert_same_state(horovod / "killed", horovod / "unbroken", 0)
-    assert rows(horovod / "killed") == rows(horovod / "unbroken")
+def test_a_job_that_loses_a_rank_goes_on_by_itself_bit_for_bit(horovod, tmp_path, request):
+    overrides = json.dumps({**cases.LONG, "runtime.max_restarts": 1, "tracking.report": False})
+    flags = ["--experiment=test_colour", "--import=tests.distribute.lost_rank", f"--params_override={overrides}"]
+    command = [sys.executable, "-m", "official_ext.cli", "train", *flags, "--strategy=horovod", "--workers=2"]
+    environment = {**os.environ, "PYTHONPATH": str(request.config.rootpath)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "starts").read_text().split() == ["0", "4"]
+    (run,) = (tmp_path / "runs").iterdir()
+    for shown in (result.stderr, (run / "train.log").read_text()):
+        assert shown.count("Rank 1 was killed by SIGKILL") == shown.count("Restart 1 of 1") == 1
+    assert_same_state(run, horovod / "unbroken", 0)
+    assert rows(run) == rows(horovod / "unbroken")
+
+
+def test_two_ranks_start_at_once_on_tfds_data_that_is_not_prepared(horovod):
+    assert len((horovod / "tfds" / "prepared_by").read_text().split()) == 1
+    assert rows(horovod / "on_tfds" / "vgg16_custom")[-1]["num_examples"] == 8
 
 
 def test_a_killed_run_goes_on_with_one_device(multi_worker_mirrored):
