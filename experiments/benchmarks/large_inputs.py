@@ -3,21 +3,30 @@
     python experiments/benchmarks/large_inputs.py [masks] [photographs] [boxes] [classes]
 
 The models are the default ones, untrained and run for two steps: their weights do not alter the memory.
-`train` includes a validation, TensorBoard's samples and the report. The cap needs util-linux's `prlimit`.
+`train` includes a validation, TensorBoard's samples and the report.
 """
 
 import argparse
+import contextlib
 import io
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import harness
 import numpy as np
+import psutil
 from PIL import Image
 
-CAP = ("prlimit", "--data=3000000000")
+CAP_BYTES = 3_000_000_000
 SIZES = {"train": (300, 200), "val": (6000, 4000)}
-SHORT = {"trainer.train_steps": 2, "task.train_data.global_batch_size": 4, "task.validation_data.global_batch_size": 32}
+SHORT = {
+    "trainer.validation_interval": 0,
+    "trainer.train_steps": 2,
+    "task.train_data.global_batch_size": 4,
+    "task.validation_data.global_batch_size": 32,
+}
 UNTRAINED = {"task.model.backbone.pretrained": None}
 
 
@@ -64,7 +73,18 @@ def classes(data: Path) -> tuple[str, dict[str, object], Path | None]:
     return "vgg16_custom", {"task.model.width": 0.0625, "task.validation_data.global_batch_size": 256}, None
 
 
+def enforce_cap() -> None:
+    """On resident memory, as a container's is. A limit on address space would count what TensorFlow only reserves."""
+    while True:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.memory_info().rss > CAP_BYTES:
+                    child.kill()
+        time.sleep(0.1)
+
+
 def main() -> None:
+    threading.Thread(target=enforce_cap, daemon=True).start()
     cases = {case.__name__: case for case in (masks, photographs, boxes, classes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(cases))
@@ -77,7 +97,7 @@ def main() -> None:
                 commands["export"] = [*harness.COMMAND, "export", run]
                 commands["predict"] = [*harness.COMMAND, "predict", run, photos, f"--output={folder / 'found'}"]
             for verb, command in commands.items():
-                finished = harness.run([*CAP, *command], OFFICIAL_EXT_CACHE_DIR=folder / "cache")
+                finished = harness.run(command, OFFICIAL_EXT_CACHE_DIR=folder / "cache")
                 # A report or a sample that runs out of memory is only warned of.
                 warnings = [line for line in finished.output.splitlines() if line.lower().startswith("warning")]
                 harness.report(

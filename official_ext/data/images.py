@@ -97,7 +97,7 @@ def open_picture(data: bytes, name: str) -> Image.Image:
         raise BadFileError(name, "the file is empty. Replace it or remove it.")
     try:
         return _load(io.BytesIO(data), name)
-    except BadFileError:
+    except (BadFileError, MemoryError):  # A lack of memory is not the file's fault.
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(name, "") from None

@@ -1,11 +1,13 @@
 """Large photographs take bounded memory, and get the same scores. The limits are lowered to make them large."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import official_ext
-from official_ext.data import batches
+from official_ext.data import batches, images
 from official_ext.data.resizing import SizeLimit, resize_mask
 from official_ext.reporting import samples
 from official_ext.serving import checking, graph
@@ -71,9 +73,9 @@ def test_an_export_is_checked_on_images_whose_logits_fit(segmenter, monkeypatch)
     monkeypatch.setattr(upsampling, "MOST_LOGITS_AT_ONCE", 2 * 40 * 40)
     served, pixels = graph.of(segmenter), []
 
-    def runtime(images):
-        pixels.append(images[0, ..., 0].size)
-        return served.run(images)
+    def runtime(batch):
+        pixels.append(batch[0, ..., 0].size)
+        return served.run(batch)
 
     check = checking.check(segmenter, served, runtime, "TensorFlow", has_data=True, max_score_drop=0)
     assert check.num_examples == 5
@@ -85,11 +87,17 @@ def test_a_large_photograph_is_checked_alone_and_a_batch_still_is(mixes):
     image, sizes = np.zeros((2400, 2400, 3), np.uint8), []
     image[0] = 9
 
-    def runtime(images):
-        sizes.append(images.size)
-        return {"top": images[:: -1 if mixes else 1, 0, 0].astype(np.float32)}
+    def runtime(batch):
+        sizes.append(batch.size)
+        return {"top": batch[:: -1 if mixes else 1, 0, 0].astype(np.float32)}
 
     comparison = checking._Comparison(runtime, False, None)
     comparison.add(image, {"top": np.full(3, 9, np.float32)})
     assert max(sizes) == image.size
     assert bool(comparison.agreement.excesses()) == mixes
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_photograph(monkeypatch):
+    monkeypatch.setattr(images.Image, "open", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        images.decode_image(b"sound", "a.jpg")
