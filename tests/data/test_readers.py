@@ -134,7 +134,7 @@ def test_a_second_reading_is_named_and_can_be_chosen(tmp_path):
     [
         (kinds.Mask(), "auto", r"(?s)no segmentation data.*detection data, voc \(.*a\.xml\).*--experiment=yolo_custom"),
         (kinds.Boxes(), "coco", r"(?s)no coco data.*set task\.data\.format=voc"),
-        (kinds.Boxes(), "masks", "masks reads segmentation data.*Choose from: auto, coco, "),
+        (kinds.Boxes(), "masks", "masks reads segmentation data.*Choose from: auto, .*coco, "),
         (kinds.Values("age"), "auto", "No registered reader gives"),
     ],
 )

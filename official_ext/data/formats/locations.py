@@ -33,7 +33,7 @@ def _plain_places(where: SplitLocation) -> list[str]:
         path
         for path in paths
         if (os.path.isdir(path) and not any(map(records.is_record_file, folders.walk(path, None))))
-        or (os.path.isfile(path) and folders.suffix(path) in (".json", ".txt"))
+        or (os.path.isfile(path) and folders.suffix(path) in (".json", ".txt", ".xml", ".csv", ".tsv"))
     ]
     return plain if len(plain) == len(where.input_path) else []
 

@@ -62,11 +62,23 @@ def _named_classes(root: str) -> tuple[tuple[str, ...] | None, tuple[class_names
     return class_names.find_names(root), ()
 
 
+def _names_annotation_files(data: data_yaml.DataYaml) -> bool:
+    places = (entry.labels or entry.images for entries in data.splits.values() for entry in entries)
+    return all(os.path.isfile(place) and folders.suffix(place) in (".json", ".xml") for place in places)
+
+
+def _lacks_masks(found: pairs.Paired) -> bool:
+    """Whether there is no mask image at all, so that the labels may be polygons."""
+    return not any(split.pairs or split.unused_masks for split in found.splits.values())
+
+
 def from_folder(request: Request, options: MaskOptions, root: str) -> Source | None:
     found: pairs.Paired | None
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        found, names, colors = pairs.from_yaml(data), data.names, data.colors
+        if _names_annotation_files(data) or _lacks_masks(found := pairs.from_yaml(data)):
+            return None
+        names, colors = data.names, data.colors
         if data.ignore_colors and not options.ignore_color:
             first, *more = data.ignore_colors
             options = dataclasses.replace(options, ignore_color=first, more_ignore_colors=tuple(more))
@@ -91,8 +103,11 @@ def from_folder(request: Request, options: MaskOptions, root: str) -> Source | N
     return _source(found, MaskDecoder.by_name(dataclasses.replace(options, colors=colors), names, classes), classes)
 
 
-def from_places(request: Request, options: MaskOptions, places: Mapping[str, Sequence[str]]) -> Source:
-    return _source(pairs.from_places(places), MaskDecoder(options), _classes(request, options, None))
+def from_places(request: Request, options: MaskOptions, places: Mapping[str, Sequence[str]]) -> Source | None:
+    if any(folders.suffix(path) in (".json", ".xml") for paths in places.values() for path in paths):
+        return None
+    found = pairs.from_places(places)
+    return None if _lacks_masks(found) else _source(found, MaskDecoder(options), _classes(request, options, None))
 
 
 def _decode(decoder: MaskDecoder, image_key: str, mask_key: str, record: records.Record) -> Example:

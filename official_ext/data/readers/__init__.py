@@ -10,7 +10,19 @@ from official_ext.data.formats.rasters import RasterOptions
 from official_ext.data.images import read_image
 
 # Importing a shipped reader registers it.
-from official_ext.data.readers import class_folders, coco, geotiff, masks, tfrecords, voc, yolo  # noqa: F401
+from official_ext.data.readers import (  # noqa: F401
+    box_table,
+    class_folders,
+    coco,
+    cvat,
+    geotiff,
+    label_studio,
+    labelme,
+    masks,
+    tfrecords,
+    voc,
+    yolo,
+)
 from official_ext.data.readers.base import BoxOptions, Reader, register
 from official_ext.data.readers.choosing import read
 from official_ext.data.readers.loading import ClassIndex, box_example, class_example, mask_example

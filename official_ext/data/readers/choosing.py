@@ -123,9 +123,12 @@ def _other_readings(request: Request, need: _Need) -> str:
     # Almost any folders pass for classes, so those come last.
     for kind, (job, experiment, _) in reversed(_JOBS.items()):
         other = _Need.of([kind()])
-        names = [name for name in other.readers() if name not in need.readers()]
+        # A reader of shapes finds boxes for one job, and polygons for another.
+        names = [name for name in other.readers() if name not in need.readers() or job != need.job]
         with contextlib.suppress(UserError):
-            if request.location and not data_yaml.find(request.location) and (found := _search(names, request, other)):
+            if not request.location or (kind is not kinds.Boxes and data_yaml.find(request.location)):
+                continue
+            if found := _search(names, request, other):
                 return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}."
     return ""
 
@@ -208,6 +211,7 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
     warnings = [
         f"The data is read as {reading}, but it could also be read as {other}. Set {_KEY} to the one that you mean."
         for other in others
+        if not any(other.evidence in split.files for split in source.splits.values())
     ]
     warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]
     files = [*source.other_files, *reading.files]

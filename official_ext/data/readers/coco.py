@@ -1,50 +1,49 @@
-"""Boxes in COCO JSON."""
+"""Boxes, polygons and run-length masks in COCO JSON."""
 
-import os
+import functools
 
-from official_ext.data.formats import data_yaml, folders
-from official_ext.data.formats.detection import boxes, coco
+from official_ext import kinds
+from official_ext.data.formats.detection import annotation_files, box_formats, boxes, coco, label_studio, labelme
 from official_ext.data.readers.base import register
-from official_ext.data.readers.box_files import BoxFiles, Entries
-
-# An annotation file, and its images' folder or None to have that found.
-Place = tuple[str, str | None]
+from official_ext.data.readers.box_files import AnnotationFiles, Entries
 
 
-def _place(entry: data_yaml.Entry, split: str) -> Place | None:
-    if entry.labels:
-        return (entry.labels, entry.images) if folders.suffix(entry.labels) == ".json" else None
-    if folders.suffix(entry.images) == ".json":
-        return entry.images, None
-    inside = coco.find(entry.images) if os.path.isdir(entry.images) else {}
-    path = inside.get(split) or inside.get("train")
-    return (path, None) if path else None
-
-
-@register("coco")
-class Coco(BoxFiles):
+@register("coco", box_formats.Options)
+class Coco(AnnotationFiles):
+    label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("COCO JSON: annotations/instances_<split>.json, or one JSON file with the images", "a data YAML")
+    layout, suffixes = coco.LAYOUT, (".json",)
 
-    _places: dict[str, list[Place]]
-
-    def rank(self) -> float:
+    def rank_among_formats(self) -> float:
         return -5 if self.is_placed else -3
 
-    def find_in_folder(self, root: str) -> str | None:
-        files = coco.find(root) if os.path.isdir(root) else {"train": root} if folders.suffix(root) == ".json" else {}
-        self._places = {split: [(path, None)] for split, path in files.items()}
-        return next(iter(files.values()), None)
+    def accepts(self, path: str) -> bool:
+        return coco.may_be_coco(path)
+
+    def accepts_given(self, path: str) -> bool:
+        return super().accepts_given(path) or not (
+            label_studio.may_be_label_studio(path) or labelme.may_be_labelme(path)
+        )
 
     def find_in_entries(self, entries: Entries) -> str | None:
-        places = {split: [_place(entry, split) for entry in group] for split, group in entries.items()}
-        if not all(place for group in places.values() for place in group):
-            return None
-        self._places = {split: list(filter(None, group)) for split, group in places.items()}
-        return next((group[0][0] for group in self._places.values()), self.task_options.annotation_file)
+        return super().find_in_entries(entries) or (None if entries else self.annotation_file)
+
+    def has_regions(self) -> bool:
+        return any(map(coco.has_regions, self.files))
+
+    @functools.cached_property
+    def _parsed(self) -> dict[str, coco.CocoFile]:
+        return {}
+
+    def parse(self, path: str) -> annotation_files.Document:
+        if path not in self._parsed:
+            self._parsed[path] = coco.CocoFile(path, self.options.box_format, self.for_masks)
+        return self._parsed[path].document()
 
     def list_boxes(self) -> boxes.Dataset:
-        found = coco.dataset(self._places)
-        if self.yaml:
-            found.warnings += self.yaml.warnings
-            found.ids = {name: found.ids.get(name) for name in self.yaml.names} if self.yaml.names else found.ids
+        found = super().list_boxes()
+        box_format = coco.share_box_format(list(self._parsed.values()))
+        if box_format != box_formats.SIZES:
+            found.settings["box_format"] = box_format
+            found.corrections.append(f"it took for sizes boxes that are {box_formats.WORDS[box_format]}")
         return found

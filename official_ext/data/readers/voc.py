@@ -1,6 +1,6 @@
 """Boxes in Pascal VOC XML."""
 
-from official_ext.data.formats.detection import boxes, voc
+from official_ext.data.formats.detection import label_files, voc
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import LabelFiles
 
@@ -11,5 +11,8 @@ class Voc(LabelFiles):
     suffix = voc.SUFFIX
     priority = -4
 
-    def list_boxes(self) -> boxes.Dataset:
-        return voc.dataset(self.splits, self.request.classes or (self.yaml.names if self.yaml else None), self.warnings)
+    def accepts(self, path: str) -> bool:
+        return voc.may_be_voc(path)
+
+    def label_format(self) -> label_files.Format:
+        return voc.label_format(self.splits, self.request.classes or (self.yaml.names if self.yaml else None))

@@ -1,30 +1,73 @@
-"""Boxes in YOLO text files."""
+"""Boxes and polygons in YOLO text files."""
 
+import dataclasses
 import os
+from collections.abc import Iterator, Sequence
 
+from official_ext import kinds
 from official_ext.data.formats import class_names
-from official_ext.data.formats.detection import boxes, yolo
+from official_ext.data.formats.detection import label_files, landmarks, painting, yolo
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import LabelFiles
 
 
-@register("yolo")
+@register("yolo", yolo.Options)
 class Yolo(LabelFiles):
+    label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("YOLO text: images/ and labels/, or a text file beside each image", "a data YAML")
     suffix = yolo.SUFFIX
 
-    def rank(self) -> float:
+    def rank_among_formats(self) -> float:
         """First among the formats of boxes where a data YAML suggests YOLO's tools, and otherwise last."""
         return -3 if self.is_placed else -5
 
-    def _names_nearby(self) -> tuple[str, ...] | None:
-        homes = [os.path.dirname(listing.labels[0]) for listing in self.splits.values() if listing.labels]
-        return class_names.find_names(
-            self.root, *homes, *(os.path.dirname(home) for home in homes if home != self.root)
-        )
+    def accepts(self, path: str) -> bool:
+        return yolo.may_be_yolo(path)
 
-    def list_boxes(self) -> boxes.Dataset:
-        data = self.yaml
+    @property
+    def _options(self) -> yolo.Options:
+        options: yolo.Options = self.options
+        is_declared = self.yaml and self.yaml.has_keypoints and options.long_lines != landmarks.POLYGON
+        return dataclasses.replace(options, long_lines=landmarks.KEYPOINTS) if is_declared else options
+
+    def has_regions(self) -> bool:
+        return yolo.has_regions(self.labels, self._options.long_lines)
+
+    def _upwards(self, folder: str) -> Iterator[str]:
+        """A folder of label files, and those above it as far as the data set's own."""
+        yield folder
+        if folder != self.root:
+            parent = os.path.dirname(folder)
+            yield from self._upwards(parent) if parent.startswith(self.root) else (parent, self.root)
+
+    def _config_names(self) -> Sequence[str] | None:
+        """The config's or the run's classes, as far as label files can stand for them."""
+        if not self.for_masks:
+            return self.request.classes
+        given = () if self.task_options.binary else self.request.classes or ()
+        return [name for name in given if not painting.is_background(name)]
+
+    def label_format(self) -> label_files.Format:
+        data, homes = self.yaml, dict.fromkeys(map(os.path.dirname, self.labels))
+        # A labelling tool writes the list for each folder in the order in which its classes were first used.
+        nearest = {home: names for home in homes if (names := class_names.find_names(*self._upwards(home)))}
+        declared = data.names if data else None
         numbered = tuple(map(str, range(data.count or 0))) if data else None
-        names = (data.names if data else None) or self._names_nearby() or self.request.classes or numbered
-        return yolo.dataset(self.splits, names, self.warnings, bool(data and data.has_keypoints))
+        listed = declared or class_names.find_names(self.root) or next(iter(nearest.values()), None)
+        names = listed or self._config_names() or numbered
+        # The start of the list numbers its classes as the whole does.
+        differing = {home: own for home, own in nearest.items() if listed and own != listed[: len(own)]}
+        found = yolo.label_format(self.labels, names, {} if declared else differing, self._options)
+        if not differing:
+            return found
+        home, own = next(iter(differing.items()))
+        used = (
+            "The data YAML's names are used: remove them to use each folder's."
+            if declared
+            else "Each folder is read by its own."
+        )
+        warning = (
+            f"{home} has another list of classes ({', '.join(own[:5])}) than {', '.join((names or ())[:5])}. {used}"
+        )
+        corrections = [] if declared else [f"it did not read {home} by that folder's own list of classes"]
+        return dataclasses.replace(found, warnings=[*found.warnings, warning], corrections=corrections)

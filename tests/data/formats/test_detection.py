@@ -134,7 +134,7 @@ def test_empty_and_missing_label_files_are_negatives(tmp_path):
     loaded = load(source)
     assert source.classes == ("#", "bee") and [e["boxes"].shape for e in loaded.examples] == [(1, 4), (0, 4), (0, 4)]
     assert loaded.notes["images with no label file, taken to hold no objects"] == 1
-    assert source.warnings[0].startswith("1 label files") and "spare.txt" in source.warnings[0]
+    assert source.left_out == {str(tmp_path / "labels/spare.txt"): "label files with no image of the same name"}
 
 
 def test_a_split_whose_labels_are_all_missing_is_a_problem(tmp_path):

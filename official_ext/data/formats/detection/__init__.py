@@ -1,4 +1,4 @@
-"""Reads images with boxes: COCO JSON, Pascal VOC, YOLO text, TFRecords and TFDS."""
+"""Reads what was drawn on images: boxes for detection, and shapes from which both boxes and masks come."""
 
 from official_ext import kinds
 from official_ext.data.source import Request, Source

@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from official_ext.data import images
 from official_ext.data.formats import class_names
-from official_ext.data.source import BadFileError, Example, Problem, note
+from official_ext.data.source import BadFileError, Example, Problem, note, note_correction
 
 # In pixels: an overhang smaller than this is a rounded decimal, not worth a mention.
 _ROUNDING = 0.01
 # A fraction further than this outside 0 to 1 is not a slip of the mouse.
 _FRACTION_SLACK = 0.5
+# Resizing rounds the sides, which alters the proportions by up to this much.
+_PROPORTION_SLACK = 0.02
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,12 +37,14 @@ class Truth:
         boxes: The boxes.
         in_fractions: Whether corners are fractions of the image, not pixels.
         size: The width and height that the file says the image has.
+        may_be_resized: Whether the labels scale with the image, so that only the proportions of `size` must hold.
     """
 
     file: str
     boxes: Sequence[Box] = ()
     in_fractions: bool = False
     size: tuple[float, float] | None = None
+    may_be_resized: bool = False
 
 
 @dataclasses.dataclass
@@ -58,16 +63,31 @@ class Part:
 
 @dataclasses.dataclass
 class Dataset:
-    """What a folder format found. `ids` has the classes in order, each with the user's id if it has one."""
+    """What a folder format found.
+
+    Attributes:
+        ids: The classes in order, each with the user's id if it has one.
+        settings: What alters the examples besides the files and the classes.
+        left_out: The reason for each file that is not read.
+        corrections: As in `Source`.
+    """
 
     layout: str
     parts: dict[str, Part]
     ids: Mapping[str, int | str | None]
     warnings: list[str] = dataclasses.field(default_factory=list)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    corrections: list[str] = dataclasses.field(default_factory=list)
 
 
 def no_label_file() -> Truth:
     note("images with no label file, taken to hold no objects")
+    return Truth("")
+
+
+def not_in_table() -> Truth:
+    note("images with no row in the table, taken to hold no objects")
     return Truth("")
 
 
@@ -83,8 +103,14 @@ def _turned(fractions: np.ndarray, orientation: int) -> np.ndarray:
     return np.stack([left, top, right, bottom], axis=1)
 
 
-def _fractions(truth: Truth, size: tuple[int, int], orientation: int, image_name: str) -> np.ndarray:
-    """The corners as fractions of the upright image, which is `size` wide and high."""
+def require_known(truth: Truth, index: Mapping[str, int]) -> None:
+    for box in truth.boxes:
+        if box.name not in index:
+            raise BadFileError(truth.file, class_names.unknown(box.name, index))
+
+
+def checked_corners(truth: Truth, image_name: str) -> np.ndarray:
+    """The corners as written, [boxes, 4]."""
     corners = np.array([box.corners for box in truth.boxes], np.float64).reshape(-1, 4)
     wrong = ~np.isfinite(corners).all(axis=1) | (corners[:, 2:] < corners[:, :2]).any(axis=1)
     if wrong.any():
@@ -100,26 +126,51 @@ def _fractions(truth: Truth, size: tuple[int, int], orientation: int, image_name
     if not truth.in_fractions and corners.max() <= 1 and (corners % 1).any():
         message = f"the boxes of {image_name} are all within one pixel. Give them in pixels, not as fractions."
         raise BadFileError(truth.file, message)
-    on_stored_pixels = truth.size != size and truth.size == size[::-1] and images.TURNS[orientation][0]
+    return corners
+
+
+def is_on_stored_pixels(truth: Truth, size: tuple[int, int], orientation: int, image_name: str) -> bool:
+    """Whether the labels were drawn before the image was turned upright to `size`. Refuses any other size."""
+    if truth.size is None or truth.size == size:
+        return False
+    if truth.size == size[::-1] and images.TURNS[orientation][0]:
+        note("images whose boxes were turned upright with them")
+        return True
+    stretch = truth.size[0] * size[1] / (truth.size[1] * size[0]) if truth.may_be_resized else 0
+    if not truth.in_fractions and abs(stretch - 1) > _PROPORTION_SLACK:
+        raise BadFileError(
+            truth.file,
+            f"says that {image_name} is {truth.size[0]:g} x {truth.size[1]:g}, but it is {size[0]} x "
+            f"{size[1]}. If the image was resized or turned, do the same to its boxes; "
+            "then correct the size.",
+        )
+    return False
+
+
+def _fractions(truth: Truth, size: tuple[int, int], orientation: int, image_name: str) -> np.ndarray:
+    """The corners as fractions of the upright image, which is `size` wide and high."""
+    corners = checked_corners(truth, image_name)
+    if not len(corners):
+        return corners
+    on_stored_pixels = is_on_stored_pixels(truth, size, orientation, image_name)
     if not truth.in_fractions:
-        if truth.size not in (None, size) and not on_stored_pixels:
-            assert truth.size
-            raise BadFileError(
-                truth.file,
-                f"says that {image_name} is {truth.size[0]:g} x {truth.size[1]:g}, but it is {size[0]} x "
-                f"{size[1]}. If the image was resized or turned, do the same to its boxes; "
-                "then correct the size.",
-            )
         corners = corners / np.array((truth.size or size) * 2)
-    note("images whose boxes were turned upright with them", on_stored_pixels)
     return _turned(corners, orientation) if on_stored_pixels else corners
+
+
+def _without_repeats(truth: Truth) -> Truth:
+    """No model can find one object twice, so a second copy of a box would count as a miss."""
+    distinct: dict[object, Box] = {}
+    for box in truth.boxes:
+        distinct.setdefault((box.name, *box.corners, box.is_crowd), box)
+    note_correction("boxes listed twice, read once", len(truth.boxes) - len(distinct))
+    return dataclasses.replace(truth, boxes=list(distinct.values()))
 
 
 def example(data: bytes, name: str, truth: Truth, index: Mapping[str, int]) -> Example:
     """An encoded image and its boxes as an example. `index` gives each class name's number."""
-    for box in truth.boxes:
-        if box.name not in index:
-            raise BadFileError(truth.file, class_names.unknown(box.name, index))
+    require_known(truth, index)
+    truth = _without_repeats(truth)
     image, orientation = images.decode_oriented(data, name)
     height, width = image.shape[:2]
     written = _fractions(truth, (width, height), orientation, name)

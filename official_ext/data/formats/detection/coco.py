@@ -1,27 +1,29 @@
-"""COCO JSON."""
+"""COCO JSON: boxes, polygons and run-length masks."""
 
 import collections
 import contextlib
+import dataclasses
 import functools
-import json
+import itertools
 import math
 import os
 import re
-import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from official_ext.common import files
-from official_ext.common.errors import UserError
-from official_ext.data.formats import class_names, folders, pairs
-from official_ext.data.formats.detection import boxes
-from official_ext.data.formats.text import parse_number
-from official_ext.data.source import SPLITS, BadFileError, Problem
+import numpy as np
 
+from official_ext.data.formats import class_names, folders
+from official_ext.data.formats.detection import annotation_files, box_formats, boxes, documents, run_lengths, shapes
+from official_ext.data.source import BadFileError, Problem
+
+LAYOUT = "COCO JSON"
 MAX_BYTES = 1 << 30
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
-_HEAD_BYTES = 1 << 16
 _FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
+_BAD_VALUES = (KeyError, TypeError, ValueError, OverflowError)
+# So many annotations show what a file's boxes hold, if this share of those that show anything agree.
+_SAMPLE, _MAJORITY = 1000, 0.9
 
 
 def _id(value: Any) -> str:
@@ -29,22 +31,77 @@ def _id(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def _slim(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    item = dict(members)
-    if len(item) != len(members):
-        counts = collections.Counter(key for key, _ in members)
-        raise ValueError(f"the key '{counts.most_common(1)[0][0]}' stands twice in one object")
-    # Outlines are most of a large file, and are dropped as it is parsed.
-    if item.get("bbox"):
-        item.pop("segmentation", None)
-    return item
+def _four_numbers(item: Mapping[str, Any]) -> list[float]:
+    if not isinstance(item["bbox"], list) or len(item["bbox"]) != 4:
+        raise TypeError
+    return list(map(documents.number, item["bbox"]))
 
 
-def _number(value: Any) -> float:
-    number = parse_number(value) if isinstance(value, str) else float(value)
-    if isinstance(value, bool) or not math.isfinite(number):
-        raise ValueError(value)
-    return number
+def _degrees(item: Mapping[str, Any]) -> float:
+    """CVAT writes a rotated box as the upright one, with its rotation beside it."""
+    attributes = item.get("attributes")
+    with contextlib.suppress(*_BAD_VALUES):  # A user's own attribute of that name may hold words.
+        return documents.number((attributes if isinstance(attributes, dict) else item)["rotation"]) % 360
+    return 0
+
+
+def _has_box(item: Mapping[str, Any]) -> bool:
+    """Whether `bbox` is the box around the object, so that its outline is not needed."""
+    return bool(item.get("bbox")) and item["bbox"] != [0, 0, 0, 0] and not _degrees(item)
+
+
+def _outline_dropper() -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """Outlines are most of a large file. Beyond the sample, those with a box are dropped as it is parsed."""
+    seen = itertools.count()
+
+    def drop(item: dict[str, Any]) -> dict[str, Any]:
+        if "segmentation" in item and next(seen) >= _SAMPLE and _has_box(item):
+            del item["segmentation"]
+        return item
+
+    return drop
+
+
+def _run_lengths(item: Mapping[str, Any]) -> tuple[Any, int, int]:
+    """The counts, the height and the width."""
+    written = item["segmentation"]
+    written = written[0] if isinstance(written, list) else written
+    height, width = map(int, written["size"])
+    return written["counts"], height, width
+
+
+def _region(name: str, item: Mapping[str, Any]) -> shapes.Shape | None:
+    written = item.get("segmentation")
+    if not written:
+        return None
+    if isinstance(written, dict) or (len(written) == 1 and isinstance(written[0], dict)):
+        return shapes.bitmap(name, run_lengths.coco(*_run_lengths(item)))
+    if not isinstance(written, list):
+        raise TypeError("its segmentation is neither polygons nor run lengths")
+    # Some converters leave out the list around a lone polygon.
+    rings = [ring for ring in written if ring] if isinstance(written[0], list) else [written]
+    return shapes.polygons(name, rings) if rings else None
+
+
+def _proven_format(item: Mapping[str, Any]) -> str | None:
+    """The one format in which a `bbox` agrees with its polygon or, failing that, with its area."""
+    with contextlib.suppress(*_BAD_VALUES):
+        values = _four_numbers(item)
+        readings = {name: np.array(box_formats.corners(values, name)) for name in box_formats.WORDS}
+        if _degrees(item):
+            return None
+        if isinstance(item.get("segmentation"), list) and (shape := _region("", item)):
+            fitting = [name for name, corners in readings.items() if np.abs(corners - shape.corners).max() <= 1]
+        else:
+            # The area of a mask is smaller than its box by any amount, so only an exact match counts.
+            area = documents.number(item["area"])
+            sides = {name: readings[name][2:] - readings[name][:2] for name in (box_formats.SIZES, box_formats.CORNERS)}
+            fitting = [name for name, s in sides.items() if s.min() > 0 and math.isclose(s.prod(), area, rel_tol=1e-3)]
+            # A converter that took corners for sizes works out the area from them too: this proves nothing.
+            if box_formats.CORNERS not in fitting:
+                return box_formats.AUTO
+        return fitting[0] if len(fitting) == 1 else None
+    return None
 
 
 class CocoFile:
@@ -54,18 +111,15 @@ class CocoFile:
         images: Each image's entry, by id.
         ids: The user's id for each class name, in the order of the ids.
         names: The class name for each id, as text.
+        box_format: What the numbers of a `bbox` are; AUTO if nothing shows it, and they are then sizes.
+        for_masks: Whether `truth` gives the objects' regions, and not their boxes.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, box_format: str = box_formats.AUTO, for_masks: bool = False) -> None:
+        self.path, self.for_masks = path, for_masks
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
-        try:
-            document = json.loads(files.read_bytes(path, MAX_BYTES), object_pairs_hook=_slim)
-        except UnicodeDecodeError as error:
-            raise BadFileError(path, f"byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            raise BadFileError(path, f"not valid JSON ({error}). Correct it, or export it again.") from None
+        document = documents.read_json(path, MAX_BYTES, (lambda item: item) if for_masks else _outline_dropper())
         self.images = self._by_id(self._list(document, "images", ("id",)), "images")
         categories = self._by_id(self._list(document, "categories", ("id", "name")), "categories")
         self._annotations = collections.defaultdict(list)
@@ -75,6 +129,29 @@ class CocoFile:
             message = f"has boxes for {len(lost)} image ids that 'images' lacks, such as {lost[0]}. Remove them."
             self.problems.append(Problem(path, message))
         self._read_categories(categories)
+        self.box_format = box_format
+        if box_format == box_formats.AUTO:
+            self._find_box_format(document["annotations"][:_SAMPLE])
+
+    def _find_box_format(self, sample: Sequence[Mapping[str, Any]]) -> None:
+        votes = collections.Counter(filter(None, map(_proven_format, sample)))
+        best = votes.most_common(1)[0] if votes else (box_formats.AUTO, 0)
+        if best[0] != box_formats.AUTO and best[1] >= _MAJORITY * votes.total():
+            self.box_format = best[0]
+            if self.box_format != box_formats.SIZES:
+                self.warnings.append(
+                    f"{self.path}: 'bbox' holds {box_formats.WORDS[self.box_format]}, as the area or the outline of"
+                    f" {best[1]} boxes shows, and is read so. COCO's own are {box_formats.WORDS[box_formats.SIZES]}."
+                    " To overrule this, set task.data.format=coco and task.data.format.box_format."
+                )
+        elif not self.for_masks:
+            fractions = []
+            for item in sample:
+                size = documents.stated_size(self.images.get(_id(item["image_id"])), "width", "height")
+                with contextlib.suppress(*_BAD_VALUES):
+                    if size and not _degrees(item):
+                        fractions.append(np.divide(_four_numbers(item), size * 2).tolist())
+            box_formats.refuse_if_misplaced(fractions, box_formats.SIZES, self.path, "coco")
 
     def _list(self, document: Any, key: str, needed: Sequence[str]) -> list[dict[str, Any]]:
         items = document.get(key) if isinstance(document, dict) else None
@@ -115,28 +192,36 @@ class CocoFile:
         name = self.names.get(_id(item["category_id"]))
         if name is None:
             raise BadFileError(self.path, f"{which} has the category {item['category_id']}, which is not listed.")
+        with documents.reading(self.path, which):
+            shape = _region(name, item) if self.for_masks or not _has_box(item) else None
         try:
-            if not isinstance(item["bbox"], list):
-                raise TypeError
-            left, top, width, height = map(_number, item["bbox"])
             is_crowd = _FLAGS[_id(item.get("iscrowd")).lower()]
-            area = _number(item["area"]) if item.get("area") else None
-        except (KeyError, TypeError, ValueError, OverflowError):
+            area = documents.number(item["area"]) if item.get("area") else None
+            if shape is None:
+                corners = box_formats.corners(_four_numbers(item), self.box_format)
+                if not (degrees := _degrees(item)):
+                    return boxes.Box(name, corners, is_crowd, area)
+                shape = shapes.rectangle(name, corners, degrees)
+        except _BAD_VALUES:
             shown = {key: item.get(key) for key in ("bbox", "iscrowd", "area")}
             wanted = "a bbox of [x, y, width, height], iscrowd 0 or 1 and a number as area"
             raise BadFileError(self.path, f"{which} needs {wanted}, but has {str(shown)[:200]}.") from None
-        return boxes.Box(name, (left, top, left + width, top + height), is_crowd, area)
+        return dataclasses.replace(shape, is_crowd=is_crowd, area=area)
 
     def truth(self, image_id: str) -> boxes.Truth:
-        image, size = self.images[image_id], None
-        with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-            size = _number(image["width"]), _number(image["height"])
-        found = [self._box(item) for item in self._annotations.get(image_id, ())]
-        return boxes.Truth(self.path, found, size=size if size and all(size) else None)
+        items = self._annotations.get(image_id, ())
+        found = [self._box(item) for item in items]
+        sizes = {documents.stated_size(self.images[image_id], "width", "height")} - {None}
+        for item, box in zip(items, found, strict=True):
+            if isinstance(box, shapes.Shape) and isinstance(box.region, shapes.Bitmap):
+                sizes.add(_run_lengths(item)[:0:-1])
+        if len(sizes) > 1:
+            raise BadFileError(self.path, f"a mask of image {image_id} is not of the image's size. Correct it.")
+        return boxes.Truth(self.path, found, size=next(iter(sizes), None))
 
     def file_name(self, image_id: str) -> str:
         image = self.images[image_id]
-        return folders.normal(str(image.get("file_name") or image.get("coco_url") or "").strip()).replace("\\", "/")
+        return annotation_files.clean_path(image.get("file_name") or image.get("coco_url") or "")
 
     @functools.cached_property
     def _ids_by_name(self) -> dict[str, list[str]]:
@@ -157,121 +242,31 @@ class CocoFile:
             raise BadFileError(name, f"is not in {self.path}, by file name or by id. Give the matching file.")
         return self.truth(key)
 
-
-class _ImageFinder:
-    """Finds the file that a `file_name` means in the first of some folders that holds it."""
-
-    def __init__(self, places: Sequence[str]) -> None:
-        self.places = list(dict.fromkeys(places))
-        self._listed: dict[str, dict[str, str]] = {}
-
-    def _listing(self, place: str) -> dict[str, str]:
-        if place not in self._listed:
-            paths = folders.list_images(place)
-            exact = {folders.normal(path[len(place) + 1 :]).replace(os.sep, "/"): path for path in paths}
-            self._listed[place] = {key.lower(): path for key, path in exact.items()} | exact
-        return self._listed[place]
-
-    def find(self, file_name: str) -> str | None:
-        # A path from another machine, or a URL, is shortened from the left until it fits.
-        for text in dict.fromkeys((file_name, urllib.parse.unquote(file_name))):
-            parts = text.split("/")
-            for rest in ("/".join(parts[start:]) for start in range(len(parts))):
-                for listing in map(self._listing, self.places):
-                    if path := listing.get(rest) or listing.get(rest.lower()):
-                        return path
-        return None
+    def document(self) -> annotation_files.Document:
+        entries = [
+            annotation_files.Entry(self.file_name(key), key, functools.partial(self.truth, key)) for key in self.images
+        ]
+        return annotation_files.Document(self.path, entries, self.ids, self.problems, self.warnings, exact_names=True)
 
 
-def _image_folders(path: str, split: str) -> Iterator[str]:
-    """Where a file's images may be, the likeliest first."""
-    here = os.path.dirname(path)
-    is_apart = os.path.basename(here).lower() in ("annotations", "annotation", "labels", "json")
-    words = re.split(r"[-_. ]", os.path.basename(path).lower())
-    for root in (here, os.path.dirname(here)) if is_apart else (here,):
-        images = pairs.named_folder(root, (*pairs.IMAGE_FOLDERS, "data"))
-        for parent in (images, root) if images else (root,):
-            inside = folders.subfolders(parent)
-            named = [folder for name, folder in inside.items() if name.lower() in words]
-            yield from named or (folder for name, folder in inside.items() if folders.split_of(name) == split)
-        yield from (images, root) if images else (root,)
+def share_box_format(parsed: Sequence[CocoFile]) -> str:
+    """The data set's format. A file that does not show what its boxes hold follows those that do."""
+    shown = [file.box_format for file in parsed if file.box_format != box_formats.AUTO] or [box_formats.SIZES]
+    for file in parsed:
+        file.box_format = shown[0] if file.box_format == box_formats.AUTO else file.box_format
+    return shown[0]
 
 
-def part(coco: CocoFile, split: str, images: str | None = None) -> boxes.Part:
-    finder = _ImageFinder([images] if images else list(_image_folders(coco.path, split)))
-    found = boxes.Part(label_files=[coco.path], problems=list(coco.problems))
-    owners: dict[str, str] = {}
-    for image_id in coco.images:
-        name = coco.file_name(image_id)
-        path = finder.find(name)
-        if path is None:
-            message = f"lists the image '{name}' (id {image_id}), which is not in {finder.places[0]}. Add it."
-            found.problems.append(Problem(coco.path, message))
-        elif owners.setdefault(path, image_id) != image_id:
-            message = f"the ids {owners[path]} and {image_id} are both the image {path}. Keep one."
-            found.problems.append(Problem(coco.path, message))
-        else:
-            found.images.append((path, functools.partial(coco.truth, image_id)))
-    found.images.sort(key=lambda entry: folders.normal(entry[0]))
-    return found
-
-
-def _may_be_coco(path: str) -> bool:
+def may_be_coco(path: str) -> bool:
     """Tells annotations from a tool's other JSON files, without parsing them."""
-    name = os.path.basename(path).lower()
-    if name.startswith(_OTHER_TASKS):
+    name, head = os.path.basename(path).lower(), documents.head(path)
+    if name.startswith(_OTHER_TASKS) or head.startswith(b"["):
         return False
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        head = file.read(_HEAD_BYTES).replace(b"\0", b"")
-        # An empty file is a failed export, and is to be named.
-        if not head or re.search(rb'"(images|annotations)"\s*:\s*\[', head):
-            return True
-    return "instances" in name or "coco" in name or "annotations" in name
+    # An empty file is a failed export, and is to be named.
+    if not head or re.search(rb'"(images|annotations)"\s*:\s*\[', head):
+        return True
+    return any(word in name for word in ("instances", "coco", "annotations")) and b'"shapes"' not in head
 
 
-def find(root: str) -> dict[str, str]:
-    """The annotation file of each split under a folder."""
-    places: list[tuple[str | None, str | None]] = [(None, root), (None, folders.inside(root, "annotations"))]
-    for name, folder in folders.subfolders(root).items():
-        if split := folders.split_of(name):
-            places += [(split, folder), (split, folders.inside(folder, "annotations"))]
-    groups = collections.defaultdict(list)
-    for split, place in places:
-        for path in filter(_may_be_coco, folders.files_in(place, (".json",)) if place else ()):
-            words = re.split(r"[-_. ]", os.path.basename(path))
-            groups[split or next(filter(None, map(folders.split_of, words)), None)].append(path)
-    # A file of no split, beside files of splits, is the whole that they were cut from.
-    whole = groups.pop(None, [])
-    if whole and ("train" not in groups):
-        groups["train"] = whole
-    for split, paths in groups.items():
-        if len(paths) > 1:
-            raise UserError(
-                f"{root}: both {paths[0]} and {paths[1]} could hold the {split} split. "
-                "Give one of them to --data, or name the splits in a data YAML."
-            )
-    return {split: groups[split][0] for split in SPLITS if split in groups}
-
-
-def dataset(places: Mapping[str, Sequence[tuple[str, str | None]]]) -> boxes.Dataset:
-    """Reads each split's annotation files; with each goes its images' folder, or None to have it found."""
-    ids: dict[str, int | str] = {}
-    found = boxes.Dataset("COCO JSON", {}, ids)
-    for split, entries in places.items():
-        whole = found.parts[split] = boxes.Part()
-        for path, images in entries:
-            try:
-                coco = CocoFile(path)
-            except BadFileError as error:
-                if not any(other.images for other in found.parts.values()):
-                    raise
-                whole.problems.append(error.problem)
-                continue
-            whole.extend(part(coco, split, images))
-            ids.update({name: value for name, value in coco.ids.items() if name not in ids})
-            found.warnings += coco.warnings
-    listed = {path for whole in found.parts.values() for path, _ in whole.images}
-    homes = sorted({os.path.dirname(path) for path in listed})
-    if left := [p for home in homes for p in folders.files_in(home, folders.IMAGE_SUFFIXES) if p not in listed]:
-        found.warnings.append(f"{len(left)} images are in no annotation file and are not read, such as {left[0]}.")
-    return found
+def has_regions(path: str) -> bool:
+    return bool(re.search(rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])', documents.head(path, MAX_BYTES)))

@@ -1,15 +1,17 @@
-"""What VOC and YOLO share: one label file an image, paired by name."""
+"""What VOC, YOLO and LabelMe share: one label file an image, paired by name."""
 
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from official_ext.data.formats import data_yaml, folders, pairs
 from official_ext.data.formats.detection import boxes
 from official_ext.data.source import Problem
 
-LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns")
+LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns", "jsons", "json")
+_FIFTYONE_IMAGES = "data"
 _NOT_LABELS = ("classes", "class_names", "labels", "labelmap", "predefined_classes", "readme", "license")
 
 
@@ -24,6 +26,19 @@ class Listing:
     @property
     def labels(self) -> list[str]:
         return [label for _, label in self.pairs if label]
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How one data set's label files of one type are read. The fields are as in `boxes.Dataset`."""
+
+    layout: str
+    parse: Callable[[str], boxes.Truth]
+    ids: Mapping[str, int | None]
+    warnings: Sequence[str] = ()
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    has_names: bool = True
+    corrections: Sequence[str] = ()
 
 
 def joined(listings: Iterable[Listing]) -> Listing:
@@ -61,14 +76,24 @@ def _pair(paths: Sequence[str], images: str, labels: str | None, suffix: str) ->
 
 def _label_folder(images: str, suffix: str) -> str:
     """The sibling of an images folder that holds label files; or else that folder, where they may lie too."""
-    siblings = (pairs.sibling(images, (name,)) for name in LABEL_FOLDERS)
+    siblings = [pairs.sibling(images, (name,)) for name in LABEL_FOLDERS]
+    if os.path.basename(images) == _FIFTYONE_IMAGES:
+        siblings.append(folders.inside(os.path.dirname(images), "labels"))
     return next((path for path in siblings if path and any(folders.walk(path, (suffix,)))), images)
+
+
+def _image_folder(place: str, suffix: str) -> str:
+    """The folder in `place` that is named for holding images, or else `place`."""
+    if images := pairs.named_folder(place, pairs.IMAGE_FOLDERS):
+        return images
+    data = pairs.named_folder(place, (_FIFTYONE_IMAGES,))
+    return data if data and _label_folder(data, suffix) != data else place
 
 
 def list_place(place: str, suffix: str, labels: str | None = None, root: str = "") -> Listing:
     """The images of a folder or of a list of paths, with the label files that end in `suffix`."""
     if os.path.isdir(place):
-        images = pairs.named_folder(place, pairs.IMAGE_FOLDERS) or place
+        images = _image_folder(place, suffix)
         return _pair(folders.list_images(images), images, labels or _label_folder(images, suffix), suffix)
     paths, problems = data_yaml.list_entry(place, root or os.path.dirname(place))
     by_folder: dict[str, list[str]] = {}
@@ -92,7 +117,7 @@ def _select(everything: Listing, lists: Mapping[str, str], images: str) -> dict[
 
 def find(root: str, suffix: str) -> tuple[dict[str, Listing], list[str]] | None:
     """The splits under a folder, and warnings; None if no image has a label file that ends in `suffix`."""
-    images = pairs.named_folder(root, pairs.IMAGE_FOLDERS) or root
+    images = _image_folder(root, suffix)
     lists = folders.split_lists(folders.inside(root, "imagesets", "main") or root)
     warnings = []
     if divided := folders.split_folders(images):
@@ -114,27 +139,27 @@ def find(root: str, suffix: str) -> tuple[dict[str, Listing], list[str]] | None:
     return (splits, warnings) if any(listing.labels for listing in splits.values()) else None
 
 
-def dataset(
-    layout: str,
-    splits: Mapping[str, Listing],
-    parse: Callable[[str], boxes.Truth],
-    ids: Mapping[str, int | None],
-    warnings: Sequence[str],
-) -> boxes.Dataset:
-    found = boxes.Dataset(layout, {}, ids, list(warnings))
+def dataset(splits: Mapping[str, Listing], formats: Mapping[str, Format], warnings: Sequence[str]) -> boxes.Dataset:
+    """`formats` are by the suffix of their files."""
+    ids: dict[str, int | None] = {}
+    found = boxes.Dataset(" and ".join(each.layout for each in formats.values()), {}, ids, list(warnings))
+    for each in formats.values():
+        ids.update({name: value for name, value in each.ids.items() if name not in ids})
+        found.warnings += each.warnings
+        found.corrections += each.corrections
+        found.settings.update(each.settings)
     for split, listing in splits.items():
         problems = list(listing.problems)
         if not listing.labels and split == "test" and len(splits) > 1:
-            found.warnings.append("The test split has no label files, so it is left out.")
+            found.left_out |= {image: "the test split has no label files" for image, _ in listing.pairs}
             continue
         if listing.pairs and not listing.labels:
             message = f"no image of the {split} split has a label file of the same name. Add or rename them."
             problems.append(Problem(os.path.dirname(listing.pairs[0][0]), message))
-        if listing.unused:
-            count, first = len(listing.unused), listing.unused[0]
-            found.warnings.append(f"{count} label files of the {split} split have no image, such as {first}.")
+        found.left_out |= dict.fromkeys(listing.unused, "label files with no image of the same name")
         images: list[tuple[str, Callable[[], boxes.Truth]]] = [
-            (image, functools.partial(parse, label) if label else boxes.no_label_file) for image, label in listing.pairs
+            (image, functools.partial(formats[folders.suffix(label)].parse, label) if label else boxes.no_label_file)
+            for image, label in listing.pairs
         ]
         found.parts[split] = boxes.Part(images, listing.labels, problems)
     return found

@@ -1,13 +1,16 @@
-"""Boxes that a format has listed, as a Source: their classes, and the annotation file that may replace some."""
+"""What a format has listed, as a Source of boxes or masks. An annotation file may replace one split's boxes."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from official_ext.common.errors import UserError
 from official_ext.data import images
 from official_ext.data.formats import class_names, locations, records
-from official_ext.data.formats.detection import box_records, boxes, coco, yolo
+from official_ext.data.formats.detection import box_records, boxes, coco, painting, shapes
+from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.source import Example, Item, Request, Source, Split
 
 
@@ -36,17 +39,46 @@ def _classes(
 
 
 def _load(path: str, truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> Example:
-    return boxes.example(images.read_bytes(path), path, truth(), index)
+    drawn = truth()
+    objects = dataclasses.replace(drawn, boxes=shapes.as_boxes(drawn.boxes))
+    return boxes.example(images.read_bytes(path), path, objects, index)
 
 
 def _classes_in(truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> list[int]:
     return [index[box.name] for box in truth().boxes if box.name in index and not box.is_crowd]
 
 
-def _items(part: boxes.Part, index: Mapping[str, int]) -> Iterator[Item]:
+def _load_mask(path: str, truth: Callable[[], boxes.Truth], legend: painting.Legend) -> Example:
+    return painting.example(images.read_bytes(path), path, truth(), legend)
+
+
+def _mask_classes(truth: Callable[[], boxes.Truth], legend: painting.Legend) -> list[int]:
+    return painting.classes_in(truth(), legend)
+
+
+def _items(part: boxes.Part, load: Callable[..., Example], peek: Callable[..., list[int]], key: Any) -> Iterator[Item]:
     for path, truth in part.images:
-        peek = functools.partial(_classes_in, truth, index)
-        yield Item(path, functools.partial(_load, path, truth, index), peek_classes=peek)
+        yield Item(path, functools.partial(load, path, truth, key), peek_classes=functools.partial(peek, truth, key))
+
+
+def _source(
+    found: boxes.Dataset,
+    items: Callable[[boxes.Part], Iterator[Item]],
+    settings: Mapping[str, Any],
+    classes: Sequence[str],
+    class_ids: Sequence[int | str] | None = None,
+) -> Source:
+    splits = {
+        split: Split(
+            functools.partial(items, part),
+            [*(path for path, _ in part.images), *part.label_files],
+            {"classes": list(classes), "names": [], **found.settings, **settings},
+        )
+        for split, part in found.parts.items()
+    }
+    problems = {split: part.problems for split, part in found.parts.items() if part.problems}
+    source = Source(found.layout, splits, classes, class_ids, problems, found.warnings)
+    return dataclasses.replace(source, left_out=found.left_out, corrections=found.corrections)
 
 
 def _annotated(paths: Sequence[str], annotations: coco.CocoFile) -> boxes.Part:
@@ -62,19 +94,15 @@ def from_parts(request: Request, annotations: coco.CocoFile | None, found: boxes
     if annotations:
         scored = scored_split(found.parts)
         found.parts[scored] = _annotated([path for path, _ in found.parts[scored].images], annotations)
-    index = class_names.indices(classes)
-    # A YOLO file's numbers mean nothing without the names, which no label file holds.
-    settings = {"classes": list(classes), "names": list(found.ids) if found.layout == yolo.LAYOUT else []}
-    splits = {
-        split: Split(
-            functools.partial(_items, part, index),
-            [*(path for path, _ in part.images), *part.label_files],
-            settings,
-        )
-        for split, part in found.parts.items()
-    }
-    problems = {split: part.problems for split, part in found.parts.items() if part.problems}
-    return Source(found.layout, splits, classes, class_ids, problems, found.warnings)
+    items = functools.partial(_items, load=_load, peek=_classes_in, key=class_names.indices(classes))
+    return _source(found, items, {}, classes, class_ids)
+
+
+def masks_from_parts(request: Request, options: MaskOptions, found: boxes.Dataset) -> Source:
+    legend = painting.legend(found.ids, request.classes, options)
+    found.warnings += legend.warnings
+    items = functools.partial(_items, load=_load_mask, peek=_mask_classes, key=legend)
+    return _source(found, items, {"mask_values": dict(legend.values), "ground": legend.ground}, legend.classes)
 
 
 def _decode(

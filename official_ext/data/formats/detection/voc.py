@@ -1,47 +1,24 @@
 """Pascal VOC XML. Coordinates are taken as written, with no shift by 1."""
 
 import contextlib
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from lxml import etree
 
-from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders
-from official_ext.data.formats.detection import boxes, label_files
-from official_ext.data.formats.text import as_bad_file, parse_number
+from official_ext.data.formats.detection import box_formats, boxes, documents, label_files, shapes
+from official_ext.data.formats.text import parse_number
 from official_ext.data.source import BadFileError
 
 SUFFIX = ".xml"
 MAX_BYTES = 16 << 20
 
 
-def _for_parser(data: bytes) -> bytes:
-    """The file, without the faults that labelling tools and editors leave in its XML declaration."""
-    # A short name in GBK can be valid UTF-8 by chance. Chinese in real UTF-8 has bytes from E0 up.
-    is_gbk = re.fullmatch(rb"""(?i)\s*<\?xml[^>]*["']gb[^\xe0-\xff]*""", data)
-    if not is_gbk and data.decode(errors="ignore").encode() == data:
-        # UTF-8 is often declared as something else, and needs no declaration.
-        return re.sub(rb"^(?:\xef\xbb\xbf)?\s*<\?xml[^>]*>", b"", data)
-    return re.sub(rb"(?i)^(<\?xml[^>]*latin)[-_]", rb"\1", data.lstrip())  # Python writes latin-1 for latin1.
-
-
 def _root(path: str) -> etree._Element:
-    with as_bad_file(path):
-        data = files.read_bytes(path, MAX_BYTES)
-    if b"<!ENTITY" in data.replace(b"\0", b""):
-        raise BadFileError(path, "declares XML entities, which are not expanded. Remove its DOCTYPE.")
-    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True, recover=True)
-    with contextlib.suppress(etree.XMLSyntaxError):
-        root = etree.fromstring(_for_parser(data), parser)
-    # The one fault to recover from is a blank line above the declaration.
-    for error in parser.error_log.filter_from_fatals():
-        if error.type != etree.ErrorTypes.ERR_RESERVED_XML_NAME:
-            cause = f"line {error.line}: {error.message.strip()}"
-            raise BadFileError(path, f"not valid XML ({cause}). Correct it, or export it again as UTF-8.")
-    for element in root.iter(etree.Element):
-        element.tag = element.tag.rpartition("}")[2].lower()
+    root = documents.read_xml(path, MAX_BYTES)
     if root.tag != "annotation" and root.find("object") is None:
         raise BadFileError(path, f"not Pascal VOC: its root is <{root.tag}>, not <annotation>. Export it as VOC.")
     return root
@@ -62,16 +39,31 @@ def _name(element: etree._Element, path: str) -> str:
     return names[0]
 
 
+def _degrees(element: etree._Element, path: str) -> float:
+    """The rotation that CVAT puts among an object's attributes."""
+    for attribute in element.iterfind("attributes/attribute"):
+        if (attribute.findtext("name") or "").strip() == "rotation":
+            with contextlib.suppress(BadFileError):  # A user's own attribute of that name may hold words.
+                return _number(attribute, "value", path)
+    return 0
+
+
+def _boxes(element: etree._Element, path: str) -> Iterator[boxes.Box]:
+    name, frames, rotated = _name(element, path), element.findall("bndbox"), element.findall("robndbox")
+    if not frames and not rotated:
+        raise BadFileError(path, f"the object '{name}' has no <bndbox>. Give it one, or remove it.")
+    for frame in frames:
+        left, top, right, bottom = (_number(frame, tag, path) for tag in ("xmin", "ymin", "xmax", "ymax"))
+        yield shapes.rectangle(name, (left, top, right, bottom), _degrees(element, path))
+    # roLabelImg's boxes, whose angle is in radians.
+    for frame in () if frames else rotated:
+        *values, angle = (_number(frame, tag, path) for tag in ("cx", "cy", "w", "h", "angle"))
+        yield shapes.rectangle(name, box_formats.corners(values, box_formats.CENTRES), math.degrees(angle))
+
+
 def parse(path: str) -> boxes.Truth:
     root = _root(path)
-    found = []
-    for element in root.iter("object"):
-        name, frames = _name(element, path), element.findall("bndbox")
-        if not frames:
-            raise BadFileError(path, f"the object '{name}' has no <bndbox>. Give it one, or remove it.")
-        for frame in frames:
-            left, top, right, bottom = (_number(frame, tag, path) for tag in ("xmin", "ymin", "xmax", "ymax"))
-            found.append(boxes.Box(name, (left, top, right, bottom)))
+    found = [box for element in root.iter("object") for box in _boxes(element, path)]
     size = None
     # LabelImg writes a size of 0 x 0 when it has not opened the image.
     if (stated := root.find("size")) is not None:
@@ -89,9 +81,10 @@ def _names_in(splits: Mapping[str, label_files.Listing]) -> list[str]:
     return sorted(names, key=folders.natural_key)
 
 
-def dataset(
-    splits: Mapping[str, label_files.Listing], names: Sequence[str] | None, warnings: Sequence[str]
-) -> boxes.Dataset:
+def may_be_voc(path: str) -> bool:
+    return bool(re.search(rb"(?i)<(?:annotation|object)[\s>]", documents.head(path)))
+
+
+def label_format(splits: Mapping[str, label_files.Listing], names: Sequence[str] | None) -> label_files.Format:
     """Without `names`, the classes are those that the files use, sorted."""
-    names = names or _names_in(splits)
-    return label_files.dataset("Pascal VOC", splits, parse, dict.fromkeys(names), warnings)
+    return label_files.Format("Pascal VOC", parse, dict.fromkeys(names or _names_in(splits)))

@@ -1,21 +1,26 @@
-"""YOLO text: one `class x_centre y_centre width height` line an object, in fractions of the image."""
+"""YOLO text: one `class x_centre y_centre width height` or `class x y x y ...` line an object, in fractions."""
 
 import contextlib
-import functools
+import dataclasses
+import itertools
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
+from official_ext.common.settings import setting
 from official_ext.data.formats import class_names, folders
-from official_ext.data.formats.detection import boxes, label_files
+from official_ext.data.formats.detection import box_formats, boxes, label_files, landmarks, shapes
 from official_ext.data.formats.text import as_bad_file, parse_number
-from official_ext.data.source import BadFileError, note
+from official_ext.data.source import BadFileError, note, note_correction
 
 LAYOUT = "YOLO text"
 SUFFIX = ".txt"
 MAX_BYTES = 16 << 20
 _LARGEST_FRACTION = 1.5
+_SAMPLE_FILES, _SAMPLE_LINES = 200, 10
 
 
 def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
@@ -41,54 +46,121 @@ def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
         yield number, int(kind), values
 
 
-def parse(names: Sequence[str], has_keypoints: bool, path: str) -> boxes.Truth:
-    found = []
-    for number, kind, values in _rows(path):
-        values = values[:4] if has_keypoints else values
+@dataclasses.dataclass(frozen=True)
+class Options(box_formats.Options):
+    long_lines: str = setting(
+        box_formats.AUTO,
+        "What a line of more than five numbers is: a polygon, or a box and its keypoints.",
+        choices=(box_formats.AUTO, landmarks.POLYGON, landmarks.KEYPOINTS),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parser:
+    """Reads one data set's files.
+
+    Attributes:
+        names: The classes that the numbers stand for.
+        own_names: The same, for the folders that have another list of their own.
+        keypoint_values: How many numbers a line with keypoints has, where they were recognised and not declared.
+    """
+
+    names: Sequence[str]
+    own_names: Mapping[str, Sequence[str]]
+    box_format: str
+    has_keypoints: bool
+    keypoint_values: int = 0
+
+    def _box(self, names: Sequence[str], kind: int, values: list[float]) -> boxes.Box:
+        if self.has_keypoints and len(values) > 4:
+            if self.keypoint_values not in (0, len(values)):
+                raise ValueError(f" has {len(values) + 1} columns, unlike the lines of keypoints. Correct it.")
+            (note_correction if self.keypoint_values else note)("boxes whose keypoints were passed over")
+            values = values[:4]
         if kind >= len(names):
-            raise BadFileError(
-                path,
-                f"line {number}: the class {kind} is outside 0 to {len(names) - 1}. Correct it or name it.",
-            )
+            raise ValueError(f": the class {kind} is outside 0 to {len(names) - 1}. Correct it or name it.")
         if len(values) % 2:
-            message = f"line {number} has {len(values) + 1} columns. A box has 5: remove scores and track ids."
-            raise BadFileError(path, message)
-        if max(values) > _LARGEST_FRACTION:
-            raise BadFileError(
-                path,
-                f"line {number}: {max(values):g} looks like pixels. Divide by the image's width and height.",
+            raise ValueError(
+                f" has {len(values) + 1} columns. A box has 5: remove scores and track ids or, if the rest are"
+                " keypoints, add kpt_shape to the data YAML."
             )
+        if max(values) > _LARGEST_FRACTION:
+            raise ValueError(f": {max(values):g} looks like pixels. Divide by the image's width and height.")
+        if len(values) > 2 * shapes.MAX_POINTS:
+            raise ValueError(f" has more than the limit of {shapes.MAX_POINTS:,} points. Simplify the polygon.")
         if len(values) == 4:
-            x, y, width, height = values
-            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        else:
-            note("polygons read as the boxes around them")
-            corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
-        found.append(boxes.Box(names[kind], corners))
-    return boxes.Truth(path, found, in_fractions=True)
+            return boxes.Box(names[kind], box_formats.corners(values, self.box_format))
+        return shapes.polygons(names[kind], [values])
+
+    def __call__(self, path: str) -> boxes.Truth:
+        names, found = self.own_names.get(os.path.dirname(path), self.names), []
+        for number, kind, values in _rows(path):
+            try:
+                found.append(self._box(names, kind, values))
+            except ValueError as error:
+                raise BadFileError(path, f"line {number}{error}") from None
+        return boxes.Truth(path, found, in_fractions=True)
 
 
-def _numbered(splits: Mapping[str, label_files.Listing]) -> list[str]:
-    largest = 0
-    for path in (path for listing in splits.values() for path in listing.labels):
+def _readable_rows(paths: Iterable[str]) -> Iterator[tuple[int, int, list[float]]]:
+    for path in paths:
         # A bad file is reported when its image is loaded, together with all the others.
         with contextlib.suppress(UserError):
-            largest = max([largest, *(kind for _, kind, _ in _rows(path))])
-    return [str(index) for index in range(largest + 1)]
+            yield from _rows(path)
 
 
-def dataset(
-    splits: Mapping[str, label_files.Listing],
-    names: Sequence[str] | None,
-    warnings: Sequence[str],
-    has_keypoints: bool = False,
-) -> boxes.Dataset:
-    """Without `names`, the classes are called by their numbers."""
-    if not names:
-        names = _numbered(splits)
-        warnings = [
-            *warnings,
-            "No file names the classes, so they are numbered. Add a data YAML or classes.txt.",
-        ]
-    read = functools.partial(parse, [class_names.clean(name) for name in names], has_keypoints)
-    return label_files.dataset(LAYOUT, splits, read, class_names.indices(names), warnings)
+def _sample(paths: Sequence[str]) -> list[list[float]]:
+    """The numbers of some lines, from files spread evenly over the data set."""
+    spread = paths[:: max(len(paths) // _SAMPLE_FILES, 1)]
+    return [row[2] for path in spread for row in itertools.islice(_readable_rows([path]), _SAMPLE_LINES)]
+
+
+def _is_long(values: Sequence[float]) -> bool:
+    return len(values) > 5
+
+
+def may_be_yolo(path: str) -> bool:
+    """Tells labels from the captions and notes that may lie beside images too."""
+    return any(_readable_rows([path]))
+
+
+def has_regions(paths: Sequence[str], long_lines: str) -> bool:
+    if long_lines == box_formats.AUTO:
+        long_lines = landmarks.reading(list(filter(_is_long, _sample(paths))))
+    return long_lines != landmarks.KEYPOINTS and any(_is_long(row[2]) for row in _readable_rows(paths))
+
+
+def label_format(
+    paths: Sequence[str], names: Sequence[str] | None, own_names: Mapping[str, Sequence[str]], options: Options
+) -> label_files.Format:
+    """Without `names`, the classes are called by their numbers. `own_names` replace them in some folders."""
+    warnings = []
+    if not (has_names := bool(names)):
+        warnings.append("No file names the classes, so they are numbered. Add a data YAML or classes.txt.")
+    names = list(map(class_names.clean, names or range(1 + max((row[1] for row in _readable_rows(paths)), default=0))))
+    sample = _sample(paths)
+    long_lines, keypoint_values = list(filter(_is_long, sample)), 0
+    reading = landmarks.reading(long_lines) if options.long_lines == box_formats.AUTO else options.long_lines
+    if reading != options.long_lines and reading != landmarks.POLYGON:
+        keypoint_values = len(long_lines[0])
+        as_what = "a box and its keypoints, but they could be a polygon"
+        if reading == landmarks.UNSURE:
+            as_what = "a polygon, but they could be a box and its keypoints"
+        warnings.append(
+            f"Lines of {keypoint_values + 1} numbers are read as {as_what}. For keypoints, add kpt_shape to a data"
+            " YAML; for polygons, set task.data.format=yolo and task.data.format.long_lines=polygon."
+        )
+    box_format = options.box_format
+    if box_format == box_formats.AUTO:
+        box_format = box_formats.CENTRES
+        plain = [values for values in sample if len(values) == 4 and max(values) <= _LARGEST_FRACTION]
+        box_formats.refuse_if_misplaced(plain, box_format, os.path.dirname(paths[0]), "yolo")
+    # The numbers mean nothing without the names, which no label file holds.
+    settings: dict[str, Any] = {"names": names}
+    if own_names:
+        settings["own_names"] = list(map(list, own_names.values()))
+    if box_format != box_formats.CENTRES:
+        settings["box_format"] = box_format
+    parser = _Parser(names, own_names, box_format, reading == landmarks.KEYPOINTS, keypoint_values)
+    every_name = dict.fromkeys(itertools.chain(names, *own_names.values()))
+    return label_files.Format(LAYOUT, parser, class_names.indices(list(every_name)), warnings, settings, has_names)

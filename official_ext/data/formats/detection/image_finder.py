@@ -1,0 +1,80 @@
+"""Finds the images that an annotation file names."""
+
+import collections
+import functools
+import os
+import re
+import urllib.parse
+from collections.abc import Iterator, Sequence
+
+from official_ext.data.formats import folders, pairs
+
+# Label Studio puts eight hexadecimal digits before the name of an upload.
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(?:-|__)")
+
+
+def _loose(path: str) -> str:
+    """A file's name, without what an upload or a table alters: its extension, case, blanks and brackets."""
+    name = path.rpartition("/")[2].lower()
+    stem = os.path.splitext(name)[0] if folders.suffix(name) in folders.IMAGE_SUFFIXES else name
+    return re.sub(r"[^-\w.]", "", stem.replace(" ", "_"))
+
+
+class ImageFinder:
+    """Finds the file that a `file_name` means in the first of some folders that holds it."""
+
+    def __init__(self, places: Sequence[str]) -> None:
+        self.places = list(dict.fromkeys(places))
+        self._listed: dict[str, dict[str, str]] = {}
+
+    def _listing(self, place: str) -> dict[str, str]:
+        if place not in self._listed:
+            paths = folders.list_images(place)
+            exact = {folders.normal(path[len(place) + 1 :]).replace(os.sep, "/"): path for path in paths}
+            self._listed[place] = {key.lower(): path for key, path in exact.items()} | exact
+        return self._listed[place]
+
+    def find(self, file_name: str) -> str | None:
+        # A path from another machine, or a URL, is shortened from the left until it fits.
+        for text in dict.fromkeys((file_name, urllib.parse.unquote(file_name))):
+            parts = text.split("/")
+            for rest in ("/".join(parts[start:]) for start in range(len(parts))):
+                for listing in map(self._listing, self.places):
+                    if path := listing.get(rest) or listing.get(rest.lower()):
+                        return path
+        return None
+
+    @functools.cached_property
+    def _by_loose_name(self) -> dict[str, set[str]]:
+        found = collections.defaultdict(set)
+        for name, path in self._listing(self.places[0]).items():
+            found[_loose(name)].add(path)
+        return found
+
+    def find_similar(self, file_name: str, split: str) -> list[str]:
+        """The images of the likeliest folder, at any depth, whose names differ only as `_loose` allows."""
+        name = _loose(urllib.parse.unquote(file_name))
+        paths = self._by_loose_name.get(name) or self._by_loose_name.get(_UPLOAD_PREFIX.sub("", name), set())
+        suffix = folders.suffix(file_name)
+        if suffix in folders.IMAGE_SUFFIXES:
+            paths = {path for path in paths if folders.suffix(path) == suffix}
+
+        def is_of_this_split(path: str) -> bool:
+            above = os.path.relpath(path, self.places[0]).split(os.sep)[:-1]
+            return not split or all(folders.split_of(name) in (None, split) for name in above)
+
+        return sorted(filter(is_of_this_split, paths))
+
+
+def image_folders(path: str, split: str) -> Iterator[str]:
+    """Where a file's images may be, the likeliest first."""
+    here = os.path.dirname(path)
+    is_apart = os.path.basename(here).lower() in ("annotations", "annotation", "labels", "json")
+    words = re.split(r"[-_. ]", os.path.basename(path).lower())
+    for root in (here, os.path.dirname(here)) if is_apart else (here,):
+        images = pairs.named_folder(root, (*pairs.IMAGE_FOLDERS, "data"))
+        for parent in (images, root) if images else (root,):
+            inside = folders.subfolders(parent)
+            named = [folder for name, folder in inside.items() if name.lower() in words]
+            yield from named or (folder for name, folder in inside.items() if folders.split_of(name) == split)
+        yield from (images, root) if images else (root,)

@@ -1,0 +1,34 @@
+"""Boxes, polygons, circles and masks in LabelMe's JSON."""
+
+import functools
+
+from official_ext import kinds
+from official_ext.data.formats.detection import label_files, labelme
+from official_ext.data.readers.base import register
+from official_ext.data.readers.box_files import LabelFiles
+
+
+@register("labelme")
+class LabelMe(LabelFiles):
+    label_kinds = (kinds.Boxes(), kinds.Mask())
+    layouts = ("LabelMe: a JSON file beside each image, or in annotations/", "a data YAML")
+    suffix = labelme.SUFFIX
+    priority = -7
+
+    def accepts(self, path: str) -> bool:
+        return labelme.may_be_labelme(path)
+
+    def find_files(self) -> str | None:
+        # Cameras and photo services leave JSON files beside images too.
+        return super().find_files() and next(filter(self.accepts, self.labels), None)
+
+    def has_regions(self) -> bool:
+        return any(map(labelme.has_regions, self.labels))
+
+    def label_format(self) -> label_files.Format:
+        # Which names are a mask's foreground depends on all that the files use.
+        given = (None if self.for_masks else self.request.classes) or (self.yaml.names if self.yaml else None)
+        names = given or labelme.names_in(self.labels, self.for_masks)
+        return label_files.Format(
+            labelme.LAYOUT, functools.partial(labelme.parse, self.for_masks), dict.fromkeys(names)
+        )
