@@ -17,7 +17,7 @@ from official_ext.data import fingerprint, images, parsed_files, records, scanni
 from official_ext.data.cache_folder import CacheFolder, Writer
 from official_ext.data.examples import CachedExamples, CheckedExamples, require_seekable
 from official_ext.data.resizing import SizeLimit
-from official_ext.data.source import BadFileError, Item, Problem, Split
+from official_ext.data.source import BadFileError, Item, Parsed, Problem, Split
 from official_ext.data.summary import Facts, Summary, inspect
 from official_ext.kinds import Declared
 from official_ext.kinds import stored as stored_kinds
@@ -134,9 +134,8 @@ class Cache:
         items = list(_listed(split, []))
         return CheckedExamples([items[position] for position in positions], summary, self._kinds)
 
-    def keeping_parsed_files(self) -> contextlib.AbstractContextManager[None]:
-        """In this block, readers parse a large annotation file only if no entry has it."""
-        return parsed_files.kept_in(self._folder)
+    def parse_once(self, path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
+        return parsed_files.once(self._folder, path, [_VERSION, settings], parse)
 
     def remember(self, split: Split, settings: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that follows from a split and `settings`, computed unless an entry has it."""

@@ -76,6 +76,7 @@ def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None, r
         is_released_run=run is not None and run.rules is None,
         survey_limit=STREAM_SAMPLE if task.train_data.stream else None,
         remember=functools.partial(_remember, task.data.cache_dir, task.data.cache_limit_gb),
+        parse_once=Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb).parse_once,
     )
 
 

@@ -1,7 +1,5 @@
 """Large annotation files, parsed once. The cache keeps a record for each image, which is read when it is needed."""
 
-import contextlib
-import contextvars
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -13,15 +11,10 @@ import numpy as np
 from official_ext.data import fingerprint
 from official_ext.data.cache_folder import CacheFolder, Writer
 from official_ext.data.examples import OpenFile
-from official_ext.data.source import Split
+from official_ext.data.source import Parsed, Split
 
 # A smaller file is parsed in a tenth of a second.
 LEAST_BYTES = 2_000_000
-
-# What holds for the whole file, and a record by key. All of it is JSON.
-Parsed = tuple[Any, Mapping[str, Any]]
-
-_folder: contextvars.ContextVar[CacheFolder | None] = contextvars.ContextVar("folder", default=None)
 
 
 class _Records(Mapping[str, Any]):
@@ -45,20 +38,9 @@ class _Records(Mapping[str, Any]):
         return len(self._places)
 
 
-@contextlib.contextmanager
-def kept_in(folder: CacheFolder) -> Iterator[None]:
-    """Files that readers parse in this block are kept in the folder."""
-    token = _folder.set(folder)
-    try:
-        yield
-    finally:
-        _folder.reset(token)
-
-
-def once(path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
+def once(folder: CacheFolder, path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
     """What `parse` makes of a file. `settings`, as JSON, must change whenever that would."""
-    folder = _folder.get()
-    if folder is None or not os.path.isfile(path) or os.path.getsize(path) < LEAST_BYTES:
+    if not os.path.isfile(path) or os.path.getsize(path) < LEAST_BYTES:
         return parse()
 
     def build(writer: Writer) -> dict[str, Any]:

@@ -169,6 +169,15 @@ class SplitLocation:
     tfds_data_dir: str = ""
 
 
+# What holds for a whole annotation file, and a record for each of its keys. All of it is JSON.
+Parsed = tuple[Any, Mapping[str, Any]]
+ParseOnce = Callable[[str, Any, Callable[[], Parsed]], Parsed]
+
+
+def parse_now(path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
+    return parse()
+
+
 def _compute_now(files: Sequence[str], settings: Any, compute: Callable[[], Any]) -> Any:
     return compute()
 
@@ -191,6 +200,7 @@ class Request:
         survey_limit: How many files to choose a rule from, where the data is too large to read beforehand.
         remember: Called with files, JSON settings and a function, it gives the function's JSON result, from
             the cache while the files and settings are unchanged.
+        parse_once: The same for one large file and a `Parsed` result, whose records are then read only as needed.
     """
 
     location: str = ""
@@ -206,6 +216,7 @@ class Request:
     remember: Callable[[Sequence[str], Any, Callable[[], Any]], Any] = dataclasses.field(
         default=_compute_now, compare=False, repr=False
     )
+    parse_once: ParseOnce = dataclasses.field(default=parse_now, compare=False, repr=False)
 
 
 CORRECTED = "corrected: "

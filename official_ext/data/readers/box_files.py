@@ -92,7 +92,7 @@ class BoxFiles(Reader):
         return self.find_in_entries({split: list(map(data_yaml.Entry, paths)) for split, paths in labelled.items()})
 
     def read(self) -> Source:
-        annotations = sources.annotations(self.annotation_file)
+        annotations = sources.annotations(self.request, self.annotation_file)
         found = self.list_boxes()
         if self.for_masks:
             return sources.masks_from_parts(self.request, self.task_options, found)

@@ -37,7 +37,7 @@ class Coco(AnnotationFiles):
 
     def parse(self, path: str) -> annotation_files.Document:
         if path not in self._parsed:
-            self._parsed[path] = coco.CocoFile(path, self.options.box_format, self.for_masks)
+            self._parsed[path] = coco.CocoFile(path, self.options.box_format, self.for_masks, self.request.parse_once)
         return self._parsed[path].document()
 
     def list_boxes(self) -> boxes.Dataset:

@@ -27,7 +27,7 @@ class _Records(Reader):
             return classification.from_records(request, sets)
         if isinstance(self.wanted[0], kinds.Mask):
             return segmentation.from_records(request, options, sets)
-        return sources.from_records(request, sources.annotations(options.annotation_file), sets)
+        return sources.from_records(request, sources.annotations(request, options.annotation_file), sets)
 
 
 @register("tfrecords")

@@ -15,10 +15,13 @@ import numpy as np
 
 from official_ext.data.formats import class_names, folders
 from official_ext.data.formats.detection import annotation_files, box_formats, boxes, documents, run_lengths, shapes
-from official_ext.data.source import BadFileError, Problem
+from official_ext.data.source import BadFileError, Parsed, ParseOnce, Problem, parse_now
 
 LAYOUT = "COCO JSON"
 MAX_BYTES = 1 << 30
+# Raise it whenever `_parse` would give something else, which the cache keeps.
+_PARSER_VERSION = 1
+_IMAGE_KEYS = ("file_name", "coco_url", "width", "height")
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
 _FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
 _BAD_VALUES = (KeyError, TypeError, ValueError, OverflowError)
@@ -108,30 +111,41 @@ class CocoFile:
     """A parsed annotation file.
 
     Attributes:
-        images: Each image's entry, by id.
+        images: Each image's name and size, by id.
         ids: The user's id for each class name, in the order of the ids.
         names: The class name for each id, as text.
         box_format: What the numbers of a `bbox` are; AUTO if nothing shows it, and they are then sizes.
         for_masks: Whether `truth` gives the objects' regions, and not their boxes.
     """
 
-    def __init__(self, path: str, box_format: str = box_formats.AUTO, for_masks: bool = False) -> None:
-        self.path, self.for_masks = path, for_masks
+    def __init__(
+        self, path: str, box_format: str = box_formats.AUTO, for_masks: bool = False, parse_once: ParseOnce = parse_now
+    ) -> None:
+        self.path, self.for_masks, self.box_format = path, for_masks, box_format
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
+        whole, self._annotations = parse_once(path, ["coco", _PARSER_VERSION, path, box_format, for_masks], self._parse)
+        self.images, self.names, self.ids, self.box_format, self.warnings, messages = whole
+        self.problems = [Problem(path, message) for message in messages]
+
+    def _parse(self) -> Parsed:
+        """What holds for the whole file, and each image's annotations."""
+        path, for_masks = self.path, self.for_masks
         document = documents.read_json(path, MAX_BYTES, (lambda item: item) if for_masks else _outline_dropper())
         self.images = self._by_id(self._list(document, "images", ("id",)), "images")
         categories = self._by_id(self._list(document, "categories", ("id", "name")), "categories")
-        self._annotations = collections.defaultdict(list)
+        by_image = collections.defaultdict(list)
         for annotation in self._list(document, "annotations", ("image_id", "category_id")):
-            self._annotations[_id(annotation["image_id"])].append(annotation)
-        if lost := [key for key in self._annotations if key not in self.images]:
+            by_image[_id(annotation["image_id"])].append(annotation)
+        if lost := [key for key in by_image if key not in self.images]:
             message = f"has boxes for {len(lost)} image ids that 'images' lacks, such as {lost[0]}. Remove them."
             self.problems.append(Problem(path, message))
-        self._read_categories(categories)
-        self.box_format = box_format
-        if box_format == box_formats.AUTO:
+        self._read_categories(categories, {_id(item["category_id"]) for item in document["annotations"]})
+        if self.box_format == box_formats.AUTO:
             self._find_box_format(document["annotations"][:_SAMPLE])
+        images = {key: {name: item[name] for name in _IMAGE_KEYS if name in item} for key, item in self.images.items()}
+        messages = [problem.message for problem in self.problems]
+        return [images, self.names, self.ids, self.box_format, self.warnings, messages], by_image
 
     def _find_box_format(self, sample: Sequence[Mapping[str, Any]]) -> None:
         votes = collections.Counter(filter(None, map(_proven_format, sample)))
@@ -170,8 +184,7 @@ class CocoFile:
                 raise BadFileError(self.path, f"two '{key}' have the id {item['id']}. Give each its own.")
         return by_id
 
-    def _read_categories(self, categories: Mapping[str, dict[str, Any]]) -> None:
-        used = {_id(item["category_id"]) for items in self._annotations.values() for item in items}
+    def _read_categories(self, categories: Mapping[str, dict[str, Any]], used: set[str]) -> None:
         parents = [item.get("supercategory") for item in categories.values()]
         self.names: dict[str, str] = {}
         self.ids: dict[str, int | str] = {}

@@ -14,9 +14,9 @@ from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.source import Example, Item, Request, Source, Split
 
 
-def annotations(path: str) -> coco.CocoFile | None:
+def annotations(request: Request, path: str) -> coco.CocoFile | None:
     """The parsed `task.annotation_file`, if there is one."""
-    return coco.CocoFile(os.path.abspath(os.path.expanduser(path))) if path else None
+    return coco.CocoFile(os.path.abspath(os.path.expanduser(path)), parse_once=request.parse_once) if path else None
 
 
 def scored_split(splits: Collection[str]) -> str:
