@@ -10,6 +10,13 @@ from official_ext.config.keys import lookup
 KEYS = "task.auto.keys"
 INPUT_SIZE, STEPS, VIEWS = "task.model.input_size", "trainer.train_steps", "task.feature_cache.views"
 
+# The choices that each limit bears on.
+_LIMITED = {
+    **dict.fromkeys(("min_side", "max_side", "side_multiple", "object_side"), (INPUT_SIZE,)),
+    **dict.fromkeys(("megapixels", "max_views"), (INPUT_SIZE, VIEWS)),
+    **dict.fromkeys(("epochs", "min_steps", "max_steps"), (STEPS,)),
+}
+
 
 @dataclasses.dataclass
 class AutoConfig(Config):
@@ -33,6 +40,13 @@ def pending(config: Any) -> dict[str, Any]:
     """The keys that are still to be chosen, with the values that stand in for them."""
     block = lookup(config, "task.auto")
     return {key: lookup(config, key) for key in block.keys} if isinstance(block, AutoConfig) else {}
+
+
+def idle_limit(config: Any, name: str) -> str | None:
+    """The warning for a key of `task.auto` whose choice is not being made."""
+    keys = _LIMITED.get(name, ())
+    is_idle = keys and not pending(config).keys() & set(keys)
+    return f"task.auto.{name} has no effect while {keys[-1]} is not in {KEYS}." if is_idle else None
 
 
 def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ def has_no_effect(block: Any, name: str) -> bool:
 def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[str, str]:
     """A warning for each of the keys that is valid, but changes nothing."""
     warnings = {}
-    for key in sorted(assigned):
+    for key in (assigned := sorted(assigned)):
         parent, _, name = key.rpartition(".")
         block = lookup(config, parent)
         if isinstance(block, hyperparams.OneOfConfig) or block is None:
@@ -50,6 +50,10 @@ def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[
         choice = lookup(config, grandparent)
         if isinstance(choice, hyperparams.OneOfConfig) and choice.type != branch:
             warnings[key] = f"{key} has no effect while {grandparent}.type is {choice.type}."
+        elif isinstance(block, auto.AutoConfig):
+            # A whole config has every limit, and the list too.
+            if auto.KEYS not in assigned and (warning := auto.idle_limit(config, name)):
+                warnings[key] = warning
         elif has_no_effect(block, name) and getattr(block, name) != getattr(type(block), name, None):
             warnings[key] = f"{key} is a Model Garden key that has no effect here."
     return warnings

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.common.logs import progress_bar
+from official_ext.common.logs import log, progress_bar
 from official_ext.data import records, threads
 from official_ext.data.cache import cache_root
 from official_ext.data.cache_folder import CacheFolder, Writer
@@ -159,6 +159,8 @@ class FeatureCache:
                 for number, own in zip(numbers, features, strict=True):
                     writer.append(records.encode(record(example(number), own)))
                     bar.update()
+                if bar.disable:
+                    log.info("Cached the features of %d more of the %d %s images.", len(numbers), total, name)
                 return {}
 
             key = hashlib.sha256(f"{name} features of {self._extractor.identity}".encode())
@@ -168,7 +170,7 @@ class FeatureCache:
             bar.update(before + len(numbers) - bar.n)
             return entry
 
-        first = self._rank % len(parts)
-        with progress_bar(f"Caching {name} features", "image", total=sum(map(len, parts))) as bar:
+        first, total = self._rank % len(parts), sum(map(len, parts))
+        with progress_bar(f"Caching {name} features", "image", total=total) as bar:
             opened = {numbers: open_part(numbers) for numbers in parts[first:] + parts[:first]}
         return [opened[numbers] for numbers in parts]

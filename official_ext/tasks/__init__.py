@@ -13,6 +13,7 @@ from official_ext.data.source import BadFileError, Example, Item, Request, Sourc
 if TYPE_CHECKING:
     from official_ext.losses import Loss
     from official_ext.tasks.base import Task
+    from official_ext.tasks.choosing import Chosen
     from official_ext.tasks.pixels.config import PixelTaskConfig
     from official_ext.tasks.pixels.task import PixelTask
     from official_ext.tasks.transfer import InitCheckpoint
@@ -21,6 +22,7 @@ __getattr__ = lazy.attributes(
     __name__,
     {
         "Task": "tasks.base",
+        "Chosen": "tasks.choosing",
         "Loss": "losses",
         "PixelTask": "tasks.pixels.task",
         "PixelTaskConfig": "tasks.pixels.config",
@@ -29,6 +31,7 @@ __getattr__ = lazy.attributes(
 )
 __all__ = [
     "BadFileError",
+    "Chosen",
     "Draw",
     "Example",
     "InitCheckpoint",

@@ -35,6 +35,8 @@ def attach(
     """The task to train. `metadata` keeps whether the features fitted, because a resume must do as the start did."""
     if not keys.lookup(config, "task.feature_cache.views") or metadata.get(_IS_CACHED) is False:
         return task
+    if not (config.task.init_checkpoint or keys.lookup(config, "task.model.backbone.pretrained")):
+        log.warning("The frozen backbone has no pretrained weights. Set task.freeze_backbone=false to train it.")
     caching = task.feature_caching(_on_one_device(task, learner, cluster), validates)
     needed = caching.needed_limit_gb
     fits = all(cluster.gather(needed <= config.task.data.cache_limit_gb))

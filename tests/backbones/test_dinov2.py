@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import official_ext
 from official_ext import UserError, backbones
+from official_ext.training import models
+from tests import tiny
 
 TINY = {"pretrained": None, "width": 8, "depth": 4, "heads": 2}
 
@@ -36,6 +39,17 @@ def test_any_size_gives_a_pyramid():
     backbone = build((64, 100), {"levels": (3, 4, 5)}, **TINY)
     found = backbone(tf.zeros([2, 64, 100, 3]))
     assert {name: maps.shape[1:3] for name, maps in found.items()} == {"3": [8, 13], "4": [4, 7], "5": [2, 4]}
+
+
+@pytest.mark.parametrize("experiment", ["icnet_custom", "pspnet_pets", "yolo_custom"])
+def test_the_older_models_take_it(experiment):
+    small = {key: value for key, value in tiny.settings(experiment).items() if ".backbone." not in key}
+    layers = [small, {"task.model.backbone": {"type": "dinov2", **TINY}}]
+    task = models.make_task(official_ext.load_config(experiment, params_override=layers))
+    model = models.build_model(task)
+    with tf.GradientTape() as tape:
+        total = sum(tf.reduce_sum(each**2) for each in tf.nest.flatten(model(tf.random.normal([1, 64, 64, 3], seed=0))))
+    assert np.abs(tape.gradient(total, model.backbone.embedding.positions)).max() > 0
 
 
 def test_the_last_blocks_are_tuned_at_rates_that_fall_towards_the_input():

@@ -59,6 +59,12 @@ def test_a_printed_config_still_chooses_unless_it_is_edited(tmp_path):
         assert keys == [auto.INPUT_SIZE, *left, auto.VIEWS]
 
 
+def test_a_limit_on_a_choice_that_is_not_made_is_warned_of(capsys):
+    official_ext.load_config("classify", params_override="task.auto.epochs=3,task.auto.max_side=300,trainer.epochs=1")
+    said = capsys.readouterr().err
+    assert "task.auto.epochs has no effect" in said and "max_side" not in said
+
+
 def test_a_key_that_cannot_be_chosen_is_refused():
     config = official_ext.load_config("classify", data="demo", params_override="task.auto.keys=[task.seed]")
     with pytest.raises(UserError, match=r"cannot choose task\.seed"):

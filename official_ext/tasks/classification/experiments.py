@@ -59,6 +59,7 @@ def classify() -> config.ExperimentConfig:
             "dropout": 0.2,
         },
         "freeze_backbone": True,
+        "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
         "auto": {"keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "max_side": 224, "megapixels": 50.0},
         "losses": {"class_weights": "balanced"},
         "augmentation": {"scale": [1.0, 1.5], "shift": 0.05, "rotation": 10.0, "color": 0.2},

@@ -79,6 +79,7 @@ def segment() -> config.ExperimentConfig:
     settings = {
         "model": {"input_size": [308, 308], "backbone": {"type": "dinov2"}, "decoder": {"type": "detail"}},
         "freeze_backbone": True,
+        "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
         "auto": {"keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "min_side": 308, "min_steps": 800},
         "losses": {"dice_weight": 1.0},
         "augmentation": {"scale": [0.9, 1.4], "shift": 0.03, "rotation": 10.0, "color": 0.2},
