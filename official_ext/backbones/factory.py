@@ -52,7 +52,7 @@ def check_start(backbone: Any, normalisation: Normalisation, learning_rate_scale
 
     Args:
         normalisation: What the task applies to its images.
-        learning_rate_scale: The backbone's share of the rate; None if a checkpoint gives it its weights.
+        learning_rate_scale: The backbone's share of the rate; None if it is frozen, or a checkpoint fills it.
     """
     if not isinstance(backbone, Backbone):
         return

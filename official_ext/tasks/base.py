@@ -317,9 +317,8 @@ class Task(AnyTask):
         """Loads a new run's first weights: the backbone's pretrained ones, then `init_checkpoint`."""
         start = self._init_checkpoint()
         backbone, is_replaced = getattr(model, "backbone", None), start and start.loads("backbone")
-        check_start(
-            backbone, self.normalisation, None if is_replaced else self.task_config.backbone_learning_rate_scale
-        )
+        scale = None if is_replaced or self.freezes_backbone else self.task_config.backbone_learning_rate_scale
+        check_start(backbone, self.normalisation, scale)
         if backbone is not None and hasattr(backbone, "load_pretrained") and not is_replaced:
             backbone.load_pretrained()
         if start:

@@ -31,6 +31,7 @@ SHRUNK = {"task.augmentation.scale": [0.5, 1.0]}  # The margin that this leaves 
 TASKS = {
     "icnet_custom": SHRUNK,
     "vgg16_custom": {},
+    "segment": {},  # On cached features.
     "fcn_land_cover": {},
     "yolo_custom": {"task.nms.max_detections": 100, "task.nms.min_score": 0.0, "task.model.backbone.type": "resnet"},
 }
