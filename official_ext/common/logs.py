@@ -44,6 +44,17 @@ log.setLevel(logging.DEBUG)
 log.propagate = False
 
 
+@contextlib.contextmanager
+def console_from(level: int) -> Iterator[None]:
+    """In this block the console shows no message below `level`."""
+    before = console_handler.level
+    console_handler.setLevel(max(before, level))
+    try:
+        yield
+    finally:
+        console_handler.setLevel(before)
+
+
 def divert_noise() -> None:
     """Holds back standard error, where TensorFlow's C++ writes, until `logging_to` names a file.
 

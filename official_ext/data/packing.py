@@ -27,8 +27,11 @@ class Packed(NamedTuple):
 
 def _dense(label: SparseLabel) -> tf.Tensor:
     shape = label.shape.shape[1:]
-    flat = tf.fill([shape.num_elements()], label.usual)
-    return tf.reshape(tf.tensor_scatter_nd_update(flat, label.places[:, None], label.values), shape)
+    # On a GPU, the host would do this for int32.
+    dtype = tf.int64 if label.values.dtype == tf.int32 else label.values.dtype
+    flat = tf.fill([shape.num_elements()], tf.cast(label.usual, dtype))
+    flat = tf.tensor_scatter_nd_update(flat, label.places[:, None], tf.cast(label.values, dtype))
+    return tf.cast(tf.reshape(flat, shape), label.values.dtype)
 
 
 def unpack(batch: Packed, preprocess: Callable[[tf.Tensor], tf.Tensor]) -> Features:

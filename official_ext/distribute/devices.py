@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from official_ext.common import environment
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import cluster_env
+from official_ext.distribute import cluster_env, compute_capability
 
 
 def usable_gpus(runtime: RuntimeConfig) -> list[tf.config.PhysicalDevice]:
@@ -41,10 +42,26 @@ def claim_gpus(gpus: list[tf.config.PhysicalDevice], runtime: RuntimeConfig) -> 
         tf.config.set_visible_devices(gpus, "GPU")
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
-    # Clustering, unlike compiling the whole step, leaves out the collectives that XLA cannot run.
-    tf.config.optimizer.set_jit("autoclustering" if gpus and runtime.enable_xla else False)
+    for warning in dict.fromkeys(filter(None, (_warning_for(gpu, runtime) for gpu in gpus))):
+        log.warning("%s", warning)
+    uses_xla = bool(gpus and runtime.enable_xla)
     if gpus and runtime.deterministic:
         tf.config.experimental.enable_op_determinism()
+        if uses_xla:
+            log.warning("runtime.deterministic turns runtime.enable_xla off: XLA has no repeatable max-pool gradient.")
+        uses_xla = False
+    # Clustering, unlike compiling the whole step, leaves out the collectives that XLA cannot run.
+    tf.config.optimizer.set_jit("autoclustering" if uses_xla else False)
+
+
+def _warning_for(gpu: tf.config.PhysicalDevice, runtime: RuntimeConfig) -> str | None:
+    details = tf.config.experimental.get_device_details(gpu)
+    if not (capability := details.get("compute_capability")):
+        return None
+    built_for = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
+    name, dtype = details.get("device_name", "The GPU"), runtime.mixed_precision_dtype
+    problem = compute_capability.mismatch(name, capability, built_for)
+    return " ".join(problem) if problem else compute_capability.slow_precision(name, capability, dtype)
 
 
 def logical_cpus(count: int) -> list[str]:

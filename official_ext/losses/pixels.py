@@ -14,15 +14,22 @@ def mask_like(masks: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """[batch, height, width] masks at the logits' resolution, by nearest neighbour."""
     if masks.shape[1:3].is_compatible_with(logits.shape[1:3]):
         return masks
-    return tf.image.resize(masks[..., None], logits.shape[1:3], method="nearest")[..., 0]
+    # A GPU has no kernel that resizes integers. float32 holds every class index exactly.
+    resized = tf.image.resize(tf.cast(masks, tf.float32)[..., None], logits.shape[1:3], method="nearest")
+    return tf.cast(resized[..., 0], masks.dtype)
+
+
+def _labelled(masks: tf.Tensor) -> tf.Tensor:
+    # On a GPU, arithmetic in int32 is done by the host.
+    return tf.cast(tf.cast(masks, tf.float32) >= 0, tf.float32)
 
 
 def labels_like(masks: tf.Tensor, logits: tf.Tensor, class_weights: Sequence[float] | None) -> dict[str, tf.Tensor]:
     """One head's labels: the `mask`, its one-hot `shares`, and each pixel's `weights`, 0 where it has no label."""
     masks = mask_like(masks, logits)
-    weights = tf.cast(masks >= 0, tf.float32)
+    weights = _labelled(masks)
     if class_weights:
-        weights *= tf.gather(tf.constant(list(class_weights), tf.float32), tf.maximum(masks, 0))
+        weights *= tf.gather(tf.constant(list(class_weights), tf.float32), tf.maximum(tf.cast(masks, tf.int64), 0))
     return {"mask": masks, "shares": tf.one_hot(masks, logits.shape[-1]), "weights": weights}
 
 
@@ -41,7 +48,7 @@ def dice(masks: tf.Tensor, logits: tf.Tensor, first_class: int, scale: float) ->
     """
     masks = mask_like(masks, logits)
     truth = tf.one_hot(masks, logits.shape[-1])
-    predicted = tf.nn.softmax(logits) * tf.cast(masks >= 0, tf.float32)[..., None]
+    predicted = tf.nn.softmax(logits) * _labelled(masks)[..., None]
     overlap, both = (
         tf.reduce_sum(truth * predicted, axis=[1, 2]),
         tf.reduce_sum(truth + predicted, axis=[1, 2]),

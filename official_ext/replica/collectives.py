@@ -5,12 +5,15 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from official_ext.common.logs import log
+
 
 class Collectives:
     """The collectives of the current `tf.distribute` strategy. Other engines subclass it."""
 
     def __init__(self, sync_batch_norm: bool = True) -> None:
         self.sync_batch_norm = sync_batch_norm
+        self.warned: set[str] = set()
 
     def count(self) -> int:
         return int(tf.distribute.get_strategy().num_replicas_in_sync)
@@ -55,3 +58,10 @@ def sum_across(value: tf.Tensor) -> tf.Tensor:
 
 def batch_norm_is_synchronised() -> bool:
     return _stack[-1].sync_batch_norm and count() > 1
+
+
+def warn_once(message: str) -> None:
+    """Once a run, however many layers and replicas ask."""
+    if message not in _stack[-1].warned:
+        _stack[-1].warned.add(message)
+        log.warning("%s", message)

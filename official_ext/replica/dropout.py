@@ -40,12 +40,14 @@ def uniform(shape: tf.Tensor) -> tf.Tensor:
     size = tf.reduce_prod(shape[1:])
     counts = (size + _FLOATS_PER_COUNT - 1) // _FLOATS_PER_COUNT
     # Starting the counter at this shard's place yields a slice of the global batch's numbers.
-    numbers = tf.raw_ops.StatelessRandomUniformV2(
-        shape=tf.stack([shape[0], counts * _FLOATS_PER_COUNT]),
-        key=tf.bitcast([seed + (_step.draws << 32)], tf.uint64),
-        counter=tf.bitcast([first_place * counts, step], tf.uint64),
-        alg=tf.random.Algorithm.PHILOX.value,
-    )
+    padded = tf.stack([shape[0], counts * _FLOATS_PER_COUNT])
+    key = tf.bitcast([seed + (_step.draws << 32)], tf.uint64)
+    counter = tf.bitcast([first_place * counts, step], tf.uint64)
+    # XLA's generator gives other numbers, and no such slices.
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.xla.experimental.jit_scope(compile_ops=False):
+        numbers = tf.raw_ops.StatelessRandomUniformV2(
+            shape=padded, key=key, counter=counter, alg=tf.random.Algorithm.PHILOX.value
+        )
     return tf.reshape(numbers[:, :size], shape)
 
 

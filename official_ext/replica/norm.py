@@ -15,6 +15,26 @@ def _samples(images: tf.Tensor) -> Any:
     return images.shape[:3].num_elements() or tf.cast(tf.reduce_prod(tf.shape(images)[:3]), tf.float32)
 
 
+def _zero_for_one_sample(unbiased: tf.Tensor, samples: Any) -> tf.Tensor:
+    """cuDNN divides by one less than the number of samples, so it gives NaN where the CPU gives 0."""
+    if not tf.is_tensor(samples) and samples > 1:
+        return unbiased
+    return tf.math.multiply_no_nan(unbiased, tf.cast(samples > 1, tf.float32))
+
+
+def _warn_of_few_samples(images: tf.Tensor) -> None:
+    """Of one or two values, batch norm leaves at most the sign. This runs as the first step is traced."""
+    replicas, is_synchronised = collectives.count(), collectives.batch_norm_is_synchronised()
+    samples = (images.shape[:3].num_elements() or 0) * (replicas if is_synchronised else 1)
+    if samples not in (1, 2) or collectives.is_inferring_shapes():
+        return
+    fix = "Set runtime.sync_batch_norm=true, raise" if replicas > 1 and not is_synchronised else "Raise"
+    collectives.warn_once(
+        f"A batch norm layer sees only {('one value', 'two values')[samples - 1]} a channel, too few to learn from."
+        f" {fix} task.train_data.global_batch_size, or lower trainer.gradient_accumulation_steps."
+    )
+
+
 @tf.custom_gradient
 def _moments(images: tf.Tensor) -> Any:
     """Each channel's mean and variance in float32, as `tf.nn.moments` gives them, through the fused kernels."""
@@ -73,10 +93,12 @@ class BatchNorm(tf_keras.layers.Layer):
             scale = self.gamma * tf.math.rsqrt(self.moving_variance + self.epsilon)
             offset = self.beta - self.moving_mean * scale
             return tf.nn.bias_add(inputs * tf.cast(scale, inputs.dtype), tf.cast(offset, inputs.dtype))
+        _warn_of_few_samples(inputs)
         if collectives.batch_norm_is_synchronised():
             outputs, mean, variance = self._normalise_across_replicas(inputs)
         else:
             outputs, mean, variance = _fused(inputs, self.gamma, self.beta, epsilon=self.epsilon)
+            variance = _zero_for_one_sample(variance, _samples(inputs))
         self.moving_mean.assign_sub((self.moving_mean - mean) * (1 - self.momentum), read_value=False)
         self.moving_variance.assign_sub((self.moving_variance - variance) * (1 - self.momentum), read_value=False)
         return outputs

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
+from official_ext.reporting import recipe_hint
 from official_ext.reporting.console import ConsoleProgress
 from official_ext.reporting.mlflow.server import Server
 from official_ext.reporting.mlflow.tracking import MlflowTracker
@@ -37,13 +38,19 @@ def _warn_on_error(what: str, listener: events.Listener) -> events.Listener:
     return listen
 
 
+def file_listeners(is_evaluator: bool = False) -> list[events.Listener]:
+    """Those that only write in the run's directory."""
+    return [
+        _warn_on_error("A TensorBoard event", TensorBoard(is_evaluator)),
+        _warn_on_error("The report", ReportWriter(is_evaluator)),
+    ]
+
+
 def standard_listeners(config: ExperimentConfig, is_evaluator: bool = False) -> list[events.Listener]:
     """For the chief, or for a `continuous_eval` beside it. They hear each event in this order."""
-    listeners: dict[str, events.Listener] = {
-        "The progress": ConsoleProgress(is_evaluator),
-        "A TensorBoard event": TensorBoard(is_evaluator),
-        "The report": ReportWriter(is_evaluator),
-    }
+    listeners = [_warn_on_error("The progress", ConsoleProgress(is_evaluator)), *file_listeners(is_evaluator)]
+    if not is_evaluator:
+        listeners.append(_warn_on_error("The hint on recipes", recipe_hint.listener))
     if server := Server.of(config):
-        listeners["The MLflow run"] = MlflowTracker(server, is_evaluator)
-    return [_warn_on_error(what, listener) for what, listener in listeners.items()]
+        listeners.append(_warn_on_error("The MLflow run", MlflowTracker(server, is_evaluator)))
+    return listeners

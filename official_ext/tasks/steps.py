@@ -25,10 +25,18 @@ def _forward(model: tf_keras.Model, features: tf.Tensor, labels: Labels) -> Any:
         return image_ops.as_float32(model(features, training=True))
 
 
+def _split_tensor(tensor: tf.Tensor, parts: int) -> list[tf.Tensor]:
+    """A GPU has no kernel that splits these integers, so their bits are split as floats."""
+    if tensor.dtype not in (tf.int32, tf.int64):
+        return tf.split(tensor, parts)
+    bits = tf.bitcast(tensor, tf.float32 if tensor.dtype == tf.int32 else tf.float64)
+    return [tf.bitcast(part, tensor.dtype) for part in tf.split(bits, parts)]
+
+
 def _split(batch: Any, parts: int) -> list[Any]:
     if parts == 1:
         return [batch]
-    pieces = [tf.split(tensor, parts) for tensor in tf.nest.flatten(batch)]
+    pieces = [_split_tensor(tensor, parts) for tensor in tf.nest.flatten(batch)]
     return [tf.nest.pack_sequence_as(batch, list(part)) for part in zip(*pieces, strict=True)]
 
 

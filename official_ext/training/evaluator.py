@@ -17,7 +17,7 @@ from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import confusion
 from official_ext.tasks.interface import AnyTask
-from official_ext.training import metric_sums
+from official_ext.training import memory, metric_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Evaluator(orbit.AbstractEvaluator):
     def __init__(self, config: ExperimentConfig, task: AnyTask, model: tf_keras.Model, cluster: Cluster) -> None:
         self._is_sharded = task.merges_scores
         cluster = cluster if self._is_sharded and not cluster.is_asynchronous else cluster.alone()
-        self._task, self._model, self._cluster = task, model, cluster
+        self._config, self._task, self._model, self._cluster = config, task, model, cluster
         self.batches_taken = 0
         self._steps = -1 if self._is_sharded else config.trainer.validation_steps
         self._step = 0
@@ -66,10 +66,11 @@ class Evaluator(orbit.AbstractEvaluator):
         compiled = config.trainer.eval_tf_function and not config.runtime.run_eagerly
         self._run_step = tf.function(self.eval_step) if compiled else self.eval_step
 
-    def score(self, step: int) -> Evaluation:
+    def score(self, step: int, batches: int | None = None) -> Evaluation:
+        """Scores the split, or only its first `batches`."""
         self._step, self._batch_losses = step, []
-        with self._task.input_errors():
-            return Evaluation.of(self.evaluate(tf.constant(self._steps)))
+        with memory.advice_for_scoring(self._config), self._task.input_errors():
+            return Evaluation.of(self.evaluate(tf.constant(batches or self._steps)))
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, Any]:
         # Orbit's standard loop ends by waiting on every remote worker, a lost one included.

@@ -16,7 +16,7 @@ from official_ext.common.logs import log
 from official_ext.common.signals import deferred_signals
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
-from official_ext.training import callbacks, events, metric_sums, optimizers, stopping
+from official_ext.training import callbacks, events, memory, metric_sums, optimizers, stopping
 from official_ext.training.checkpoints import INTERIM, Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -127,19 +127,19 @@ class Loop:
         progress = self.progress
         lacks_last_score = self._is_over() and progress.validated_step != progress.step
         if self.evaluator and (progress.validation_due or lacks_last_score):
-            self._validate(self.evaluator)
+            self.validate(self.evaluator)
             stop = self._end_step(signals)
         else:
             progress.validation_due, stop = False, self._agreed_stop()
         while not (stop or self._is_over()):
-            self._train(self._next_stop() - progress.step)
+            self.train(self._next_stop() - progress.step)
             if self._is_due(self.config.trainer.summary_interval):
-                self._summarise()
+                self.summarise()
             if self.evaluator and self._is_due(self.validation_interval):
                 # Saved first, so that a validation that fails or is killed costs no training.
                 progress.validation_due = True
-                self._checkpoint(is_interim=not self._is_due(self.config.trainer.checkpoint_interval))
-                self._validate(self.evaluator)
+                self.checkpoint(is_interim=not self._is_due(self.config.trainer.checkpoint_interval))
+                self.validate(self.evaluator)
             stop = self._end_step(signals)
         if stop and not self._is_over():
             reason = stop.reason and f" ({stop.reason})"
@@ -160,11 +160,11 @@ class Loop:
         numbers, asked = zip(*self.cluster.gather((max(signals, default=0), bool(self._requests))), strict=True)
         received, stop = max(numbers), None
         if received or any(asked) or self._is_due(self.config.trainer.checkpoint_interval):
-            self._checkpoint(is_interim=False)
+            self.checkpoint(is_interim=False)
             self.emit(events.Saved(step))
             stop, self._requests = self._agreed_stop(), []
         elif self._saved_step == step:
-            self._checkpoint(is_interim=True)
+            self.checkpoint(is_interim=True)
         if received and not self._is_over():
             message = f"Stopped by {signal.Signals(received).name} and saved at step {step}. {self._how_to_resume()}"
             raise StoppedBySignalError(message, received)
@@ -194,10 +194,12 @@ class Loop:
             self._profile.close()
         self._is_profiling = is_due
 
-    def _train(self, steps: int) -> None:
+    def train(self, steps: int) -> None:
         self._follow_profile_steps()
         started = time.perf_counter()
-        sums = metric_sums.add(self.cluster.gather(self.trainer.run_steps(steps)))
+        with memory.advice_for_training(self.config, self.cluster.replicas):
+            own = self.trainer.run_steps(steps)
+        sums = metric_sums.add(self.cluster.gather(own))
         seconds = time.perf_counter() - started
         self.progress.step += steps
         self._follow_profile_steps()
@@ -215,7 +217,7 @@ class Loop:
             " warm-up, or task.gradient_clip_norm."
         )
 
-    def _summarise(self) -> None:
+    def summarise(self) -> None:
         step, window = self.progress.step, self.progress.window
         logs = metric_sums.logs_in(window)
         steps, seconds, waited = (logs.pop(name) for name in ("steps", "seconds", INPUT_WAIT))
@@ -241,10 +243,10 @@ class Loop:
         if not all(self.cluster.gather(self.learner.is_finite())):
             raise self._diverged("The weights are not finite")
 
-    def _validate(self, evaluator: Evaluator) -> None:
+    def validate(self, evaluator: Evaluator, batches: int | None = None) -> None:
         progress = self.progress
         self._refresh()
-        evaluation = evaluator.score(progress.step)
+        evaluation = evaluator.score(progress.step, batches)
         metrics = self.cluster.from_chief(lambda: evaluation.metrics)
         is_best = progress.scoreboard.record(progress.step, metrics)
         progress.validated_step, progress.validation_due = progress.step, False
@@ -261,7 +263,7 @@ class Loop:
                 progress.scoreboard.patience,
             )
 
-    def _checkpoint(self, is_interim: bool) -> None:
+    def checkpoint(self, is_interim: bool) -> None:
         """Writes this step's checkpoint, or only its state if the variables are written already."""
         step, keep = self.progress.step, self.config.trainer.max_to_keep
         is_new = self._saved_step != step

@@ -55,6 +55,11 @@ def _download(remote: str, folder: Path, leave_out: str | None = _EXPORTS) -> No
             _download(f"{remote}/{name}", folder / name, None)
 
 
+def holds_a_run(remote: str) -> bool:
+    with _reading(remote):
+        return _entries(remote.rstrip("/")).get("params.yaml") is False
+
+
 def working_copy(remote: str) -> RunDirectory:
     """Where a remote run is trained. The place is fixed, so its lock keeps out a second trainer on this machine."""
     remote = remote.rstrip("/")

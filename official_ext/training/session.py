@@ -1,5 +1,6 @@
 """Starts or resumes a run: checks it, builds its parts, and hands them to the loop."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from official_ext.backbones import pretrained
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
+from official_ext.data.findings import Findings
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks.interface import AnyTask
 from official_ext.training import choices, events, frozen_features, models, ownership, ranks, record, seeds
@@ -78,6 +80,24 @@ def _rewind(run: RunDirectory, progress: Progress, resumes: bool) -> float:
     return float(max([progress.elapsed_s, *(row["elapsed_s"] for row in rows)]))
 
 
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A run that is ready for `steps`. Its model and optimizer took `build_s` seconds to build."""
+
+    loop: Loop
+    task: AnyTask
+    findings: Findings | None
+    steps: range
+    build_s: float
+
+    def start(self) -> None:
+        loop, steps = self.loop, self.steps
+        if loop.evaluator:
+            announce(loop.config, self.task)
+        model = loop.learner.scored_model
+        loop.emit(events.Started(loop.run, loop.config, self.task.as_written, model, steps.start, steps.stop))
+
+
 @seeds.preserved()
 def train(
     config: ExperimentConfig,
@@ -97,6 +117,22 @@ def train(
         upload: Copies the run to its remote place.
     """
     log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
+    prepared = prepare(config, run, cluster, mode, listeners, imports, started, upload)
+    prepared.start()
+    prepared.loop.finish()
+
+
+def prepare(
+    config: ExperimentConfig,
+    run: RunDirectory,
+    cluster: Cluster,
+    mode: str,
+    listeners: Sequence[events.Listener],
+    imports: Sequence[str],
+    started: float,
+    upload: Callable[[], None] = lambda: None,
+) -> Prepared:
+    """All that `train` does before the first step. It seeds the global generators."""
     check_batch_size(config, cluster.replicas)
     chosen = cluster.from_chief(lambda: _chosen_settings(run, config))
     config = choices.applied(config, chosen)
@@ -123,7 +159,9 @@ def train(
         ownership.remove_leftovers(run, in_best=mode != "train")
         ownership.require_free_steps(run, range(max([1, *Checkpoints(run.path).steps()]), total + 1))
 
+    building = time.monotonic()
     learner = Learner(config, task, cluster)
+    build_s = time.monotonic() - building
     progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner, metadata))
     cluster.synchronise(learner.variables())
     record.note_length(run, metadata, total, progress.step)
@@ -151,7 +189,4 @@ def train(
         elapsed=lambda: earlier_s + time.monotonic() - started,
         upload=upload,
     )
-    if loop.evaluator:
-        announce(config, task)
-    loop.emit(events.Started(run, config, task.as_written, learner.scored_model, progress.step, total))
-    loop.finish()
+    return Prepared(loop, task, found, range(progress.step, total), build_s)

@@ -40,7 +40,8 @@ def test_a_released_file_and_its_recipe_give_the_released_config(name):
     from_file = official_ext.load_config(config_file=ROOT / "configs" / f"{name}.yaml")
     experiment, recipe = name.split("/")
     assert keys.differences(from_file, official_ext.load_config(experiment, recipe=recipe)) == {}
-    assert {key: keys.lookup(from_file, key) for key in RELEASED[name]} == RELEASED[name]
+    corrected = {"runtime.sync_batch_norm": True} if recipe == "gpu" and experiment != "yolo_coco" else {}
+    assert {key: keys.lookup(from_file, key) for key in RELEASED[name]} == RELEASED[name] | corrected
 
 
 def test_files_and_overrides_go_on_top_of_the_recipe(tmp_path):

@@ -189,8 +189,9 @@ def test_xla_and_determinism_are_for_gpus_only(four_gpus):
     four_gpus.config.set_visible_devices.assert_called_once_with([], "GPU")
     four_gpus.config.optimizer.set_jit.assert_called_once_with(False)
     four_gpus.config.experimental.enable_op_determinism.assert_not_called()
-    mirrored.connect(RuntimeConfig(enable_xla=True, deterministic=True))
+    mirrored.connect(RuntimeConfig(enable_xla=True))
     four_gpus.config.optimizer.set_jit.assert_called_with("autoclustering")
+    mirrored.connect(RuntimeConfig(deterministic=True))
     four_gpus.config.experimental.enable_op_determinism.assert_called_once()
 
 

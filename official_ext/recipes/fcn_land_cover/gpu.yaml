@@ -1,4 +1,4 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 task:
   model: {kernel_size: 3, filters: 96, decoder_filters: 96, residual_blocks: 6}
   patch_size: 128
@@ -14,4 +14,3 @@ trainer:
 runtime:
   mixed_precision_dtype: float16
   enable_xla: true
-  sync_batch_norm: false

@@ -1,2 +1,2 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 recipe: icnet_custom/gpu

@@ -1,4 +1,4 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 recipe: icnet_pets/gpu
 task:
   model: {input_size: [768, 768]}

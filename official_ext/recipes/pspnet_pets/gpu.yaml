@@ -1,4 +1,4 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 task:
   model:
     input_size: [384, 384]
@@ -22,4 +22,3 @@ trainer:
 runtime:
   mixed_precision_dtype: float16
   enable_xla: true
-  sync_batch_norm: false

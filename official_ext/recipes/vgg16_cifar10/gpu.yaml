@@ -1,4 +1,4 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 recipe: vgg16_custom/gpu
 task:
   model: {input_size: [32, 32]}

@@ -1,4 +1,4 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 task:
   model: {input_size: [224, 224], width: 1.0, dropout: 0.2}
   augmentation: {mixup_alpha: 0.2}
@@ -17,4 +17,3 @@ trainer:
 runtime:
   mixed_precision_dtype: float16
   enable_xla: true
-  sync_batch_norm: false

@@ -1,3 +1,3 @@
-# For the whole data set on one GPU. It has not been run.
+# For the whole data set on one or more GPUs. It has not been run.
 recipe: vgg16_custom/gpu
 trainer: {epochs: 400}

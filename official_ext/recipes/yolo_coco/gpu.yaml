@@ -15,10 +15,12 @@ trainer:
   epochs: 150
   warmup_fraction: 0.02
   steps_per_loop: 50
+  # In one part, the batch's activations take about 17 GB. With several GPUs, or one of 24 GB, 1 is faster.
+  gradient_accumulation_steps: 2
   optimizer_config:
     learning_rate:
       cosine: {initial_learning_rate: 1.0e-3, alpha: 0.01}
     ema: {average_decay: 0.9999}
 runtime:
   mixed_precision_dtype: float16
-  sync_batch_norm: false
+  sync_batch_norm: false  # Its smallest maps are 20 x 20, so one GPU's share gives enough values.

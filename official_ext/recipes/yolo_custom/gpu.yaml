@@ -1,4 +1,4 @@
-# A ResNet-50 from ImageNet at 640 x 640, for some thousands of images on one GPU. It has not been run.
+# A ResNet-50 from ImageNet at 640 x 640, for some thousands of images on one or more GPUs. It has not been run.
 task:
   model:
     input_size: [640, 640]
@@ -18,4 +18,3 @@ trainer:
     ema: {average_decay: 0.999}
 runtime:
   mixed_precision_dtype: float16
-  sync_batch_norm: false

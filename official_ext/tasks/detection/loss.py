@@ -16,7 +16,7 @@ def _cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 def yolo(config: YoloLossConfig, inputs: LossInputs) -> dict[str, Loss]:
     """The three terms, and figures that are only logged. The labels are those of `assign.targets`."""
     grid, labels, logits = inputs.grid, inputs.labels, inputs.logits
-    classes = labels["slot_classes"]
+    classes = tf.cast(labels["slot_classes"], tf.int64)  # On a GPU, the host would compare int32.
     positive, counted = tf.cast(classes >= 0, tf.float32), tf.cast(classes != assign.IGNORED, tf.float32)
     box_logits, object_logits, class_logits = tf.split(logits, [4, 1, logits.shape[2] - 5], axis=-1)
     object_logits = tf.squeeze(object_logits, -1)

@@ -44,9 +44,11 @@ class TrainingScores(tf_keras.metrics.Metric):
         self.counts = self.add_weight("counts", (3 * num_classes,), initializer="zeros")
 
     def update_state(self, masks: tf.Tensor, predicted: tf.Tensor) -> None:
-        truth, guess = (tf.cast(tf.reshape(each, [-1]), tf.int32) for each in (masks, predicted))
+        # On a GPU, arithmetic in int32 is done by the host.
+        truth, guess = (tf.reshape(tf.cast(each, tf.int64), [-1]) for each in (masks, predicted))
         # One-hot rows of -1 are all zero. A segment sum would not be deterministic on every GPU.
-        marked = tf.stack([tf.where(truth == guess, truth, -1), truth, tf.where(truth >= 0, guess, -1)], axis=1)
+        none = tf.constant(-1, tf.int64)
+        marked = tf.stack([tf.where(truth == guess, truth, none), truth, tf.where(truth >= 0, guess, none)], axis=1)
         rows = tf.reshape(tf.one_hot(marked, self.counts.shape[0] // 3), [-1, self.counts.shape[0]])
         self.counts.assign_add(tf.cast(tf.reduce_sum(rows, axis=0), tf.float64))
 

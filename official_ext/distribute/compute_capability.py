@@ -1,0 +1,41 @@
+"""Whether TensorFlow's build suits a GPU's generation. This module does not load TensorFlow."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+# The first compute capabilities with tensor cores for each type.
+TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}
+
+
+def _text(capability: Sequence[int]) -> str:
+    return f"{capability[0]}.{capability[1]}"
+
+
+def mismatch(gpu: str, capability: Sequence[int], built_for: Iterable[str]) -> tuple[str, str] | None:
+    """The problem and its fix, if the build has no kernels for the GPU. `built_for` has names such as `sm_89`."""
+    built = sorted(divmod(int(found[0]), 10) for name in built_for if (found := re.search(r"\d+", name)))
+    # A generation's kernels run on its later cards too.
+    if not built or (tuple(capability) >= built[0] and capability[0] <= built[-1][0]):
+        return None
+    problem = (
+        f"{gpu} has compute capability {_text(capability)}, but this TensorFlow has kernels for"
+        f" {_text(built[0])} to {_text(built[-1])}."
+    )
+    if tuple(capability) < built[0]:
+        return problem, "Use a newer GPU, or set runtime.num_gpus=0."
+    return (
+        f"{problem} The driver must compile them first, which can take half an hour; RTX 50 cards fail with"
+        " CUDA_ERROR_INVALID_PTX.",
+        f"Install a TensorFlow that is built for sm_{capability[0]}{capability[1]}, or set runtime.num_gpus=0.",
+    )
+
+
+def slow_precision(gpu: str, capability: Sequence[int], dtype: str | None) -> str | None:
+    """A warning, if the GPU has no tensor cores for the type that a run trains in."""
+    if tuple(capability) >= (needed := TENSOR_CORES.get(dtype or "", (0, 0))):
+        return None
+    better = "float16" if tuple(capability) >= TENSOR_CORES["float16"] else "float32"
+    return (
+        f"{gpu} has compute capability {_text(capability)}, and {dtype} is fast only from {_text(needed)}."
+        f" Set runtime.mixed_precision_dtype={better}."
+    )
