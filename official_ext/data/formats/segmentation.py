@@ -76,7 +76,8 @@ def from_folder(request: Request, options: MaskOptions, root: str) -> Source | N
     found: pairs.Paired | None
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        if _names_annotation_files(data) or _lacks_masks(found := pairs.from_yaml(data)):
+        found = None if _names_annotation_files(data) else pairs.from_yaml(data)
+        if found is None or _lacks_masks(found):
             return None
         names, colors = data.names, data.colors
         if data.ignore_colors and not options.ignore_color:

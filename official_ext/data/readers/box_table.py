@@ -22,4 +22,5 @@ class BoxTable(AnnotationFiles):
     def parse(self, path: str) -> annotation_files.Document:
         if (table := self._table(path)) is None:
             raise UserError(f"{path}: no columns of boxes were found. Name them under 'columns' in a data YAML.")
-        return box_table.parse(table, self.options.box_format)
+        classes = (self.yaml.names if self.yaml else None) or self.request.classes
+        return box_table.parse(table, self.options.box_format, classes)

@@ -1,6 +1,7 @@
 """Boxes, polygons, circles and masks in LabelMe's JSON."""
 
 import functools
+import os
 
 from official_ext import kinds
 from official_ext.data.formats.detection import label_files, labelme
@@ -18,6 +19,11 @@ class LabelMe(LabelFiles):
     def accepts(self, path: str) -> bool:
         return labelme.may_be_labelme(path)
 
+    def find_in_folder(self, root: str) -> str | None:
+        if not super().find_in_folder(root) and os.path.isdir(root):
+            self.splits, self.warnings = labelme.list_by_content(root), []
+        return next(iter(self.labels), None)
+
     def find_files(self) -> str | None:
         # Cameras and photo services leave JSON files beside images too.
         return super().find_files() and next(filter(self.accepts, self.labels), None)
@@ -29,6 +35,6 @@ class LabelMe(LabelFiles):
         # Which names are a mask's foreground depends on all that the files use.
         given = (None if self.for_masks else self.request.classes) or (self.yaml.names if self.yaml else None)
         names = given or labelme.names_in(self.labels, self.for_masks)
-        return label_files.Format(
-            labelme.LAYOUT, functools.partial(labelme.parse, self.for_masks), dict.fromkeys(names)
-        )
+        with_images = {image for listing in self.splits.values() for image, label in listing.pairs if image == label}
+        parse = functools.partial(labelme.parse, self.for_masks, with_images)
+        return label_files.Format(labelme.LAYOUT, parse, dict.fromkeys(names))

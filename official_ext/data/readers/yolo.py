@@ -50,11 +50,11 @@ class Yolo(LabelFiles):
     def label_format(self) -> label_files.Format:
         data, homes = self.yaml, dict.fromkeys(map(os.path.dirname, self.labels))
         # A labelling tool writes the list for each folder in the order in which its classes were first used.
-        nearest = {home: names for home in homes if (names := class_names.find_names(*self._upwards(home)))}
+        nearest = {home: own for home in homes if (own := class_names.find_names(*self._upwards(home)))}
         declared = data.names if data else None
         numbered = tuple(map(str, range(data.count or 0))) if data else None
         listed = declared or class_names.find_names(self.root) or next(iter(nearest.values()), None)
-        names = listed or self._config_names() or numbered
+        names = listed or tuple(self._config_names() or ()) or numbered
         # The start of the list numbers its classes as the whole does.
         differing = {home: own for home, own in nearest.items() if listed and own != listed[: len(own)]}
         found = yolo.label_format(self.labels, names, {} if declared else differing, self._options)

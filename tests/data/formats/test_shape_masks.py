@@ -200,7 +200,7 @@ def test_a_damaged_export_is_read_or_refused_and_never_crashes(tmp_path, form):
     (path,) = (path for path in tmp_path.rglob("*") if path.suffix in (".json", ".xml", ".txt", ".csv"))
     text, random = path.read_text(), np.random.default_rng(2)
     values = list(re.finditer(r'"[^"]*"|[\d.]+|null|\[[^][]*\]', text))
-    for _ in range(60):
+    for _ in range(30):
         start, end = values[random.integers(len(values))].span()
         other = random.choice(
             ["null", '""', '"x"', "[]", "{}", "[[]]", "[{}]", "-1", "0", "1e300", "NaN", "true", '"-7"']

@@ -1,5 +1,6 @@
 """Boxes from each labelling tool's export."""
 
+import base64
 import json
 import pickle
 
@@ -232,6 +233,16 @@ def test_parts_of_one_object_and_shapes_with_no_area(tmp_path):
     assert load(source).notes["shapes with no area (point), left out"] == 1
 
 
+def test_labelme_files_apart_from_their_images_or_holding_them(tmp_path):
+    document = json.loads(tools.labelme_json([{"label": "cat", "points": [[10, 20], [50, 20], [10, 30]]}]))
+    data = base64.b64encode(image(tmp_path / "shots/a.jpg").read_bytes()).decode()
+    write(tmp_path / "drawn/1.json", json.dumps({**document, "imagePath": "..\\shots\\a.jpg"}))
+    write(tmp_path / "drawn/2.json", json.dumps({**document, "imageData": data}))
+    assert objects(detection.read(at(tmp_path))) == [CAT, CAT]
+    write(tmp_path / "drawn/3.json", json.dumps(document))
+    assert "3.json: its image, a.jpg, is not there" in load(detection.read(at(tmp_path))).problems[0]
+
+
 PERCENT = {"x": 12.5, "y": 40, "width": 50, "height": 20}
 RESULT = tools.studio_result("rectanglelabels", "cat", **PERCENT)
 OTHER = tools.studio_result("rectanglelabels", "cat", x=1, y=1, width=9, height=9)
@@ -294,6 +305,14 @@ def test_a_label_studio_task_with_no_annotation_is_no_negative(tmp_path):
 )
 def test_tables_of_boxes(tmp_path, text):
     assert objects(one(tmp_path, "boxes.csv", text)) == [CAT]
+
+
+def test_a_table_of_class_numbers_beside_a_folder_for_each_split(tmp_path):
+    for split in ("train", "test"):
+        image(tmp_path / f"{split}_images/a.jpg")
+    write(tmp_path / "train.csv", "image_id,class_id,x_min,y_min,x_max,y_max\na,2,10,20,50,30")
+    assert objects(detection.read(at(tmp_path))) == [[("2", *BOX)]]
+    assert objects(detection.read(at(tmp_path, classes=NAMES))) == [CAT]
 
 
 def test_a_table_with_its_own_columns_and_splits(tmp_path):

@@ -3,14 +3,15 @@
 import collections
 import contextlib
 import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders, tables
-from official_ext.data.formats.detection import annotation_files, box_formats, boxes, documents
+from official_ext.data.formats.detection import annotation_files, box_formats, boxes, documents, shapes
 from official_ext.data.formats.text import parse_number
 from official_ext.data.source import BadFileError, Problem
 
@@ -18,7 +19,7 @@ LAYOUT = "CSV of boxes"
 NO_CLASS = "object"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _USUAL = {
-    "image": (*tables.IMAGE_NAMES, "frame", "id"),
+    "image": (*tables.IMAGE_NAMES, "frame", "id", "name"),
     "label": (
         *("class_name", "label_name", "category_name", "class", "label", "category", "labels", "classes", "species"),
         *("name", "object", "annotation_tag", "tag", "type", "class_id", "category_id", "label_id"),
@@ -66,18 +67,20 @@ def _form(table: tables.Table) -> tuple[str, Sequence[str]] | None:
     return next((form for form in _FORMS if table.columns.keys() >= set(form[1])), None)
 
 
+def _naming(path: str, role: str) -> str:
+    return f"Name it in a data YAML of two lines, 'train: {os.path.basename(path)}' and 'columns: {{{role}: NAME}}'."
+
+
 def find(path: str, chosen: tables.Chosen) -> tables.Table | None:
     """The table, if its columns give boxes."""
     table = tables.find(path, _USUAL, (), chosen)
     if table and _form(table):
         if "image" not in table.columns:
-            raise UserError(
-                f"{path}: has boxes, but no column of images. Name it in a data YAML: columns: {{image: NAME}}"
-            )
+            raise UserError(f"{path}: has boxes, but no column of images. {_naming(path, 'image')}")
         return table
     if table and len(table.columns.keys() & {*_CORNERS, "x_center", "y_center"}) > 2:
         missing = next(role for role in _CORNERS if role not in table.columns)
-        raise UserError(f"{path}: has no column '{missing}'. Name it in a data YAML: columns: {{{missing}: NAME}}")
+        raise UserError(f"{path}: has no column '{missing}'. {_naming(path, missing)}")
     return tables.find_headerless(path, ("image", *_CORNERS, "label"), _is_headerless_row)
 
 
@@ -104,23 +107,28 @@ def _size(table: tables.Table, row: tables.Row, roles: Sequence[str]) -> tuple[f
     return documents.stated_size({key: table.cell(row, key) for key in keys}, *keys)
 
 
-def _box(table: tables.Table, row: tables.Row, values: Sequence[float], box_format: str) -> boxes.Box:
+def _box(table: tables.Table, row: tables.Row, corners: shapes.Corners, numbered: Mapping[str, str]) -> boxes.Box:
     if not (name := _name(table, row)):
         raise ValueError("the box has no class")
-    if parse_number(table.cell(row, "rotation") or "0"):
+    if (degrees := table.cell(row, "rotation")).lower() not in _MISSING and parse_number(degrees):
         raise ValueError("the box is rotated, about a point that a table does not give. Export the tool's own format")
     is_crowd = table.cell(row, "is_crowd").lower() in ("1", "1.0", "true", "yes")
-    return boxes.Box(name, box_formats.corners(values, box_format), is_crowd)
+    return boxes.Box(numbered.get(name, name), corners, is_crowd)
 
 
 def _truth(
-    table: tables.Table, roles: Sequence[str], box_format: str, in_fractions: bool, rows: Sequence[tables.Row]
+    table: tables.Table,
+    roles: Sequence[str],
+    box_format: str,
+    in_fractions: bool,
+    numbered: Mapping[str, str],
+    rows: Sequence[tables.Row],
 ) -> boxes.Truth:
     found = []
     for row in rows:
         with documents.reading(table.path, f"line {row.line}"):
             if values := _numbers(table, row, roles):
-                found.append(_box(table, row, values, box_format))
+                found.append(_box(table, row, box_formats.corners(values, box_format), numbered))
     sizes = {_size(table, row, roles) for row in rows} - {None}
     if len(sizes) > 1:
         raise BadFileError(
@@ -129,7 +137,8 @@ def _truth(
     return boxes.Truth(table.path, found, in_fractions, next(iter(sizes), None))
 
 
-def parse(table: tables.Table, box_format: str) -> annotation_files.Document:
+def parse(table: tables.Table, box_format: str, classes: Sequence[str] | None) -> annotation_files.Document:
+    """Where the table's classes are numbers and `classes` are not, the numbers index them."""
     form = _form(table)
     assert form
     roles = form[1]
@@ -152,18 +161,21 @@ def parse(table: tables.Table, box_format: str) -> annotation_files.Document:
         sizes = [((1, 1) if in_fractions else _size(table, row, roles), values) for row, values in boxed[:_SAMPLE]]
         fractions = [np.divide(values, size * 2).tolist() for size, values in sizes if size]
         box_formats.refuse_if_misplaced(fractions, box_format, table.path, "box_table")
-    read = functools.partial(_truth, table, roles, box_format, in_fractions)
+    names = sorted({_name(table, row) for row, _ in boxed} - {""}, key=folders.natural_key)
+    numbered = {}
+    if classes and all(map(str.isdecimal, names)) and not any(map(str.isdecimal, classes)):
+        numbered = {str(index): class_names.clean(name) for index, name in enumerate(classes)}
+        names = list(numbered.values())
+    read = functools.partial(_truth, table, roles, box_format, in_fractions, numbered)
     entries = [
         annotation_files.Entry(image, f"line {rows[0].line}", functools.partial(read, rows), subset)
         for (image, subset), rows in by_image.items()
     ]
-    names = sorted({_name(table, row) for row, _ in boxed} - {""}, key=folders.natural_key)
     warnings = []
     if "label" not in table.columns:
-        warnings.append(
-            f"{table.path}: no column of classes was found, so every box is an '{NO_CLASS}'. If there is one, name it"
-            " in a data YAML: columns: {label: NAME}"
-        )
+        unused = [name for place, name in enumerate(table.names) if place not in table.columns.values()]
+        hint = f" Is it {' or '.join(unused[:5])}? {_naming(table.path, 'label')}" if unused else ""
+        warnings.append(f"{table.path}: no column of classes was found, so every box is an '{NO_CLASS}'.{hint}")
     if roles == ("bbox",) and len(numbers) >= 10 and box_format == form[0] and (numbers[:, 2:] > numbers[:, :2]).all():
         warnings.append(
             f"{table.path}: the boxes are read as {box_formats.WORDS[box_format]}, but all could be corners. If they"

@@ -38,6 +38,7 @@ class Truth:
         in_fractions: Whether corners are fractions of the image, not pixels.
         size: The width and height that the file says the image has.
         may_be_resized: Whether the labels scale with the image, so that only the proportions of `size` must hold.
+        image: The encoded image, where the label file holds it.
     """
 
     file: str
@@ -45,6 +46,7 @@ class Truth:
     in_fractions: bool = False
     size: tuple[float, float] | None = None
     may_be_resized: bool = False
+    image: bytes = b""
 
 
 @dataclasses.dataclass

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -21,7 +22,12 @@ Drawn = tuple[str, Mapping[str, str]]
 
 
 def may_be_cvat(path: str) -> bool:
-    return bool(re.search(rb"(?is)<annotations[\s>].*<(?:meta|image|track)[\s>]", documents.head(path)))
+    head = documents.head(path)
+    # An empty file is a failed export, and is to be named.
+    is_failed = not head and os.path.basename(path) == "annotations.xml"
+    return is_failed or bool(
+        re.search(rb"(?i)<annotations[\s>]", head) and re.search(rb"<(?:meta|image|track)[\s>]", head)
+    )
 
 
 def has_regions(path: str) -> bool:

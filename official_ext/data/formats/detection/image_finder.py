@@ -61,9 +61,13 @@ class ImageFinder:
 
         def is_of_this_split(path: str) -> bool:
             above = os.path.relpath(path, self.places[0]).split(os.sep)[:-1]
-            return not split or all(folders.split_of(name) in (None, split) for name in above)
+            return not split or all(_split_of(name) in (None, split) for name in above)
 
         return sorted(filter(is_of_this_split, paths))
+
+
+def _split_of(folder_name: str) -> str | None:
+    return folders.split_of(re.sub(r"(?i)^(?:images|imgs)[-_ ]|[-_ ](?:images|imgs)$", "", folder_name))
 
 
 def image_folders(path: str, split: str) -> Iterator[str]:
@@ -76,5 +80,5 @@ def image_folders(path: str, split: str) -> Iterator[str]:
         for parent in (images, root) if images else (root,):
             inside = folders.subfolders(parent)
             named = [folder for name, folder in inside.items() if name.lower() in words]
-            yield from named or (folder for name, folder in inside.items() if folders.split_of(name) == split)
+            yield from named or (folder for name, folder in inside.items() if _split_of(name) == split)
         yield from (images, root) if images else (root,)

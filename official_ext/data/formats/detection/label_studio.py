@@ -20,6 +20,8 @@ _IMAGE_KEYS = ("image", "img", "image_url", "url", "ocr", "photo")
 
 # One drawn region: its geometry, its classes and the image's size, in one mapping as JSON-MIN has them.
 Region = dict[str, Any]
+# One annotation of an image: whether it is the ground truth and when it was saved, then its regions.
+Version = tuple[tuple[bool, str], list[Region]]
 
 
 def may_be_label_studio(path: str) -> bool:
@@ -119,8 +121,8 @@ def _truth(path: str, image: str, regions: Sequence[Region], versions: int) -> b
     return boxes.Truth(path, found, in_fractions=size is None, size=size, may_be_resized=True)
 
 
-def _versions(task: Mapping[str, Any], key: str) -> Iterator[tuple[tuple[bool, str], list[Region]]]:
-    """Each of a task's annotations, with what ranks it."""
+def _versions(task: Mapping[str, Any], key: str) -> Iterator[Version]:
+    """Each of a task's annotations."""
     if "data" not in task:
         lists = [value for value in task.values() if isinstance(value, list)]
         drawn = [item for value in lists for item in value if isinstance(item, dict) and item.keys() & set(_GEOMETRY)]
@@ -140,7 +142,8 @@ def parse(path: str) -> annotation_files.Document:
     # Before version 1.0, annotations were called completions.
     kinds = ("annotations", "completions", "predictions")
     key = next((key for key in kinds if any(task.get(key) for task in tasks)), kinds[0])
-    versions, ids = collections.defaultdict(list), {}
+    versions: dict[str, list[Version]] = collections.defaultdict(list)
+    ids = {}
     for number, task in enumerate(tasks, 1):
         with documents.reading(path, f"the task {task.get('id', number)}"):
             name = file_name(task.get("data", task))

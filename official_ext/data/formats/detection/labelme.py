@@ -1,20 +1,23 @@
 """LabelMe: one JSON file an image. AnyLabeling and X-AnyLabeling write the same."""
 
+import base64
 import contextlib
 import dataclasses
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from official_ext.data.formats import class_names, folders
-from official_ext.data.formats.detection import boxes, documents, run_lengths, shapes
-from official_ext.data.source import BadFileError, note
+from official_ext.data.formats.detection import boxes, documents, label_files, run_lengths, shapes
+from official_ext.data.source import SPLITS, BadFileError, note
 
 LAYOUT = "LabelMe JSON"
 SUFFIX = ".json"
 # A file may hold its image too.
 MAX_BYTES = 128 << 20
+_PROBED_FILES = 20
 _NO_REGION = ("point", "points", "line", "linestrip", "cuboid")
 _NOT_OBJECTS = ("__ignore__", "_background_")
 
@@ -60,7 +63,8 @@ def _shape(item: Mapping[str, Any]) -> shapes.Shape:
     raise ValueError(f"LabelMe draws no '{kind}' of {len(points)} points")
 
 
-def parse(for_masks: bool, path: str) -> boxes.Truth:
+def parse(for_masks: bool, with_images: Collection[str], path: str) -> boxes.Truth:
+    """The files in `with_images` give their images too."""
     document, found = _read(path), []
     for number, item in enumerate(document["shapes"]):
         if _kind(item) in _NO_REGION:
@@ -71,7 +75,34 @@ def parse(for_masks: bool, path: str) -> boxes.Truth:
             with documents.reading(path, f"shapes[{number}]"):
                 group = item.get("group_id")
                 found.append(dataclasses.replace(_shape(item), group="" if group in (None, "") else str(group)))
-    return boxes.Truth(path, found, size=documents.stated_size(document, "imageWidth", "imageHeight"))
+    image = b""
+    if path in with_images:
+        if not document.get("imageData"):
+            raise BadFileError(path, f"its image, {document.get('imagePath')}, is not there. Put it beside this file.")
+        with documents.reading(path, "imageData"):
+            image = base64.b64decode(document["imageData"])
+    return boxes.Truth(path, found, size=documents.stated_size(document, "imageWidth", "imageHeight"), image=image)
+
+
+def _image_of(path: str, root: str) -> str:
+    """The image under `root` that a file names, or else the file itself, which may hold a copy."""
+    with contextlib.suppress(BadFileError):
+        written = str(_read(path).get("imagePath")).replace("\\", "/")
+        image = os.path.normpath(os.path.join(os.path.dirname(path), written))
+        if image.startswith(root + os.sep) and os.path.isfile(image):
+            return image
+    return path
+
+
+def list_by_content(root: str) -> dict[str, label_files.Listing]:
+    """The splits of files that no image pairs with by name. A folder above each file may name its split."""
+    splits = {split: label_files.Listing() for split in SPLITS}
+    paths = list(folders.walk(root, (SUFFIX,)))
+    for path in filter(may_be_labelme, paths if any(map(may_be_labelme, paths[:_PROBED_FILES])) else ()):
+        above = os.path.relpath(path, root).split(os.sep)[:-1]
+        split = next(filter(None, map(folders.split_of, above)), "train")
+        splits[split].pairs.append((_image_of(path, root), path))
+    return {split: listing for split, listing in splits.items() if listing.pairs}
 
 
 def _drawn(path: str) -> list[dict[str, Any]]:

@@ -41,7 +41,7 @@ def _classes(
 def _load(path: str, truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> Example:
     drawn = truth()
     objects = dataclasses.replace(drawn, boxes=shapes.as_boxes(drawn.boxes))
-    return boxes.example(images.read_bytes(path), path, objects, index)
+    return boxes.example(drawn.image or images.read_bytes(path), path, objects, index)
 
 
 def _classes_in(truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> list[int]:
@@ -49,7 +49,8 @@ def _classes_in(truth: Callable[[], boxes.Truth], index: Mapping[str, int]) -> l
 
 
 def _load_mask(path: str, truth: Callable[[], boxes.Truth], legend: painting.Legend) -> Example:
-    return painting.example(images.read_bytes(path), path, truth(), legend)
+    drawn = truth()
+    return painting.example(drawn.image or images.read_bytes(path), path, drawn, legend)
 
 
 def _mask_classes(truth: Callable[[], boxes.Truth], legend: painting.Legend) -> list[int]:
