@@ -17,7 +17,7 @@ from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
 from official_ext.tasks import Example, InitCheckpoint, Loss, Request, Source, Task, boxes, plain_settings
-from official_ext.tasks.boxes import letterbox
+from official_ext.tasks.boxes import annotations, letterbox
 from official_ext.tasks.detection import anchors, config, decoding, loss, model  # noqa: F401  (registers the loss)
 from official_ext.tasks.detection.grid import LEVELS, Grid
 from official_ext.tasks.detection.pipeline import YoloPipeline
@@ -95,7 +95,11 @@ class DetectionTask(Task):
         return boxes.suppress(*decoding.scored_boxes(self.grid, outputs, image_size), self.task_config.nms)
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
-        return {"matches": [boxes.match(example, prediction)]}
+        return {
+            "matches": [boxes.match(example, prediction)],
+            "truth": [annotations.truth_of(example)],
+            "detections": [annotations.detections_of(example, prediction)],
+        }
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         return boxes.coco_scores(sums["matches"], self.info.classes)
