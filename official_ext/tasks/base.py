@@ -13,29 +13,26 @@ import tf_keras
 from official_ext.backbones import replay
 from official_ext.backbones.config import Normalisation
 from official_ext.backbones.factory import check_start, normalisation_of
-from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
-from official_ext.data import findings, order, packing, readers, scored_split, worker_count
-from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
-from official_ext.data.batches import Batcher, InputErrors
+from official_ext.data import findings, order, packing, readers, scored_split
+from official_ext.data.batch_plan import Shard
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples, spread
-from official_ext.data.feature_cache import CachedFeatures, TargetsWithFeatures, without_features
+from official_ext.data.feature_cache import CachedFeatures, without_features
 from official_ext.data.pipeline import Pipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
 from official_ext.data.survey import Survey
-from official_ext.data.workers import Workers
 from official_ext.kinds import undeclared
-from official_ext.tasks import choosing, hooks, image_ops, losses, predictions, steps, transfer
+from official_ext.tasks import choosing, feeding, hooks, image_ops, losses, predictions, steps, transfer
 from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
 from official_ext.tasks.tally import Tally
 
 # Made on first use, each from one task: a copy makes its own.
-_DERIVED = ("example_pipeline", "_compiled_postprocess", "_input_errors", "_workers")
+_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder")
 
 
 class Task(AnyTask):
@@ -63,7 +60,7 @@ class Task(AnyTask):
     stored_info: DataInfo | None = None
     cached_features: CachedFeatures | None = None
     cores: int | None = None
-    packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
+    can_accumulate = packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
     claims: ClassVar[Mapping[str, str]] = {
         "merges_scores": "aggregate_logs",
         "packs_inputs": "build_inputs",
@@ -188,12 +185,12 @@ class Task(AnyTask):
         return findings.require_usable(self.dataset, list(names), self.task_config.data.skip_bad_files, resumes)
 
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        return self._batches(params, input_context or tf.distribute.InputContext(), packs=False)
+        return self._feeder.batches(self, params, input_context or tf.distribute.InputContext(), packs=False)
 
     def build_packed_inputs(self, params: Any, input_context: tf.distribute.InputContext) -> tf.data.Dataset:
         if not self.packs_inputs:
             return self.build_inputs(params, input_context)
-        return self._batches(params, input_context, packs=True)
+        return self._feeder.batches(self, params, input_context, packs=True)
 
     def unpack_batch(self, batch: Any) -> Any:
         return packing.unpack(batch, self.preprocess) if self.packs_inputs else batch
@@ -203,52 +200,18 @@ class Task(AnyTask):
         """The pipeline's claim. A task with an `augment` of its own may declare it."""
         return self.example_pipeline.augments_to_one_size
 
-    def _batches(self, params: Any, context: tf.distribute.InputContext, packs: bool) -> tf.data.Dataset:
-        shard = Shard(context.input_pipeline_id, context.num_input_pipelines, context.num_replicas_in_sync)
-        workers, sparse = self._num_workers(params), self.example_pipeline.sparse_labels
-        fixed_size = self.input_size is not None
-        batcher = Batcher(self.preprocess, fixed_size, self._input_errors, self._workers, workers, packs, sparse)
-        if params.is_training:
-            size = context.get_per_replica_batch_size(params.global_batch_size)
-            plan = self._training_plan(size, self.remaining_steps, shard)
-            return batcher.for_training(plan, self.input_size if self.augments_to_one_size else None)
-        examples, targets = self.dataset["validation"], self.targets
-        if self.cached_features and self.cached_features.validation:
-            examples, targets = self.cached_features.validation, TargetsWithFeatures(targets)
-        scored = EvaluationPlan.of(examples, targets, params.global_batch_size, shard, fixed_size)
-        return batcher.for_evaluation(scored)
-
-    def _training_plan(self, batch_size: int, steps: range, shard: Shard) -> TrainingPlan:
-        examples, targets, augment = self.dataset["train"], self.targets, self.augment
-        if self.cached_features:
-            examples, targets = self.cached_features.train, TargetsWithFeatures(targets)
-            augment = self.example_pipeline.augment_cached
-        return TrainingPlan(examples, targets, batch_size, augment, self.task_config.seed, steps, shard)
-
-    def _num_workers(self, params: Any) -> int:
-        for count in (getattr(params, "num_workers", None), self.task_config.train_data.num_workers):
-            if count is not None:
-                return int(count)
-        gpus = len(tf.config.get_visible_devices("GPU"))
-        return worker_count.default_count(self.cores or environment.usable_cores(), gpus)
-
     @functools.cached_property
-    def _workers(self) -> Workers:
-        return Workers()
+    def _feeder(self) -> feeding.Feeder:
+        return feeding.Feeder()
 
     def close_inputs(self) -> None:
-        if workers := vars(self).pop("_workers", None):
-            workers.close()
-
-    @functools.cached_property
-    def _input_errors(self) -> InputErrors:
-        return InputErrors()
+        self._feeder.close()
 
     def input_errors(self) -> contextlib.AbstractContextManager[None]:
-        return self._input_errors.unwrapping()
+        return self._feeder.errors.unwrapping()
 
     def first_batch(self, total_steps: int, limit: int) -> list[Example]:
-        plan = self._training_plan(self.task_config.train_data.global_batch_size, range(total_steps), Shard())
+        plan = feeding.training_plan(self, self.task_config.train_data.global_batch_size, range(total_steps), Shard())
         return [without_features(plan.augmented(0, place)[1]) for place in range(min(plan.batch_size, limit))]
 
     # What depends on the run.

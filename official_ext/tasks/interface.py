@@ -35,6 +35,7 @@ class AnyTask(base_task.Task):
         label_kinds: The kinds of an example's labels, such as `(kinds.Mask(),)`. None leaves them to be recognised.
         output_kinds: The kinds of the served outputs, likewise.
         scales_learning_rate: Whether `learning_rate_scale` is consulted.
+        can_accumulate: Whether `train_step` can take a batch in parts.
         checks_data: Whether it has a `dataset`. Asking this opens no file.
         merges_scores: Whether `aggregate_logs` keeps a Tally, so that processes can share a validation.
         takes_raw_images: Whether `serve` holds the preprocessing.
@@ -45,6 +46,7 @@ class AnyTask(base_task.Task):
     label_kinds: kinds.Declared = None
     output_kinds: kinds.Declared = None
     scales_learning_rate = True
+    can_accumulate = False
     checks_data = False
     merges_scores = False
     takes_raw_images = True

@@ -197,7 +197,7 @@ class Loop:
     def train(self, steps: int) -> None:
         self._follow_profile_steps()
         started = time.perf_counter()
-        with memory.advice_for_training(self.config, self.cluster.replicas):
+        with memory.advice_for_training(self.config, self.cluster.replicas, self.trainer.can_accumulate):
             own = self.trainer.run_steps(steps)
         sums = metric_sums.add(self.cluster.gather(own))
         seconds = time.perf_counter() - started

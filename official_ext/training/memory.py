@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig, TaskConfig
+from official_ext.config import ExperimentConfig
 
 # By text: a full disk has the allocator's error class too, and cuDNN and XLA raise theirs under other classes.
 _OUT_OF_MEMORY = re.compile(r"OOM when allocating|out.of.memory|failed to allocate memory", re.IGNORECASE)
@@ -26,15 +26,16 @@ def _advice(doing: str, fix: str) -> Iterator[None]:
         raise UserError(f"The device ran out of memory {doing}. {fix}") from error
 
 
-def advice_for_training(config: ExperimentConfig, replicas: int) -> contextlib.AbstractContextManager[None]:
+def advice_for_training(
+    config: ExperimentConfig, replicas: int, can_accumulate: bool = True
+) -> contextlib.AbstractContextManager[None]:
     size, parts = config.task.train_data.global_batch_size, config.trainer.gradient_accumulation_steps
     at_once = size // (replicas * parts)
     doing = f"in a training step, with {at_once} image{'s' * (at_once > 1)} at a time"
     if at_once < 2:
         return _advice(doing, _SMALLER_MODEL)
     fixes = [f"task.train_data.global_batch_size={at_once // 2 * replicas * parts}"]
-    # A task that is written the Model Garden way cannot accumulate.
-    if isinstance(config.task, TaskConfig):
+    if can_accumulate:
         share = size // replicas
         more = next(count for count in range(2 * parts, share + 1) if share % count == 0)
         fixes.insert(0, f"trainer.gradient_accumulation_steps={more}, which keeps the batch of {size}")

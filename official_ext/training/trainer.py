@@ -28,6 +28,7 @@ class Trainer(orbit.StandardTrainer):
         self._task, self._learner, self._cluster = task, learner, cluster
         # TensorFlow refuses to read the clock in a deterministic graph.
         self._times_input = not config.runtime.deterministic
+        self.can_accumulate = task.can_accumulate
         self._log_names: list[str] = []
         with cluster.scope():
             self.metrics = task.build_metrics(training=True)

@@ -12,6 +12,7 @@ import official_ext
 from official_ext import UserError
 from official_ext.backbones import replay
 from official_ext.data.batch_plan import Shard
+from official_ext.tasks import feeding
 from official_ext.tasks.feature_extraction import FrozenBackbone
 from official_ext.training import models
 from tests import tiny
@@ -76,7 +77,7 @@ def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, m
 
 def test_a_cached_plan_is_read_without_tensorflow():
     task = cached(*task_and_model("segment"))
-    plan = task._training_plan(2, range(4), Shard())
+    plan = feeding.training_plan(task, 2, range(4), Shard())
     code = (
         "import pickle, sys; batch = pickle.load(sys.stdin.buffer).batch(3); assert 'tensorflow' not in sys.modules;"
         " sys.stdout.buffer.write(batch.labels['features/5'].tobytes())"
