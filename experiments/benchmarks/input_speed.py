@@ -20,7 +20,7 @@ import psutil
 import official_ext
 from official_ext.training import models
 
-SAMPLES_A_SECOND = 250
+SAMPLES_A_SECOND = 1000
 STEP_S = 0.005
 TURNS = 3
 
