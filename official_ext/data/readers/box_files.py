@@ -245,12 +245,15 @@ class LabelFiles(BoxFiles):
 
     def find_in_folder(self, root: str) -> str | None:
         self.root = root
-        self.splits, self.warnings = (os.path.isdir(root) and label_files.find(root, self.suffix)) or ({}, [])
+        is_worth_listing = os.path.isdir(root) and label_files.may_have_labels(root, self.suffix)
+        self.splits, self.warnings = (is_worth_listing and label_files.find(root, self.suffix)) or ({}, [])
         return self._first_label_file()
 
     def find_in_entries(self, entries: Entries) -> str | None:
         given = [path for group in entries.values() for entry in group for path in (entry.images, entry.labels or "")]
         if not given or any(os.path.isfile(path) and folders.suffix(path) in _WHOLE_SPLITS for path in given):
+            return None
+        if not any(label_files.may_have_labels(path, self.suffix) for path in given if path):
             return None
         root = self.yaml.root if self.yaml else given[0]
         self.root = root if os.path.isdir(root) else os.path.dirname(root)

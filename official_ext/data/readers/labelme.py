@@ -20,7 +20,7 @@ class LabelMe(LabelFiles):
         return labelme.may_be_labelme(path)
 
     def find_in_folder(self, root: str) -> str | None:
-        if not super().find_in_folder(root) and os.path.isdir(root):
+        if not super().find_in_folder(root) and os.path.isdir(root) and label_files.may_have_labels(root, self.suffix):
             self.splits, self.warnings = labelme.list_by_content(root), []
         return next(iter(self.labels), None)
 
@@ -34,7 +34,8 @@ class LabelMe(LabelFiles):
     def label_format(self) -> label_files.Format:
         # Which names are a mask's foreground depends on all that the files use.
         given = (None if self.for_masks else self.request.classes) or (self.yaml.names if self.yaml else None)
-        names = given or labelme.names_in(self.labels, self.for_masks)
+        scan = functools.partial(labelme.names_in, self.labels, self.for_masks)
+        names = given or self.request.remember(self.labels, ["labelme classes", self.for_masks], scan)
         with_images = {image for listing in self.splits.values() for image, label in listing.pairs if image == label}
         parse = functools.partial(labelme.parse, self.for_masks, with_images)
         return label_files.Format(labelme.LAYOUT, parse, dict.fromkeys(names))

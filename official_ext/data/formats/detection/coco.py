@@ -282,4 +282,4 @@ def may_be_coco(path: str) -> bool:
 
 
 def has_regions(path: str) -> bool:
-    return bool(re.search(rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])', documents.head(path, MAX_BYTES)))
+    return documents.holds(path, rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])', MAX_BYTES)

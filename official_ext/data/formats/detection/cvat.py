@@ -31,7 +31,7 @@ def may_be_cvat(path: str) -> bool:
 
 
 def has_regions(path: str) -> bool:
-    return bool(re.search(rb"(?i)<(?:polygon|mask|ellipse)\s", documents.head(path, MAX_BYTES)))
+    return documents.holds(path, rb"(?i)<(?:polygon|mask|ellipse)\s", MAX_BYTES)
 
 
 def _shape(tag: str, values: Mapping[str, str]) -> shapes.Shape:

@@ -24,6 +24,11 @@ def head(path: str, size: int = _HEAD_BYTES) -> bytes:
     return b""
 
 
+def holds(path: str, pattern: bytes, max_bytes: int) -> bool:
+    """Whether a regular expression matches in a file. The whole is read only if its start does not."""
+    return any(re.search(pattern, head(path, size)) for size in (_HEAD_BYTES, max_bytes))
+
+
 def number(value: Any) -> float:
     """A finite number, which may be written as text."""
     result = parse_number(value) if isinstance(value, str) else float(value)

@@ -74,12 +74,16 @@ def _pair(paths: Sequence[str], images: str, labels: str | None, suffix: str) ->
     return listing
 
 
-def _label_folder(images: str, suffix: str) -> str:
-    """The sibling of an images folder that holds label files; or else that folder, where they may lie too."""
+def _siblings(images: str) -> list[str | None]:
     siblings = [pairs.sibling(images, (name,)) for name in LABEL_FOLDERS]
     if os.path.basename(images) == _FIFTYONE_IMAGES:
         siblings.append(folders.inside(os.path.dirname(images), "labels"))
-    return next((path for path in siblings if path and any(folders.walk(path, (suffix,)))), images)
+    return siblings
+
+
+def _label_folder(images: str, suffix: str) -> str:
+    """The sibling of an images folder that holds label files; or else that folder, where they may lie too."""
+    return next((path for path in _siblings(images) if path and any(folders.walk(path, (suffix,)))), images)
 
 
 def _image_folder(place: str, suffix: str) -> str:
@@ -88,6 +92,19 @@ def _image_folder(place: str, suffix: str) -> str:
         return images
     data = pairs.named_folder(place, (_FIFTYONE_IMAGES,))
     return data if data and _label_folder(data, suffix) != data else place
+
+
+def may_have_labels(place: str, suffix: str) -> bool:
+    """False only if no file in or near a folder has the suffix. It is much quicker than pairing them."""
+    if not os.path.isdir(place):
+        return True
+    for top in filter(None, (place, *_siblings(place))):
+        for folder, inside, names in os.walk(top):
+            if any(name.lower().endswith(suffix) for name in names):
+                return True
+            if any(os.path.islink(os.path.join(folder, name)) for name in inside):
+                return True
+    return False
 
 
 def list_place(place: str, suffix: str, labels: str | None = None, root: str = "") -> Listing:

@@ -31,7 +31,7 @@ def may_be_label_studio(path: str) -> bool:
 
 
 def has_regions(path: str) -> bool:
-    return bool(re.search(rb'"(?:points|vertices|rle|imageDataURL|radiusX)"\s*:', documents.head(path, MAX_BYTES)))
+    return documents.holds(path, rb'"(?:points|vertices|rle|imageDataURL|radiusX)"\s*:', MAX_BYTES)
 
 
 def file_name(data: Mapping[str, Any]) -> str:
