@@ -118,6 +118,9 @@ class CocoFile:
         for_masks: Whether `truth` gives the objects' regions, and not their boxes.
     """
 
+    names: dict[str, str]
+    ids: dict[str, int | str]
+
     def __init__(
         self, path: str, box_format: str = box_formats.AUTO, for_masks: bool = False, parse_once: ParseOnce = parse_now
     ) -> None:
@@ -186,8 +189,7 @@ class CocoFile:
 
     def _read_categories(self, categories: Mapping[str, dict[str, Any]], used: set[str]) -> None:
         parents = [item.get("supercategory") for item in categories.values()]
-        self.names: dict[str, str] = {}
-        self.ids: dict[str, int | str] = {}
+        self.names, self.ids = {}, {}
         for key in sorted(categories, key=folders.natural_key):
             item = categories[key]
             # Roboflow adds the project itself as a first category, the parent of the real ones.
