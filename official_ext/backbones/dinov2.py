@@ -126,10 +126,13 @@ class DINOv2(Backbone):
         self.blocks = [dinov2_layers.Block(width, heads, f"block{index}") for index in range(self._taps[-1][1])]
         self.norm = dinov2_layers.layer_norm("final_norm")
         if settings.trainable_blocks:
-            for layer in [self.embedding, *self.blocks[: -settings.trainable_blocks]]:
+            for layer in self._parts()[: -min(settings.trainable_blocks, len(self.blocks))]:
                 layer.trainable = False
         pooled = {POOLED: FeatureShape(2 * width)} if options.pooled else {}
         self.output_shapes = {**dict.fromkeys(levels, FeatureShape(width, PATCH)), **pooled}
+
+    def _parts(self) -> list[tf_keras.layers.Layer]:
+        return [self.embedding, *self.blocks]
 
     def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
         rows, columns = _grid(images.shape[1:3])
@@ -145,8 +148,7 @@ class DINOv2(Backbone):
         return found
 
     def learning_rate_scale(self, variable: tf.Variable) -> float:
-        parts = [self.embedding, *self.blocks]
-        owners = (place for place, part in enumerate(parts) if any(each is variable for each in part.weights))
+        owners = (place for place, part in enumerate(self._parts()) if any(each is variable for each in part.weights))
         return float(self._decay ** (len(self.blocks) - next(owners, len(self.blocks))))
 
     def weight_names(self) -> Names:

@@ -96,7 +96,7 @@ class TargetsWithFeatures:
 
 @dataclasses.dataclass(frozen=True)
 class CachedFeatures:
-    """What a run reads in place of its splits. Validation is None where it runs the backbone."""
+    """What a run reads in place of its splits. Validation is None in a run that does not validate."""
 
     train: StoredExamples
     validation: StoredExamples | None

@@ -232,11 +232,6 @@ class Task(AnyTask):
     def with_cores(self, cores: int) -> Self:
         return self._copy(cores=cores)
 
-    @property
-    def caches_validation_features(self) -> bool:
-        """Whether validation gives the model `preprocess` of each whole image, whose features can be stored."""
-        return True
-
     def feature_caching(self, model: tf_keras.Model, validates: bool) -> FeatureCaching:
         return FeatureCaching(self, model, validates)
 
@@ -380,6 +375,4 @@ class Task(AnyTask):
                         yield example, prediction
 
     def predictions_to_draw(self, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
-        stored = self.cached_features.validation if self.cached_features and self.serves_through_hooks else None
-        with replay.replaying(model, stored.features(indices) if stored and indices else {}):
-            return predictions.for_drawing(self, model, indices)
+        return predictions.for_drawing(self, model, indices)

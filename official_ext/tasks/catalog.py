@@ -7,7 +7,7 @@ from pathlib import Path
 
 from official_ext.common import files, plugins
 from official_ext.common.logs import log
-from official_ext.config import loading, register_recipe
+from official_ext.config import register_recipe
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHIPPED = (
@@ -20,12 +20,11 @@ _SUCCESSORS = {
     "vgg16_custom": "classify",
     "icnet_custom": "segment",
     "icnet_binary": "segment",
-    "yolo_custom": "detect",
 }
 
 
 def point_to_successor(experiment: str) -> None:
-    if (successor := _SUCCESSORS.get(experiment)) in loading.registered_experiments():
+    if successor := _SUCCESSORS.get(experiment):
         log.info("--experiment=%s usually scores higher on your own data than %s.", successor, experiment)
 
 

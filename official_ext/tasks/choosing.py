@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, auto
+from official_ext.config import ExperimentConfig, TaskConfig, auto
 from official_ext.data.source import Example
 from official_ext.data.survey import Survey
 
@@ -23,7 +23,7 @@ class Chosen(NamedTuple):
     reason: str
 
 
-def _wanted_side(task: Any, survey: Survey, objects: list[float]) -> tuple[float, str]:
+def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float]) -> tuple[float, str]:
     """The smallest of the sides that the images, the objects and the budget each call for, and why."""
     limits = task.auto
     sides = [(float(np.median(np.sqrt(np.prod(survey.sizes, axis=1)))), "which sets the size")]
@@ -39,7 +39,7 @@ def _wanted_side(task: Any, survey: Survey, objects: list[float]) -> tuple[float
     return (limits.max_side, "and the size is task.auto.max_side") if side >= limits.max_side else (side, reason)
 
 
-def input_size(task: Any, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]) -> Chosen:
+def input_size(task: TaskConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]) -> Chosen:
     """The shape that stretches the images least, with no more detail than they and their objects have."""
     shares = [
         size / math.sqrt(math.prod(example["image"].shape[:2]))
@@ -54,13 +54,13 @@ def input_size(task: Any, survey: Survey, object_sizes: Callable[[Example], Iter
     return Chosen(size, f"the median image is {np.median(heights):.0f} high and {np.median(widths):.0f} wide, {reason}")
 
 
-def train_steps(task: Any, count: int) -> Chosen:
+def train_steps(task: TaskConfig, count: int) -> Chosen:
     limits, batch = task.auto, task.train_data.global_batch_size
     steps = min(max(math.ceil(limits.epochs * count / batch), limits.min_steps), limits.max_steps)
     return Chosen(steps, f"{round(steps * batch / count, 1):g} passes over {count} images, {batch} at a time")
 
 
-def views(task: Any, count: int, size: list[int], draws: float) -> Chosen:
+def views(task: TaskConfig, count: int, size: list[int], draws: float) -> Chosen:
     """`draws` is the number of examples that the whole run takes."""
     if not task.freeze_backbone:
         return Chosen(0, "the backbone is tuned")

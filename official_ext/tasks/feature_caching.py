@@ -21,7 +21,7 @@ class FeatureCaching:
 
     def __init__(self, task: Task, model: tf_keras.Model, validates: bool) -> None:
         self._task, self._views = task, Views(task.dataset["train"], task.augment)
-        self._validation = task.dataset["validation"] if validates and task.caches_validation_features else None
+        self._validation = task.dataset["validation"] if validates else None
         self._backbone = FrozenBackbone(model, task.preprocess, task.served_input())
         self.views: int = task.task_config.feature_cache.views
 

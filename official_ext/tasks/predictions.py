@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from official_ext.backbones import replay
 from official_ext.data import order
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example
@@ -56,7 +57,9 @@ def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> li
         has_masks = any(np.shape(small[name]) != np.shape(whole[name]) for name in whole if name != "image")
         features.append(task.preprocess(image))
         sizes.append((small if has_masks else whole)["image"].shape[:2])
-    served = served or [_drawn(task, each) for each in _served(task, model, features, sizes)]
+    stored = task.cached_features.validation if task.cached_features and features else None
+    with replay.replaying(model, stored.features(indices) if stored else {}):
+        served = served or [_drawn(task, each) for each in _served(task, model, features, sizes)]
     return list(zip(examples, served, strict=True))
 
 

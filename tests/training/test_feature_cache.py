@@ -75,6 +75,14 @@ def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, m
     assert images_run() == 45
 
 
+def test_samples_are_drawn_from_their_own_cached_features():
+    live, model = task_and_model("classify")
+    drawn = [task.predictions_to_draw(model, [3, 1]) for task in (live, cached(live, model))]
+    expected, found = ([prediction["probs"] for _, prediction in each] for each in drawn)
+    assert np.abs(expected[0] - expected[1]).max() > 1e-5
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_a_cached_plan_is_read_without_tensorflow():
     task = cached(*task_and_model("segment"))
     plan = feeding.training_plan(task, 2, range(4), Shard())
