@@ -10,6 +10,7 @@ from official_ext.common import environment, lazy
 
 if TYPE_CHECKING:
     from official_ext.api.check import check as check
+    from official_ext.api.doctor import doctor as doctor
     from official_ext.api.evaluate import evaluate as evaluate
     from official_ext.api.experiments import list_experiments as list_experiments
     from official_ext.api.experiments import list_recipes as list_recipes
@@ -30,9 +31,11 @@ if TYPE_CHECKING:
     from official_ext.common.errors import UserError as UserError
     from official_ext.data.findings import Findings as Findings
     from official_ext.data.source import BadFileError as BadFileError
+    from official_ext.diagnosis.checks import Diagnosis as Diagnosis
     from official_ext.distribute.failures import RankFailedError as RankFailedError
     from official_ext.serving.checking import ExportCheckError as ExportCheckError
     from official_ext.serving.predictor import Predictor as Predictor
+    from official_ext.training.estimate import Estimate as Estimate
     from official_ext.training.evaluator import Evaluation as Evaluation
 
 __version__ = "0.1.0"
@@ -51,6 +54,9 @@ _HOMES = {
     "predict": "api.predict",
     "tune": "api.tune",
     "report": "api.report",
+    "doctor": "api.doctor",
+    "Diagnosis": "diagnosis.checks",
+    "Estimate": "training.estimate",
     "Evaluation": "training.evaluator",
     "ExportResult": "api.export",
     "Findings": "data.findings",

@@ -14,6 +14,7 @@ from official_ext.common.arguments import OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
 from official_ext.distribute import cluster_env, restarts
 from official_ext.training import callbacks, events
+from official_ext.training.estimate import Estimate
 
 MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")
 _HERE = "official_ext.api.train_here"
@@ -23,13 +24,14 @@ _HERE = "official_ext.api.train_here"
 class TrainResult:
     """Where a run is, and its best validation: `step` and `metrics` are None and empty if it has had none.
 
-    They are also so in every process of a cluster but its chief.
+    They are also so in every process of a cluster but its chief, and after a dry run, which alone has an `estimate`.
     """
 
     model_dir: str
     step: int | None
     metrics: dict[str, Any]
     is_chief: bool = True
+    estimate: Estimate | None = None
 
 
 def train(
@@ -48,6 +50,7 @@ def train(
     imports: Paths = (),
     listeners: Sequence[events.Listener] = (),
     started: float | None = None,
+    dry_run: bool = False,
 ) -> TrainResult:
     """Trains an experiment, or resumes the run in `model_dir`. The arguments are the command line's flags.
 
@@ -57,6 +60,7 @@ def train(
         listeners: Callbacks for this run alone, which hear each event after the registered ones. Where `workers`
             starts processes, they are still called in this one, and `Started` has no task or model.
         started: The `time.monotonic()` from which `elapsed_s` counts; by default now.
+        dry_run: Only time the run's parts, for the result's `estimate`. No run is kept, and no callback is called.
 
     Raises:
         UserError: The config, data or arguments are wrong.
@@ -69,6 +73,8 @@ def train(
         raise UserError(f"--mode: '{mode}' is not valid. {suggest(mode, MODES)}")
     if mode in ("eval", "continuous_eval") and not model_dir:
         raise UserError(f"--mode={mode} needs the --model_dir of a run.")
+    if dry_run and not mode.startswith("train"):
+        raise UserError(f"--dry_run times a training, and --mode={mode} has none. Leave one of them out.")
     call = {
         "experiment": experiment,
         "data": data,
@@ -83,6 +89,7 @@ def train(
         "gin_params": gin_params,
         "imports": imports,
         "started": started,
+        "dry_run": dry_run,
     }
     # Where the flags alone settle the processes, the config is left for them to read.
     if strategy in ("horovod", "multi_worker_mirrored") and mode.startswith("train"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from official_ext.api import dry_run
 from official_ext.api.evaluate import evaluate
 from official_ext.api.experiments import load_config
 from official_ext.api.train import TrainResult
@@ -82,14 +83,24 @@ def _watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[even
         watching.watch(run, config, [*standard_listeners(config, is_evaluator=True), callbacks.Dispatcher(listeners)])
 
 
-@contextlib.contextmanager
-def _only_errors() -> Iterator[None]:
-    level = logs.console_handler.level
-    logs.console_handler.setLevel(max(level, logging.ERROR))
-    try:
-        yield
-    finally:
-        logs.console_handler.setLevel(level)
+def _existing(model_dir: str | None, config: ExperimentConfig) -> RunDirectory | None:
+    """As `_locate`, for reading: it makes no folder, and leaves a remote run's working copy alone."""
+    if not model_dir:
+        return None
+    if files.is_remote(model_dir):
+        return remote.open_run(model_dir) if remote.holds_a_run(model_dir) else None
+    _require_ours(run := _locate(model_dir, config.experiment), config)
+    return run
+
+
+def _dry_run(
+    cluster: Cluster, config: ExperimentConfig, location: str | None, mode: str, imported: Sequence[str], started: float
+) -> TrainResult:
+    with cluster.working(config.runtime.stall_timeout_s):
+        run = cluster.from_chief(lambda: _existing(location, config))
+        with logs.console_from(logging.NOTSET if cluster.is_chief else logging.ERROR):
+            estimate = dry_run.estimate(config, run, cluster, mode, imported, started)
+    return TrainResult(str(run or location or ""), None, {}, cluster.is_chief, estimate)
 
 
 def _log_launch(runtime: RuntimeConfig, restart: restarts.Restart | None) -> None:
@@ -120,7 +131,7 @@ def _train(
         run = cluster.from_chief(lambda: _locate(location, config.experiment))
         process_main.tell_launcher(model_dir=str(run))
         if not cluster.is_chief:
-            with _only_errors():
+            with logs.console_from(logging.ERROR):
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
@@ -154,7 +165,7 @@ def _read_call(call: dict[str, Any], has_warned: bool) -> tuple[ExperimentConfig
     if location and not (call["experiment"] or as_list(call["config_file"])):
         stored = remote.open_run(location)
         location = str(stored)
-    with _only_errors() if has_warned else contextlib.nullcontext():
+    with logs.console_from(logging.ERROR) if has_warned else contextlib.nullcontext():
         return _config_of(call, stored), location, imported
 
 
@@ -204,4 +215,6 @@ def run(
     cluster = strategies.connect(runtime)
     if cluster is None:
         return TrainResult(location or "", None, {}, is_chief=False)
+    if call["dry_run"]:
+        return _dry_run(cluster, config, location, mode, imported, call["started"])
     return _train(cluster, config, location, mode, listeners, imported, call["started"], restart)

@@ -27,6 +27,7 @@ VERBS = {
     "predict": "predict",
     "tune": "tune",
     "report": "report",
+    "doctor": "doctor",
     "install-horovod": "install_horovod",
 }
 _HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}

@@ -1,0 +1,44 @@
+"""`doctor`. It does not load TensorFlow, which may be what is broken."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from official_ext.common import environment
+from official_ext.diagnosis import machine, process, trials
+from official_ext.diagnosis.checks import Check, Diagnosis
+
+
+def _checks(facts: dict[str, Any], folder: Path) -> Iterator[Check]:
+    """Adds what it learns to `facts`."""
+    yield machine.check_versions(facts["versions"])
+    with process.started([("survey", {}), ("horovod", {})], folder) as outcomes:
+        survey, horovod = outcomes()
+    if survey.error:
+        yield Check("TensorFlow", "failed", f"It does not start. {survey.error}", machine.REINSTALL)
+        return
+    facts.update(survey.value, horovod=horovod.value)
+    gpus = len(facts["gpus"])
+    yield machine.check_driver(facts["driver"], facts["cuda"])
+    yield from machine.check_devices(survey.value, len(facts["driver"]["gpus"]))
+    yield (build := machine.check_horovod(horovod, gpus))
+    yield machine.check_shared_memory(gpus)
+    yield from trials.run(gpus, build.status in ("ok", "warning"), folder)
+
+
+def doctor(*, on_check: Callable[[Check], object] = lambda _: None) -> Diagnosis:
+    """Tests this machine: what is installed, then a tiny training on its devices, a resume and an export.
+
+    A problem is a failed check in the result, not an error. Nothing is downloaded or kept.
+
+    Args:
+        on_check: Called with each check as it ends.
+    """
+    facts = {"versions": machine.versions(), "cores": environment.usable_cores(), "driver": machine.driver()}
+    checks = []
+    with tempfile.TemporaryDirectory(prefix="official-ext-", ignore_cleanup_errors=True) as folder:
+        for check in _checks(facts, Path(folder)):
+            checks.append(check)
+            on_check(check)
+    return Diagnosis(facts, checks)

@@ -1,0 +1,101 @@
+"""What the parts of a run cost, and how long it will take. This module does not load TensorFlow."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """A timed trial's results, in seconds.
+
+    Attributes:
+        input_s: Making one global batch, with nothing else running.
+        compute_s: One step, less its wait for input.
+        step_s: One step as a long run takes it.
+        validation_s: One whole validation. None where the run has none, or its size is unknown.
+        once_s: What a run pays once: building the model, tracing its steps, and the report.
+    """
+
+    input_s: float
+    compute_s: float
+    step_s: float
+    validation_s: float | None
+    checkpoint_s: float
+    once_s: float
+
+    def of_run(self, steps: range, validation_interval: int, checkpoint_interval: int) -> dict[str, float]:
+        """The seconds that a run over `steps` spends on each thing. An interval of 0 means only at the end."""
+
+        def due(interval: int) -> set[int]:
+            return (
+                {*range(steps.start + interval - steps.start % interval, steps.stop, interval)} if interval else set()
+            )
+
+        validations = due(validation_interval) | {steps.stop}
+        # A checkpoint is also saved before each validation.
+        checkpoints = due(checkpoint_interval) | validations
+        return {
+            "start_and_end": self.once_s,
+            "training": len(steps) * self.step_s,
+            "validation": len(validations) * (self.validation_s or 0.0),
+            "checkpoints": len(checkpoints) * self.checkpoint_s,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """What `train --dry_run` finds.
+
+    Attributes:
+        data: As `check --json` gives it. None for a task that reads its own data.
+        input_size: None for a model that takes any size.
+        steps: Those still to train, out of `train_steps`.
+        input_images_per_second: Of making batches alone.
+        step_images_per_second: Of the step alone.
+        images_per_second: Of both together, as the run will show it.
+        seconds: The whole run, if it does not stop early. `seconds_by_part` adds up to it.
+    """
+
+    experiment: str
+    devices: str
+    data: dict[str, Any] | None
+    model: str
+    parameters: int
+    trainable_parameters: int
+    input_size: tuple[int, int] | None
+    precision: str
+    batch_size: int
+    train_steps: int
+    steps: int
+    input_images_per_second: float
+    step_images_per_second: float
+    images_per_second: float
+    seconds: float
+    seconds_by_part: dict[str, float]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def describe(self) -> list[str]:
+        size = " at {} x {}".format(*self.input_size) if self.input_size else ""
+        trained = f" ({self.trainable_parameters:,} trainable)" * (self.trainable_parameters != self.parameters)
+        left = f", {self.steps:,} still to go" * (self.steps != self.train_steps)
+        parts = [
+            f"{name.replace('_', ' ')} {_duration(value)}" for name, value in self.seconds_by_part.items() if value
+        ]
+        return [
+            f"Model:   {self.model}{size}, {self.parameters:,} parameters{trained}, in {self.precision}",
+            f"Length:  {self.train_steps:,} steps of {self.batch_size} images{left}",
+            f"Speed:   {self.images_per_second:,.1f} images/s on {self.devices}",
+            f"         the input alone {self.input_images_per_second:,.1f}, the step alone"
+            f" {self.step_images_per_second:,.1f}",
+            f"Time:    about {_duration(self.seconds)}",
+            f"         {', '.join(parts)}",
+        ]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
