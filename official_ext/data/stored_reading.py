@@ -41,7 +41,7 @@ def _misread(dataset: Dataset, names: Collection[str], recounted: list[str]) -> 
     if not dataset.is_released_run:
         return f"The data is not read as it was when this run began: {'; '.join(recounted)}." if recounted else ""
     summaries = (dataset[name].summary for name in names if name in dataset.splits)
-    noted = (f"this version has {what}" for summary in summaries for what in summary.corrections)
+    noted = (f"the cause is noted as '{what}'" for summary in summaries for what in summary.corrections)
     reasons = dict.fromkeys([*dataset.source.corrections, *noted, *recounted])
     return (
         f"This run began with {FIRST_RELEASE}, which read this data wrongly: {'; '.join(reasons)}." if reasons else ""

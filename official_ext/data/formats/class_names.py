@@ -86,17 +86,20 @@ def read_color_map(path: str) -> tuple[tuple[str, ...], tuple[Color, ...]]:
     return checked(names, path), tuple(colors) if len(colors) == len(names) else ()
 
 
-def read_value_table(path: str) -> tuple[str, ...]:
-    """Reads Roboflow's `_classes.csv`: a header, then `value, name` for the values 0, 1, 2, ..."""
+def read_value_table(path: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """Reads Roboflow's `_classes.csv`: a header, then `value, name` lines. Values that are indices are left out."""
     rows = list(csv.reader(folders.read_lines(path)[1:], skipinitialspace=True))
-    if any(len(row) != 2 or row[0].strip() != str(index) for index, row in enumerate(rows)):
-        raise UserError(f"{path}: expected a header, then 'value, name' lines for the values 0, 1, 2, ...")
-    return checked((row[1] for row in rows), path)
+    if any(len(row) != 2 or not re.fullmatch(r"[0-9]{1,9}", row[0].strip()) for row in rows):
+        raise UserError(f"{path}: expected a header, then 'value, name' lines.")
+    rows.sort(key=lambda row: int(row[0]))
+    values = tuple(int(row[0]) for row in rows)
+    return checked((row[1] for row in rows), path), () if values == tuple(range(len(rows))) else values
 
 
 def table_by_name(names: Sequence[str] | None, classes: Sequence[str] | None) -> tuple[int | str, ...]:
     """The table for `relabel` from indices into `names` to indices into `classes`; empty where they agree."""
-    if not names or not classes or list(names) == list(indices(classes)):
+    names = [clean(name) for name in names or ()]
+    if not names or not classes or names == list(indices(classes)):
         return ()
     index = indices(classes)
     return tuple(index[name] if name in index else unknown(name, index) for name in names)

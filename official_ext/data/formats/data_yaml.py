@@ -208,7 +208,7 @@ def read(file: str) -> DataYaml:
     here = os.path.dirname(file)
     bases = [here]
     if document.get("path") is not None:
-        given = os.path.join(here, os.path.expanduser(str(document["path"]).replace("\\", "/")))
+        given = os.path.join(here, os.path.expanduser(_typed(document["path"], "path", file).replace("\\", "/")))
         root = given if os.path.isdir(given) else resolve(str(document["path"]), [here, os.path.dirname(here)])
         bases = list(dict.fromkeys([os.path.normpath(root), here] if root else [here]))
 

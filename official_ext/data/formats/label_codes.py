@@ -1,5 +1,6 @@
 """Which mask value stands for which class: one mapping for a data set, of photographs or of rasters."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -38,12 +39,14 @@ class LabelCodes:
         codes: The value of each of `names`. Empty where the values are their indices.
         ignore_label: The value of pixels with no label, unless it is one of `codes`.
         wanted: The classes of the config or the run, which `names` are matched to.
+        corrections: For `Source.corrections`.
     """
 
     names: tuple[str, ...] | None = None
     codes: tuple[int, ...] = ()
     ignore_label: int | None = None
     wanted: tuple[str, ...] | None = None
+    corrections: tuple[str, ...] = ()
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -110,6 +113,7 @@ def _unnamed(values: list[int], ignore_label: int | None, where: str, white_may_
         raise UserError(
             f"{where}: the masks have the values {_listed(values)}, and 255 could be a class or the ignore label."
             f' Say which are classes: --params_override="{KEY}={values}", or without 255.'
+            " For one foreground with soft edges, use icnet_binary."
         )
     return kept if kept[-1] <= MAX_CODE else []
 
@@ -153,6 +157,22 @@ def _given(
     return tuple(name for name, _ in kept), tuple(code for _, code in kept)
 
 
+def _found(
+    request: Request,
+    values: Collection[int],
+    names: Sequence[str] | None,
+    ignore_label: int | None,
+    white_may_be_a_class: bool,
+) -> list[int]:
+    """The codes that the masks' values show; none where they are indices."""
+    ordered, where = sorted(value for value in values if value >= 0), request.location or "The data"
+    if names:
+        return _named(ordered, names, ignore_label, where, white_may_be_a_class)
+    if request.class_count and max(set(ordered) - {ignore_label}, default=0) < request.class_count:
+        return []
+    return _unnamed(ordered, ignore_label, where, white_may_be_a_class)
+
+
 def find(
     request: Request,
     survey: Callable[[], Collection[int]],
@@ -176,14 +196,14 @@ def find(
     elif stored and own in (None, tuple(stored["names"] or ())):
         # Indices in files with no names are the run's own.
         own, codes = tuple(stored["names"]) if stored["codes"] else own, stored["codes"]
-    elif not request.is_released_run:
-        values = sorted(value for value in survey() if value >= 0)
-        top = max((value for value in values if value != ignore_label), default=0)
-        if known := own or request.classes:
-            codes = _named(values, known, ignore_label, where, white_may_be_a_class)
-            own = known if codes else own
-        elif top >= (request.class_count or 0):
-            codes = _unnamed(values, ignore_label, where, white_may_be_a_class)
-            own = tuple(map(str, codes)) or None
+    elif request.is_released_run:
+        known = own or request.classes
+        is_numbered = list(known or ()) == [str(index) for index in range(len(known or ()))]
+        with contextlib.suppress(UserError):
+            if found := _found(request, survey(), None if is_numbered else known, ignore_label, white_may_be_a_class):
+                correction = f"it took the mask values {_listed(found)} for class indices, as this run still does"
+                return LabelCodes(own, (), ignore_label, request.classes, (correction,))
+    elif codes := _found(request, survey(), own or request.classes, ignore_label, white_may_be_a_class):
+        own = own or request.classes or tuple(map(str, codes))
     is_plain = list(codes) == list(range(len(codes)))
     return LabelCodes(own, () if is_plain else tuple(codes), ignore_label, request.classes)

@@ -8,11 +8,15 @@ import numpy as np
 from PIL import Image
 
 from official_ext.data import images
+from official_ext.data.formats import binary_masks, mask_values
+from official_ext.data.formats.binary_masks import Foreground
 from official_ext.data.formats.class_names import relabel as relabel
 from official_ext.data.formats.class_names import table_by_name as table_by_name
+from official_ext.data.formats.label_codes import LabelCodes
+from official_ext.data.formats.mask_values import classes_in as classes_in
+from official_ext.data.formats.mask_values import compact as compact
+from official_ext.data.formats.mask_values import whole_numbers as whole_numbers
 from official_ext.data.source import UNLABELLED, BadFileError, Example, note
-
-_LIKE_AN_INDEX = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +29,8 @@ class MaskOptions:
         colors: The colour of each class, in index order, for colour masks.
         ignore_color: The colour of pixels that have no label.
         more_ignore_colors: Further such colours.
+        class_values: The mask value of each class, in index order, where the config gives them.
+        foreground_from: The least value that is foreground in a binary mask, where the config gives it.
     """
 
     binary: bool = False
@@ -32,36 +38,16 @@ class MaskOptions:
     colors: tuple[tuple[int, int, int], ...] = ()
     ignore_color: tuple[int, int, int] | None = None
     more_ignore_colors: tuple[tuple[int, int, int], ...] = ()
+    class_values: tuple[int, ...] = ()
+    foreground_from: int | None = None
+
+    @property
+    def given_foreground(self) -> Foreground:
+        return Foreground(self.foreground_from or 1, self.ignore_label, "given")
 
 
-def compact(labels: np.ndarray) -> np.ndarray:
-    return labels.astype(np.int16 if labels.max(initial=0) <= np.iinfo(np.int16).max else np.int32)
-
-
-def classes_in(mask: np.ndarray) -> list[int]:
-    # A class must begin a run of equal values somewhere, and those are far fewer than the pixels.
-    flat = mask.ravel()
-    return np.unique(np.append(flat[:1], flat[1:][flat[1:] != flat[:-1]])).tolist()
-
-
-def whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    if values.dtype.kind == "f" and not (np.isfinite(values).all() and np.array_equal(values, np.rint(values))):
-        raise BadFileError(name, "the mask has values that are not whole numbers. Save class indices.")
-    if values.dtype.itemsize > 2 and values.size and float(values.max()) >= 2**31:
-        raise BadFileError(name, f"the mask value {values.max()} is too large to be a class index.")
-    return values.astype(np.int32)
-
-
-def _rgb(picture: Image.Image) -> np.ndarray:
-    return np.asarray(picture.convert("RGBA"))[..., :3]
-
-
-def _is_grey(rgb: np.ndarray) -> bool:
-    return bool((rgb[..., 0] == rgb[..., 1]).all() and (rgb[..., 0] == rgb[..., 2]).all())
-
-
-def _by_color(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarray:
-    rgb = _rgb(picture)
+def _by_color(picture: Image.Image, options: MaskOptions, stray_share: float, name: str) -> np.ndarray:
+    rgb = mask_values.rgb_of(picture)
     weights = np.array([1 << 16, 1 << 8, 1], np.int32)
     packed = rgb @ weights
     unknown = UNLABELLED - 1
@@ -73,7 +59,7 @@ def _by_color(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarr
     for color in filter(None, (options.ignore_color, *options.more_ignore_colors)):
         labels[packed == np.dot(color, weights)] = UNLABELLED
     strange = labels == unknown
-    if strange.any():
+    if strange.mean() > stray_share:
         values, counts = np.unique(packed[strange], return_counts=True)
         common = values[np.argsort(-counts, kind="stable")[:3]].tolist()
         shown = ", ".join(str((value >> 16, value >> 8 & 255, value & 255)) for value in common)
@@ -81,83 +67,8 @@ def _by_color(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarr
         raise BadFileError(
             name, f"the colour {shown}{more} is not in the colour table. Add it, or repaint those pixels."
         )
-    return labels
-
-
-def _by_value(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarray:
-    if picture.format == "JPEG":
-        raise BadFileError(name, "a JPEG mask, whose compression alters the labels. Export masks as PNG.")
-    if len(picture.getbands()) == 1:
-        values = whole_numbers(np.asarray(picture), name)
-    else:
-        rgb = _rgb(picture)
-        if not _is_grey(rgb):
-            color = rgb[rgb.max(axis=2) != rgb.min(axis=2)][0].tolist()
-            raise BadFileError(
-                name,
-                f"a colour mask, with colours such as {tuple(color)}. "
-                "Give a colour table (`colors`: one [red, green, blue] a class) in the config or data YAML.",
-            )
-        values = rgb[..., 0].astype(np.int32)
-    ignored = values < 0
-    if options.ignore_label is not None:
-        ignored |= values == options.ignore_label
-    if options.ignore_label == 255 and ignored.any() and not values[~ignored].any():
-        note("masks of only 0 and the ignore label 255 (if 255 is foreground, use a binary experiment)")
-    return np.where(ignored, UNLABELLED, values)
-
-
-def _brightness(picture: Image.Image, name: str) -> np.ndarray:
-    """One number a pixel, larger for the foreground."""
-    if picture.mode == "F":
-        values = np.asarray(picture)
-        return np.rint(values * 255).astype(np.int32) if values.max() <= 1 else whole_numbers(values, name)
-    if picture.mode == "P":
-        index, rgb = np.asarray(picture), _rgb(picture)
-        # An optimiser's palette holds grey levels in any order; a labelling tool's holds classes.
-        is_levels = _is_grey(rgb) and len(np.unique(rgb[..., 0])) == len(np.unique(index))
-        return (rgb[..., 0] if is_levels else index).astype(np.int32)
-    if len(picture.getbands()) == 1:
-        return np.asarray(picture).astype(np.int32)
-    rgba = np.asarray(picture.convert("RGBA")).astype(np.int32)
-    bright, alpha = rgba[..., :3].max(axis=2), rgba[..., 3]
-    strong = rgba[(bright > 127) & (alpha > 0), :3]
-    if len(strong) and np.ptp(strong / strong.max(axis=1, keepdims=True), axis=0).max() > 0.5:
-        raise BadFileError(name, "the mask has several colours. Give a colour table (`colors`) of two.")
-    if np.ptp(alpha) and not np.ptp(bright):
-        return alpha
-    return np.where(alpha > 0, bright, 0) if np.ptp(alpha) else bright
-
-
-def _are_indices(levels: Sequence[int]) -> bool:
-    """Whether several sorted values are class indices, perhaps with 255 for "ignore", not a soft edge."""
-    rest = [level for level in levels if level != 255]
-    return rest[-1] < _LIKE_AN_INDEX and (len(rest) == len(levels) or rest == list(range(1, len(rest) + 1)))
-
-
-def _binary(picture: Image.Image, options: MaskOptions, name: str) -> np.ndarray:
-    values = _brightness(picture, name)
-    ignored = values < 0
-    if options.ignore_label not in (None, 255):
-        ignored |= values == options.ignore_label
-    levels = np.unique(values[~ignored & (values > 0)]).tolist()
-    lossy = picture.format == "JPEG"
-    if levels == [1, 255] and options.ignore_label == 255 and not lossy:
-        note("binary masks of 0, 1 and 255, where 255 was ignored")
-        ignored |= values == 255
-        cut = 0
-    elif len(levels) <= 1:
-        cut = 0
-    elif _are_indices(levels) and not lossy:
-        raise BadFileError(
-            name,
-            f"the mask has the values {levels[:6]}, but a binary mask has one foreground value. "
-            "Use an experiment with several classes, or merge them.",
-        )
-    else:
-        note("masks with soft edges, cut at half")
-        cut = 127 if levels[-1] <= 255 else 32767
-    return np.where(ignored, UNLABELLED, values > cut)
+    note("pixels of no class's colour, left unlabelled", strange.sum())
+    return np.where(strange, UNLABELLED, labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,10 +78,19 @@ class MaskDecoder:
     Attributes:
         options: The user's settings.
         table: The class index for each mask value, where they differ; text is the reason to refuse a value.
+        codes: The data set's mapping from values to classes. With neither it nor `foreground`, each mask is
+            read by the options and its own values.
+        foreground: The data set's rule for binary masks.
+        by_level: Whether a palette mask's values are its grey levels.
+        stray_share: The share of a colour mask that may have other colours. Those pixels have no label.
     """
 
     options: MaskOptions
     table: tuple[int | str, ...] = ()
+    codes: LabelCodes | None = None
+    foreground: Foreground | None = None
+    by_level: bool = False
+    stray_share: float = 0.0
 
     @classmethod
     def by_name(cls, options: MaskOptions, names: Sequence[str] | None, classes: Sequence[str] | None) -> "MaskDecoder":
@@ -183,17 +103,31 @@ class MaskDecoder:
         options = enumerate(dataclasses.asdict(self.options).items())
         return {**{key: value for at, (key, value) in options if at < 4 or value}, "table": list(self.table)}
 
+    def _by_value(self, picture: Image.Image, name: str) -> np.ndarray:
+        values, options = mask_values.numbers(picture, name, self.by_level), self.options
+        if self.codes:
+            return self.codes.apply(values, name)
+        if options.class_values:  # They are in the order of the run's classes.
+            return LabelCodes(None, options.class_values, options.ignore_label).apply(values, name)
+        labels = LabelCodes(ignore_label=options.ignore_label).apply(values, name)
+        if options.ignore_label == 255 and labels.min() < 0 >= labels.max():
+            note("masks of only 0 and the ignore label 255 (if 255 is foreground, use a binary experiment)")
+        return relabel(labels, self.table, name)
+
+    def _labels(self, picture: Image.Image, name: str) -> np.ndarray:
+        options = self.options
+        holds_indices = len(picture.getbands()) == 1 and picture.mode != "P"
+        if options.colors and (not holds_indices or all(len(set(color)) == 1 for color in options.colors)):
+            return relabel(_by_color(picture, options, self.stray_share, name), self.table, name)
+        if not options.binary or self.codes or options.class_values:
+            return self._by_value(picture, name)
+        if rule := self.foreground or (options.foreground_from and options.given_foreground):
+            return rule.apply(picture, name)
+        return binary_masks.by_own_values(picture, options.ignore_label, name)
+
     def decode(self, data: bytes, name: str) -> np.ndarray:
         picture = images.open_picture(data, name)
-        colors = self.options.colors
-        holds_indices = len(picture.getbands()) == 1 and picture.mode != "P"
-        if colors and (not holds_indices or all(len(set(color)) == 1 for color in colors)):
-            labels = _by_color(picture, self.options, name)
-        elif self.options.binary:
-            labels = _binary(picture, self.options, name)
-        else:
-            labels = _by_value(picture, self.options, name)
-        return images.turn_upright(compact(relabel(labels, self.table, name)), images.orientation_of(picture))
+        return images.turn_upright(compact(self._labels(picture, name)), images.orientation_of(picture))
 
     def example(self, image_data: bytes, image_name: str, mask_data: bytes, mask_name: str) -> Example:
         image, orientation = images.decode_oriented(image_data, image_name)

@@ -46,16 +46,23 @@ class Paired:
     root: str
     splits: dict[str, Pairs]
     warnings: list[str] = dataclasses.field(default_factory=list)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         test = self.splits.get("test")
         if test and not test.pairs and not test.unused_masks and len(self.splits) > 1:
             del self.splits["test"]
+            self.left_out |= {problem.file: "test images with no masks" for problem in test.problems}
             self.warnings.append("The test split has no masks, so it is left out.")
         for split, found in self.splits.items():
             if found.unused_masks:
                 count, first = len(found.unused_masks), found.unused_masks[0]
                 self.warnings.append(f"{count} masks of the {split} split have no image, such as {first}.")
+                self.left_out |= dict.fromkeys(found.unused_masks, "masks with no image")
+
+    @property
+    def has_masks(self) -> bool:
+        return any(found.pairs or found.unused_masks for found in self.splits.values())
 
     @property
     def problems(self) -> dict[str, list[Problem]]:

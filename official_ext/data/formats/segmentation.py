@@ -1,48 +1,114 @@
 """Reads images with masks."""
 
-import dataclasses
+import contextlib
 import functools
+import itertools
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from official_ext import kinds
-from official_ext.data.formats import class_names, data_yaml, folders, locations, pairs, records, tfds
+from official_ext.common.errors import UserError
+from official_ext.data import images
+from official_ext.data.formats import (
+    class_names,
+    data_yaml,
+    folders,
+    locations,
+    mask_rules,
+    mask_survey,
+    pairs,
+    records,
+    stacks,
+    tfds,
+)
+from official_ext.data.formats.mask_rules import Legend, Reading
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
-from official_ext.data.source import UNLABELLED, Example, Item, Request, Source, Split
+from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split, note_correction
 
 __all__ = ["MaskOptions", "read"]
 
 PET_CLASSES = ("pet", "background", "border")
-BINARY_CLASSES = ("background", "foreground")
 _TFDS_MASKS = ("segmentation_mask", "segmentation_label", "segmentation", "mask", "label", "annotation")
 
 
-def _classes(request: Request, options: MaskOptions, names: Sequence[str] | None) -> Sequence[str] | None:
-    if options.binary:
-        return request.classes or (names if names and len(names) == 2 else BINARY_CLASSES)
-    return request.classes or names
-
-
-def _trimap_decoder(request: Request, options: MaskOptions) -> tuple[MaskDecoder, Sequence[str]]:
+def _trimaps(request: Request, options: MaskOptions) -> Reading:
+    mask_rules.refuse_own_meanings(options, "Oxford-IIIT Pet")
     zero = "the value 0 is not a trimap's (1 pet, 2 background, 3 border). Correct the mask."
     if options.binary:
-        return MaskDecoder(MaskOptions(), (zero, 1, 0, UNLABELLED)), request.classes or ("background", "pet")
+        return Reading(MaskDecoder(MaskOptions(), (zero, 1, 0, UNLABELLED)), request.classes or ("background", "pet"))
     classes = request.classes or PET_CLASSES
     order = map(classes.index, PET_CLASSES) if set(PET_CLASSES) <= set(classes) else range(3)
-    return MaskDecoder(MaskOptions(), (zero, *order)), classes
+    return Reading(MaskDecoder(MaskOptions(), (zero, *order)), classes)
 
 
-def _source(found: pairs.Paired, decoder: MaskDecoder, classes: Sequence[str] | None) -> Source:
-    def items(split: pairs.Pairs) -> Iterator[Item]:
-        for image, mask in split.pairs:
-            peek = functools.partial(decoder.classes_in, mask)
-            yield Item(image, functools.partial(decoder.load, image, mask), peek_classes=peek)
+def _load_page(decoder: MaskDecoder, image: str, mask: str, image_page: int, mask_page: int) -> Example:
+    pages = stacks.read_page(image, image_page), stacks.read_page(mask, mask_page)
+    return decoder.example(pages[0], f"{image}#{image_page}", pages[1], f"{mask}#{mask_page}")
 
+
+def _load_first_page(decoder: MaskDecoder, image: str, mask: str) -> Example:
+    note_correction("TIFF stacks of which only the first page is read")
+    return decoder.load(image, mask)
+
+
+def _items_of_pair(decoder: MaskDecoder, image: str, mask: str, first_page_only: bool) -> list[Item]:
+    pages = stacks.pages(image), stacks.pages(mask)
+    if pages == ([0], [0]) or first_page_only:
+        load = decoder.load if pages == ([0], [0]) else functools.partial(_load_first_page, decoder)
+        peek = functools.partial(decoder.classes_in, mask)
+        return [Item(image, functools.partial(load, image, mask), peek_classes=peek)]
+    if len(pages[0]) != len(pages[1]):
+        raise BadFileError(
+            image, f"has {len(pages[0])} pages, but its mask {mask} has {len(pages[1])}. Make them agree."
+        )
+    # Neighbouring pages are alike, so a stack is held out whole.
+    return [
+        Item(f"{image}#{page}", functools.partial(_load_page, decoder, image, mask, page, mask_page), image)
+        for page, mask_page in zip(*pages, strict=True)
+    ]
+
+
+def _items(decoder: MaskDecoder, found: Sequence[tuple[str, str]], first_page_only: bool) -> Iterator[Item]:
+    for image, mask in found:
+        try:
+            yield from _items_of_pair(decoder, image, mask, first_page_only)
+        except BadFileError as error:
+            yield Item(image, functools.partial(records.fail, error))
+
+
+def source_of(
+    request: Request, found: pairs.Paired, reading: Reading, left_out: Mapping[str, str] | None = None
+) -> Source:
+    """The examples of paired files. `left_out` has the reasons for files that `found` does not know of."""
     splits = {
-        name: Split(functools.partial(items, split), split.files, decoder.settings)
+        name: Split(
+            functools.partial(_items, reading.decoder, split.pairs, request.is_released_run),
+            split.files,
+            reading.decoder.settings,
+        )
         for name, split in found.splits.items()
     }
-    return Source(found.layout, splits, classes, problems=found.problems, warnings=found.warnings)
+    reasons = {**found.left_out, **(left_out or {})}
+    return reading.source(found.layout, splits, found.warnings, problems=found.problems, left_out=reasons)
+
+
+def _mask_file(path: str, page: int | None) -> tuple[bytes, str]:
+    return (images.read_bytes(path) if page is None else stacks.read_page(path, page)), path
+
+
+def _by_own_rule(request: Request, options: MaskOptions, found: pairs.Paired, legend: Legend) -> Source:
+    paths = [mask for split in found.splits.values() for _, mask in split.pairs]
+    paths = paths[:: math.ceil(len(paths) / request.survey_limit) or 1] if request.survey_limit else paths
+
+    def masks() -> Iterator[mask_survey.Mask]:
+        for path in paths:
+            with contextlib.suppress(BadFileError):
+                pages = stacks.pages(path)
+                yield from (functools.partial(_mask_file, path, page if len(pages) > 1 else None) for page in pages)
+
+    return source_of(request, found, mask_rules.choose(request, options, legend, paths, masks))
 
 
 def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) -> pairs.Paired:
@@ -52,81 +118,91 @@ def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) 
     return pairs.Paired(layout, root, pairs.select(everything, chosen, images) if chosen else {"train": everything})
 
 
-def _named_classes(root: str) -> tuple[tuple[str, ...] | None, tuple[class_names.Color, ...]]:
-    """The class names and colours in the files that labelling tools leave beside the masks."""
+def _legend(root: str) -> Legend:
+    """From the files that labelling tools leave beside the masks."""
     if path := folders.child(root, "labelmap.txt", "class_dict.csv"):
-        return class_names.read_color_map(path)
-    for folder in (root, *folders.split_folders(root).values()):
-        if path := folders.child(folder, "_classes.csv"):
-            return class_names.read_value_table(path), ()
-    return class_names.find_names(root), ()
+        names, colors = class_names.read_color_map(path)
+        return Legend(names, colors=colors)
+    places = (root, *folders.split_folders(root).values())
+    tables = {path: class_names.read_value_table(path) for at in places if (path := folders.child(at, "_classes.csv"))}
+    if len(set(tables.values())) > 1:
+        raise UserError(f"{' and '.join(tables)} give the values different classes. Export the splits together.")
+    return Legend(*next(iter(tables.values()))) if tables else Legend(class_names.find_names(root))
 
 
-def _names_annotation_files(data: data_yaml.DataYaml) -> bool:
-    places = (entry.labels or entry.images for entries in data.splits.values() for entry in entries)
-    return all(os.path.isfile(place) and folders.suffix(place) in (".json", ".xml") for place in places)
-
-
-def _lacks_masks(found: pairs.Paired) -> bool:
-    """Whether there is no mask image at all, so that the labels may be polygons."""
-    return not any(split.pairs or split.unused_masks for split in found.splits.values())
-
-
-def from_folder(request: Request, options: MaskOptions, root: str) -> Source | None:
+def from_folder(request: Request, options: MaskOptions, root: str) -> tuple[str, Callable[[], Source]] | None:
+    """The layout that a folder or data YAML has, and a function that reads it."""
     found: pairs.Paired | None
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        found = None if _names_annotation_files(data) else pairs.from_yaml(data)
-        if found is None or _lacks_masks(found):
+        if any(entry.labels and os.path.isfile(entry.labels) for each in data.splits.values() for entry in each):
             return None
-        names, colors = data.names, data.colors
-        if data.ignore_colors and not options.ignore_color:
-            first, *more = data.ignore_colors
-            options = dataclasses.replace(options, ignore_color=first, more_ignore_colors=tuple(more))
+        found, legend = pairs.from_yaml(data), Legend(data.class_names, data.codes, data.colors, data.ignore_colors)
+        if not found.has_masks:
+            return None
     elif not os.path.isdir(root):
         return None
-    elif (images := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
-        found = _listed("Oxford-IIIT Pet", root, images, masks, os.path.dirname(masks))
-        return _source(found, *_trimap_decoder(request, options))
+    elif (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
+        pets = _listed("Oxford-IIIT Pet", root, photos, masks, os.path.dirname(masks))
+        return pets.layout, lambda: source_of(request, pets, _trimaps(request, options))
     else:
-        if (images := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
+        if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
             lists = folders.inside(root, "imagesets", "segmentation")
-            found = _listed("Pascal VOC segmentation", root, images, masks, lists)
+            found = _listed("Pascal VOC segmentation", root, photos, masks, lists)
         else:
             found = pairs.find(root)
         if found is None:
             return None
-        names, colors = _named_classes(root)
-    classes = _classes(request, options, names)
-    if options.colors:
-        # The config's colours are in the order of the run's classes, whatever the files call them.
-        return _source(found, MaskDecoder(options), classes)
-    return _source(found, MaskDecoder.by_name(dataclasses.replace(options, colors=colors), names, classes), classes)
+        legend = _legend(root)
+    return found.layout, functools.partial(_by_own_rule, request, options, found, legend)
 
 
-def from_places(request: Request, options: MaskOptions, places: Mapping[str, Sequence[str]]) -> Source | None:
-    if any(folders.suffix(path) in (".json", ".xml") for paths in places.values() for path in paths):
-        return None
+def from_places(
+    request: Request, options: MaskOptions, places: Mapping[str, Sequence[str]]
+) -> tuple[str, Callable[[], Source]] | None:
+    """As `from_folder`, for the places that the config gives."""
     found = pairs.from_places(places)
-    return None if _lacks_masks(found) else _source(found, MaskDecoder(options), _classes(request, options, None))
+    return (
+        (found.layout, functools.partial(_by_own_rule, request, options, found, Legend())) if found.has_masks else None
+    )
 
 
 def _decode(decoder: MaskDecoder, image_key: str, mask_key: str, record: records.Record) -> Example:
     return decoder.example(record.blob(image_key), record.name, record.blob(mask_key), record.name)
 
 
+def _mask_record(key: str, record: records.Record) -> Any:
+    return record.blob(key), record.name
+
+
+def _keys(found: records.RecordSet) -> tuple[str, str]:
+    if not found.tfds:
+        return "image/encoded", "image/segmentation/class/encoded"
+    image_key = tfds.feature(found.tfds, "Image", ("image", "image_left"))
+    return image_key, tfds.feature(found.tfds, "Image", _TFDS_MASKS, besides=image_key)
+
+
+def _reading_of_records(request: Request, options: MaskOptions, sets: locations.RecordSets) -> Reading:
+    if any(found.tfds and found.tfds.name == "oxford_iiit_pet" for found in sets.values()):
+        return _trimaps(request, options)
+    splits = [found.split(functools.partial(_mask_record, _keys(found)[1]), {}) for found in sets.values()]
+
+    def masks() -> Iterator[Any]:
+        for split in splits:
+            with contextlib.suppress(BadFileError):
+                yield from (item.load for item in itertools.islice(split.items(), request.survey_limit))
+
+    files = [path for split in splits for path in split.files]
+    return mask_rules.choose(request, options, Legend(), files, masks, [split.settings for split in splits])
+
+
 def from_records(request: Request, options: MaskOptions, sets: locations.RecordSets) -> Source:
-    splits = {}
-    for split, found in sets.items():
-        image_key, mask_key = "image/encoded", "image/segmentation/class/encoded"
-        decoder, classes = MaskDecoder(options), _classes(request, options, None)
-        if found.tfds:
-            image_key = tfds.feature(found.tfds, "Image", ("image", "image_left"))
-            mask_key = tfds.feature(found.tfds, "Image", _TFDS_MASKS, besides=image_key)
-            if found.tfds.name == "oxford_iiit_pet":
-                decoder, classes = _trimap_decoder(request, options)
-        splits[split] = found.split(functools.partial(_decode, decoder, image_key, mask_key), decoder.settings)
-    return Source(found.layout, splits, classes)
+    reading = _reading_of_records(request, options, sets)
+    splits = {
+        name: found.split(functools.partial(_decode, reading.decoder, *_keys(found)), reading.decoder.settings)
+        for name, found in sets.items()
+    }
+    return reading.source([*sets.values()][-1].layout, splits)
 
 
 def read(request: Request, masks: MaskOptions = MaskOptions()) -> Source:  # noqa: B008  (it is frozen)

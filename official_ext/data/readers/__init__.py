@@ -12,6 +12,8 @@ from official_ext.data.images import read_image
 # Importing a shipped reader registers it.
 from official_ext.data.readers import (  # noqa: F401
     box_table,
+    camvid,
+    cityscapes,
     class_folders,
     coco,
     cvat,

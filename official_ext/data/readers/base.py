@@ -34,6 +34,7 @@ class Reader(abc.ABC):
         layouts: What it looks for, in words, for the message when no reader finds anything.
         priority: Of several readers that find data, the highest reads it; a tie is refused. The shipped ones'
             is below 0.
+        supersedes: The lower readers that find its layout too, and that no warning need offer.
         is_fallback: Whether it is asked only when no other reader finds anything.
         reads_input_paths: Whether it is asked when there is no `--data`, and `request.splits` places the splits.
         applies_annotation_file: Whether it honours `BoxOptions.annotation_file`, which is otherwise refused.
@@ -48,6 +49,7 @@ class Reader(abc.ABC):
     label_kinds: ClassVar[Sequence[Kind]] = ()
     image_types: ClassVar[Sequence[str]] = ("photograph",)
     layouts: ClassVar[Sequence[str]] = ()
+    supersedes: ClassVar[Sequence[str]] = ()
     is_fallback: ClassVar[bool] = False
     reads_input_paths: ClassVar[bool] = False
     applies_annotation_file: ClassVar[bool] = False

@@ -211,6 +211,7 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
     warnings = [
         f"The data is read as {reading}, but it could also be read as {other}. Set {_KEY} to the one that you mean."
         for other in others
+        if other.name not in reader.supersedes
         if not any(other.evidence in split.files for split in source.splits.values())
     ]
     warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]

@@ -27,8 +27,8 @@ class MaskImages(Reader):
             found = segmentation.from_places(request, options, places) if (places := locations.plain(request)) else None
         if found is None:
             return None
-        self._source = found
-        return found.layout
+        layout, self._read = found
+        return layout
 
     def read(self) -> Source:
-        return self._source
+        return self._read()

@@ -68,9 +68,14 @@ class AnyMasksTask(BinarySegmentationTask):
 
     @staticmethod
     def _needs_binary_reading(by_index: "AnyMasksTask", binary: "AnyMasksTask") -> bool:
-        names = by_index.dataset.source.classes
-        if names and len(names) != 2:
+        if by_index.task_config.foreground_from:
+            return True
+        source = by_index.dataset.source
+        if by_index.task_config.class_values or (source.classes and len(source.classes) != 2):
             return False
+        match source.class_ids:
+            case [0, int(level)] if _LEAST_BRIGHTNESS <= level <= 255:
+                return True
         survey = by_index.survey
         if survey.unreadable <= len(survey.examples):
             return bool(survey.examples) and _shows_brightness(survey)

@@ -51,6 +51,9 @@ class SegmentationTaskConfig(PixelTaskConfig):
     augmentation: AugmentationConfig = section(AugmentationConfig)
     class_colors: list[list[int]] | None = setting(None, "For RGB masks: each class's [r, g, b], in index order.")
     ignore_color: list[int] | None = setting(None, "For RGB masks: the [r, g, b] of pixels to leave out.", length=3)
+    foreground_from: int | None = setting(
+        None, "For binary masks: the least value that is foreground; null finds it from all masks.", minimum=1
+    )
 
 
 @dataclasses.dataclass

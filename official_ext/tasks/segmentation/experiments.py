@@ -59,6 +59,14 @@ def pspnet_pets() -> config.ExperimentConfig:
     return experiment
 
 
+@exp_factory.register_config_factory("icnet_cityscapes")
+def icnet_cityscapes() -> config.ExperimentConfig:
+    """ICNet on Cityscapes' 19 training classes, from the folder that `--data` names."""
+    experiment = _icnet(SegmentationTaskConfig(), steps=3000)
+    experiment.task.override({"model": {"input_size": [256, 512]}, "augmentation": {"rotation": 0.0}})
+    return experiment
+
+
 @exp_factory.register_config_factory("icnet_custom")
 def icnet_custom() -> config.ExperimentConfig:
     """ICNet on your own images and masks."""

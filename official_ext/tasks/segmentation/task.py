@@ -44,7 +44,15 @@ class SegmentationTask(PixelTask):
         settings = self.task_config
         colors = tuple(_rgb(color, "task.class_colors") for color in settings.class_colors or ())
         ignored = _rgb(settings.ignore_color, "task.ignore_color") if settings.ignore_color else None
-        return formats.read(request, formats.MaskOptions(self.is_binary, settings.ignore_label, colors, ignored))
+        options = formats.MaskOptions(
+            self.is_binary,
+            settings.ignore_label,
+            colors,
+            ignored,
+            class_values=tuple(settings.class_values or ()),
+            foreground_from=settings.foreground_from,
+        )
+        return formats.read(request, options)
 
     def size_limit(self) -> SizeLimit:
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)

@@ -137,7 +137,7 @@ def test_data_yaml(tmp_path, text):
         ("val: gone/images", "gone/images, which is not in"),
         ("nc: 3\nnames: [a, b]", "'nc' is 3"),
         ("names: [a, a]", "repeated"),
-        ("names: {1: a, 2: b}", "0 to 1"),
+        ("names: {1: a, b: b}", "whole numbers"),
         ("names: a b", "must list"),
         ("classes: [a]", "Did you mean 'names'"),
         ("colors: [[0, 0, 300]]", "0 to 255"),

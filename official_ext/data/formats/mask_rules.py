@@ -1,0 +1,210 @@
+"""Chooses one way to read all of a data set's masks: from the settings, the run, or the masks themselves."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from official_ext.common.errors import UserError
+from official_ext.data.formats import binary_masks, class_names, label_codes, mask_survey
+from official_ext.data.formats.binary_masks import Foreground
+from official_ext.data.formats.class_names import Color
+from official_ext.data.formats.mask_survey import Survey
+from official_ext.data.formats.masks import MaskDecoder, MaskOptions
+from official_ext.data.source import Request, Source, Split
+
+BINARY_CLASSES = ("background", "foreground")
+
+_COLORS, _FOREGROUND = "mask_colors", "foreground"
+# Raise it whenever a survey would find something else.
+_SURVEY_VERSION = 1
+_FEW_LEVELS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Legend:
+    """What the data's own files say of its classes: their names, and the code or the colour of each."""
+
+    names: Sequence[str] | None = None
+    codes: Sequence[int] = ()
+    colors: tuple[Color, ...] = ()
+    ignore_colors: tuple[Color, ...] = ()
+
+
+@dataclasses.dataclass
+class Reading:
+    """A decoder, with what a `Source` says of it."""
+
+    decoder: MaskDecoder
+    classes: Sequence[str] | None
+    class_ids: Sequence[int | str] | None = None
+    rules: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    corrections: list[str] = dataclasses.field(default_factory=list)
+
+    def source(self, layout: str, splits: dict[str, Split], warnings: Sequence[str] = (), **more: Any) -> Source:
+        more |= {"warnings": [*warnings, *self.warnings], "rules": self.rules, "corrections": self.corrections}
+        return Source(layout, splits, self.classes, self.class_ids, **more)
+
+
+def refuse_own_meanings(options: MaskOptions, layout: str) -> None:
+    """For a published data set, whose masks have fixed values."""
+    given = {label_codes.KEY: options.class_values, binary_masks.KEY: options.foreground_from}
+    for key in (key for key, value in given.items() if value):
+        raise UserError(f"{key}: the masks of {layout} have fixed values. Leave it null.")
+
+
+def require_published_values(options: MaskOptions, layout: str) -> None:
+    """For one that has several classes, and fixes which pixels have no label too."""
+    refuse_own_meanings(options, layout)
+    if options.binary:
+        raise UserError(f"{layout} has several classes. Use --experiment=icnet_custom.")
+    if options.colors or options.ignore_color or options.ignore_label not in (None, 255):
+        raise UserError(
+            f"The masks of {layout} have fixed values. Leave task.class_colors, task.ignore_color and"
+            " task.ignore_label at their defaults."
+        )
+
+
+def _classes(request: Request, options: MaskOptions, names: Sequence[str] | None) -> Sequence[str] | None:
+    if options.binary:
+        return request.classes or (names if names and len(names) == 2 else BINARY_CLASSES)
+    return request.classes or names
+
+
+def _with_colors(request: Request, options: MaskOptions, legend: Legend) -> tuple[MaskOptions, Sequence[str] | None]:
+    """The options with the colour table that holds, and the names that it goes with."""
+    stored = (request.rules or {}).get(_COLORS)
+    if stored and not legend.colors and list(legend.names or stored["names"] or ()) == (stored["names"] or []):
+        colors, ignored = (tuple(map(tuple, stored[key])) for key in ("colors", "ignore_colors"))
+        legend = Legend(stored["names"], (), colors, legend.ignore_colors or ignored)
+    if legend.ignore_colors and not options.ignore_color:
+        first, *more = legend.ignore_colors
+        options = dataclasses.replace(options, ignore_color=first, more_ignore_colors=tuple(more))
+    if options.colors:
+        # The config's colours are in the order of the run's classes, whatever the files call them.
+        return options, request.classes or legend.names
+    return dataclasses.replace(options, colors=legend.colors), legend.names
+
+
+def _by_color(request: Request, options: MaskOptions, names: Sequence[str] | None, codes: Sequence[int]) -> Reading:
+    classes = _classes(request, options, names)
+    ids: list[int | str] = [f"#{bytes(color).hex()}" for color in options.colors]
+    decoder = MaskDecoder.by_name(options, names, classes)
+    if codes:  # For the grey masks among them.
+        decoder = dataclasses.replace(
+            decoder, codes=label_codes.find(request, tuple, names, codes, options.ignore_label)
+        )
+    if decoder.table and classes:
+        by_name = dict(zip(names or (), ids, strict=False))
+        ids = [by_name.get(name, name) for name in class_names.indices(classes)]
+    ignored = [color for color in (options.ignore_color, *options.more_ignore_colors) if color]
+    rule = {
+        "description": f"masks are read by a table of {len(options.colors)} colours"
+        + "".join(f"; {color} has no label" for color in ignored),
+        "names": list(names) if names else None,
+        "colors": list(map(list, options.colors)),
+        "ignore_colors": list(map(list, ignored)),
+    }
+    return Reading(decoder, classes, ids, {_COLORS: rule})
+
+
+def _foreground(survey: Survey, ignore_label: int | None) -> Foreground:
+    marks = [value for value in survey.values if value > 0 and value not in (255, ignore_label)]
+    levels = sorted({*marks, *({255} & set(survey.values))})
+    top = max(levels, default=0)
+    half = 128 if top <= 255 else 32_768
+    # 255 is the usual foreground, so it is set aside only where the masks have another.
+    besides_white = None if ignore_label == 255 else ignore_label
+    if survey.is_lossy:
+        return Foreground(half, besides_white, "soft") if top >= half else Foreground(1, besides_white, "one value")
+    if survey.most_marks >= binary_masks.LIKE_AN_INDEX and (survey.is_flat or top < half):
+        return Foreground(1, ignore_label, "objects")
+    if survey.most_marks <= 1 and not survey.white_with_marks:
+        is_dim = bool(marks) and marks[-1] < half
+        return Foreground(1, ignore_label if is_dim else besides_white, "one value")
+    is_marked_once = ignore_label == 255 and len(marks) == 1 and survey.is_flat
+    if (
+        is_marked_once
+        or binary_masks.are_indices(levels)
+        or top < half
+        or (survey.is_flat and len(levels) >= _FEW_LEVELS)
+    ):
+        return Foreground(1, ignore_label, "one value")
+    return Foreground(half, besides_white, "soft")
+
+
+def _binary(request: Request, options: MaskOptions, legend: Legend, survey: Survey) -> Reading:
+    reading = Reading(MaskDecoder(options), _classes(request, options, legend.names))
+    rule = _foreground(survey, options.ignore_label)
+    if options.foreground_from:
+        rule = options.given_foreground
+    elif request.is_released_run:
+        if rule.form == "objects":
+            reading.corrections.append("it cut masks of numbered objects at half, which erased objects")
+        if rule.ignore_label == 255 and survey.white_alone:
+            reading.corrections.append("it made the ignore label 255 foreground in masks of only 0 and 255")
+        return reading
+    elif (stored := (request.rules or {}).get(_FOREGROUND)) and stored["setting"] == options.ignore_label:
+        rule = Foreground(stored["least"], stored["ignore_label"], stored["form"])
+    elif rule.form == "soft" and survey.is_flat and not survey.is_lossy:
+        reading.warnings.append(
+            f"The masks have regions of the values {survey.values}, and those under {rule.least} are read as"
+            f" background. If that is wrong, set {binary_masks.KEY}, or use an experiment with several classes."
+        )
+    reading.decoder = MaskDecoder(options, foreground=rule)
+    reading.rules[_FOREGROUND] = {"description": str(rule), **dataclasses.asdict(rule), "setting": options.ignore_label}
+    return reading
+
+
+def _by_value(request: Request, options: MaskOptions, legend: Legend, survey: Survey, by_level: bool) -> Reading:
+    # The config's values are in the order of the run's classes, whatever the files call them.
+    names = (request.classes or legend.names) if options.class_values else legend.names
+    if options.binary:
+        request = dataclasses.replace(request, classes=tuple(_classes(request, options, names) or ()))
+    values = survey.levels if by_level else survey.values
+    given = options.class_values or legend.codes
+    codes = label_codes.find(request, values.copy, names, given, options.ignore_label, white_may_be_a_class=True)
+    if options.binary and len(given) != 2:
+        raise UserError(f"A binary task has two classes, but the values {list(given)} are given. Use icnet_custom.")
+    decoder = MaskDecoder(options, codes.table, codes, by_level=by_level)
+    return Reading(decoder, codes.classes, codes.class_ids, {label_codes.RULE: codes.rule}, [], list(codes.corrections))
+
+
+def choose(
+    request: Request,
+    options: MaskOptions,
+    legend: Legend,
+    files: Sequence[str],
+    masks: Callable[[], Iterable[mask_survey.Mask]],
+    settings: Any = None,
+) -> Reading:
+    """How to read the masks of all splits. `files` hold them, and `settings` is whatever else picks them out."""
+    options, names = _with_colors(request, options, legend)
+    has_codes = bool(options.class_values or legend.codes)
+    if options.foreground_from and (options.colors or has_codes or not options.binary):
+        raise UserError(f"{binary_masks.KEY}: is for binary masks with no colours or values given. Leave it null.")
+    if options.colors and options.class_values:
+        raise UserError(f"{label_codes.KEY}: the masks are read by a colour table. Give one of the two.")
+    if options.colors:
+        return _by_color(request, options, names, legend.codes)
+    is_binary = options.binary and not has_codes
+    key = ["masks", _SURVEY_VERSION, is_binary, options.ignore_label, request.survey_limit, settings]
+    survey = Survey(**request.remember(files, key, lambda: mask_survey.take(masks(), is_binary, options.ignore_label)))
+    # An optimiser stores a grey picture as a palette of the levels that it has, in any order.
+    is_optimised = survey.palettes_differ or (survey.mixes_palettes and len(survey.levels) < len(survey.values))
+    by_level = bool(survey.palettes_are_grey and is_optimised and not is_binary)
+    differ = survey.palettes_differ if not by_level and not has_codes and not options.foreground_from else ""
+    if differ and not request.is_released_run:
+        by_index = f"{binary_masks.KEY}=1" if is_binary else f"{label_codes.KEY}={survey.values[:20]}"
+        raise UserError(
+            f"The masks' palettes differ: {differ}. If the colours are the classes, list them in task.class_colors,"
+            f" or as `colors` in a data YAML. If the indices are, set {by_index}."
+        )
+    by_values = functools.partial(_by_value, by_level=by_level and not request.is_released_run)
+    reading = (_binary if is_binary else by_values)(request, options, legend, survey)
+    if differ or by_level:
+        reading.corrections.append("it read palette masks by index, though their palettes differ")
+    if reading.decoder.by_level:
+        reading.rules["mask_palettes"] = {"description": "palette masks are read by their grey levels"}
+    return reading

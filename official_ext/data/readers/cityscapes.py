@@ -1,0 +1,137 @@
+"""Cityscapes as published, with its 19 training classes."""
+
+import os
+import re
+
+from official_ext import kinds
+from official_ext.common.errors import UserError
+from official_ext.data.formats import class_names, data_yaml, folders, mask_rules, pairs, segmentation
+from official_ext.data.formats.masks import MaskDecoder, MaskOptions
+from official_ext.data.readers.base import Reader, register
+from official_ext.data.source import UNLABELLED, BadFileError, Source
+
+# In the order of the training ids, each with its label id. The other ids up to 33 are not scored.
+LABEL_IDS = {
+    "road": 7,
+    "sidewalk": 8,
+    "building": 11,
+    "wall": 12,
+    "fence": 13,
+    "pole": 17,
+    "traffic light": 19,
+    "traffic sign": 20,
+    "vegetation": 21,
+    "terrain": 22,
+    "sky": 23,
+    "person": 24,
+    "rider": 25,
+    "car": 26,
+    "truck": 27,
+    "bus": 28,
+    "train": 31,
+    "motorcycle": 32,
+    "bicycle": 33,
+}
+
+_IMAGE = re.compile(r"(.*)_leftimg8bit", re.IGNORECASE)
+_LABEL = re.compile(r"(.*)_gt(?:fine|coarse)_(\w+)", re.IGNORECASE)
+_BY_LABEL_ID, _BY_TRAIN_ID = "labelids", "labeltrainids"
+
+
+def _part(root: str, name: str) -> str | None:
+    """Each of the two downloads may have been unpacked into a folder of its own."""
+    return folders.inside(root, name) or folders.inside(root, f"{name}_trainvaltest", name)
+
+
+def _label_files(folder: str) -> dict[str, list[tuple[str, str]]]:
+    """The files of each sort, such as `labelids`, with their frames' names."""
+    found: dict[str, list[tuple[str, str]]] = {}
+    for path in folders.walk(folder, (".png", ".json")):
+        if match := _LABEL.fullmatch(folders.key_of(path, folder)):
+            found.setdefault(match[2].lower(), []).append((match[1], path))
+    return found
+
+
+def _frames(folder: str) -> list[tuple[str, str]]:
+    return [(match[1] if (match := _IMAGE.fullmatch(key)) else key, path) for key, path in pairs.keyed(folder)]
+
+
+@register("cityscapes")
+class Cityscapes(Reader):
+    label_kinds = (kinds.Mask(),)
+    layouts = ("Cityscapes: leftImg8bit/ and gtFine/",)
+    priority = -8
+    supersedes = ("masks",)
+
+    def _places(self, root: str) -> dict[str, list[tuple[str, str]]]:
+        """Each split's folders of images and of labels."""
+        if file := data_yaml.find(root):
+            data = data_yaml.read(file)
+            self._names = None if data.codes else data.class_names
+            places = {
+                split: [(each.images, each.labels or each.images.replace("leftImg8bit", "gtFine")) for each in entries]
+                for split, entries in data.splits.items()
+            }
+            are_folders = all(os.path.isdir(path) for each in places.values() for pair in each for path in pair)
+            return places if are_folders and not (data.codes or data.colors) else {}
+        images, labels = (_part(root, name) if os.path.isdir(root) else None for name in ("leftimg8bit", "gtfine"))
+        if not (images and labels):
+            return {}
+        self._names, labelled = None, folders.split_folders(labels)
+        divided = folders.split_folders(images)
+        return {s: [(path, labelled.get(s, labels))] for s, path in divided.items()} or {"train": [(images, labels)]}
+
+    def find(self) -> str | None:
+        self._found = self._places(self.request.location)
+        for images, _ in (pair for each in self._found.values() for pair in each):
+            first = next(folders.walk(images, folders.IMAGE_SUFFIXES), "")
+            if _IMAGE.fullmatch(folders.key_of(first, images)):
+                return os.path.basename(first)
+        return None
+
+    def _reading(self, sort: str) -> mask_rules.Reading:
+        if self._names and len(self._names) != len(LABEL_IDS) and sort == _BY_LABEL_ID:
+            raise UserError(
+                f"{self.request.location}: 'names' has {len(self._names)} names, but Cityscapes has 19 training"
+                " classes. Remove it."
+            )
+        names = self._names or tuple(LABEL_IDS)
+        classes = self.request.classes or names
+        table = class_names.table_by_name(names, classes) or tuple(range(len(names)))
+        if sort == _BY_TRAIN_ID:
+            rule = {"description": "masks hold training ids (labelTrainIds); 255 has no label"}
+            return mask_rules.Reading(MaskDecoder(MaskOptions(), table), classes, None, {"cityscapes": rule})
+        by_id = dict(zip(LABEL_IDS.values(), table, strict=True))
+        decoder = MaskDecoder(MaskOptions(), tuple(by_id.get(value, UNLABELLED) for value in range(max(by_id) + 1)))
+        ids = dict(zip(names, LABEL_IDS.values(), strict=True))
+        rule = {"description": "masks hold label ids (labelIds); those outside the 19 training classes have no label"}
+        # Predictions get these ids, which the data set's own scoring takes.
+        class_ids = [ids.get(name, name) for name in class_names.indices(classes)]
+        return mask_rules.Reading(decoder, classes, class_ids, {"cityscapes": rule})
+
+    def read(self) -> Source:
+        mask_rules.require_published_values(self.task_options, "Cityscapes")
+        labels = {folder: _label_files(folder) for each in self._found.values() for _, folder in each}
+        counts = {
+            sort: sum(len(each.get(sort, ())) for each in labels.values()) for sort in (_BY_LABEL_ID, _BY_TRAIN_ID)
+        }
+        sort = max(counts, key=counts.__getitem__)
+        reading, splits = self._reading(sort), {split: pairs.Pairs() for split in self._found}
+        for split, places in self._found.items():
+            for images, folder in places:
+                splits[split].extend(pairs.match(_frames(images), labels[folder].get(sort, ()), folder))
+        left_out = {}
+        if len(splits) > 1 and "test" in splits and _is_withheld(splits["test"], reading.decoder):
+            left_out = dict.fromkeys(splits.pop("test").files, "the test split, whose labels are not published")
+        found = pairs.Paired("Cityscapes", self.request.location, splits)
+        copies = [path for each in labels.values() for other in each.keys() - {sort} for _, path in each[other]]
+        left_out |= dict.fromkeys(copies, "the same labels in other forms")
+        return segmentation.source_of(self.request, found, reading, left_out)
+
+
+def _is_withheld(test: pairs.Pairs, decoder: MaskDecoder) -> bool:
+    """The published test masks show only the car's bonnet and the border."""
+    try:
+        return all(decoder.classes_in(mask) == [UNLABELLED] for _, mask in test.pairs[:3]) and bool(test.pairs)
+    except BadFileError:
+        return False
