@@ -12,7 +12,7 @@ from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.data import images
-from official_ext.data.formats import geotiff
+from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import Problem
 from official_ext.serving import formats, predicting, predictor, tiling
 from official_ext.serving import inputs as input_files
@@ -76,6 +76,10 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
 
 
 def _is_valid(key: str, value: Any) -> bool:
+    if key in raster_bands.CHOICES:
+        return value in raster_bands.CHOICES[key]
+    if key == "nodata" and value is None:
+        return True
     if key == "bands":
         return value is None or (isinstance(value, list | tuple) and all(isinstance(x, str | int) for x in value))
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
@@ -94,9 +98,8 @@ def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
             name = key.removeprefix("task.")
             value = safe_yaml.parse(given.text, key) if isinstance(given, assign.Unparsed) else given
             if not _is_valid(name, value):
-                raise UserError(
-                    f"{key}: expected {'a list of bands' if name == 'bands' else 'a number'}, not {value!r}."
-                )
+                expected = "a list of bands" if name == "bands" else " or ".join(raster_bands.CHOICES.get(name, ()))
+                raise UserError(f"{key}: expected {expected or 'a number'}, not {value!r}.")
             reader[name] = [str(band) for band in value or ()] if name == "bands" else value
     return Predictor(model.run_batch, {**model.metadata, "raster": reader})
 
@@ -112,7 +115,8 @@ def load_model(
 
     Args:
         checkpoint: For a run: `best`, `last` or a step; by default the best, where there is one.
-        params_override: `task.scale`, `task.offset` and `task.bands`, for rasters stored unlike the training data.
+        params_override: `task.bands`, `scale`, `offset`, `nodata`, `alpha` and `unit_tags`, for rasters that are
+            stored unlike the training data.
         imports: What registers a run's task, or an export's format.
     """
     model = _load(os.fspath(run_or_export), checkpoint, imports)

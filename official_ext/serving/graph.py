@@ -54,7 +54,8 @@ def of(trained: Trained) -> Graph:
 def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[str, Any]:
     """The run's metadata, with what `predict` needs to drive the graph without the task's code."""
     settings = trained.config.task
-    reader = {key: getattr(settings, key) for key in ("bands", "scale", "offset") if hasattr(settings, key)}
+    raster_keys = ("bands", "scale", "offset", "nodata", "alpha", "unit_tags")
+    reader = {key: getattr(settings, key) for key in raster_keys if hasattr(settings, key)}
     return {
         # A task that reads its own data has stored none of its facts.
         **(dataclasses.asdict(trained.task.info) if graph.takes_raw_images else {}),

@@ -17,7 +17,7 @@ from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data import images, ranges, resizing
-from official_ext.data.formats import geotiff
+from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import BadFileError
 from official_ext.kinds import Declared, Kind, Mask, outputs, stored
 from official_ext.kinds.overlay import Overlay
@@ -114,9 +114,9 @@ class Predictor:
             return images.from_picture(image, name) if isinstance(image, Image.Image) else _as_rgb(np.asarray(image))
         if is_path:
             with geotiff.open_raster(name) as dataset:
-                bands = self.scaled(geotiff.read_window(dataset, None, self.band_indexes(dataset)))
+                bands = self.scaled(self.band_reading(dataset, name).read(dataset))
         else:
-            bands = self.scaled(_as_bands(image))
+            bands = self.scaled(raster_bands.mark_gaps(_as_bands(image), self.metadata["raster"].get("nodata")))
             self._require_band_count(name, bands.shape[2])
         self.warn_of_range(name, bands)
         return bands
@@ -128,11 +128,24 @@ class Predictor:
                 f"has {count} bands, but the model was trained on {wanted}. Give it the same bands, in the same order.",
             )
 
+    def band_reading(self, dataset: Any, name: str) -> raster_bands.Reading:
+        """How to read a rasterio dataset as the bands of training. What is converted or assumed is logged."""
+        given, header = self.metadata["raster"], raster_bands.header_of(dataset)
+        keys = (field.name for field in dataclasses.fields(raster_bands.BandSettings))
+        settings = raster_bands.BandSettings(**{key: given[key] for key in keys if given.get(key) is not None})
+        rule = raster_bands.BandRule.stored_in(self.metadata.get("rules"))
+        if rule is None and self.metadata.get("rules") is None and settings.alpha == raster_bands.AUTO:
+            reading = raster_bands.as_released(header, settings, name)
+        else:
+            reading = (rule or raster_bands.BandRule()).reading(header, settings, name, "the model was trained on")
+        self._require_band_count(name, len(reading.indexes))
+        for remark in (*reading.changes, *reading.doubts):
+            log.warning("%s: %s.", name, remark)
+        return reading
+
     def band_indexes(self, dataset: Any) -> list[int]:
         """The bands to read from a rasterio dataset, counted from 1."""
-        indexes = geotiff.band_indexes(dataset, self.metadata["raster"].get("bands") or ())
-        self._require_band_count(dataset.name, len(indexes))
-        return indexes
+        return list(self.band_reading(dataset, dataset.name).indexes)
 
     def scaled(self, bands: np.ndarray) -> np.ndarray:
         """Band values in the units of training."""

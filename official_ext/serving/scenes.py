@@ -3,20 +3,19 @@
 import contextlib
 import importlib.util
 import math
-import warnings
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError, import_extra
-from official_ext.data.formats import folders, geotiff
+from official_ext.data.formats import folders, geotiff, raster_bands
 from official_ext.data.formats.geotiff import Window
 from official_ext.data.source import UNLABELLED, BadFileError
 from official_ext.kinds import Mask
+from official_ext.kinds.mask import class_colors, pixel_values
 from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing
 from official_ext.serving.output_folder import OutputFolder
@@ -60,12 +59,13 @@ def _cache_bytes(dataset: Any, rows: int) -> int:
 class _Writer:
     """Writes windows of classes, and can tell afterwards whether the file holds them."""
 
-    def __init__(self, output: Any) -> None:
-        self._output, self._checksum = output, 0
+    def __init__(self, output: Any, codes: np.ndarray) -> None:
+        self._output, self._codes, self._checksum = output, codes, 0
         self._spans: list[tuple[tuple[int, int], tuple[int, int]]] = []
 
     def write(self, window: Window, mask: np.ndarray) -> None:
-        values = np.where(mask == UNLABELLED, self._output.nodata, mask).astype(self._output.dtypes[0], order="C")
+        values = np.where(mask == UNLABELLED, self._output.nodata, self._codes[mask])
+        values = values.astype(self._output.dtypes[0], order="C")
         self._spans.append(((window.top, window.top + window.height), (window.left, window.left + window.width)))
         self._checksum = zlib.crc32(values.data, self._checksum)
         self._output.write(values, 1, window=self._spans[-1])
@@ -77,30 +77,28 @@ class _Writer:
         return checksum == self._checksum
 
 
-def _open(path: Path, mode: str, **profile: Any) -> Any:
-    rasterio = import_extra("rasterio", "raster")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        return rasterio.open(path.absolute(), mode, "GTiff", **profile)
-
-
 @contextlib.contextmanager
-def _output(folder: OutputFolder, name: str, dataset: Any, classes: list[str]) -> Iterator[_Writer]:
-    errors = import_extra("rasterio.errors", "raster")
-    dtype = "uint8" if len(classes) <= 255 else "uint16"
+def _output(folder: OutputFolder, name: str, dataset: Any, model: Predictor) -> Iterator[_Writer]:
+    rasterio, classes, class_ids = import_extra("rasterio", "raster"), model.classes, model.metadata.get("class_ids")
+    errors, codes = rasterio.errors, pixel_values(class_ids, len(classes))[: len(classes)]
+    colors = dict(zip(codes.tolist(), map(tuple, class_colors(class_ids, len(classes)).tolist()), strict=True))
+    dtype = "uint8" if len(classes) <= 255 and codes.max() <= 255 else "uint16"
+    nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in colors)
     points, points_crs = dataset.gcps
-    place = {"gcps": points, "crs": points_crs} if points else {"crs": dataset.crs, "transform": dataset.transform}
+    place = {"crs": dataset.crs, "transform": dataset.transform}
+    if points:
+        place = {"gcps": points, "crs": points_crs or rasterio.CRS()}
     profile = {"width": dataset.width, "height": dataset.height, "count": 1, "dtype": dtype, "rpcs": dataset.rpcs}
     layout = {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK, "compress": "deflate", "bigtiff": "if_safer"}
     with folder.writing(name) as partial:
         try:
-            with _open(partial, "w", nodata=np.iinfo(dtype).max, **profile, **place, **layout) as output:
-                output.write_colormap(1, dict(enumerate(map(tuple, drawing.palette(len(classes)).tolist()))))
+            with geotiff.open_with(partial, "w", "GTiff", nodata=nodata, **profile, **place, **layout) as output:
+                output.write_colormap(1, colors)
                 output.set_band_description(1, "class")
-                output.update_tags(1, **{f"class_{index}": each for index, each in enumerate(classes)})
-                yield (writer := _Writer(output))
+                output.update_tags(1, **{f"class_{code}": each for code, each in zip(colors, classes, strict=True)})
+                yield (writer := _Writer(output, codes))
             # GDAL writes its cached blocks, and a CRS that needs a sidecar, at close, where rasterio raises nothing.
-            with _open(partial, "r") as written:
+            with geotiff.open_with(partial, "r", "GTiff") as written:
                 has_crs = bool(written.crs or written.gcps[1])
                 if has_crs < bool(place["crs"]) or not writer.is_stored_in(written):
                     raise errors.RasterioIOError("it does not read back as written")
@@ -111,13 +109,31 @@ def _output(folder: OutputFolder, name: str, dataset: Any, classes: list[str]) -
             ) from None
 
 
-def _read(model: Predictor, dataset: Any, window: Window, indexes: list[int]) -> tuple[np.ndarray, Any]:
-    """The model's input, and its gaps: where any band has one, or all three of a picture's."""
+def _reader(model: Predictor, dataset: Any, source: str) -> Callable[[Window], tuple[np.ndarray, Any]]:
+    """What gives the model's input in a window, and its gaps: where any band has one, or all of a picture's."""
     if model.takes_rasters:
-        bands = model.scaled(geotiff.read_window(dataset, window, indexes))
-        return bands, np.isnan(bands).any(axis=2)
-    pixels = geotiff.read_masked(dataset, window, indexes)
-    return np.ascontiguousarray(pixels.data), np.ma.getmaskarray(pixels).all(axis=2)
+        reading = model.band_reading(dataset, source)
+
+        def bands(window: Window) -> tuple[np.ndarray, Any]:
+            values = model.scaled(reading.read(dataset, window))
+            return values, np.isnan(values).any(axis=2)
+
+        return bands
+    header = raster_bands.header_of(dataset)
+    alpha = 0 if header.alpha_role == raster_bands.BAND else header.alpha
+    indexes = [1, 2, 3] if dataset.count >= 3 else [1, 1, 1]
+    # A palette, or levels other than 0 to 255, become RGB as they do in training, which takes the whole picture.
+    has_plain_bytes = dataset.dtypes[0] == "uint8" and dataset.colorinterp[0].name != "palette"
+    whole = None if has_plain_bytes and "NBITS" not in dataset.tags(1, "IMAGE_STRUCTURE") else model.read(source)
+    if whole is not None and whole.shape[:2] != dataset.shape:
+        raise BadFileError(source, "has an orientation tag that turns it off its grid. Save it without the tag.")
+
+    def pixels(window: Window) -> tuple[np.ndarray, Any]:
+        stored, (top, left, height, width) = geotiff.read_masked(dataset, window, indexes, alpha), window
+        values = stored.data if whole is None else whole[top : top + height, left : left + width]
+        return np.ascontiguousarray(values), np.ma.getmaskarray(stored).all(axis=2)
+
+    return pixels
 
 
 def _classify(model: Predictor, kind: Mask, bands: np.ndarray, gaps: np.ndarray, inner: Any) -> np.ndarray:
@@ -135,17 +151,16 @@ def is_scene(model: Predictor, path: str) -> bool:
         return False
     try:
         with geotiff.open_raster(path) as dataset:
-            count, dtype, is_placed = dataset.count, dataset.dtypes[0], bool(dataset.crs or dataset.gcps[0])
+            count, dtype, is_placed = dataset.count, dataset.dtypes[0], geotiff.is_placed(dataset)
     except BadFileError:
         return False  # It may be a picture with the wrong extension.
-    # Pillow would read one band of these as grey, or cut off their values.
-    if count > 4 or (is_placed and count > 1 and dtype != "uint8"):
+    if count > 4:
         raise BadFileError(
             path,
-            f"has {count} bands of {dtype}, but this model takes 8-bit RGB pictures. Convert it, or train"
+            f"has {count} bands of {dtype}, but this model takes RGB pictures. Convert it, or train"
             " fcn_land_cover on such rasters.",
         )
-    return has_masks and is_placed and count >= 3
+    return has_masks and is_placed
 
 
 def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str, tile_size: int | None) -> Preview:
@@ -153,17 +168,17 @@ def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str
     rasterio, kind = import_extra("rasterio", "raster"), model.mask_kind
     assert kind is not None
     with geotiff.open_raster(source) as dataset:
-        indexes = model.band_indexes(dataset) if model.takes_rasters else [1, 2, 3]
+        read = _reader(model, dataset, source)
         tiling = Tiling.of(model.metadata, dataset.shape, tile_size)
         preview = Preview(dataset.shape, np.float32 if model.takes_rasters else np.uint8, kind)
         range_is_checked = False
         with (
             rasterio.Env(GDAL_CACHEMAX=_cache_bytes(dataset, tiling.size + 2 * tiling.margin)),
-            _output(folder, name, dataset, model.classes) as output,
-            logs.progress_bar(Path(source).name, "tile", len(tiling)) as bar,
+            _output(folder, name, dataset, model) as output,
+            logs.progress_bar(name, "tile", len(tiling)) as bar,
         ):
             for window, wider in tiling:
-                bands, gaps = _read(model, dataset, wider, indexes)
+                bands, gaps = read(wider)
                 if model.takes_rasters and not range_is_checked and np.nan_to_num(bands).any():
                     model.warn_of_range(source, bands)
                     range_is_checked = True

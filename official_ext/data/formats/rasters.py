@@ -1,13 +1,11 @@
 """Reads multispectral rasters with masks: GeoTIFF pairs cut into patches, and TFRecords of patches."""
 
-import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,17 +17,21 @@ from official_ext.data.formats import (
     data_yaml,
     folders,
     geotiff,
+    label_codes,
     locations,
     masks,
     pairs,
+    raster_bands,
+    raster_masks,
+    raster_scenes,
     records,
     sidecars,
 )
+from official_ext.data.images import IMAGE_SUFFIXES
 from official_ext.data.source import (
     UNLABELLED,
     BadFileError,
     Example,
-    Item,
     Request,
     Source,
     Split,
@@ -37,7 +39,9 @@ from official_ext.data.source import (
 )
 
 SENTINEL_2_BANDS = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B10", "B11", "B12")
-_SCENES_ASKED_FOR_BAND_COUNT = 9
+_RASTER_SUFFIXES = {*IMAGE_SUFFIXES, *geotiff.SUFFIXES}
+# The options of the first release, which its fingerprints always hold.
+_FIRST_OPTIONS = ("bands", "label_key", "patch_size", "ignore_label", "scale", "offset")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,10 @@ class RasterOptions:
         ignore_label: The mask value of pixels that have no label.
         scale: Each value is read as `value * scale + offset`.
         offset: See `scale`.
+        class_values: Each class's value in the masks. Empty leaves them to be found.
+        nodata: The stored value that marks a gap in a band, besides the one that a file's tag names.
+        alpha: What a band tagged as alpha holds: `band`, `transparency`, or `auto` to tell from its name and values.
+        unit_tags: Whether to `apply` or `ignore` scale and offset tags. `auto` applies them, and refuses unclear cases.
     """
 
     bands: tuple[str, ...] = ()
@@ -59,24 +67,39 @@ class RasterOptions:
     ignore_label: int | None = 255
     scale: float = 1.0
     offset: float = 0.0
+    class_values: tuple[int, ...] = ()
+    nodata: float | None = None
+    alpha: str = raster_bands.AUTO
+    unit_tags: str = raster_bands.AUTO
 
     def __post_init__(self) -> None:
         if self.patch_size < 1:
             raise UserError(f"patch_size must be at least 1, not {self.patch_size}.")
+        for key, choices in raster_bands.CHOICES.items():
+            if getattr(self, key) not in choices:
+                raise UserError(f"{key} must be one of {', '.join(choices)}, not {getattr(self, key)!r}.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        defaults = dataclasses.asdict(RasterOptions())
+        return {k: v for k, v in dataclasses.asdict(self).items() if k in _FIRST_OPTIONS or v != defaults[k]}
+
+
+def _finish(options: RasterOptions, image: np.ndarray, labels: np.ndarray) -> Example:
+    image = image * np.float32(options.scale) + np.float32(options.offset)
+    gaps = ~np.isfinite(image)
+    image[gaps] = np.nan
+    note("pixels with a gap in a band, left unlabelled", gaps.any(axis=2).sum())
+    return {"image": image, "mask": masks.compact(np.where(gaps.any(axis=2), UNLABELLED, labels))}
 
 
 def _example(options: RasterOptions, image: np.ndarray, labels: np.ndarray, name: str) -> Example:
-    """`labels` may be a masked array."""
-    image = image.astype(np.float32) * np.float32(options.scale) + np.float32(options.offset)
-    gaps = ~np.isfinite(image)
-    image[gaps] = np.nan
-    values = np.ma.getdata(labels)
-    unlabelled = np.ma.getmaskarray(labels) | ~(values >= 0) | gaps.any(axis=2)
-    if options.ignore_label is not None:
-        unlabelled |= values == options.ignore_label
-    note("pixels with a gap in a band, left unlabelled", gaps.any(axis=2).sum())
-    mask = masks.whole_numbers(np.where(unlabelled, 0, values), name)
-    return {"image": image, "mask": masks.compact(np.where(unlabelled, UNLABELLED, mask))}
+    """From a record's arrays."""
+    image = raster_bands.mark_gaps(image.astype(np.float32), options.nodata)
+    unlabelled = ~(labels >= 0) | ~np.isfinite(image).all(axis=2)
+    values = np.where(unlabelled, UNLABELLED, masks.whole_numbers(np.where(unlabelled, 0, labels), name))
+    codes = label_codes.LabelCodes(codes=options.class_values, ignore_label=options.ignore_label)
+    return _finish(options, image, codes.apply(values, name))
 
 
 def _tensor(record: records.Record, key: str) -> np.ndarray:
@@ -144,6 +167,16 @@ def _find_bands(record: records.Record, label_key: str) -> tuple[str, ...]:
 
 
 def from_records(request: Request, options: RasterOptions, sets: locations.RecordSets) -> Source:
+    for key in options.settings.keys() & raster_bands.CHOICES.keys():
+        raise UserError(f"task.{key}: only GeoTIFFs have such tags, and this data is TFRecords. Leave it out.")
+    classes, class_ids = request.classes, None
+    if options.class_values:
+        codes = label_codes.find(request, tuple, codes=options.class_values, ignore_label=options.ignore_label)
+        options, classes, class_ids = (
+            dataclasses.replace(options, class_values=codes.codes),
+            codes.classes,
+            codes.class_ids,
+        )
     first = next(itertools.chain.from_iterable(found.parseable_records() for found in sets.values()), None)
     if first is None or _holds_tensors(first):
         count = len(options.bands) or (_tensor(first, "inputs").shape[2] if first is not None else 0)
@@ -151,98 +184,71 @@ def from_records(request: Request, options: RasterOptions, sets: locations.Recor
     else:
         options = dataclasses.replace(options, bands=options.bands or _find_bands(first, options.label_key))
         layout, decode = f"bands {', '.join(options.bands)}", functools.partial(_from_lists, options)
-    settings = dataclasses.asdict(options)
+    settings = options.settings
     del settings["patch_size"]
     splits = {split: found.split(decode, settings) for split, found in sets.items()}
-    return Source(f"TFRecords of {layout}", splits, request.classes)
+    return Source(f"TFRecords of {layout}", splits, classes, class_ids)
 
 
-def _on_one_grid(image: Any, mask: Any) -> bool:
-    if not (image.crs and mask.crs) or image.transform.is_degenerate:
-        return True
-    to_image = np.linalg.solve(np.reshape(image.transform, (3, 3)), np.reshape(mask.transform, (3, 3)))
-    corners = np.array([[0, image.width], [0, image.height], [1, 1]])
-    return image.crs == mask.crs and np.abs(to_image @ corners - corners).max() < 1
-
-
-@dataclasses.dataclass
-class _Scenes:
-    """Cuts the GeoTIFF pairs of one data set into patches."""
-
-    options: RasterOptions
-    table: Sequence[int | str]
-    sample: Sequence[str]
-    opened: geotiff.OpenRasters = dataclasses.field(default_factory=geotiff.OpenRasters)
-
-    @functools.cached_property
-    def band_count(self) -> int:
-        """What most of the first scenes have, so that the odd one is blamed even when it comes first."""
-        counts: collections.Counter[int] = collections.Counter()
-        for path in self.sample:
-            with contextlib.suppress(BadFileError), geotiff.open_raster(path) as image:
-                counts[len(geotiff.band_indexes(image, self.options.bands))] += 1
-        return counts.most_common(1)[0][0] if counts else 0
-
-    def _check(self, image_path: str, mask_path: str) -> tuple[tuple[int, int], list[int]]:
-        with geotiff.open_raster(image_path) as image, geotiff.open_raster(mask_path) as mask:
-            indexes = geotiff.band_indexes(image, self.options.bands)
-            if self.band_count and len(indexes) != self.band_count:
-                message = f"has {len(indexes)} bands, but other scenes have {self.band_count}. Export it again."
-                raise BadFileError(image_path, message)
-            if mask.count != 1:
-                raise BadFileError(mask_path, f"has {mask.count} bands. A mask has one, of class indices.")
-            if mask.shape != image.shape:
-                sizes = f"{mask.width} x {mask.height}, but {image_path} is {image.width} x {image.height}"
-                raise BadFileError(mask_path, f"the mask is {sizes}. Give them one size.")
-            if not _on_one_grid(image, mask):
-                raise BadFileError(mask_path, f"covers other ground than {image_path}. Warp it onto that grid.")
-            return image.shape, indexes
-
-    def _load(self, image_path: str, mask_path: str, indexes: list[int], window: geotiff.Window) -> Example:
-        image = geotiff.read_window(self.opened[image_path], window, indexes)
-        labels = geotiff.read_masked(self.opened[mask_path], window, [1])[..., 0]
-        example = _example(self.options, image, labels, mask_path)
-        return {**example, "mask": masks.compact(masks.relabel(example["mask"], self.table, mask_path))}
-
-    def _classes_in(self, mask_path: str, window: geotiff.Window) -> list[int]:
-        labels = geotiff.read_masked(self.opened[mask_path], window, [1])[..., 0]
-        mask = _example(self.options, np.zeros((*labels.shape, 0)), labels, mask_path)["mask"]
-        return masks.classes_in(masks.relabel(mask, self.table, mask_path))
-
-    def items(self, scenes: Sequence[tuple[str, str]]) -> Iterator[Item]:
-        for image, mask in scenes:
-            try:
-                shape, indexes = self._check(image, mask)
-            except BadFileError as error:
-                yield Item(image, functools.partial(records.fail, error), image)
-                continue
-            for number, window in enumerate(geotiff.windows(*shape, self.options.patch_size)):
-                load = functools.partial(self._load, image, mask, indexes, window)
-                yield Item(f"{image}#{number}", load, image, functools.partial(self._classes_in, mask, window))
-
-
-def from_pairs(request: Request, options: RasterOptions, found: pairs.Paired, names: Sequence[str] | None) -> Source:
-    paths = (image for split in found.splits.values() for image, _ in split.pairs)
-    table = masks.table_by_name(names, request.classes)
-    scenes = _Scenes(options, table, list(itertools.islice(paths, _SCENES_ASKED_FOR_BAND_COUNT)))
-    settings = {**dataclasses.asdict(options), "table": list(table)}
+def from_scenes(
+    request: Request,
+    options: RasterOptions,
+    labels: raster_scenes.Labels,
+    labelled: Mapping[str, Sequence[tuple[str, Any]]],
+    described: Source,
+) -> Source:
+    """Completes a source whose splits have only their labels' files and settings, with the patches of its scenes."""
+    settings = raster_bands.BandSettings(options.bands, options.alpha, options.unit_tags, options.nodata)
+    scenes = raster_scenes.Scenes.of(request, settings, [image for split in labelled.values() for image, _ in split])
+    finish = functools.partial(_finish, options)
     splits = {
         name: Split(
-            functools.partial(scenes.items, split.pairs), split.files, settings, sidecars=sidecars.of(split.files)
+            functools.partial(scenes.items, labelled[name], labels, options.patch_size, finish),
+            split.files,
+            {**options.settings, **split.settings},
+            sidecars=sidecars.of([path for path in split.files if folders.suffix(path) in _RASTER_SUFFIXES]),
         )
-        for name, split in found.splits.items()
+        for name, split in described.splits.items()
     }
-    layout = f"GeoTIFF {found.layout}"
-    return Source(layout, splits, request.classes or names, problems=found.problems, warnings=found.warnings)
+    return dataclasses.replace(
+        described,
+        splits=splits,
+        warnings=[*described.warnings, *scenes.warnings],
+        rules={**scenes.rules, **described.rules},
+        corrections=[*described.corrections, *scenes.corrections],
+    )
 
 
-def find_pairs(root: str) -> tuple[pairs.Paired, Sequence[str] | None] | None:
-    """The pairs that a folder or data YAML has, and their classes' names."""
+def from_pairs(
+    request: Request,
+    options: RasterOptions,
+    found: pairs.Paired,
+    names: Sequence[str] | None,
+    codes: Sequence[int] = (),
+) -> Source:
+    paths = [mask for split in found.splits.values() for _, mask in split.pairs]
+    labels = raster_masks.MaskFiles.of(request, paths, names, options.class_values or codes, options.ignore_label)
+    settings = {"table": list(labels.codes.table), **({"codes": list(codes)} if codes else {})}
+    described = Source(
+        f"GeoTIFF {found.layout}",
+        {name: Split(tuple, split.files, settings) for name, split in found.splits.items()},
+        labels.codes.classes,
+        labels.codes.class_ids,
+        found.problems,
+        [*found.warnings, *labels.warnings],
+        rules=labels.rules,
+        corrections=labels.corrections,
+    )
+    return from_scenes(request, options, labels, {name: s.pairs for name, s in found.splits.items()}, described)
+
+
+def find_pairs(root: str) -> tuple[pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
+    """The pairs that a folder or data YAML has, with their classes' names and values."""
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        return pairs.from_yaml(data), data.names
+        return pairs.from_yaml(data), data.class_names, data.codes
     found = pairs.find(root) if os.path.isdir(root) else None
-    return (found, class_names.find_names(root)) if found else None
+    return (found, class_names.find_names(root), ()) if found else None
 
 
 def read(request: Request, options: RasterOptions = RasterOptions()) -> Source:

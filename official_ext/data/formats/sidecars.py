@@ -9,10 +9,10 @@ from typing import Any
 
 from official_ext.common.errors import import_extra
 from official_ext.data import fingerprint
-from official_ext.data.formats import folders, geotiff
+from official_ext.data.formats import folders, geotiff, raster_bands
 from official_ext.data.source import BadFileError, Sidecars
 
-# These can give nodata values, band names and a mask of valid pixels.
+# These can give nodata values, band names, units and a mask of valid pixels.
 _METADATA, _MASK = (".aux.xml", ".aux"), ".msk"
 # These place the raster, which decides whether a mask is refused as covering other ground.
 _PLACING = (".tfw", ".tifw", ".tiffw", ".wld", ".pgw", ".pngw", ".j2w", ".jp2w", ".prj", ".tab")
@@ -34,9 +34,8 @@ def _band_metadata(path: str, use_sidecars: bool) -> str:
     rasterio = import_extra("rasterio", "raster")
     with rasterio.Env(**({} if use_sidecars else {"GDAL_PAM_ENABLED": "NO"})), geotiff.open_raster(path) as raster:
         # As text, because NaN equals nothing.
-        return repr(
-            [raster.nodatavals, raster.descriptions, [[int(f) for f in each] for each in raster.mask_flag_enums]]
-        )
+        flags = [[int(flag) for flag in each] for each in raster.mask_flag_enums]
+        return repr([raster.nodatavals, flags, raster_bands.header_of(raster)])
 
 
 def _effects(rasters: Sequence[str], beside: Mapping[str, Sequence[str]]) -> list[Any]:

@@ -18,7 +18,7 @@ class GeoTiffPairs(Reader):
         if self.request.location:
             found = rasters.find_pairs(self.request.location)
         else:
-            found = (pairs.from_places(places), None) if (places := locations.plain(self.request)) else None
+            found = (pairs.from_places(places), None, ()) if (places := locations.plain(self.request)) else None
         if found is None:
             return None
         self._found = found

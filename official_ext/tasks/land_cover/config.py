@@ -6,6 +6,7 @@ from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
 from official_ext.config.augmentation import FlipsConfig
+from official_ext.data.formats.raster_bands import CHOICES
 from official_ext.tasks.pixels.config import PixelTaskConfig
 
 
@@ -58,3 +59,10 @@ class LandCoverTaskConfig(PixelTaskConfig):
     patch_size: int = setting(32, "The side of the patches cut from GeoTIFFs, and the most trained on.", minimum=1)
     scale: float = setting(1.0, "Each value is read as `value * scale + offset`.")
     offset: float = setting(0.0, "See `scale`.")
+    nodata: float | None = setting(None, "A stored value that marks a gap; null takes -9999 and the like for gaps.")
+    alpha: str = setting(
+        "auto", "What a band tagged as alpha holds; `auto` tells from its name and values.", choices=CHOICES["alpha"]
+    )
+    unit_tags: str = setting(
+        "auto", "Whether scale and offset tags convert scenes to one unit.", choices=CHOICES["unit_tags"]
+    )

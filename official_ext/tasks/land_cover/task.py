@@ -33,6 +33,10 @@ class LandCoverTask(PixelTask):
             ignore_label=settings.ignore_label,
             scale=settings.scale,
             offset=settings.offset,
+            class_values=tuple(settings.class_values or ()),
+            nodata=settings.nodata,
+            alpha=settings.alpha,
+            unit_tags=settings.unit_tags,
         )
         return rasters.read(request, options)
 
