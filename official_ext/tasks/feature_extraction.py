@@ -17,6 +17,7 @@ from official_ext.data.source import Example
 
 _PIXELS_AT_ONCE = 1 << 19
 _PROBE_SIZE = (45, 61)
+_TRACED_BATCH = 4  # Batch norm warns of a smaller one.
 
 
 def _refuse(reason: str) -> UserError:
@@ -68,10 +69,10 @@ class FrozenBackbone:
     def _used_outputs(self, input_shape: tf.TensorShape, shapes: dict[str, tf.TensorShape]) -> list[str]:
         def outputs(inputs: tf.Tensor, *features: tf.Tensor) -> Any:
             labels = dict(zip(shapes, features, strict=True))
-            with replay.replaying(self._model, labels), replica.keyed(tf.zeros([1, 3], tf.int64)):
+            with replay.replaying(self._model, labels), replica.keyed(tf.zeros([_TRACED_BATCH, 3], tf.int64)):
                 return [self._model(inputs, training=training) for training in (False, True)]
 
-        specs = [tf.TensorSpec(input_shape), *(tf.TensorSpec([1, *shape]) for shape in shapes.values())]
+        specs = [tf.TensorSpec([_TRACED_BATCH, *shape]) for shape in (input_shape[1:], *shapes.values())]
         traced = tf.function(outputs, autograph=False).get_concrete_function(*specs)
         needed = _needed_inputs(traced)
         return [name for name, tensor in zip(shapes, traced.inputs[1:], strict=False) if tensor.op.name in needed]

@@ -1,5 +1,6 @@
 """Segmentation that finds out for itself whether the masks show one foreground or several classes."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, length
 from official_ext.data.examples import Examples
+from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.survey import Survey
 from official_ext.tasks.choosing import Chosen
 from official_ext.tasks.segmentation.config import BINARY_MASKS, AnyMasksTaskConfig
@@ -89,6 +91,9 @@ class AnyMasksTask(BinarySegmentationTask):
         if len(self.dataset.classes) > 2 and self.task_config.threshold != AnyMasksTaskConfig.threshold:
             log.warning("task.threshold has no effect: the data has more than two classes.")
         return super().fit(examples)
+
+    def build_pipeline(self) -> PhotographPipeline:
+        return dataclasses.replace(super().build_pipeline(), upright_views=self.task_config.upright_views)
 
     def classify_pixels(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return (BinarySegmentationTask if self._has_one_foreground else SegmentationTask).classify_pixels(self, logits)

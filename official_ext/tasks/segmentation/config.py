@@ -72,3 +72,6 @@ class AnyMasksTaskConfig(SegmentationTaskConfig):
     threshold: float = setting(
         0.5, "With two classes, the probability above which a pixel is foreground.", minimum=0, maximum=1
     )
+    upright_views: int | None = setting(
+        2, "Cached views beyond this many are turned by a multiple of 90 degrees; null turns none.", minimum=1
+    )

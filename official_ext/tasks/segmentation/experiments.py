@@ -88,7 +88,13 @@ def segment() -> config.ExperimentConfig:
         "model": {"input_size": [308, 308], "backbone": {"type": "dinov2"}, "decoder": {"type": "detail"}},
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
-        "auto": {"keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "min_side": 308, "min_steps": 800},
+        "auto": {
+            "keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.STEPS, auto.VIEWS],
+            "min_side": 308,
+            "megapixels": 70.0,
+            "max_views": 8,
+            "min_steps": 1500,
+        },
         "losses": {"dice_weight": 1.0},
         "augmentation": {"scale": [0.9, 1.4], "shift": 0.03, "rotation": 10.0, "color": 0.2},
         "train_data": {"global_batch_size": 4},
@@ -97,5 +103,5 @@ def segment() -> config.ExperimentConfig:
     task_config = AnyMasksTaskConfig()
     task_config.override(settings)
     optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
-    trainer = config.TrainerConfig(train_steps=800, optimizer_config=optimizer)
+    trainer = config.TrainerConfig(train_steps=1500, optimizer_config=optimizer)
     return config.ExperimentConfig(task=task_config, trainer=trainer)
