@@ -10,17 +10,23 @@ import official_ext
 from official_ext import config
 from official_ext.config import check, fields, keys
 
-TASKS = {
-    "Segmentation": "icnet_custom",
-    "Binary segmentation, beside those": "icnet_binary",
-    "Classification": "vgg16_custom",
-    "Land cover": "fcn_land_cover",
-    "Detection": "yolo_custom",
-}
+# A table's title, its experiment, and the experiment whose keys it leaves out.
+TASKS = [
+    ("Segmentation", "icnet_custom", None),
+    ("Binary segmentation, beside those", "icnet_binary", "icnet_custom"),
+    ("`segment`, beside those", "segment", "icnet_custom"),
+    ("Classification", "vgg16_custom", None),
+    ("Land cover", "fcn_land_cover", None),
+    ("Detection", "yolo_custom", None),
+]
 INTRODUCTION = """# Config keys
 
 Generated from the dataclasses by `make docs`. [Configuration](configuration.md) explains how keys are set.
 `official-ext config --experiment=NAME` prints an experiment's values, which may differ from those shown here.
+"""
+PARTS = """## Parts
+
+A block's `type` names a registered part, and brings that part's own keys.
 """
 OPTIMIZERS = """## Optimizers and schedules
 
@@ -32,6 +38,8 @@ def _leaves(block: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     for name in fields.keys_of(block):
         if not isinstance(getattr(block, name), config.Config):
             yield f"{prefix}{name}", block, name
+        elif isinstance(getattr(block, name), config.Choice):
+            yield f"{prefix}{name}.type", getattr(block, name), "type"
         elif name != "optimizer_config":
             yield from _leaves(getattr(block, name), f"{prefix}{name}.")
 
@@ -53,6 +61,20 @@ def _table(title: str, column: str, rows: dict[str, tuple[str, str]]) -> str:
     return "\n".join([f"## {title}", "", f"| Key | {column} | Meaning |", "|---|---|---|", *lines, ""])
 
 
+def _parts(key: str, block: config.Choice) -> str:
+    """The keys of the shipped parts that a block can hold. Parts with the same keys share their rows."""
+    names = [name for name, entry in block.registry.items() if entry.part.__module__.startswith("official_ext.")]
+    owners: dict[tuple[str, str, str], list[str]] = {}
+    for name in sorted(names):
+        for own, row in _rows(block.of(name)).items():
+            if own != "type":
+                owners.setdefault((own, *row), []).append(f"`{name}`")
+    lines = [f"| {', '.join(who)} | `{own}` | `{value}` | {meaning} |" for (own, value, meaning), who in owners.items()]
+    table = ["| Part | Key | Default | Meaning |", "|---|---|---|---|", *lines, ""] if lines else []
+    listed = ", ".join(f"`{name}`" for name in sorted(names))
+    return "\n".join([f"### Each {block.registry.what}", "", f"`{key}` is one of {listed}.", "", *table])
+
+
 def _optimizers() -> str:
     optimization = config.TrainerConfig().optimizer_config
     lines = ["| Block | Keys |", "|---|---|"]
@@ -66,14 +88,17 @@ def _optimizers() -> str:
 
 def render() -> str:
     base = config.ExperimentConfig()
-    shown = common = _rows(base)
-    parts = [INTRODUCTION, _table("Every experiment", "Default", common)]
-    for title, experiment in TASKS.items():
-        rows = _rows(official_ext.load_config(experiment).task, "task.")
-        known = shown if experiment == "icnet_binary" else common
+    shown, choices = {None: _rows(base)}, {}
+    parts = [INTRODUCTION, _table("Every experiment", "Default", shown[None])]
+    for title, experiment, beside in TASKS:
+        task, known = official_ext.load_config(experiment).task, shown[beside]
+        shown[experiment] = rows = _rows(task, "task.")
         own = {key: row for key, row in rows.items() if key not in known or known[key][1] != row[1]}
         parts.append(_table(title, f"In `{experiment}`", own))
-        shown = rows
+        for key, owner, _ in _leaves(task, "task."):
+            if isinstance(owner, config.Choice):
+                choices.setdefault(owner.registry.what, (key, owner))
+    parts += [PARTS, *(_parts(*choices[what]) for what in sorted(choices))]
     idle = [f"`{key}`" for key, owner, name in _leaves(base) if check.has_no_effect(owner, name)]
     idle_text = inspect.cleandoc(
         """## Keys with no effect
