@@ -106,7 +106,7 @@ def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
     fix = "Add data, or raise task.data.holdout_fraction." if is_held_out else "Add examples to it."
     warnings = []
     if (count := len(validation.names)) < (
-        _ENOUGH_LABELS if validation.label_unit == kinds.Class.unit else _ENOUGH_EXAMPLES
+        _ENOUGH_LABELS if validation.label_unit in (kinds.Class.unit, kinds.MultiLabel.unit) else _ENOUGH_EXAMPLES
     ):
         warnings.append(
             f"The validation split has only {count} example{'s' * (count > 1)}, too few to pick the best checkpoint"

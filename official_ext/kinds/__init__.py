@@ -12,6 +12,7 @@ from official_ext.kinds.fields import UNLABELLED, Arrays, Field
 from official_ext.kinds.image_class import Class
 from official_ext.kinds.labels import check_labels, count_labels, warp_labels
 from official_ext.kinds.mask import Mask
+from official_ext.kinds.multi_label import MultiLabel
 from official_ext.kinds.registry import register
 from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Transform
 from official_ext.kinds.values import Values
@@ -31,6 +32,7 @@ __all__ = [
     "Flip",
     "Kind",
     "Mask",
+    "MultiLabel",
     "Resize",
     "Transform",
     "Values",

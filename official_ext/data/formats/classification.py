@@ -1,17 +1,26 @@
-"""Reads images with one label each."""
+"""Reads images with one label each, from class folders and from records."""
 
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
+from official_ext.common.reader_registry import AUTO
 from official_ext.data import images
 from official_ext.data.formats import class_names, data_yaml, folders, locations, masks, records, tfds
 from official_ext.data.source import BadFileError, Example, Item, Problem, Request, Source, Split
+
+# The folders of other layouts, in lower case and with only their letters.
+_SPLIT = r"(?:train(?:ing|val)?|val(?:id(?:ation)?)?|test(?:ing)?)?"
+_IMAGES = r"(?:jpe?g|png|raw|original|input)?(?:images?|imgs?)(?:part|dir|tr|ts)?|leftimgbit"
+_MASKS = r"masks?|labels?(?:tr|ts)?|annot(?:ations?)?|anndir|gt(?:fine|coarse)?|groundtruths?|trimaps|segmentation\w*"
+_IMAGE_FOLDER = re.compile(f"{_SPLIT}(?:{_IMAGES}){_SPLIT}")
+_LAYOUT_FOLDER = re.compile(f"{_SPLIT}(?:{_IMAGES}|{_MASKS}|jpe?g|png|tiff?|){_SPLIT}|.*imagespart")
 
 
 @dataclasses.dataclass
@@ -105,24 +114,62 @@ def _unwrapped(folder: str) -> str:
     return inside[0][1] if wrapped and _has_classes(inside[0][1]) else folder
 
 
+def _are_splits(names: Sequence[str]) -> bool:
+    """`seg_train` and `seg_test` are, but `freight_train` and `passenger_train` are classes."""
+    are_vehicles = len(set(map(_letters, names))) > 1 and all(name.lower().endswith("train") for name in names)
+    return all(map(folders.split_of, names)) and not are_vehicles
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_\d]", "", name.lower())
+
+
+def _are_a_layouts(names: Sequence[str]) -> bool:
+    """Whether folders are such as `JPEGImages` and `SegmentationClass`. `mask` beside `no_mask` is a class."""
+    keys = [_letters(name) for name in names]
+    own = [key for key in keys if key and _LAYOUT_FOLDER.fullmatch(key)]
+    has_images = any(map(_IMAGE_FOLDER.fullmatch, keys))
+    return (has_images or len(own) == len(keys)) if len(own) > 1 else (has_images and len(keys) == 1)
+
+
+def if_classes(
+    request: Request,
+    places: Mapping[str, Sequence[str]],
+    names: Sequence[str] | None = None,
+    warnings: Sequence[str] = (),
+) -> Source | None:
+    """As `from_places`, unless the folders in them are not classes. Naming the reader or the classes overrules that."""
+    inside = (folders.subfolders(place) for paths in places.values() for place in paths if os.path.isdir(place))
+    filled = list(dict.fromkeys(name for own in inside for name, path in own.items() if folders.has_images(path)))
+    if not filled:
+        return None
+    if not _are_a_layouts(filled):
+        return from_places(request, places, names, warnings)
+    if request.format == AUTO and not request.is_released_run and not set(filled) <= set(request.classes or ()):
+        return None
+    taken = f"it took the folders {', '.join(filled[:3])} for classes, though their names are those of a layout"
+    return dataclasses.replace(from_places(request, places, names, warnings), corrections=[taken])
+
+
 def from_folder(request: Request, root: str) -> Source | None:
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
         places = {split: [entry.images for entry in entries] for split, entries in data.splits.items()}
-        return from_places(request, places, data.names, data.warnings)
+        return if_classes(request, places, data.names, data.warnings)
     if not os.path.isdir(root):
         return None
     inside = folders.subfolders(root)
     # A folder called `train` that holds only images may be a class: the vehicle.
-    if any(folders.split_of(name) and _has_classes(path) for name, path in inside.items()):
+    named = [name for name in inside if folders.split_of(name)]
+    if (_are_splits(named) or "train" in map(str.lower, named)) and any(_has_classes(inside[name]) for name in named):
         places = {split: [_unwrapped(path)] for split, path in folders.split_folders(root).items()}
-        return from_places(request, places, warnings=folders.outside_splits(root))
+        return if_classes(request, places, None, folders.outside_splits(root))
     filled = [name for name, path in inside.items() if folders.has_images(path)]
-    if not filled or all(map(folders.split_of, filled)) or {"images", "masks"} == set(map(str.lower, filled)):
+    if not filled or _are_splits(filled) or {"images", "masks"} == set(map(str.lower, filled)):
         return None
     if len(filled) == 1 and filled[0] not in (request.classes or ()):
         return from_folder(request, inside[filled[0]])
-    return from_places(request, {"train": [root]})
+    return if_classes(request, {"train": [root]})
 
 
 def _decode(image_key: str, label_key: str, table: Sequence[int | str], record: records.Record) -> Example:

@@ -16,7 +16,7 @@ from official_ext.data.source import Problem, note_read
 
 SUFFIXES = (".yaml", ".yml")
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
-_KEYS = (*_SPLIT_KEYS, "path", "names", "nc", "colors", "ignore_color", "masks_dir", "columns")
+_KEYS = (*_SPLIT_KEYS, "path", "names", "nc", "colors", "ignore_color", "masks_dir", "columns", "label_separator")
 # Other tools write these. `download` holds a script, which is never run.
 _FOREIGN_KEYS = ("download", "roboflow", "kpt_shape", "kpt_names", "flip_idx", "channels", "license", "name")
 # As numbers, the name 1.20 would become 1.2, and so would the folder.
@@ -61,6 +61,7 @@ class DataYaml:
         return self.class_names
 
     columns: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    label_separator: str | None = None
 
 
 def find(location: str) -> str | None:
@@ -165,6 +166,12 @@ def _typed(path: object, key: str, file: str) -> str:
     return str(path)
 
 
+def _separator(value: Any, file: str) -> str | None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= 4):
+        raise UserError(f'{file}: \'label_separator\' must be `none`, or text in quotes, such as "|" or " ".')
+    return "none" if value and value.lower() == "none" else value
+
+
 def _entries(key: str, value: Any, file: str, bases: list[str], warnings: list[str]) -> list[Entry]:
     def place(written: Any) -> str:
         if isinstance(written, bool) or not isinstance(written, str | int):
@@ -253,5 +260,6 @@ def read(file: str) -> DataYaml:
         masks_dir=None if masks_dir is None else str(masks_dir),
         has_keypoints="kpt_shape" in document,
         warnings=warnings,
+        label_separator=_separator(document.get("label_separator"), file),
         columns=_columns(document.get("columns") or {}, file),
     )

@@ -108,6 +108,14 @@ def _boxed(classes: Sequence[str], random: np.random.Generator) -> Example:
     }
 
 
+def _tagged(classes: Sequence[str], random: np.random.Generator) -> Example:
+    canvas, labels = _background(random), np.zeros(len(classes), bool)
+    for circle in _places(random, canvas, int(random.integers(1, 4)), (0.18, 0.3)):
+        labels[kind := int(random.integers(len(classes)))] = True
+        _paint(random, canvas, kind, len(classes), circle)
+    return {"image": _finish(random, canvas), "labels": labels}
+
+
 def _land(bands: int, classes: Sequence[str], random: np.random.Generator) -> Example:
     size = 32
     spectra = np.random.default_rng(0).uniform(300, 4000, (len(classes), bands))
@@ -134,6 +142,10 @@ def _source(
 
 def classification(request: Request) -> Source:
     return _source("classification", request, SHAPES, _classified)
+
+
+def multi_label(request: Request) -> Source:
+    return _source("multi-label classification", request, SHAPES, _tagged)
 
 
 def segmentation(request: Request, binary: bool) -> Source:

@@ -20,6 +20,7 @@ _MOST_SPELLINGS = 3
 _RELEASED = ("tfds", "class_folders", "masks", "geotiff", "coco", "voc", "yolo", "tfrecords")
 # For each shipped kind: its job's name, an experiment that does it, and the options of a task that gives none.
 _JOBS: dict[type[kinds.Kind], tuple[str, str, TaskOptions]] = {
+    kinds.MultiLabel: ("multi-label classification", "vgg16_custom", None),
     kinds.Class: ("classification", "vgg16_custom", None),
     kinds.Mask: ("segmentation", "icnet_custom, or fcn_land_cover for rasters", MaskOptions()),
     kinds.Boxes: ("detection", "yolo_custom", BoxOptions()),
@@ -129,6 +130,8 @@ def _other_readings(request: Request, need: _Need) -> str:
             if not request.location or (kind is not kinds.Boxes and data_yaml.find(request.location)):
                 continue
             if found := _search(names, request, other):
+                if kind is kinds.Class and list(need.wanted) == [kinds.MultiLabel()]:
+                    return f"It has one class an image, as {found[0]}. Leave task.multi_label unset."
                 return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}."
     return ""
 
@@ -175,6 +178,8 @@ def _demo(request: Request, need: _Need) -> Source:
     match need.wanted:
         case [kinds.Class()]:
             return demo.classification(request)
+        case [kinds.MultiLabel()]:
+            return demo.multi_label(request)
         case [kinds.Mask()]:
             return demo.segmentation(request, isinstance(need.options, MaskOptions) and need.options.binary)
         case [kinds.Boxes()]:

@@ -18,7 +18,7 @@ class ClassFolders(Reader):
         if request.location:
             found = classification.from_folder(request, request.location)
         else:
-            found = classification.from_places(request, places) if (places := locations.plain(request)) else None
+            found = classification.if_classes(request, places) if (places := locations.plain(request)) else None
         if found is None:
             return None
         self._source = found

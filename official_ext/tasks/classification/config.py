@@ -52,8 +52,12 @@ class ClassificationAugmentationConfig(AugmentationConfig):
 
 @dataclasses.dataclass
 class ClassificationTaskConfig(config.TaskConfig):
-    """One class for each image."""
+    """One class for each image, or several."""
 
+    multi_label: bool = setting(False, "An image may have any number of the classes, each with its own probability.")
+    threshold: float = setting(
+        0.5, "With `multi_label`, the probability above which a class is predicted.", minimum=0, maximum=1
+    )
     model: ClassifierConfig = section(ClassifierConfig)
     losses: ClassificationLossConfig = section(ClassificationLossConfig)
     augmentation: ClassificationAugmentationConfig = section(ClassificationAugmentationConfig)

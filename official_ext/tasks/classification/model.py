@@ -1,5 +1,7 @@
 """A classifier on a backbone."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 import tf_keras
 
@@ -60,14 +62,20 @@ class Classifier(tf_keras.Model):
     """Returns logits [batch, classes]. The decoder is given the backbone's `level`, or all its features for None."""
 
     def __init__(
-        self, backbone: tf_keras.layers.Layer, decoder: tf_keras.layers.Layer, num_classes: int, level: str | None = "5"
+        self,
+        backbone: tf_keras.layers.Layer,
+        decoder: tf_keras.layers.Layer,
+        num_classes: int,
+        level: str | None = "5",
+        first_bias: Sequence[float] | None = None,
     ) -> None:
         super().__init__(name="classifier")
         self._level = level
         self.backbone = backbone
         self.decoder = decoder
         small = tf_keras.initializers.RandomNormal(stddev=0.01)
-        self.head = tf_keras.layers.Dense(num_classes, kernel_initializer=small, name="head")
+        bias = tf_keras.initializers.Constant(first_bias) if first_bias else "zeros"
+        self.head = tf_keras.layers.Dense(num_classes, kernel_initializer=small, bias_initializer=bias, name="head")
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         features = self.backbone(images, training=training)

@@ -20,6 +20,7 @@ class ClassificationPipeline(Pipeline):
     num_classes: int
     label_kinds: kinds.Declared = (kinds.Class(),)
     augments_to_one_size = True
+    label_key = "label"
 
     def augment(self, example: Example, draw: Draw) -> Example:
         if draw.view == 0:
@@ -33,18 +34,25 @@ class ClassificationPipeline(Pipeline):
         share = max(share, 1 - share)  # The example's own label stays the likelier one.
         return {
             "image": cv2.addWeighted(example["image"], share, other["image"], 1 - share, 0),
-            "label": example["label"],
+            self.label_key: example[self.label_key],
             "shares": share * self._one_hot(example) + (1 - share) * self._one_hot(other),
         }
 
     def targets(self, example: Example) -> Example:
         shares = example["shares"] if "shares" in example else self._one_hot(example)
-        return {"label": example["label"], "shares": shares}
+        return {self.label_key: example[self.label_key], "shares": shares}
 
     def _view(self, example: Example, draw: Draw) -> Example:
         return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)
 
     def _one_hot(self, example: Example) -> np.ndarray:
         shares = np.zeros(self.num_classes, np.float32)
-        shares[example["label"]] = 1
+        shares[example[self.label_key]] = 1
         return shares
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiLabelPipeline(ClassificationPipeline):
+    """Its `shares` is 1 for each class that the image has."""
+
+    label_key = "labels"

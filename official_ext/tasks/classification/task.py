@@ -1,6 +1,8 @@
 """Image classification."""
 
+import dataclasses
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,32 +12,42 @@ from official.core import task_factory
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.data import augment
+from official_ext.data import augment, readers
 from official_ext.data.examples import Examples
-from official_ext.data.formats import classification as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
 from official_ext.tasks import Example, Loss, Request, Source, Task, confusion, plain_settings
-from official_ext.tasks.classification import config, decoders, model  # noqa: F401  (registers the decoders)
-from official_ext.tasks.classification.pipeline import ClassificationPipeline
+from official_ext.tasks.classification import config, decoders, model, multi_label  # noqa: F401  (registers the decoders)
+from official_ext.tasks.classification.pipeline import ClassificationPipeline, MultiLabelPipeline
 
 
 @task_factory.register_task_cls(config.ClassificationTaskConfig)
 class ClassificationTask(Task):
     best_metric = "accuracy"
-    label_kinds = output_kinds = (kinds.Class(),)
-    score_directions = dict.fromkeys(("accuracy", "top_5_accuracy"), "higher")
+    label_kinds: kinds.Declared = (kinds.Class(),)
+    output_kinds: kinds.Declared = (kinds.Class(),)
+    score_directions = dict.fromkeys(("accuracy", "top_5_accuracy", *multi_label.SCORE_NAMES), "higher")
+    is_multi_label = False
+
+    def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(params, *args, **kwargs)
+        # A subclass may have a config of its own.
+        if getattr(params, "multi_label", False):
+            self.is_multi_label, self.best_metric = True, "mAP"
+            self.label_kinds, self.output_kinds = (kinds.MultiLabel(),), (kinds.MultiLabel(params.threshold),)
+        elif type(params) is config.ClassificationTaskConfig and params.threshold != type(params).threshold:
+            raise UserError("task.threshold: is only for task.multi_label=true. Set that, or leave this out.")
 
     def read_data(self, request: Request) -> Source:
-        return formats.read(request)
+        return readers.read(request, (kinds.MultiLabel() if self.is_multi_label else kinds.Class(),))
 
     def size_limit(self) -> SizeLimit:
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
 
     def fit(self, examples: Examples) -> dict[str, Any]:
-        if len(self.dataset.classes) < 2:
-            raise UserError(f"The data's only class is {self.dataset.classes}. Give a folder of images for each class.")
+        if len(self.dataset.classes) < 2 and not self.is_multi_label:
+            raise UserError(f"The data's only class is {self.dataset.classes}. Give it images of another too.")
         weights, count = getattr(self.task_config.losses, "class_weights", None), len(self.dataset.classes)
         if weights == "balanced":
             images = np.array([max(examples.summary.class_counts[index], 1) for index in range(count)])
@@ -45,38 +57,63 @@ class ClassificationTask(Task):
             raise UserError(
                 f"task.losses.class_weights: give 'balanced', or {count} numbers of 0 or more, not {weights}."
             )
-        return {"class_weights": weights} if weights else {}
+        statistics: dict[str, Any] = {"class_weights": weights} if weights else {}
+        if self.is_multi_label:
+            # The head starts at each class's share, or its first steps would go on learning that most are absent.
+            having, total = examples.summary.class_counts, len(examples.summary.names)
+            statistics["log_odds"] = [
+                round(math.log((having[i] + 1) / (total - having[i] + 1)), 4) for i in range(count)
+            ]
+        return statistics
 
     def build_pipeline(self) -> ClassificationPipeline:
         size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)
-        return ClassificationPipeline((size[0], size[1]), settings, len(self.info.classes), self.label_kinds)
+        pipeline = MultiLabelPipeline if self.is_multi_label else ClassificationPipeline
+        return pipeline((size[0], size[1]), settings, len(self.info.classes), self.label_kinds)
 
     def build_model(self) -> tf_keras.Model:
         classes = len(self.info.classes)
-        assemble = functools.partial(model.Classifier, num_classes=classes, level=None)
+        bias = self.info.statistics.get("log_odds")
+        assemble = functools.partial(model.Classifier, num_classes=classes, level=None, first_bias=bias)
         return build_model("classifier", self.task_config.model, classes, assemble, returns=(None,))
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: tf.Tensor) -> dict[str, Loss]:
         smoothing = self.task_config.losses.label_smoothing
         shares = labels["shares"] * (1 - smoothing) + smoothing / len(self.info.classes)
         inputs = LossInputs({**labels, "shares": shares}, outputs, self.info.classes)
+        if self.is_multi_label:
+            return self._multi_label_losses(inputs, labels["shares"])
         terms = named_terms(compute_loss(config.ClassificationLossConfig, self.task_config.losses, inputs))
         if not (class_weights := self.info.statistics.get("class_weights")):
             return terms
         weights = tf.linalg.matvec(labels["shares"], tf.constant(class_weights, tf.float32))
         return {name: Loss(term.total * weights, term.weights * weights, term.scale) for name, term in terms.items()}
 
+    def _multi_label_losses(self, inputs: LossInputs, present: tf.Tensor) -> dict[str, Loss]:
+        """A class's weight is on the images that have it. Cross-entropy is taken for each class alone."""
+        settings, base = self.task_config.losses, config.ClassificationLossConfig
+        weights = 1 + present * (tf.constant(self.info.statistics.get("class_weights", 1), tf.float32) - 1)
+        inputs = dataclasses.replace(inputs, labels={**inputs.labels, "weights": weights})
+        chosen = base.of("binary_cross_entropy") if settings.type == "cross_entropy" else settings
+        return named_terms(compute_loss(base, chosen, inputs))
+
     def build_metrics(self, training: bool = True) -> list[Any]:
-        return [tf_keras.metrics.SparseCategoricalAccuracy("accuracy")] if training else []
+        has_accuracy = training and not self.is_multi_label
+        return [tf_keras.metrics.SparseCategoricalAccuracy("accuracy")] if has_accuracy else []
 
     def process_metrics(self, metrics: Any, labels: Any, model_outputs: Any, **kwargs: Any) -> None:
-        super().process_metrics(metrics, labels["label"], model_outputs)
+        super().process_metrics(metrics, labels["shares" if self.is_multi_label else "label"], model_outputs)
 
     def postprocess(self, outputs: tf.Tensor, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
+        if self.is_multi_label:
+            probs = tf.sigmoid(outputs)
+            return {"logits": outputs, "probs": probs, "labels": tf.cast(probs > self.task_config.threshold, tf.int32)}
         classes = tf.argmax(outputs, axis=1, output_type=tf.int32)
         return {"logits": outputs, "probs": tf.nn.softmax(outputs), "classes": classes}
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
+        if self.is_multi_label:
+            return multi_label.measure(example, prediction)
         label, logits = int(example["label"]), prediction["logits"]
         # Of equal logits the lower class ranks first, as in argmax.
         rank = np.count_nonzero(logits[:label] >= logits[label]) + np.count_nonzero(logits[label:] > logits[label])
@@ -84,6 +121,8 @@ class ClassificationTask(Task):
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         classes = self.info.classes
+        if self.is_multi_label:
+            return multi_label.summarize(sums, classes)
         truth, predicted = np.array(sums["pairs"]).T
         matrix = confusion.count(truth, predicted, len(classes))
         return {

@@ -114,3 +114,48 @@ def test_folders_need_neither_tensorflow_nor_rasterio(tmp_path):
         "assert not {'tensorflow', 'tensorflow_datasets', 'rasterio'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["freight_train", "passenger_train"],
+        ["bus", "freight_train/old", "passenger_train/new"],
+        ["mask", "no_mask"],
+        ["cat_images", "dog_images"],
+        ["bottles", "labels", "masks"],
+        ["0", "1"],
+    ],
+)
+def test_classes_that_are_named_like_splits_or_layouts(tmp_path, names):
+    classes(tmp_path, **dict.fromkeys(names, 1))
+    source = classification.read(at(tmp_path))
+    assert source.classes == tuple(name.split("/")[0] for name in names) and not source.corrections
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["JPEGImages", "SegmentationClass"],
+        ["train_images", "test_images"],
+        ["Images", "Ground Truth", "previews"],
+        ["img_dir", "ann_dir"],
+        ["images_001", "images_002"],
+        ["train", "train_masks", "test"],
+    ],
+)
+def test_a_layouts_own_folders_are_not_classes(tmp_path, names):
+    classes(tmp_path, **dict.fromkeys(names, 1))
+    with pytest.raises(UserError, match="no classification data"):
+        classification.read(at(tmp_path))
+    assert set(classification.read(at(tmp_path, format="class_folders")).classes) == set(names)
+    released = classification.read(at(tmp_path, is_released_run=True))
+    assert set(released.classes) == set(names) and "for classes" in released.corrections[0]
+
+
+@pytest.mark.parametrize("names", [["images"], ["images", "masks"]])
+def test_a_layouts_folders_within_splits_are_not_classes(tmp_path, names):
+    for split in ("train", "val"):
+        classes(tmp_path / split, **dict.fromkeys(names, 1))
+    with pytest.raises(UserError, match="no classification data"):
+        classification.read(at(tmp_path))

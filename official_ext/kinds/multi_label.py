@@ -1,0 +1,83 @@
+"""Any number of classes for the whole image."""
+
+import dataclasses
+import json
+
+import numpy as np
+
+from official_ext.kinds.base import Kind
+from official_ext.kinds.canvas import Canvas
+from official_ext.kinds.comparison import TOLERANCE, Comparison
+from official_ext.kinds.fields import Arrays, Field
+from official_ext.kinds.registry import register
+from official_ext.kinds.transforms import Transform
+from official_ext.kinds.writer import Writer
+
+_LABEL_FIELDS = {"labels": Field("bool", ("classes",))}
+# With more classes, predictions.csv has no column for each.
+_MOST_COLUMNS = 1000
+
+
+def _found(outputs: Arrays) -> list[int]:
+    """The predicted classes, the likeliest first."""
+    return sorted(np.flatnonzero(outputs["labels"]).tolist(), key=lambda label: -outputs["probs"][label])
+
+
+@register("multi_label")
+@dataclasses.dataclass(frozen=True)
+class MultiLabel(Kind):
+    """`labels` says of each class whether the image has it. The outputs add each class's own probability.
+
+    Attributes:
+        threshold: The probability above which the outputs' `labels` is 1.
+    """
+
+    threshold: float = dataclasses.field(default=0.5, compare=False)
+
+    style = "caption"
+    unit = "label"
+
+    @property
+    def label_fields(self) -> dict[str, Field]:
+        return _LABEL_FIELDS
+
+    @property
+    def output_fields(self) -> dict[str, Field]:
+        return {"probs": Field("float", ("classes",)), "labels": Field("int", ("classes",))}
+
+    def count(self, example: Arrays) -> dict[int, int]:
+        return dict.fromkeys(np.flatnonzero(example["labels"]).tolist(), 1)
+
+    def warp(self, example: Arrays, transform: Transform) -> Arrays:
+        return {}
+
+    def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
+        for label in np.flatnonzero(example["labels"]):
+            canvas.tag(label)
+
+    def draw_outputs(self, canvas: Canvas, outputs: Arrays) -> None:
+        for label in _found(outputs):
+            canvas.tag(label, f"{outputs['probs'][label]:.0%}")
+        if not outputs["labels"].any():
+            canvas.notes.append(f"no class is above {self.threshold:.0%}")
+
+    def file_names(self, stem: str) -> list[str]:
+        return ["predictions.csv"]
+
+    def write(self, writer: Writer, outputs: Arrays) -> None:
+        names, probs = [writer.class_name(label) for label in _found(outputs)], outputs["probs"]
+        is_plain = not any("|" in name for name in writer.classes)
+        cells = {"labels": "|".join(names) if is_plain else json.dumps(names, ensure_ascii=False)}
+        if len(probs) <= _MOST_COLUMNS:
+            cells |= {f"score_{writer.class_name(label)}": f"{prob:.6f}" for label, prob in enumerate(probs)}
+        else:
+            cells["scores"] = "|".join(f"{probs[label]:.6f}" for label in _found(outputs))
+        writer.csv_row(cells)
+
+    def compare(self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]) -> list[str]:
+        is_tie = np.abs(expected["probs"] - self.threshold) <= TOLERANCE
+        comparison.add_matches("labels", expected["labels"] == found["labels"], is_tie, least_share=1)
+        return ["labels"]
+
+    def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
+        return not np.array_equal(example["labels"], outputs["labels"] > 0)

@@ -1,0 +1,82 @@
+"""Scores for several labels an image. A test holds them equal to scikit-learn's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from official_ext.tasks import Example
+from official_ext.tasks.confusion import ratio
+
+SCORE_NAMES = ("mAP", "AP", "roc_auc", "f1", "macro_f1", "precision", "recall", "exact_match")
+
+_RECALLS = np.linspace(0, 1, 101)
+_MOST_CURVES = 256
+
+
+def measure(example: Example, prediction: Example) -> dict[str, Any]:
+    truth, found = example["labels"], prediction["labels"] > 0
+    return {
+        # Logits rank as probabilities do, but float32 does not round the sure ones to a tie.
+        "rows": [(np.flatnonzero(truth), np.array(prediction["logits"], np.float32))],
+        "counts": np.stack([truth & found, truth, found]),
+        "exact": int(np.array_equal(truth, found)),
+    }
+
+
+def _curve(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The precision and the recall at each distinct score, from the highest."""
+    order = np.argsort(-scores, kind="stable")
+    ends = np.append(np.flatnonzero(np.diff(scores[order])), len(scores) - 1)
+    hits = np.cumsum(truth[order])[ends]
+    return hits / (ends + 1), hits / hits[-1]
+
+
+def _roc_auc(truth: np.ndarray, scores: np.ndarray) -> float | None:
+    """The chance that an image with the class scores above one without it."""
+    positives = int(truth.sum())
+    wins = stats.rankdata(scores)[truth].sum(dtype=np.float64) - positives * (positives + 1) / 2
+    return ratio(wins, positives * (len(truth) - positives))
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return ratio(sum(defined), len(defined))
+
+
+def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+    """A class that no image has is given no AP, and is left out of the means over classes."""
+    logits = np.stack([row for _, row in sums["rows"]])
+    truth = np.zeros(logits.shape, bool)
+    for image, (labels, _) in enumerate(sums["rows"]):
+        truth[image, labels] = True
+    hits, true, found = sums["counts"]
+    precisions: list[float | None] = [None] * len(classes)
+    areas, curves = precisions.copy(), {}
+    for label in np.flatnonzero(true):
+        precision, recall = _curve(truth[:, label], logits[:, label])
+        precisions[label] = float(precision @ np.diff(recall, prepend=0))
+        areas[label] = _roc_auc(truth[:, label], logits[:, label])
+        if len(classes) <= _MOST_CURVES:
+            curves[classes[label]] = precision[np.searchsorted(recall, _RECALLS.clip(1e-9))].tolist()
+    f1 = list(map(ratio, 2 * hits, true + found))
+    by_class = {
+        "AP": precisions,
+        "roc_auc": areas,
+        "f1": f1,
+        "precision": list(map(ratio, hits, found)),
+        "recall": list(map(ratio, hits, true)),
+    }
+    return {
+        "mAP": _mean(precisions),
+        "roc_auc": _mean(areas),
+        "f1": ratio(2 * hits.sum(), true.sum() + found.sum()),
+        "macro_f1": _mean([f1[label] for label in np.flatnonzero(true)]),
+        "precision": ratio(hits.sum(), found.sum()),
+        "recall": ratio(hits.sum(), true.sum()),
+        "exact_match": sums["exact"] / sums["num_examples"],
+        **{f"{score}/{name}": own[at] for score, own in by_class.items() for at, name in enumerate(classes)},
+        "classes": list(classes),
+        "precision_recall": curves,
+    }
