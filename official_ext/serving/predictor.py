@@ -137,7 +137,7 @@ class Predictor:
         if rule is None and self.metadata.get("rules") is None and settings.alpha == raster_bands.AUTO:
             reading = raster_bands.as_released(header, settings, name)
         else:
-            reading = (rule or raster_bands.BandRule()).reading(header, settings, name, "the model was trained on")
+            reading = (rule or raster_bands.BandRule()).reading(header, settings, name, raster_bands.TRAINING)
         self._require_band_count(name, len(reading.indexes))
         for remark in (*reading.changes, *reading.doubts):
             log.warning("%s: %s.", name, remark)

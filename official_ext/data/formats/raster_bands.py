@@ -14,6 +14,8 @@ from official_ext.data.source import BadFileError, note, note_correction
 RULE = "raster_bands"
 AUTO, BAND, TRANSPARENCY, APPLY, IGNORE = "auto", "band", "transparency", "apply", "ignore"
 CHOICES = {"alpha": (AUTO, BAND, TRANSPARENCY), "unit_tags": (AUTO, APPLY, IGNORE)}
+# What a raster is compared with, in messages.
+OTHER_SCENES, TRAINING = "other scenes have", "the model was trained on"
 
 # Tools fill gaps with these, or with nearly the largest float, and often lose the tag that says so.
 _USUAL_NODATA, _HUGE = (-9999, -32768, -99999, -(2**31)), 1e20
@@ -216,7 +218,7 @@ class BandRule:
             role = self.alpha_role or header.alpha_role
         return 0 if role == BAND else header.alpha
 
-    def reading(self, header: Header, settings: BandSettings, file: str, others: str = "other scenes have") -> Reading:
+    def reading(self, header: Header, settings: BandSettings, file: str, others: str = OTHER_SCENES) -> Reading:
         """Raises BadFileError where the raster cannot be read as the rule's bands. `others` says whose those are."""
         alpha = self._transparency(header, settings)
         indexes = [index for index in range(1, len(header.bands) + 1) if index != alpha]

@@ -67,6 +67,7 @@ class Scenes:
     band_count: int
     warnings: Sequence[str] = ()
     corrections: Sequence[str] = ()
+    others: str = raster_bands.OTHER_SCENES
     opened: geotiff.OpenRasters = dataclasses.field(default_factory=geotiff.OpenRasters)
 
     @classmethod
@@ -75,13 +76,15 @@ class Scenes:
         files = [*paths, *sidecars.of(paths).files]
         seen = request.remember(files, raster_bands.RULE, functools.partial(_survey, paths))
         scenes = [(paths[position], Header.from_json(header), size) for position, header, size in seen]
-        rule = BandRule.stored_in(request.rules) or BandRule.choose([header for _, header, _ in scenes], settings)
+        stored = BandRule.stored_in(request.rules)
+        rule = stored or BandRule.choose([header for _, header, _ in scenes], settings)
+        others = raster_bands.TRAINING if stored else raster_bands.OTHER_SCENES
         changes, doubts, plain, counts = [], [], [], collections.Counter[int]()
         for path, header, size in scenes:
             with contextlib.suppress(BadFileError):
                 counts[len(raster_bands.as_released(header, settings, path).indexes)] += 1
             with contextlib.suppress(BadFileError):
-                reading = rule.reading(header, settings, path)
+                reading = rule.reading(header, settings, path, others)
                 changes += [(path, message) for message in reading.changes]
                 doubts += [(path, message) for message in reading.doubts]
                 plain += [] if reading.conversions else [(path, header.bands[0].dtype, size)]
@@ -90,7 +93,8 @@ class Scenes:
         if request.is_released_run:
             corrections = [f"in a new run, {each.rstrip('.')}" for each in _by_message(changes)]
             return cls(settings, None, max(counts, key=counts.__getitem__, default=0), corrections=corrections)
-        return cls(settings, rule, len(rule.bands), _by_message([*changes, *doubts, *_in_other_units(plain)]))
+        warnings = _by_message([*changes, *doubts, *_in_other_units(plain)])
+        return cls(settings, rule, len(rule.bands), warnings, others=others)
 
     @property
     def rules(self) -> dict[str, Any]:
@@ -99,7 +103,7 @@ class Scenes:
     def _reading(self, image: Any, path: str) -> Reading:
         header = raster_bands.header_of(image)
         if self.rule:
-            return self.rule.reading(header, self.settings, path)
+            return self.rule.reading(header, self.settings, path, self.others)
         reading = raster_bands.as_released(header, self.settings, path)
         if self.band_count and (count := len(reading.indexes)) != self.band_count:
             raise BadFileError(path, f"has {count} bands, but other scenes have {self.band_count}. Export it again.")
