@@ -14,7 +14,7 @@ from official_ext.common.logs import log
 from official_ext.data import images
 from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import Problem
-from official_ext.serving import formats, predicting, predictor, tiling
+from official_ext.serving import formats, predicting, predictor, tiling, video
 from official_ext.serving import inputs as input_files
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
@@ -25,11 +25,16 @@ DEFAULT_MIN_SCORE = 0.25
 
 @dataclasses.dataclass(frozen=True)
 class PredictResult:
-    """`count` files were predicted into the folder `output`. `problems` names the inputs that were not."""
+    """`count` files were predicted into the folder `output`. `problems` names the inputs that were not.
+
+    Attributes:
+        frames: How many frames of videos and animations were predicted.
+    """
 
     output: str
     count: int
     problems: list[Problem]
+    frames: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -124,7 +129,7 @@ def load_model(
 
 
 def _check_options(
-    output: files.PathLike, inputs: Paths, min_score: float, tile_size: int | None, batch_size: int
+    output: files.PathLike, inputs: Paths, min_score: float, tile_size: int | None, batch_size: int, stride: int
 ) -> None:
     if not 0 <= min_score <= 1:
         raise UserError(f"--min_score: must be from 0 to 1, not {min_score}.")
@@ -132,6 +137,8 @@ def _check_options(
         raise UserError(f"--tile_size: must be from 1 to {tiling.MAX_TILE_SIZE}, not {tile_size}.")
     if batch_size < 1:
         raise UserError(f"--batch_size: must be at least 1, not {batch_size}.")
+    if stride < 1:
+        raise UserError(f"--frame_stride: must be at least 1, not {stride}.")
     if remote := next(filter(files.is_remote, [output, *as_list(inputs)]), None):
         raise UserError(f"{remote}: `predict` reads and writes local files. Copy them here first.")
 
@@ -149,6 +156,7 @@ def predict(
     params_override: Overrides | Sequence[Overrides] = (),
     imports: Paths = (),
     overwrite: bool = False,
+    frame_stride: int = 1,
 ) -> PredictResult:
     """Predicts files, folders and globs, and writes the results into the folder `output`.
 
@@ -160,8 +168,9 @@ def predict(
         tile_size: The side of a GeoTIFF's tiles: by default 512, or for an RGB model that of its training images.
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
+        frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
     """
-    _check_options(output, inputs, min_score, tile_size, batch_size)
+    _check_options(output, inputs, min_score, tile_size, batch_size, frame_stride)
     if not isinstance(run_or_export, Predictor):
         model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
     elif checkpoint is not None:
@@ -169,10 +178,14 @@ def predict(
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
     folder, problems = Path(output).expanduser(), []
-    suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES
+    suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
-    target = OutputFolder(folder, overwrite)
-    predicting.require_no_overwrite(model, sources, target, pictures)
+    sources = predicting.with_clips_marked(model, sources)
+    has_clips = any(source.is_clip for source in sources)
+    sink = Results(OutputFolder(folder, overwrite), model, min_score, pictures, has_clips)
+    predicting.require_no_overwrite(sink, sources)
+    if frame_stride != 1 and not has_clips:
+        log.warning("--frame_stride has no effect: no input is a video or has several frames.")
     if min_score != DEFAULT_MIN_SCORE and not any(kind.has_scores for kind in model.expected_kinds):
         log.warning("--min_score has no effect: this model gives no detections.")
     if tile_size and not any(predicting.is_scene(model, source) for source in sources):
@@ -188,6 +201,6 @@ def predict(
 
     for problem in unmatched:
         report(problem)
-    with Results(target, model, min_score, pictures) as results:
-        count = predicting.predict_files(model, sources, results, batch_size, tile_size, report)
-    return PredictResult(str(folder), count, problems)
+    with sink:
+        counts = predicting.predict_files(model, sources, sink, batch_size, tile_size, frame_stride, report)
+    return PredictResult(str(folder), counts.files, problems, counts.frames)

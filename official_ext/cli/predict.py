@@ -1,4 +1,4 @@
-"""Run a model on images or rasters, and write its results."""
+"""Run a model on images, videos or rasters, and write its results."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ import official_ext
 from official_ext.cli import shared
 from official_ext.common.errors import UserError
 
-USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N]"
+USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N]"
 
 
 def define(flags: shared.Flags) -> None:
@@ -22,6 +22,8 @@ def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_integer(
         "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags
     )
+    text = "Of a video or an animation, predict every N-th frame; 1 by default."
+    absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
     text = "For rasters stored unlike the training data: task.scale, task.offset or task.bands, as key=value."
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
@@ -40,5 +42,6 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     if flags.json:
         shared.print_json(result.as_dict())
     else:
-        print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs into {result.output}")
+        frames = f" ({result.frames:,} frames)" if result.frames else ""
+        print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs{frames} into {result.output}")
     return UserError.exit_status if result.problems else 0

@@ -14,6 +14,7 @@ from official_ext.kinds.overlay import Overlay
 _WHITE = (255, 255, 255)
 _SMALLEST_WITH_LEGEND = 320
 _MOST_IN_LEGEND = 24
+_LEGEND_ALPHA = 215
 
 
 class _Entry(NamedTuple):
@@ -39,6 +40,11 @@ def picture(image: np.ndarray) -> np.ndarray:
     low, high = np.percentile(bands[valid], [2, 98], axis=0)
     stretched = (np.where(valid[..., None], bands, low) - low) / np.maximum(high - low, 1e-12)
     return np.rint(255 * stretched.clip(0, 1)).astype(np.uint8)
+
+
+def _legible(image: Image.Image) -> Image.Image:
+    zoom = -(-_SMALLEST_WITH_LEGEND // max(image.size))
+    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
 
 
 def _legend(canvas: Canvas) -> list[_Entry]:
@@ -89,9 +95,7 @@ def draw(
     plain, overlay = picture(image), outputs if isinstance(outputs, Overlay) else Overlay.recognised(outputs)
     if overlay.style is None:
         return plain
-    original = Image.fromarray(plain)
-    if legend and (zoom := -(-_SMALLEST_WITH_LEGEND // max(original.size))) > 1:
-        original = original.resize((original.width * zoom, original.height * zoom), Image.Resampling.NEAREST)
+    original = _legible(Image.fromarray(plain)) if legend else Image.fromarray(plain)
     # A stretched raster's own colours would pass for classes, so they go beside the map.
     is_map = overlay.style == "regions" and image.dtype != np.uint8
     under = original.convert("L").point(lambda grey: 96 + grey // 2).convert("RGB") if is_map else original
@@ -100,3 +104,14 @@ def draw(
     if legend and is_map:
         drawn = Image.fromarray(np.hstack([np.asarray(original), np.asarray(drawn)]))
     return np.array(_with_legend(drawn, entries) if legend and entries else drawn)
+
+
+def draw_frame(image: np.ndarray, overlay: Overlay, classes: Sequence[str], min_score: float) -> np.ndarray:
+    """As `draw`, for a video. Its frames have one size, so the legend lies over the foot of the picture."""
+    overlay.draw(canvas := Canvas(_legible(Image.fromarray(image)), classes, min_score))
+    drawn, (width, height) = canvas.image, canvas.image.size
+    if entries := _legend(canvas):
+        sheet = _with_legend(drawn, entries)
+        strip = sheet.crop((0, height, width, min(sheet.height, height + height // 4)))
+        drawn.paste(strip, (0, height - strip.height), Image.new("L", strip.size, _LEGEND_ALPHA))
+    return np.asarray(drawn)

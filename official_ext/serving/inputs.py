@@ -22,11 +22,13 @@ class InputFile:
     Attributes:
         name: Its path below the folder that holds all the inputs: what tables call it.
         stem: What its result files are called. No other input has the same.
+        is_clip: Whether it is a video, or an image of several frames or pages.
     """
 
     path: str
     name: str
     stem: str
+    is_clip: bool = False
 
 
 def _expand(argument: str, suffixes: Collection[str]) -> tuple[str, list[str]]:

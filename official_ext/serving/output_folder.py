@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import os
+import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -26,12 +27,27 @@ def _sidecars(name: str) -> Sequence[str]:
     return RASTER_SIDECARS if name.endswith(".tif") else ()
 
 
+class _Written:
+    """Names with their digests. SQLite moves them to a temporary file as they grow: a video has a mask a frame."""
+
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("")
+        self._table.execute("CREATE TABLE written (entry TEXT PRIMARY KEY, is_new INTEGER) WITHOUT ROWID")
+
+    def add(self, name: str, digest: str, is_new: bool) -> None:
+        self._table.execute("REPLACE INTO written VALUES (?, ?)", (json.dumps([name, digest]), is_new))
+
+    def has(self, name: str, digest: str | None, only_new: bool = False) -> bool:
+        query = "SELECT 1 FROM written WHERE entry = ? AND is_new >= ?"
+        return bool(self._table.execute(query, (json.dumps([name, digest]), only_new)).fetchone())
+
+
 class OutputFolder:
-    """Writes files atomically. With `overwrite`, files that are not ours are replaced too."""
+    """Writes files atomically, in it or in its subfolders. `overwrite` replaces files that are not ours too."""
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path, self._overwrite = path, overwrite
-        self._written: set[tuple[str, str]] = set()
+        self._written = _Written()
         # What killed writers left, by the name that it was meant to get.
         self._leftovers = collections.defaultdict(list)
         for leftover in files.partials(path):
@@ -39,13 +55,32 @@ class OutputFolder:
         manifest = path / MANIFEST
         if manifest.is_symlink() or (manifest.exists() and not manifest.is_file()):
             raise UserError(f"--output: {manifest} is not a plain file. Remove it, or choose another folder.")
-        for line in manifest.read_bytes().splitlines() if manifest.exists() else ():
-            with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # A line that was cut short.
-                entry = json.loads(line)
-                self._written.add((entry["file"], entry["sha256"]))
+        with open(manifest if manifest.exists() else os.devnull, "rb") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # A line that was cut short.
+                    entry = json.loads(line)
+                    self._written.add(entry["file"], entry["sha256"], is_new=False)
 
     def _is_ours(self, name: str) -> bool:
-        return (name, ownership.local_digest(self.path / name)) in self._written
+        return self._written.has(name, ownership.local_digest(self.path / name))
+
+    def files_in(self, subfolder: str) -> Iterator[str]:
+        """The names of what lies in a subfolder, at any depth, whoever wrote it."""
+        for inner, _, names in os.walk(self.path / subfolder):
+            yield from ((Path(inner) / name).relative_to(self.path).as_posix() for name in names)
+
+    def remove_stale(self, names: Iterable[str]) -> None:
+        """Removes those of the files that were not written this time, as far as they may be replaced."""
+        for name in names:
+            digest = ownership.local_digest(self.path / name)
+            if not self._written.has(name, digest, only_new=True) and (self._overwrite or self._is_ours(name)):
+                self._require_plain_folders(name)
+                (self.path / name).unlink()
+
+    def _require_plain_folders(self, name: str) -> None:
+        for parent in Path(name).parents[:-1]:
+            if (path := self.path / parent).is_symlink() or (path.exists() and not path.is_dir()):
+                raise UserError(f"--output: {path} is a link or a file, where results would go. Choose another folder.")
 
     def _in_the_way(self, name: str) -> Iterator[str]:
         if not self._is_ours(name):
@@ -57,6 +92,7 @@ class OutputFolder:
         """Raises UserError if writing these files would lose something of the user's."""
         found: list[str] = []
         for name in names:
+            self._require_plain_folders(name)
             if (path := self.path / name).is_dir() and not path.is_symlink():
                 raise UserError(f"--output: {path} is a folder, where a result would go. Choose another --output.")
             found += [] if self._overwrite else self._in_the_way(name)
@@ -73,9 +109,9 @@ class OutputFolder:
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yields a path to write to. It becomes `name`, with a raster's sidecars, only if the block ends well."""
-        partial = files.partial_name(self.path / name)
+        partial = files.partial_name(self.path / Path(name).name)
         parts = {name + ending: Path(f"{partial}{ending}") for ending in (*_sidecars(name), "")}
-        for leftover in (path for each in parts for path in self._leftovers.pop(each, ())):
+        for leftover in (path for each in parts for path in self._leftovers.pop(Path(each).name, ())):
             files.remove(leftover)
         try:
             yield partial
@@ -101,15 +137,16 @@ class OutputFolder:
                 (self.path / sidecar).unlink()
             elif sidecar in parts or digests[name] != ownership.local_digest(self.path / name):
                 self._set_aside(self.path / sidecar)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         for each, path in parts.items():
             os.replace(path, self.path / each)
 
     def _record(self, name: str, digest: str) -> None:
-        if (name, digest) not in self._written:
+        if not self._written.has(name, digest):
             with open(self.path / MANIFEST, "a", encoding="ascii") as manifest:
                 # The newline comes first, to end a line that a full disk cut short.
                 manifest.write("\n" + json.dumps({"file": name, "sha256": digest}))
-            self._written.add((name, digest))
+        self._written.add(name, digest, is_new=True)
 
     @staticmethod
     def _set_aside(sidecar: Path) -> None:

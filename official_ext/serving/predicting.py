@@ -2,73 +2,99 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from official_ext.common import logs
 from official_ext.common.errors import UserError
+from official_ext.data.formats import folders
 from official_ext.data.source import BadFileError, Problem
-from official_ext.serving import scenes
+from official_ext.serving import animations, scenes, video
+from official_ext.serving.frames import Clip, Frame
 from official_ext.serving.inputs import InputFile
-from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Outputs, Predictor
-from official_ext.serving.results import Results, file_names
+from official_ext.serving.sink import Sink
 
 _MOST_PIXELS_IN_A_BATCH = 1 << 21
 _READ_AHEAD = 3
 
-Loaded = tuple[InputFile, np.ndarray]
+Key = TypeVar("Key")
+
+
+class Counts(NamedTuple):
+    """How many files were predicted whole, and how many frames of clips."""
+
+    files: int
+    frames: int
 
 
 def is_scene(model: Predictor, source: InputFile) -> bool:
     """Whether the input becomes a GeoTIFF. One that cannot be used is reported in its turn."""
     try:
-        return scenes.is_scene(model, source.path)
+        return not source.is_clip and scenes.is_scene(model, source.path)
     except BadFileError:
         return False
 
 
-def require_no_overwrite(model: Predictor, sources: Sequence[InputFile], folder: OutputFolder, pictures: bool) -> None:
+def _is_video(source: InputFile) -> bool:
+    return folders.suffix(source.path) in video.NAMED_SUFFIXES
+
+
+def _is_clip(model: Predictor, source: InputFile) -> bool:
+    try:
+        return _is_video(source) or (animations.has_frames(source.path) and not scenes.is_scene(model, source.path))
+    except BadFileError:
+        return False
+
+
+def with_clips_marked(model: Predictor, sources: Sequence[InputFile]) -> list[InputFile]:
+    """It must be known beforehand, since a table has its `frame` column from the first row."""
+    return [dataclasses.replace(each, is_clip=not model.takes_rasters and _is_clip(model, each)) for each in sources]
+
+
+def require_no_overwrite(sink: Sink, sources: Sequence[InputFile]) -> None:
     """Refuses, before any work, results that would replace an input or another file of the user's."""
-    names = dict.fromkeys(
-        name for source in sources for name in file_names(model, source.stem, pictures, is_scene(model, source))
-    )
+    names = dict.fromkeys(sink.file_names(sources))
     # Some disks ignore case.
-    place = folder.path.resolve()
+    place = sink.folder.path.resolve()
     targets = {str(place / name).casefold() for name in names}
     for source in sources:
         path = Path(source.path)
         if targets & {str(each).casefold() for each in (path.resolve(), path.parent.resolve() / path.name)}:
             raise UserError(f"--output: a result could overwrite the input {source.path}. Choose another folder.")
-    folder.require_free(names)
+    sink.folder.require_free(names)
 
 
-def _load(model: Predictor, source: InputFile) -> np.ndarray | Problem | None:
-    """None stands for a scene, which is read tile by tile."""
+def _load(model: Predictor, sink: Sink, source: InputFile) -> np.ndarray | Problem | None:
+    """None stands for a clip or a scene, which is read part by part."""
     try:
-        return None if scenes.is_scene(model, source.path) else model.read(source.path)
+        return None if source.is_clip or sink.is_scene(source) else model.read(source.path)
     except BadFileError as error:
         return error.problem
 
 
 def _read_ahead(
-    model: Predictor, sources: Sequence[InputFile]
+    model: Predictor, sink: Sink, sources: Sequence[InputFile]
 ) -> Iterator[tuple[InputFile, np.ndarray | Problem | None]]:
     with concurrent.futures.ThreadPoolExecutor(_READ_AHEAD) as pool:
-        waiting = collections.deque(pool.submit(_load, model, source) for source in sources[:_READ_AHEAD])
+        waiting = collections.deque(pool.submit(_load, model, sink, source) for source in sources[:_READ_AHEAD])
         for place, source in enumerate(sources):
             if place + _READ_AHEAD < len(sources):
-                waiting.append(pool.submit(_load, model, sources[place + _READ_AHEAD]))
+                waiting.append(pool.submit(_load, model, sink, sources[place + _READ_AHEAD]))
             yield source, waiting.popleft().result()
 
 
-def _batches(images: Iterable[Loaded], size: int) -> Iterator[list[Loaded]]:
-    batch: list[Loaded] = []
+def _batches(images: Iterable[tuple[Key, np.ndarray] | None], size: int) -> Iterator[list[tuple[Key, np.ndarray]]]:
+    """A None among the images ends the batch."""
+    batch: list[tuple[Key, np.ndarray]] = []
     for loaded in images:
-        batch.append(loaded)
-        if len(batch) == size or sum(image[..., 0].size for _, image in batch) >= _MOST_PIXELS_IN_A_BATCH:
+        batch += [loaded] if loaded else []
+        is_full = len(batch) == size or sum(image[..., 0].size for _, image in batch) >= _MOST_PIXELS_IN_A_BATCH
+        if batch and (is_full or not loaded):
             yield batch
             batch = []
     if batch:
@@ -86,39 +112,79 @@ def _run(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
     return [outputs[place] for place in range(len(images))]
 
 
+def _predicted(
+    model: Predictor, images: Iterable[tuple[Key, np.ndarray] | None], batch_size: int
+) -> Iterator[tuple[Key, np.ndarray, Outputs]]:
+    for batch in _batches(images, batch_size):
+        for (key, image), outputs in zip(batch, _run(model, [image for _, image in batch]), strict=True):
+            yield key, image, outputs
+
+
+def _predict_clip(
+    model: Predictor, source: InputFile, sink: Sink, batch_size: int, stride: int
+) -> tuple[int, Problem | None]:
+    """Returns how many frames were predicted. Where the file breaks, those before keep their results."""
+    count, problem = 0, None
+
+    def until_broken(clip: Clip) -> Iterator[tuple[Frame, np.ndarray]]:
+        nonlocal problem
+        try:
+            for frame, picture in clip.frames:
+                yield frame, model.read(picture)
+        except BadFileError as error:
+            problem = Problem(source.path, error.problem.message)
+
+    with (
+        (video if _is_video(source) else animations).open_clip(source.path, stride) as clip,
+        sink.clip(source, clip.rate),
+        logs.progress_bar(source.stem, "frame", clip.count) as bar,
+    ):
+        for frame, image, outputs in _predicted(model, until_broken(clip), batch_size):
+            sink.add(source, image, outputs, frame)
+            count += 1
+            bar.update()
+    return count, problem
+
+
 def predict_files(
     model: Predictor,
     sources: Sequence[InputFile],
-    results: Results,
+    sink: Sink,
     batch_size: int,
     tile_size: int | None,
+    frame_stride: int,
     report: Callable[[Problem], None],
-) -> int:
-    """Returns how many files were predicted. `report` gets each of the others."""
-    failures = 0
+) -> Counts:
+    """`report` gets each file that was not predicted, or not to its end."""
+    failures = frames = 0
 
-    def as_scene(source: InputFile) -> Problem | None:
+    def in_parts(source: InputFile) -> Problem | None:
+        nonlocal frames
         try:
-            preview = scenes.predict_scene(model, source.path, results.folder, f"{source.stem}.tif", tile_size)
+            if not source.is_clip:
+                sink.add_scene(source, tile_size)
+                return None
+            count, problem = _predict_clip(model, source, sink, batch_size, frame_stride)
         except BadFileError as error:
             return Problem(source.path, error.problem.message)
-        results.draw(source, preview.bands, preview.overlay)
-        return None
+        frames += count
+        return problem
 
-    def pictures() -> Iterator[Loaded]:
+    def pictures() -> Iterator[tuple[InputFile, np.ndarray] | None]:
         nonlocal failures
-        for source, loaded in _read_ahead(model, sources):
+        for source, loaded in _read_ahead(model, sink, sources):
             if isinstance(loaded, np.ndarray):
                 yield source, loaded
                 continue
-            if problem := loaded or as_scene(source):
+            if source.is_clip:
+                yield None  # So that the rows keep the order of the files.
+            if problem := loaded or in_parts(source):
                 failures += 1
                 report(problem)
             bar.update()
 
     with logs.progress_bar("Predicting", "file", len(sources)) as bar:
-        for batch in _batches(pictures(), batch_size):
-            for (source, image), outputs in zip(batch, _run(model, [image for _, image in batch]), strict=True):
-                results.add(source, image, outputs)
-                bar.update()
-    return len(sources) - failures
+        for source, image, outputs in _predicted(model, pictures(), batch_size):
+            sink.add(source, image, outputs)
+            bar.update()
+    return Counts(len(sources) - failures, frames)

@@ -128,13 +128,15 @@ def test_large_unknown_outputs_go_to_a_numpy_file(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out/a.npz")["depth"], image[..., 0])
 
 
-@pytest.mark.parametrize("option", [{"min_score": 25}, {"tile_size": 0}, {"batch_size": 0}, {"params_override": "a=1"}])
+@pytest.mark.parametrize(
+    "option", [{"min_score": 25}, {"tile_size": 0}, {"batch_size": 0}, {"frame_stride": 0}, {"params_override": "a=1"}]
+)
 def test_wrong_options_are_named(option, tmp_path):
     with pytest.raises(official_ext.UserError, match=f"--{next(iter(option))}"):
         official_ext.predict(SEGMENTER, tmp_path, tmp_path / "out", **option)
 
 
-@pytest.mark.parametrize("option", [{"min_score": 0.5}, {"tile_size": 64}, {}])
+@pytest.mark.parametrize("option", [{"min_score": 0.5}, {"tile_size": 64}, {"frame_stride": 2}, {}])
 def test_an_option_with_no_effect_is_warned_of(option, tmp_path):
     with helpers.warnings_logged() as warnings:
         official_ext.predict(SEGMENTER, save(tmp_path / "a.png", solid(0)), tmp_path / "out", **option)
