@@ -2,7 +2,7 @@
 
 from official_ext.api.experiments import load_config
 from official_ext.common import files
-from official_ext.common.arguments import OverrideLayers, Paths
+from official_ext.common.arguments import ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError
 from official_ext.data import findings
 from official_ext.training import choices, models
@@ -15,11 +15,28 @@ def check(
     recipe: str | None = None,
     config_file: Paths = (),
     params_override: OverrideLayers = (),
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    image_size: ImageSize | None = None,
+    tile_size: int | None = None,
+    backbone: str | None = None,
     imports: Paths = (),
 ) -> findings.Findings:
     """Decodes every file as `train` would, into the cache. Bad files are returned as `problems`, not raised."""
     config = load_config(
-        experiment, recipe=recipe, config_file=config_file, params_override=params_override, data=data, imports=imports
+        experiment,
+        recipe=recipe,
+        config_file=config_file,
+        params_override=params_override,
+        epochs=epochs,
+        steps=steps,
+        batch_size=batch_size,
+        image_size=image_size,
+        tile_size=tile_size,
+        backbone=backbone,
+        data=data,
+        imports=imports,
     )
     task = models.make_task(choices.settled(config))
     if task.dataset is None:

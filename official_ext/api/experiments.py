@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Sequence
 
 from official_ext.common import files, safe_yaml
-from official_ext.common.arguments import OverrideLayers, Paths, as_list
+from official_ext.common.arguments import ImageSize, OverrideLayers, Paths, as_list
 from official_ext.config import ExperimentConfig, length, loading, locations, recipes, saving
 from official_ext.tasks import catalog
 
@@ -41,6 +41,14 @@ def load_config(
     recipe: str | None = None,
     config_file: Paths = (),
     params_override: OverrideLayers = (),
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    image_size: ImageSize | None = None,
+    learning_rate: float | None = None,
+    tile_size: int | None = None,
+    backbone: str | None = None,
+    seed: int | None = None,
     data: files.PathLike | None = None,
     strategy: str | None = None,
     workers: int | None = None,
@@ -53,6 +61,8 @@ def load_config(
     Args:
         recipe: One of the experiment's recipes, such as `gpu`.
         params_override: `key=value` pairs, YAML, a YAML file's path or a dict; or a list of these.
+        epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed: Short for their keys. They
+            replace what a recipe or a file gives, and must agree with `params_override`.
 
     Raises:
         UserError: Naming the key or file that is wrong.
@@ -66,7 +76,17 @@ def load_config(
         *loading.from_flag("--gin_params", "gin", gin or None),
     ]
     config_files = [*loading.from_flag("--recipe", "recipe", recipe), *as_list(config_file)]
-    config = loading.build_config(experiment, config_files, overrides)
+    flags = {
+        "epochs": epochs,
+        "steps": steps,
+        "batch_size": batch_size,
+        "image_size": image_size,
+        "learning_rate": learning_rate,
+        "tile_size": tile_size,
+        "backbone": backbone,
+        "seed": seed,
+    }
+    config = loading.build_config(experiment, config_files, overrides, flags)
     return locations.with_data(config, data)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from official_ext.common import files
-from official_ext.common.arguments import OverrideLayers, Paths
+from official_ext.common.arguments import ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
 from official_ext.distribute import cluster_env, restarts
 from official_ext.training import callbacks, events
@@ -42,6 +42,14 @@ def train(
     recipe: str | None = None,
     config_file: Paths = (),
     params_override: OverrideLayers = (),
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    image_size: ImageSize | None = None,
+    learning_rate: float | None = None,
+    tile_size: int | None = None,
+    backbone: str | None = None,
+    seed: int | None = None,
     mode: str = "train_and_eval",
     strategy: str | None = None,
     workers: int | None = None,
@@ -57,6 +65,7 @@ def train(
     With neither `experiment` nor `config_file`, the run in `model_dir` goes on with its own settings.
 
     Args:
+        epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed: Short for their keys.
         listeners: Callbacks for this run alone, which hear each event after the registered ones. Where `workers`
             starts processes, they are still called in this one, and `Started` has no task or model.
         started: The `time.monotonic()` from which `elapsed_s` counts; by default now.
@@ -82,6 +91,14 @@ def train(
         "recipe": recipe,
         "config_file": config_file,
         "params_override": params_override,
+        "epochs": epochs,
+        "steps": steps,
+        "batch_size": batch_size,
+        "image_size": image_size,
+        "learning_rate": learning_rate,
+        "tile_size": tile_size,
+        "backbone": backbone,
+        "seed": seed,
         "mode": mode,
         "strategy": strategy,
         "workers": workers,

@@ -13,7 +13,7 @@ from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
 from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, RuntimeConfig, check
+from official_ext.config import ExperimentConfig, RuntimeConfig, check, short_flags
 from official_ext.distribute import devices, launch_warnings, process_main, restarts, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
@@ -145,6 +145,7 @@ def _train(
 def _config_of(call: dict[str, Any], stored: RunDirectory | None) -> ExperimentConfig:
     """From the arguments, on top of the settings of `stored` if that is given."""
     flags = {name: call[name] for name in ("recipe", "data", "strategy", "workers", "gin_file", "gin_params")}
+    flags.update(short_flags.given(call))
     overrides = as_list(call["params_override"])
     if stored is None:
         return load_config(call["experiment"], config_file=call["config_file"], params_override=overrides, **flags)
@@ -198,6 +199,7 @@ def run(
         run = _locate(location, config.experiment)
         if mode == "eval":
             overrides = [*as_list(call["params_override"]), *([{"gin": list(config.gin)}] if config.gin else [])]
+            overrides += [short_flags.settings(config, *flag) for flag in short_flags.given(call).items()]
             scored = evaluate(str(run), data=call["data"], config_file=call["config_file"], params_override=overrides)
             return TrainResult(str(run), None, scored.metrics)
         _watch(run, config, listeners)

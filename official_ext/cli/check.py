@@ -14,6 +14,7 @@ _MOST_CLASS_ROWS = 100
 
 def define(flags: shared.Flags) -> None:
     shared.define_experiment(flags)
+    shared.define_short_flags(flags)
     shared.define_json(flags)
 
 

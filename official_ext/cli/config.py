@@ -9,6 +9,7 @@ USAGE = "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--params_overri
 
 def define(flags: shared.Flags) -> None:
     shared.define_experiment(flags)
+    shared.define_training_flags(flags)
     shared.define_runtime(flags)
 
 

@@ -38,6 +38,23 @@ def define_experiment(flags: Flags) -> None:
     define_data(flags)
 
 
+def define_short_flags(flags: Flags) -> None:
+    """Those that bear on what is read, or chosen from the data."""
+    absl_flags.DEFINE_float("epochs", None, "The length of the run, in passes over the data.", flag_values=flags)
+    absl_flags.DEFINE_integer("steps", None, "The length of the run, in updates.", flag_values=flags)
+    absl_flags.DEFINE_integer("batch_size", None, "Examples in one step, over all replicas.", flag_values=flags)
+    absl_flags.DEFINE_string("image_size", None, "The model's input: one side, as in 320, or HEIGHT,WIDTH.", flags)
+    text = "Cut photographs into tiles of this side, at full resolution; for detection and segmentation."
+    absl_flags.DEFINE_integer("tile_size", None, text, flag_values=flags)
+    absl_flags.DEFINE_string("backbone", None, "A registered backbone, such as resnet or dinov2.", flags)
+
+
+def define_training_flags(flags: Flags) -> None:
+    define_short_flags(flags)
+    absl_flags.DEFINE_float("learning_rate", None, "The highest rate of the schedule.", flag_values=flags)
+    absl_flags.DEFINE_integer("seed", None, "Fixes the first weights, the order and all randomness.", flag_values=flags)
+
+
 def define_runtime(flags: Flags) -> None:
     text = "mirrored, horovod, multi_worker_mirrored or parameter_server."
     absl_flags.DEFINE_string("strategy", None, text, flags)

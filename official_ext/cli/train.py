@@ -16,6 +16,7 @@ USAGE = "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--data=PATH] [-
 
 def define(flags: shared.Flags) -> None:
     shared.define_experiment(flags)
+    shared.define_training_flags(flags)
     text = "The run's directory, or `latest`. A run that is there resumes. The default is a new one under runs/."
     absl_flags.DEFINE_string("model_dir", None, text, flags)
     text = "train_and_eval (the default), train, eval, continuous_eval or train_and_post_eval."

@@ -7,6 +7,8 @@ from typing import Any
 from official_ext.common.files import PathLike
 
 Paths = PathLike | Sequence[PathLike]
+# A square's side, or a height and a width.
+ImageSize = int | str | Sequence[int]
 Overrides = str | Mapping[str, Any]
 OverrideLayers = Overrides | Sequence[Overrides]
 

@@ -15,6 +15,7 @@ from official.modeling import hyperparams
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
+from official_ext.config import unknown_keys
 from official_ext.config.choice import Choice
 from official_ext.config.fields import Config, keys_of, rule_of
 
@@ -27,6 +28,8 @@ _AS_MODEL_GARDEN_USES_THEM: dict[str, Any] = {
     "input_size": list[int | None],
     "include_in_weight_decay": list[str] | str,
 }
+# Lists that begin with a height and a width, for which one number may stand.
+_SIZES = ("input_size", "output_size", "crop_size")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +67,21 @@ class Layer:
     Attributes:
         origin: What its errors and warnings begin with, if anything.
         assigned: The dotted keys that it has set.
+        values: What it set them to.
         faults: For each key that it gave a value, what is wrong with the value, or None. `settle` reports
             those that no later layer replaces.
     """
 
     origin: str = ""
     assigned: set[str] = dataclasses.field(default_factory=set)
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
     postponed: list[_Postponed] = dataclasses.field(default_factory=list)
     faults: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    config: Any = None
 
     def apply(self, config: Any, values: collections.abc.Mapping[Any, Any], prefix: str = "") -> None:
         """Sets `values`, which may be nested or have dotted keys."""
+        self.config = None if prefix else config
         with self.naming_errors():
             _assign_all(config, values, prefix, self)
 
@@ -190,7 +197,8 @@ def _assign_path(current: Any, hint: Any, path: list[str | int], value: Any, key
         path = ["type"]  # A part's name stands for its block.
     if not path:
         layer.assigned.add(key)
-        return _convert(value, hint, current, key, layer)
+        layer.values[key] = _convert(value, hint, current, key, layer)
+        return layer.values[key]
     step, rest = path[0], path[1:]
     if isinstance(step, int):
         if not isinstance(current, list | tuple) or step >= len(current):
@@ -212,8 +220,10 @@ def _assign_key(block: Any, path: list[str | int], value: Any, key: str, layer: 
     step, rest = str(path[0]), path[1:]
     child = f"{key}.{step}" if key else step
     if step not in keys_of(block):
-        raise UserError(f"{child}: unknown key. {_hint_for_unknown(block, step, key)}")
+        raise UserError(f"{child}: unknown key. {unknown_keys.advice(layer.config, block, key, path)}")
     current, hint = vars(block)[step], _field_hint(block, step)
+    if step in _SIZES and not rest and _item_hint(hint) not in (None, Any) and int not in _options(hint):
+        value = _as_square(value, step, current)
     is_whole_value = not rest and not isinstance(current, hyperparams.ParamsDict) and not _block_type(hint)
     try:
         result = _assign_path(current, hint, rest, value, child, layer)
@@ -227,6 +237,15 @@ def _assign_key(block: Any, path: list[str | int], value: Any, key: str, layer: 
         layer.faults[child] = None
     # Not setattr, which merges lists of blocks and refuses lists of lists.
     vars(block)[step] = result
+
+
+def _as_square(value: Any, name: str, current: Any) -> Any:
+    """One number as a height and a width, with the channels that followed them. Any other value stays as it is."""
+    side = safe_yaml.parse(value.text, name) if isinstance(value, Unparsed) and value.text.isdecimal() else value
+    if isinstance(side, bool) or not isinstance(side, int) or len(current or ()) > 3:
+        return value
+    # Model Garden's templates leave the list empty, and need the channels.
+    return [side, side, *([3] if name == "input_size" and current == [] else (current or [])[2:])]
 
 
 def _check_value(block: Any, name: str, value: Any, key: str) -> None:
@@ -243,14 +262,6 @@ def _as_block(current: Any, hint: Any) -> Any:
         return current
     block_type = _block_type(hint)
     return block_type() if block_type else None
-
-
-def _hint_for_unknown(block: Any, name: str, key: str) -> str:
-    for child in keys_of(block):
-        inner = vars(block)[child]
-        if isinstance(inner, Config) and not isinstance(block, hyperparams.OneOfConfig) and name in keys_of(inner):
-            return f"Did you mean '{'.'.join(filter(None, [key, child, name]))}'?"
-    return suggest(name, keys_of(block))
 
 
 def _describe(hint: Any) -> str:

@@ -67,6 +67,18 @@ def unused_model_keys(config: schema.ExperimentConfig, defaults: schema.Experime
     return {f"task.model.{name}": f"task.model.{name} has no effect {why}." for name, why in changed.items()}
 
 
+def schedule_past_the_end(config: schema.ExperimentConfig) -> str | None:
+    """The warning for a schedule whose steps are given as numbers, and so outlast a run that was made shorter."""
+    optimization, late = config.trainer.optimizer_config, []
+    for part, names in (("learning_rate", ("decay_steps", "boundaries")), ("warmup", ("warmup_steps",))):
+        prefix = f"trainer.optimizer_config.{part}.{getattr(optimization, part).type}"
+        for key in (f"{prefix}.{name}" for name in names):
+            steps = lookup(config, key) or 0
+            if (max(steps) if isinstance(steps, list | tuple) else steps) > (config.trainer.train_steps or 0):
+                late.append(key)
+    return f"the run ends before {' and '.join(late)}. A null there follows the length." if late else None
+
+
 def missing_setting(config: schema.ExperimentConfig) -> str | None:
     """The message for the first of the length, the optimizer and the schedule that is not set."""
     if config.trainer.train_steps is None and config.trainer.epochs is None:

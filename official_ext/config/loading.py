@@ -1,5 +1,6 @@
-"""Builds a config from its layers: the experiment's defaults, a recipe, each file, then the overrides."""
+"""Builds a config from its layers: the experiment's defaults, a recipe, each file, overrides, then short flags."""
 
+import functools
 import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,8 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import auto, check, recipes, saving, schema
-from official_ext.config.assign import Layer, Unparsed, settle
+from official_ext.config import auto, check, recipes, saving, schema, short_flags
+from official_ext.config.assign import Layer, Unparsed, settle, split_key
 from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
 
@@ -121,6 +122,23 @@ def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
     return layer
 
 
+def _value_at(config: schema.ExperimentConfig, key: str) -> Any:
+    """As `keys.lookup`, but the key may name an item of a list."""
+
+    def step(value: Any, part: str | int) -> Any:
+        return getattr(value, part) if isinstance(part, str) else value[part] if part < len(value) else None
+
+    return functools.reduce(step, split_key(key), config)
+
+
+def _refuse_contradiction(config: schema.ExperimentConfig, flag: Layer, overrides: Sequence[Layer]) -> None:
+    """A flag replaces a file's value. But where the same command also gives another, one of them is a mistake."""
+    given = {key: (layer.origin, value) for layer in overrides for key, value in layer.values.items()}
+    for key, (origin, value) in given.items():
+        if key.partition("[")[0] in flag.assigned and value != _value_at(config, key):
+            raise UserError(f"{flag.origin} contradicts {key}={value} in {origin}. Keep one of them.")
+
+
 def _check(config: schema.ExperimentConfig, layers: Sequence[Layer], is_template: bool) -> None:
     try:
         check.check_config(config, must_be_complete=not is_template)
@@ -134,8 +152,14 @@ def build_config(
     experiment: str | None = None,
     config_files: Sequence[files.PathLike | Settings] = (),
     overrides: Sequence[Overrides | Settings] = (),
+    flags: Mapping[str, Any] | None = None,
 ) -> schema.ExperimentConfig:
-    """The config, checked once all layers are in. Without `experiment`, the last file that names one decides."""
+    """The config, checked once all layers are in. Without `experiment`, the last file that names one decides.
+
+    Args:
+        flags: Short flags by name, such as `epochs`.
+    """
+    flags = short_flags.given(flags or {})
     documents = [read_file(file) for file in config_files]
     named = [each.values["experiment"] for each in documents if each.values.get("experiment")]
     if not (experiment or named):
@@ -144,16 +168,27 @@ def build_config(
     # Model Garden's `retinanet` and the like leave the length and the optimizer to a file. They can still be printed.
     is_template = check.missing_setting(config) is not None
     layers, idle = [], []
-    for given in (*documents, *map(read_override, overrides)):
+
+    def add(given: Settings) -> Layer:
         for settings in _with_recipe(given, config.experiment):
             layers.append(layer := _apply(config, settings))
             idle.append(check.idle_keys(config, layer.assigned))
+        return layer
+
+    for document in documents:
+        add(document)
+    overridden = [add(read_override(each)) for each in overrides]
+    flagged = [add(Settings(f"--{name}", short_flags.settings(config, name, value))) for name, value in flags.items()]
     settle(layers)
+    for flag in flagged:
+        _refuse_contradiction(config, flag, overridden)
     _check(config, layers, is_template)
     # A key is no mistake if it was in use when it was set, or if a later layer puts it to use.
     for layer, keys in zip(layers, idle, strict=True):
         for warning in check.idle_keys(config, keys).values():
             log.warning("%s", layer.named(warning))
+    if "steps" in flags and (longer := check.schedule_past_the_end(config)):
+        log.warning("--steps: %s", longer)
     for warning in check.unused_model_keys(config, default_config(config.experiment)).values():
         log.warning("%s", warning)
     return config

@@ -54,7 +54,7 @@ def test_a_file_may_name_the_experiment(load):
         ("trainer: {optimizer_config: {optimizer: {sgd: {momentun: 0.9}}}}", "sgd.momentun: .* 'momentum'"),
         ("trainer: {optimizer_config: {optimizer: {type: adamv}}}", "optimizer.type: .* Did you mean 'adam"),
         ("task: {model: {input_size: [64, big]}}", r"task.model.input_size\[1\]: expected a whole number"),
-        ("task: {model: {input_size: 64}}", "task.model.input_size: expected a list"),
+        ("task: {model: {input_size: big}}", "task.model.input_size: expected a list"),
         ("task: {seed: {a: 1}}", "task.seed: expected a whole number"),
         ("task: {weight_decay: .nan}", "task.weight_decay: expected a number"),
         ("task:\n  seed: 1\n  seed: 2", "line 3: duplicate key 'seed'"),
