@@ -41,4 +41,6 @@ def check(
     task = models.make_task(choices.settled(config))
     if task.dataset is None:
         raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
-    return findings.examine(task.dataset)
+    warnings, found = task.size_warnings(), findings.examine(task.dataset)
+    found.warnings += warnings
+    return found

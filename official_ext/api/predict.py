@@ -115,6 +115,7 @@ def load_model(
     checkpoint: str | int | None = None,
     params_override: Overrides | Sequence[Overrides] = (),
     imports: Paths = (),
+    tile_size: int | None = None,
 ) -> Predictor:
     """A model to call with a path, a PIL image or an array. An export needs none of its task's code.
 
@@ -123,8 +124,9 @@ def load_model(
         params_override: `task.bands`, `scale`, `offset`, `nodata`, `alpha` and `unit_tags`, for rasters that are
             stored unlike the training data.
         imports: What registers a run's task, or an export's format.
+        tile_size: The side of the tiles that a photograph is cut into; by default the run's, if it has one.
     """
-    model = _load(os.fspath(run_or_export), checkpoint, imports)
+    model = _load(os.fspath(run_or_export), checkpoint, imports).in_tiles(tile_size)
     return _with_overrides(model, as_list(params_override)) if params_override else model
 
 
@@ -165,7 +167,7 @@ def predict(
     Args:
         run_or_export: A run, an export of any format, or what `load_model` returned.
         min_score: Detections below it are left out.
-        tile_size: The side of a GeoTIFF's tiles: by default 512, or for an RGB model that of its training images.
+        tile_size: The side of the tiles that images are cut into. By default it is the run's, or for rasters 512.
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
         frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
@@ -177,6 +179,7 @@ def predict(
         raise UserError("checkpoint: this model is loaded already. Pass `checkpoint` to `load_model`.")
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
+    model = model.in_tiles(tile_size, batch_size)
     folder, problems = Path(output).expanduser(), []
     suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
@@ -188,8 +191,8 @@ def predict(
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
     if min_score != DEFAULT_MIN_SCORE and not any(kind.has_scores for kind in model.expected_kinds):
         log.warning("--min_score has no effect: this model gives no detections.")
-    if tile_size and not any(predicting.is_scene(model, source) for source in sources):
-        log.warning("--tile_size has no effect: only a GeoTIFF, given to a model that makes masks, is cut into tiles.")
+    if tile_size and model.takes_rasters and not model.mask_kind:
+        log.warning("--tile_size has no effect: this model takes each raster in one piece.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -17,7 +17,10 @@ def define(flags: shared.Flags) -> None:
         "min_score", 0.25, "Leave out detections below this; 0.25 by default, 0 keeps all.", flag_values=flags
     )
     absl_flags.DEFINE_integer(
-        "tile_size", None, "The side of a GeoTIFF's tiles; for a raster model, 512 by default.", flag_values=flags
+        "tile_size",
+        None,
+        "Cut images into tiles of this side. The default is the run's, or for rasters 512.",
+        flag_values=flags,
     )
     absl_flags.DEFINE_integer(
         "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags

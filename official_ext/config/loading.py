@@ -12,7 +12,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import auto, check, recipes, saving, schema, short_flags
+from official_ext.config import auto, check, recipes, saving, schema, short_flags, tiles
 from official_ext.config.assign import Layer, Unparsed, settle, split_key
 from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
@@ -175,13 +175,13 @@ def build_config(
             idle.append(check.idle_keys(config, layer.assigned))
         return layer
 
-    for document in documents:
-        add(document)
+    from_files = [add(document) for document in documents]
     overridden = [add(read_override(each)) for each in overrides]
     flagged = [add(Settings(f"--{name}", short_flags.settings(config, name, value))) for name, value in flags.items()]
     settle(layers)
     for flag in flagged:
         _refuse_contradiction(config, flag, overridden)
+    tiles.fit_input(config, {key for layer in (*from_files, *overridden, *flagged) for key in layer.assigned})
     _check(config, layers, is_template)
     # A key is no mistake if it was in use when it was set, or if a later layer puts it to use.
     for layer, keys in zip(layers, idle, strict=True):

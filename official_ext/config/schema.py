@@ -8,6 +8,7 @@ from official.core import config_definitions as garden
 from official_ext.config.auto import AutoConfig
 from official_ext.config.data_format import FormatConfig
 from official_ext.config.fields import Config, section, setting
+from official_ext.kinds import tiler
 
 STRATEGIES = ("mirrored", "one_device", "horovod", "multi_worker_mirrored", "parameter_server")
 
@@ -95,6 +96,18 @@ class TaskConfig(garden.TaskConfig):
     init_checkpoint: str = setting("", "A run directory or checkpoint to take the first weights from.")
     init_checkpoint_modules: str | list[str] = setting("all", "`all`, or modules such as `backbone`, `decoder`.")
     freeze_backbone: bool = setting(False, "Leave the backbone's weights and statistics as they start.")
+    tile_size: int | None = setting(
+        None,
+        "What `--tile_size` sets: the side of the tiles to work on, at full resolution. Null takes images whole.",
+        minimum=tiler.LEAST_SIZE,
+        maximum=tiler.MOST_SIZE,
+    )
+    tile_overlap: float = setting(
+        tiler.DEFAULT_OVERLAP,
+        "The least share of a side that neighbouring tiles have in common, in validation and prediction.",
+        minimum=tiler.LEAST_OVERLAP,
+        maximum=tiler.MOST_OVERLAP,
+    )
     feature_cache: FeatureCacheConfig = section(FeatureCacheConfig)
     auto: AutoConfig = section(AutoConfig)
     backbone_learning_rate_scale: float = setting(1.0, "The backbone's share of the learning rate.", minimum=0)

@@ -9,6 +9,7 @@ import numpy as np
 from official_ext.data import order, records
 from official_ext.data.examples import Examples
 from official_ext.data.source import Example
+from official_ext.data.tiles import Tiles
 
 # An image, and its labels for the loss.
 Row = tuple[np.ndarray, Example]
@@ -119,7 +120,7 @@ class TrainingPlan(BatchPlan):
         position = step * self.batch_size * self.shard.replicas + place
         index = order.training_index(self.seed, position, len(self.examples))
         draw = order.Draw.at(self.seed, step, place, self.steps.stop, self.examples)
-        return index, self.augment(self.examples[index], draw)
+        return index, self.augment(draw.example(index), draw)
 
     def row(self, number: int, place: int) -> Row:
         step, replica = divmod(number, self._own_replicas)
@@ -147,8 +148,14 @@ class EvaluationPlan(BatchPlan):
         global_batch_size: int,
         shard: Shard,
         mix_sizes: bool,
+        tiles: Tiles | None = None,
     ) -> "EvaluationPlan":
+        """Where the examples are tiles, `tiles` says of which images."""
         size = -(-min(global_batch_size, len(examples)) // shard.replicas)
+        if tiles:
+            return cls(
+                examples, targets, size, order.tile_batches(tiles, size, shard.replicas, shard.count)[shard.index]
+            )
         batches = order.evaluation_batches(examples, size, shard.replicas, mix_sizes)
         return cls(examples, targets, size, batches[shard.index :: shard.count])
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import mmap
 import os
 import weakref
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,10 @@ class Examples(abc.ABC):
     @abc.abstractmethod
     def __getitem__(self, index: int) -> Example: ...
 
+    def mapped(self, index: int) -> Example:
+        """An example to take a small part of, and not to change. Its arrays may be read only as they are used."""
+        return self[index]
+
     def keep_only(self, indices: Sequence[int]) -> None:
         """Drops the other examples. Only a split that was checked whole can."""
         raise NotImplementedError
@@ -68,6 +73,15 @@ class OpenFile:
             raise UserError(f"{self.path}: this cache file was cut short. Start again, and it is rebuilt.")
         return data
 
+    def map(self, start: int, end: int) -> memoryview:
+        """As `read`, but only the pages that are used are read, and they are freed with the last view of them."""
+        if self.status().st_size < end:
+            return self.read(start, end)
+        first = start - start % mmap.ALLOCATIONGRANULARITY
+        return memoryview(mmap.mmap(self._descriptor, end - first, access=mmap.ACCESS_READ, offset=first))[
+            start - first :
+        ]
+
     def __reduce__(self) -> tuple[Any, ...]:
         status = self.status()
         return _open_again, (self.path, f"/proc/{os.getpid()}/fd/{self._descriptor}", status.st_ino, status.st_size)
@@ -97,6 +111,9 @@ class CachedExamples(Examples):
 
     def __getitem__(self, index: int) -> Example:
         return records.decode(self._file.read(*self._spans[index].tolist()))
+
+    def mapped(self, index: int) -> Example:
+        return records.decode(self._file.map(*self._spans[index].tolist()))
 
     def keep_only(self, indices: Sequence[int]) -> None:
         self._spans = self._spans[list(indices)]

@@ -53,7 +53,8 @@ class Views:
 
     def __call__(self, number: int) -> Example:
         view, index = divmod(number, len(self.examples))
-        return self.augment(self.examples[index], Draw.for_view(view, index, self.examples))
+        draw = Draw.for_view(view, index, self.examples)
+        return self.augment(draw.example(index), draw)
 
 
 class StoredExamples(Examples):

@@ -8,6 +8,7 @@ import numpy as np
 
 from official_ext.data.examples import Examples
 from official_ext.data.source import Example
+from official_ext.data.tiles import Tiles
 
 PADDING = -1
 
@@ -50,9 +51,15 @@ class Draw:
     def for_view(cls, view: int, index: int, examples: Examples) -> "Draw":
         return cls(np.random.default_rng([_VIEW_STREAM, view, index]), 0.0, examples, view)
 
+    def example(self, index: int) -> Example:
+        """One example of the training split. A tile is cut at a random place near its own, but for view 0."""
+        if isinstance(self.examples, Tiles) and self.view != 0:
+            return self.examples.near(index, self.rng)
+        return self.examples[index]
+
     def partner(self) -> Example:
         """Another example of the whole training split, for mixup or a mosaic."""
-        return self.examples[int(self.rng.integers(len(self.examples)))]
+        return self.example(int(self.rng.integers(len(self.examples))))
 
 
 def evaluation_batches(examples: Examples, batch_size: int, replicas: int, mix_sizes: bool) -> np.ndarray:
@@ -67,3 +74,13 @@ def evaluation_batches(examples: Examples, batch_size: int, replicas: int, mix_s
     indices = [index for group in groups for index in group + [PADDING] * (-len(group) % batch_size)]
     indices += [PADDING] * (-len(indices) % (batch_size * replicas))
     return np.array(indices, np.int64).reshape(-1, batch_size)
+
+
+def tile_batches(tiles: Tiles, batch_size: int, replicas: int, shards: int) -> list[np.ndarray]:
+    """Such indices for each shard. An image's tiles all go to one shard, in order, where they are merged."""
+    shares: list[list[int]] = [[] for _ in range(shards)]
+    for image in range(len(tiles.images)):
+        min(shares, key=len).extend(tiles.of_image(image))
+    length = max(map(len, shares))
+    length += -length % (batch_size * replicas // shards)
+    return [np.array(own + [PADDING] * (length - len(own)), np.int64).reshape(-1, batch_size) for own in shares]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
+import statistics
 
 from official_ext.data import threads
 from official_ext.data.examples import spread
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Example, Item, Problem, Split
 from official_ext.data.summary import inspect
-from official_ext.kinds import Declared
+from official_ext.kinds import Declared, Windows
 
 _SAMPLE = 48
 _LIMIT = SizeLimit(1024, "longest")
@@ -22,12 +23,19 @@ class Survey:
         examples: Those of the sample that could be read, the large ones shrunk.
         sizes: Their heights and widths before that.
         unreadable: How many could not. Checking the data names them.
+        unit: What `count` counts: images, or tiles.
     """
 
     count: int
     examples: list[Example]
     sizes: list[tuple[int, ...]]
     unreadable: int = 0
+    unit: str = "image"
+
+    def in_tiles(self, shape: tuple[int, int]) -> "Survey":
+        """The split's size in training tiles, as far as the sample shows it."""
+        each = statistics.fmean([len(Windows.over(size, shape, 0)) for size in self.sizes] or [1])
+        return dataclasses.replace(self, count=round(self.count * each), unit="tile")
 
     @classmethod
     def of(cls, split: Split | None, kinds: Declared = None) -> "Survey":

@@ -14,8 +14,9 @@ from official_ext.kinds.labels import check_labels, count_labels, warp_labels
 from official_ext.kinds.mask import Mask
 from official_ext.kinds.multi_label import MultiLabel
 from official_ext.kinds.registry import register
-from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Transform
+from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Tile, Transform
 from official_ext.kinds.values import Values
+from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
 
 __all__ = [
@@ -34,8 +35,11 @@ __all__ = [
     "Mask",
     "MultiLabel",
     "Resize",
+    "Tile",
+    "TileMerger",
     "Transform",
     "Values",
+    "Windows",
     "Writer",
     "box_geometry",
     "check_labels",

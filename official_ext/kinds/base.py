@@ -12,6 +12,7 @@ from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field, mismatch
 from official_ext.kinds.transforms import Transform
+from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
 
 MOST_VALUES_IN_JSON = 10_000
@@ -98,6 +99,13 @@ class Kind:
         Returns the names of the outputs that it has dealt with. The rest are compared value by value.
         """
         return ()
+
+    def tile_merger(self, windows: Windows) -> TileMerger:
+        """What makes one image's outputs of this kind from those of its overlapping tiles."""
+        raise NotImplementedError(
+            f"this model gives outputs of the kind {type(self).__name__}, which cannot be merged across tiles. Tiles"
+            " are for boxes, masks, and kinds with a `tile_merger`. Leave it out."
+        )
 
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         """Whether the report is to mark a prediction as plainly wrong."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from official_ext.kinds.comparison import TOLERANCE, Comparison
+from official_ext.kinds.fields import Arrays
 
 # A box whose overlap is just at the limit may be suppressed in one runtime only.
 LEAST_MATCHED_SHARE = 0.98
@@ -23,12 +24,20 @@ class Detections(NamedTuple):
         return self._replace(boxes=self.boxes * [*size, *size])
 
 
-def find_twins(comparison: Comparison, detections: Detections, others: Detections) -> None:
+def detections(outputs: Arrays, min_score: float | None = None) -> Detections:
+    """Those that are not padding, and score enough."""
+    scores = outputs["detection_scores"]
+    rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
+    rows = rows if min_score is None else rows[scores[rows] >= min_score]
+    return Detections(outputs["detection_boxes"][rows], scores[rows], outputs["detection_classes"][rows])
+
+
+def find_twins(comparison: Comparison, own: Detections, others: Detections) -> None:
     """Reports `detections`, the share with a twin of the same class and score within a pixel, and `box_pixels`.
 
     For a quantised model it is the share of the confident ones with a twin within a tenth of their size.
     """
-    boxes, scores, classes = detections
+    boxes, scores, classes = own
     distances = np.abs(boxes[:, None] - others.boxes).max(axis=2)
     score_gaps = np.abs(scores[:, None] - others.scores)
     fits = (classes[:, None] == others.classes) & (comparison.quantized | (score_gaps <= TOLERANCE))

@@ -9,22 +9,16 @@ import numpy as np
 
 from official_ext.kinds import box_geometry, box_matching
 from official_ext.kinds.base import Kind
+from official_ext.kinds.box_merging import BoxMerger
 from official_ext.kinds.canvas import Canvas, font
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field
 from official_ext.kinds.registry import register
-from official_ext.kinds.transforms import Transform
+from official_ext.kinds.transforms import Tile, Transform
+from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
 
 _EDGE_SLACK = 1e-3
-
-
-def _detections(outputs: Arrays, min_score: float | None = None) -> box_matching.Detections:
-    """Those that are not padding, and score enough."""
-    scores = outputs["detection_scores"]
-    rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
-    rows = rows if min_score is None else rows[scores[rows] >= min_score]
-    return box_matching.Detections(outputs["detection_boxes"][rows], scores[rows], outputs["detection_classes"][rows])
 
 
 def _draw(canvas: Canvas, boxes: np.ndarray, labels: np.ndarray, remarks: Sequence[str]) -> None:
@@ -110,6 +104,9 @@ class Boxes(Kind):
             return {}
         whole = box_geometry.moved(example["boxes"], transform.matrix)
         boxes, kept = box_geometry.visible(whole, self.min_visibility, example.get("is_crowd", False))
+        if isinstance(transform, Tile):  # Of an object larger than a tile, no tile shows much.
+            most_in_view = np.minimum(whole[:, 2:] - whole[:, :2], 1).prod(axis=1)
+            kept |= box_geometry.areas(boxes) > self.min_visibility * most_in_view
         kept |= box_geometry.areas(example["boxes"]) == 0  # Padding, which keeps the arrays' shapes.
         return {**{name: example[name][kept] for name in self.label_fields if name in example}, "boxes": boxes[kept]}
 
@@ -118,7 +115,7 @@ class Boxes(Kind):
         _draw(canvas, boxes, example["classes"], [""] * len(boxes))
 
     def draw_outputs(self, canvas: Canvas, outputs: Arrays) -> None:
-        boxes, scores, labels = _detections(outputs, canvas.min_score)
+        boxes, scores, labels = box_matching.detections(outputs, canvas.min_score)
         _draw(canvas, boxes, labels, [f"{score:.2f}" for score in scores])
         if not len(boxes):
             canvas.notes.append(f"nothing scores {canvas.min_score:g} or more")
@@ -130,7 +127,7 @@ class Boxes(Kind):
         """Rows as in COCO's results: `bbox` is left, top, width and height in pixels."""
 
         def rows() -> Iterator[dict[str, Any]]:
-            for box, score, label in zip(*_detections(outputs, writer.min_score), strict=True):
+            for box, score, label in zip(*box_matching.detections(outputs, writer.min_score), strict=True):
                 top, left, bottom, right = (box * [*writer.size, *writer.size]).round(2).tolist()
                 yield {
                     "category": writer.class_name(int(label)),
@@ -141,10 +138,13 @@ class Boxes(Kind):
 
         writer.json_rows(rows())
 
+    def tile_merger(self, windows: Windows) -> TileMerger:
+        return BoxMerger(windows)
+
     def compare(
         self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]
     ) -> Collection[str]:
-        one, other = (_detections(each).in_pixels(size) for each in (expected, found))
+        one, other = (box_matching.detections(each).in_pixels(size) for each in (expected, found))
         # Both ways, so that a box too many counts as well as a box too few.
         box_matching.find_twins(comparison, one, other)
         box_matching.find_twins(comparison, other, one)

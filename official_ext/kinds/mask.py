@@ -11,8 +11,10 @@ from PIL import Image
 from official_ext.kinds.base import Kind
 from official_ext.kinds.canvas import Canvas, palette, thumbnail
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
+from official_ext.kinds.mask_merging import MaskMerger
 from official_ext.kinds.registry import register
 from official_ext.kinds.transforms import Transform, resize_mask
+from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
 
 _FIELDS = {"mask": Field("int", ("height", "width"))}
@@ -111,6 +113,9 @@ class Mask(Kind):
     def enlarge(self, outputs: Arrays, size: Sequence[int]) -> Arrays:
         """The prediction for an image of `size`, from that for a smaller copy."""
         return {"mask": resize_mask(outputs["mask"], size)}
+
+    def tile_merger(self, windows: Windows) -> TileMerger:
+        return MaskMerger(windows)
 
     def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
         """A tile's part in its scene's mask: the `inner` part, which no other tile covers, less the gaps."""

@@ -106,6 +106,14 @@ class Crop(Transform):
 
 
 @dataclasses.dataclass
+class Tile(Crop):
+    """A window that lies wholly inside a photograph, one of those that it is trained on or predicted in."""
+
+    def pixels(self, values: np.ndarray, fill: float = 0) -> np.ndarray:
+        return values[self.top : self.top + self.size[0], self.left : self.left + self.size[1]].copy()
+
+
+@dataclasses.dataclass
 class Affine(Transform):
     """A stretch to `size` (height, width), then `view`: a [2, 3] map of (x, y) in pixels, their centres whole."""
 

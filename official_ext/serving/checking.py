@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from official_ext.common import logs
 from official_ext.common.errors import ReportedError
 from official_ext.data.source import Example
 from official_ext.kinds import Declared
+from official_ext.kinds.tiler import Tiler
 from official_ext.serving.agreement import Agreement
 from official_ext.serving.graph import Graph
 from official_ext.tasks import directions
@@ -93,6 +95,18 @@ class _Comparison:
             self._largest_values[name] = max(self._largest_values.get(name, 1), float(largest))
         return found
 
+    def add_in_tiles(self, image: np.ndarray, tiler: Tiler, reference: Callable[[np.ndarray], Example]) -> Example:
+        """Compares tile by tile, and returns the export's outputs as `predict` merges them."""
+
+        def run(tiles: list[np.ndarray]) -> Iterator[Example]:
+            for tile in tiles:
+                found = self.add(tile, expected := reference(tile))
+                yield expected if self.agreement.faults else found  # Faulty outputs may not merge.
+
+        count, merged = self.count, tiler.predict(image, run)
+        self.count = count + 1
+        return merged
+
     def changes_beyond(self, share: float) -> list[str]:
         """For a quantised model with no score: the share of its decisions that changed, or else of its floats."""
         changes = {name: 1 - equal for name, equal in self.agreement.equal_share.items()} or {
@@ -105,12 +119,23 @@ class _Comparison:
         ]
 
 
+def _images_for(task: AnyTask, limit: int) -> int:
+    """As many images as make about `limit` inputs of the model."""
+    if not (task.tiler and task.dataset):
+        return limit
+    return math.ceil(limit * len(task.dataset["validation"]) / len(task.fed_examples("validation")))
+
+
 def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dict[str, Any] | None:
     """Compares the export with what validation predicts, and scores both in the same way."""
-    task, tallies = trained.task, (Tally(), Tally())
+    task, tallies, tiler = trained.task, (Tally(), Tally()), trained.task.tiler
+    reference = task.reference_predictor(trained.model) if tiler else None
     with logs.progress_bar("Checking", "image") as bar:
-        for example, prediction in task.evaluated_examples(trained.model, limit):
-            found = comparison.add(example["image"], prediction)
+        for example, prediction in task.evaluated_examples(trained.model, _images_for(task, limit)):
+            if tiler and reference:
+                found = comparison.add_in_tiles(example["image"], tiler, reference)
+            else:
+                found = comparison.add(example["image"], prediction)
             if comparison.agreement.faults:
                 return None
             for tally, outputs in zip(tallies, (prediction, found), strict=True):
@@ -207,6 +232,8 @@ def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data:
     faults = agreement.faults[:1] or (
         _score_faults(trained, comparison, score, max_score_drop) if graph.quantize else agreement.excesses()
     )
+    if task.tiler and score and not (faults or graph.quantize):  # Only the score shows the merging.
+        faults = _score_faults(trained, comparison, score, max_score_drop)
     faults += [
         f"on a raster with gaps, {fault}" for fault in gaps.faults or ([] if graph.quantize else gaps.excesses())
     ]

@@ -77,6 +77,8 @@ def export(
         check = checking.check(trained, served, runtime, form.runtime, has_data, max_score_drop)
         metadata = graph.describe(trained, served, None if form.any_batch else 1)
         limits = [] if form.any_batch else ["It takes one image a call; `predict` loops over a batch."]
+        if tiler := trained.task.tiler:
+            limits.append("It takes tiles of {} x {}; `predict` cuts an image and merges them.".format(*tiler.shape))
         if not served.takes_raw_images:
             limits.append("It holds no preprocessing: it takes what the task's input pipeline gives.")
         own = {

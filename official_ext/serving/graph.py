@@ -69,6 +69,8 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
         },
         "holds_preprocessing": graph.takes_raw_images,
         "network_input_size": trained.task.input_size,
+        "tile_size": getattr(settings, "tile_size", None) if trained.task.tiler else None,
+        "tile_overlap": getattr(settings, "tile_overlap", None),
         "margin": getattr(trained.model, "margin", None),
         "raster": reader if graph.takes_raw_images and graph.dtype != "uint8" else None,
     }

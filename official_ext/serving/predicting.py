@@ -172,8 +172,11 @@ def predict_files(
 
     def pictures() -> Iterator[tuple[InputFile, np.ndarray] | None]:
         nonlocal failures
+        warning = None
         for source, loaded in _read_ahead(model, sink, sources):
             if isinstance(loaded, np.ndarray):
+                if not warning and (warning := model.size_warning(loaded)):
+                    logs.log.warning("%s: %s", source.path, warning)
                 yield source, loaded
                 continue
             if source.is_clip:

@@ -16,10 +16,11 @@ from PIL import Image
 from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import images, ranges, resizing
+from official_ext.data import images, ranges, resizing, shrinking
 from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import BadFileError
 from official_ext.kinds import Declared, Kind, Mask, outputs, stored
+from official_ext.kinds import tiler as tiling
 from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing, formats
 
@@ -51,6 +52,7 @@ class Predictor:
 
     run_batch: Callable[[np.ndarray], Outputs]
     metadata: dict[str, Any]
+    tiles_at_once: int = 16
 
     @property
     def classes(self) -> list[str]:
@@ -77,6 +79,28 @@ class Predictor:
         """The kind that merges tiles into a scene's GeoTIFF, if the model has it."""
         return next((kind for kind in self.expected_kinds if isinstance(kind, Mask)), None)
 
+    @functools.cached_property
+    def tiler(self) -> tiling.Tiler | None:
+        """How a photograph is cut and its outputs are merged, if the model is given tiles."""
+        size, overlap = self.metadata.get("tile_size"), self.metadata.get("tile_overlap") or tiling.DEFAULT_OVERLAP
+        if size is None:
+            return None
+        if not (type(size) is int and tiling.LEAST_SIZE <= size <= tiling.MOST_SIZE):
+            raise UserError(f"{tiling.FLAG}: must be from {tiling.LEAST_SIZE} to {tiling.MOST_SIZE}, not {size!r}.")
+        if not (isinstance(overlap, float) and tiling.LEAST_OVERLAP <= overlap <= tiling.MOST_OVERLAP):
+            raise UserError(f"metadata.json: `tile_overlap` cannot be {overlap!r}. Export the run again.")
+        return tiling.Tiler.of(size, overlap, self.metadata["network_input_size"], self.expected_kinds)
+
+    def in_tiles(self, tile_size: int | None = None, batch_size: int = 16) -> "Predictor":
+        """This model for photographs, in tiles of that size or else of its own, and at most `batch_size` at once."""
+        own = {} if tile_size is None or self.takes_rasters else {"tile_size": tile_size}
+        model = dataclasses.replace(self, metadata={**self.metadata, **own}, tiles_at_once=batch_size)
+        return model if model.tiler else self
+
+    def size_warning(self, image: np.ndarray) -> str | None:
+        """What is lost if the model takes this image whole."""
+        return None if self.tiler else shrinking.warning(image.shape, self.expected_kinds, self.metadata)
+
     def __call__(self, image: Input) -> Outputs:
         return self.run([self.read(image)])[0]
 
@@ -88,6 +112,11 @@ class Predictor:
 
     def run(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
         """The outputs for images of one size, as `read` gives them."""
+        if self.tiler:
+            return [self.tiler.predict(image, self._run_whole, self.tiles_at_once) for image in batch]
+        return self._run_whole(batch)
+
+    def _run_whole(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
         served = self.run_batch(np.stack(batch))
         return [{name: value[row] for name, value in served.items()} for row in range(len(batch))]
 
@@ -98,7 +127,7 @@ class Predictor:
         network_size = self.metadata["network_input_size"]
         # A mask alone can be enlarged afterwards.
         kind = self.mask_kind if len(self.expected_kinds) == 1 else None
-        if excess <= 1 or not network_size or kind is None:
+        if excess <= 1 or not network_size or kind is None or self.tiler:
             return self.run(batch)
         sides = zip(size, network_size, strict=True)
         smaller = [min(side, max(int(side / math.sqrt(excess)), least)) for side, least in sides]

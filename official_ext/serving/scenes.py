@@ -14,8 +14,9 @@ from official_ext.common.errors import ReportedError, import_extra
 from official_ext.data.formats import folders, geotiff, raster_bands
 from official_ext.data.formats.geotiff import Window
 from official_ext.data.source import UNLABELLED, BadFileError
-from official_ext.kinds import Mask
+from official_ext.kinds import Mask, Windows
 from official_ext.kinds.mask import class_colors, pixel_values
+from official_ext.kinds.mask_merging import MaskRows
 from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing
 from official_ext.serving.output_folder import OutputFolder
@@ -26,6 +27,10 @@ _BLOCK = 256
 _PREVIEW_SIDE = 1600
 # GDAL's own limit is a share of the machine's memory.
 _LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 32 << 20, 640 << 20
+
+_Read = Callable[[Window], tuple[np.ndarray, Any]]
+# A finished window of a scene, with its pixels and its classes.
+_Part = tuple[Window, np.ndarray, np.ndarray]
 
 
 class Preview:
@@ -109,7 +114,7 @@ def _output(folder: OutputFolder, name: str, dataset: Any, model: Predictor) -> 
             ) from None
 
 
-def _reader(model: Predictor, dataset: Any, source: str) -> Callable[[Window], tuple[np.ndarray, Any]]:
+def _reader(model: Predictor, dataset: Any, source: str) -> _Read:
     """What gives the model's input in a window, and its gaps: where any band has one, or all of a picture's."""
     if model.takes_rasters:
         reading = model.band_reading(dataset, source)
@@ -163,29 +168,54 @@ def is_scene(model: Predictor, path: str) -> bool:
     return has_masks and is_placed
 
 
+def _tile_by_tile(model: Predictor, kind: Mask, read: _Read, tiling: Tiling, source: str) -> Iterator[_Part | None]:
+    range_is_checked = False
+    for window, wider in tiling:
+        bands, gaps = read(wider)
+        if model.takes_rasters and not range_is_checked and np.nan_to_num(bands).any():
+            model.warn_of_range(source, bands)
+            range_is_checked = True
+        top, left = window.top - wider.top, window.left - wider.left
+        inner = np.s_[top : top + window.height, left : left + window.width]
+        yield window, bands[inner], _classify(model, kind, bands, gaps, inner)
+
+
+def _blended(model: Predictor, kind: Mask, read: _Read, windows: Windows) -> Iterator[_Part | None]:
+    """As a photograph is predicted in tiles, but a row of them at a time. It yields once for each tile."""
+    rows = MaskRows(windows)
+    for number in range(len(windows)):
+        tile = windows[number]
+        pixels, _ = read(Window(tile.top, tile.left, *tile.size))
+        if done := rows.add(number, {name: value[0] for name, value in model.run_batch(pixels[None]).items()}):
+            pixels, gaps = read(window := Window(tile.top, 0, *done["mask"].shape))
+            yield window, pixels, kind.from_tile(done, gaps, np.s_[:, :])
+        else:
+            yield None
+
+
 def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str, tile_size: int | None) -> Preview:
-    """Memory depends on the tile size and the bands, not on the scene. Raises BadFileError about `source`."""
+    """The scene is never held whole. Raises BadFileError about `source`."""
     rasterio, kind = import_extra("rasterio", "raster"), model.mask_kind
     assert kind is not None
     with geotiff.open_raster(source) as dataset:
         read = _reader(model, dataset, source)
-        tiling = Tiling.of(model.metadata, dataset.shape, tile_size)
+        if model.tiler and model.metadata["network_input_size"]:
+            windows = model.tiler.windows(dataset.shape)
+            parts, count, rows = _blended(model, kind, read, windows), len(windows), windows.size[0]
+        else:
+            tiling = Tiling.of(model.metadata, dataset.shape, tile_size)
+            parts, count = _tile_by_tile(model, kind, read, tiling, source), len(tiling)
+            rows = tiling.size + 2 * tiling.margin
         preview = Preview(dataset.shape, np.float32 if model.takes_rasters else np.uint8, kind)
-        range_is_checked = False
         with (
-            rasterio.Env(GDAL_CACHEMAX=_cache_bytes(dataset, tiling.size + 2 * tiling.margin)),
+            rasterio.Env(GDAL_CACHEMAX=_cache_bytes(dataset, rows)),
             _output(folder, name, dataset, model) as output,
-            logs.progress_bar(name, "tile", len(tiling)) as bar,
+            logs.progress_bar(name, "tile", count) as bar,
         ):
-            for window, wider in tiling:
-                bands, gaps = read(wider)
-                if model.takes_rasters and not range_is_checked and np.nan_to_num(bands).any():
-                    model.warn_of_range(source, bands)
-                    range_is_checked = True
-                top, left = window.top - wider.top, window.left - wider.left
-                inner = np.s_[top : top + window.height, left : left + window.width]
-                mask = _classify(model, kind, bands, gaps, inner)
-                output.write(window, mask)
-                preview.add(window, bands[inner], mask)
+            for part in parts:
+                if part:
+                    window, bands, mask = part
+                    output.write(window, mask)
+                    preview.add(window, bands, mask)
                 bar.update()
     return preview

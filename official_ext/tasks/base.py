@@ -25,14 +25,27 @@ from official_ext.data.pipeline import Pipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
 from official_ext.data.survey import Survey
+from official_ext.data.tiles import Tiles
 from official_ext.kinds import undeclared
-from official_ext.tasks import choosing, feeding, hooks, image_ops, losses, predictions, steps, transfer
+from official_ext.kinds.tiler import Tiler
+from official_ext.tasks import (
+    choosing,
+    feeding,
+    hooks,
+    image_ops,
+    losses,
+    predictions,
+    shrinking,
+    steps,
+    tiled,
+    transfer,
+)
 from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
 from official_ext.tasks.tally import Tally
 
 # Made on first use, each from one task: a copy makes its own.
-_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder")
+_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder", "_tiles")
 
 
 class Task(AnyTask):
@@ -145,7 +158,7 @@ class Task(AnyTask):
         return Dataset(
             self.read_data(request_for(self.task_config, classes, self.stored_info)),
             self.task_config,
-            self.size_limit(),
+            None if self.task_config.tile_size else self.size_limit(),
             classes,
             self.label_kinds,
             self.stored_info,
@@ -155,11 +168,32 @@ class Task(AnyTask):
     def dataset(self) -> Dataset:
         return self.open_dataset()
 
+    @property
+    def tiler(self) -> Tiler | None:
+        return tiled.tiler_of(self)
+
+    @functools.cached_property
+    def _tiles(self) -> Callable[[str], Tiles]:
+        return functools.cache(functools.partial(tiled.tiles_of, self))
+
+    def fed_examples(self, split: str) -> Examples:
+        return self._tiles(split) if self.task_config.tile_size else self.dataset[split]
+
+    def num_tiles(self, example: Example) -> int:
+        """How many times the model is run for one example."""
+        return len(tiler.windows(example["image"].shape)) if (tiler := self.tiler) else 1
+
+    def size_warnings(self) -> list[str]:
+        return shrinking.warnings(self)
+
     @functools.cached_property
     def info(self) -> DataInfo:
         """Classes and statistics: a stored run's, or else worked out from the data."""
-        train, ids = self.dataset["train"], self.dataset.source.class_ids
-        summary, statistics = train.summary, self.fit(train)
+        train, ids = self.fed_examples("train"), self.dataset.source.class_ids
+        summary, statistics = (
+            train.summary,
+            self.fit(train),
+        )
         if start := self._init_checkpoint():
             statistics = self.inherit_statistics(statistics, start)
         class_ids, rules = list(ids) if ids else None, dict(self.dataset.source.rules)
@@ -178,11 +212,17 @@ class Task(AnyTask):
 
     @functools.cached_property
     def survey(self) -> Survey:
-        return Survey.of(self.dataset.splits.get("train"), self.label_kinds)
+        tiler, survey = self.tiler, Survey.of(self.dataset.splits.get("train"), self.label_kinds)
+        return survey.in_tiles(tiler.shape) if tiler else survey
 
     def check_data(self, validates: bool = True, resumes: bool = False) -> findings.Findings:
+        if tiler := self.tiler:
+            log.info("Images are cut into tiles of %d x %d pixels.", *tiler.shape)
         names = dict.fromkeys(["train", *(["validation"] if validates else []), *self.dataset.splits])
-        return findings.require_usable(self.dataset, list(names), self.task_config.data.skip_bad_files, resumes)
+        found = findings.require_usable(self.dataset, list(names), self.task_config.data.skip_bad_files, resumes)
+        for warning in () if resumes else self.size_warnings():
+            log.warning(warning)
+        return found
 
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
         return self._feeder.batches(self, params, input_context or tf.distribute.InputContext(), packs=False)
@@ -317,13 +357,22 @@ class Task(AnyTask):
 
     def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Tally:
         """Scores one step's examples. As in Model Garden, each log is a tuple with a value for each replica."""
-        state = state or Tally(scales=dict(self._layout.scales))
-        for logs in self._layout.per_replica(step_logs):
-            for place, example, prediction in predictions.of_batch(self, logs["index"], logs["outputs"]):
-                state.add(int(logs["index"][place]), logs["losses"][place], self.measure(example, prediction))
+        state = state or Tally(scales=dict(self._layout.scales), assembly=self._assembly())
+        for index, table, example, prediction in self._scored(step_logs, state.assembly):
+            state.add(index, table, self.measure(example, prediction))
         return state
 
+    def _assembly(self) -> tiled.Assembly | None:
+        return tiled.Assembly(tiler, self._tiles("validation")) if (tiler := self.tiler) else None
+
+    def _scored(self, step_logs: dict[str, Any], assembly: tiled.Assembly | None) -> Iterator[tiled.Scored]:
+        """The examples that a step finishes."""
+        for logs in self._layout.per_replica(step_logs):
+            yield from assembly.add(predictions.of_batch(self, logs)) if assembly else predictions.of_batch(self, logs)
+
     def reduce_aggregated_logs(self, aggregated_logs: Tally, global_step: Any = None) -> dict[str, Any]:
+        if aggregated_logs.assembly and (tile := aggregated_logs.assembly.stand_in):
+            aggregated_logs.add(0, tile.losses, self.measure(tile.example, tile.prediction))
         results = aggregated_logs.loss_results()
         return {
             "num_examples": results["num_examples"],
@@ -346,7 +395,7 @@ class Task(AnyTask):
         return self.postprocess(outputs, tf.shape(images)[1:3])
 
     def typical_inputs(self, limit: int) -> Iterator[np.ndarray]:
-        examples = self.dataset["train" if "train" in self.dataset.splits else "validation"]
+        examples = self.fed_examples("train" if "train" in self.dataset.splits else "validation")
         return (example["image"] for example in examples.sample(limit))
 
     def reference_predictor(self, model: tf_keras.Model) -> Callable[[np.ndarray], Example]:
@@ -366,13 +415,12 @@ class Task(AnyTask):
             yield from ((example, predict(example["image"])) for example in examples.sample(limit))
             return
         examples.keep_only(spread(len(examples), limit))
-        step = tf.function(functools.partial(self.validation_step, model=model), reduce_retracing=True)
-        with self.input_errors():
-            for batch in self.build_inputs(self.task_config.validation_data):
-                step_logs = step(batch)
-                for logs in self._layout.per_replica(step_logs):
-                    for _, example, prediction in predictions.of_batch(self, logs["index"], logs["outputs"]):
-                        yield example, prediction
+        task = self._copy()  # Its tiles are those of the examples that are left.
+        assembly = task._assembly()
+        step = tf.function(functools.partial(task.validation_step, model=model), reduce_retracing=True)
+        with contextlib.closing(task._feeder), task.input_errors():
+            for batch in task.build_inputs(self.task_config.validation_data):
+                yield from ((each.example, each.prediction) for each in task._scored(step(batch), assembly))
 
     def predictions_to_draw(self, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
         return predictions.for_drawing(self, model, indices)

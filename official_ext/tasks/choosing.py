@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, TaskConfig, auto
+from official_ext.config import ExperimentConfig, TaskConfig, auto, tiles
 from official_ext.data.source import Example
 from official_ext.data.survey import Survey
 
@@ -41,6 +41,8 @@ def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float]) -> tupl
 
 def input_size(task: TaskConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]) -> Chosen:
     """The shape that stretches the images least, with no more detail than they and their objects have."""
+    if task.tile_size:
+        return Chosen(tiles.input_size(task), f"the nearest size to the tiles' {task.tile_size} that the model takes")
     shares = [
         size / math.sqrt(math.prod(example["image"].shape[:2]))
         for example in survey.examples
@@ -54,10 +56,10 @@ def input_size(task: TaskConfig, survey: Survey, object_sizes: Callable[[Example
     return Chosen(size, f"the median image is {np.median(heights):.0f} high and {np.median(widths):.0f} wide, {reason}")
 
 
-def train_steps(task: TaskConfig, count: int) -> Chosen:
+def train_steps(task: TaskConfig, count: int, unit: str = "image") -> Chosen:
     limits, batch = task.auto, task.train_data.global_batch_size
     steps = min(max(math.ceil(limits.epochs * count / batch), limits.min_steps), limits.max_steps)
-    return Chosen(steps, f"{round(steps * batch / count, 1):g} passes over {count} images, {batch} at a time")
+    return Chosen(steps, f"{round(steps * batch / count, 1):g} passes over {count} {unit}s, {batch} at a time")
 
 
 def views(task: TaskConfig, count: int, size: list[int], draws: float) -> Chosen:
@@ -84,7 +86,7 @@ def standard(
     if auto.INPUT_SIZE in wanted:
         chosen[auto.INPUT_SIZE] = input_size(task, survey, object_sizes)
     if auto.STEPS in wanted:
-        chosen[auto.STEPS] = train_steps(task, survey.count)
+        chosen[auto.STEPS] = train_steps(task, survey.count, survey.unit)
     if auto.VIEWS in wanted:
         size = chosen[auto.INPUT_SIZE].value if auto.INPUT_SIZE in chosen else task.model.input_size
         steps = chosen[auto.STEPS].value if auto.STEPS in chosen else config.trainer.train_steps

@@ -20,8 +20,8 @@ class FeatureCaching:
     """One run's features, not yet stored. `model` is in float32, on one device."""
 
     def __init__(self, task: Task, model: tf_keras.Model, validates: bool) -> None:
-        self._task, self._views = task, Views(task.dataset["train"], task.augment)
-        self._validation = task.dataset["validation"] if validates else None
+        self._task, self._views = task, Views(task.fed_examples("train"), task.augment)
+        self._validation = task.fed_examples("validation") if validates else None
         self._backbone = FrozenBackbone(model, task.preprocess, task.served_input())
         self.views: int = task.task_config.feature_cache.views
 

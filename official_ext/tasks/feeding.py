@@ -12,6 +12,7 @@ from official_ext.data import worker_count
 from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
 from official_ext.data.batches import Batcher, InputErrors
 from official_ext.data.feature_cache import TargetsWithFeatures
+from official_ext.data.tiles import Tiles
 from official_ext.data.workers import Workers
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def training_plan(task: Task, batch_size: int, steps: range, shard: Shard) -> TrainingPlan:
-    examples, targets, augment = task.dataset["train"], task.targets, task.augment
+    examples, targets, augment = task.fed_examples("train"), task.targets, task.augment
     if task.cached_features:
         examples, targets = task.cached_features.train, TargetsWithFeatures(targets)
         augment = task.example_pipeline.augment_cached
@@ -27,10 +28,11 @@ def training_plan(task: Task, batch_size: int, steps: range, shard: Shard) -> Tr
 
 
 def _evaluation_plan(task: Task, global_batch_size: int, shard: Shard) -> EvaluationPlan:
-    examples, targets = task.dataset["validation"], task.targets
+    examples, targets = task.fed_examples("validation"), task.targets
+    tiles = examples if isinstance(examples, Tiles) else None
     if task.cached_features and task.cached_features.validation:
         examples, targets = task.cached_features.validation, TargetsWithFeatures(targets)
-    return EvaluationPlan.of(examples, targets, global_batch_size, shard, mix_sizes=task.input_size is not None)
+    return EvaluationPlan.of(examples, targets, global_batch_size, shard, task.input_size is not None, tiles)
 
 
 def _num_workers(task: Task, params: Any) -> int:

@@ -13,9 +13,11 @@ from official.core import base_task
 from official_ext import kinds
 from official_ext.config import ExperimentConfig
 from official_ext.data.dataset import DataInfo, Dataset
+from official_ext.data.examples import Examples
 from official_ext.data.feature_cache import CachedFeatures
 from official_ext.data.findings import Findings
 from official_ext.data.source import Example
+from official_ext.kinds.tiler import Tiler
 from official_ext.tasks.predictions import first_of
 
 if TYPE_CHECKING:
@@ -75,6 +77,20 @@ class AnyTask(base_task.Task):
     @abc.abstractmethod
     def input_size(self) -> tuple[int, int] | None:
         """The height and width that images are resized to, if they are."""
+
+    @property
+    def tiler(self) -> Tiler | None:
+        """How images are cut and their outputs merged, if the model is given tiles."""
+        return None
+
+    def fed_examples(self, split: str) -> Examples:
+        """One of the `dataset`'s splits as the model is given it: its images, or their tiles."""
+        assert self.dataset
+        return self.dataset[split]
+
+    def size_warnings(self) -> list[str]:
+        """What is lost by shrinking the training images to the model's input."""
+        return []
 
     @abc.abstractmethod
     def check_data(self, validates: bool = True, resumes: bool = False) -> Findings | None:

@@ -15,7 +15,10 @@ from official_ext.backbones import replay
 from official_ext.data import order
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example
+from official_ext.data.tiles import Tiles
+from official_ext.kinds import Resize, warp_labels
 from official_ext.tasks import image_ops
+from official_ext.tasks.tiled import Scored
 
 if TYPE_CHECKING:
     from official_ext.tasks.base import Task
@@ -29,16 +32,16 @@ def first_of(batch: dict[str, tf.Tensor]) -> Example:
     return {name: value.numpy()[0] for name, value in batch.items()}
 
 
-def of_batch(task: Task, indices: np.ndarray, outputs: Any) -> Iterator[tuple[int, Example, Example]]:
-    """Each real example's place in a batch, the example and its prediction. Neighbours of one size go together."""
-    examples = task.dataset["validation"]
+def of_batch(task: Task, logs: dict[str, Any]) -> Iterator[Scored]:
+    """Each real example or tile in one replica's logs, with its prediction. Neighbours of one size go together."""
+    examples, indices, outputs = task.fed_examples("validation"), logs["index"], logs["outputs"]
     heights, widths = examples.summary.heights, examples.summary.widths
     real = np.flatnonzero(indices != order.PADDING).tolist()
     for size, group in itertools.groupby(real, lambda place: (heights[indices[place]], widths[indices[place]])):
         while places := list(itertools.islice(group, max(1, _MOST_PIXELS_AT_ONCE // (size[0] * size[1])))):
             own = tf.nest.map_structure(functools.partial(np.take, indices=places, axis=0), outputs)
             for place, prediction in zip(places, task.postprocess_for_scoring(own, size), strict=True):
-                yield place, examples[indices[place]], prediction
+                yield Scored(int(indices[place]), logs["losses"][place], examples[indices[place]], prediction)
 
 
 def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
@@ -46,6 +49,8 @@ def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> li
 
     The model sees each whole image, but a large one is kept only at a size for drawing, and so are its masks.
     """
+    if isinstance(tiles := task.fed_examples("validation"), Tiles):
+        return [_merged_for_drawing(task, model, tiles, index) for index in indices]
     examples, features, sizes, served = [], [], [], []
     for index in indices:
         whole = task.dataset["validation"][index]
@@ -61,6 +66,23 @@ def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> li
     with replay.replaying(model, stored.features(indices) if stored else {}):
         served = served or [_drawn(task, each) for each in _served(task, model, features, sizes)]
     return list(zip(examples, served, strict=True))
+
+
+def _merged_for_drawing(task: Task, model: tf_keras.Model, tiles: Tiles, index: int) -> tuple[Example, Example]:
+    stored, numbers = task.cached_features.validation if task.cached_features else None, iter(tiles.of_image(index))
+
+    def run(batch: list[np.ndarray]) -> list[Example]:
+        own = list(itertools.islice(numbers, len(batch)))
+        with replay.replaying(model, stored.features(own) if stored else {}):
+            served = task.serve(model, tf.constant(np.stack(batch)))
+        return [{name: value[row].numpy() for name, value in served.items()} for row in range(len(batch))]
+
+    whole, tiler = tiles.whole(index), task.tiler
+    assert tiler
+    merged, small = tiler.predict(whole["image"], run), _SIZE_FOR_DRAWING.apply(whole, task.label_kinds)
+    drawn = {name: merged[name] for kind in tiler.kinds for name in kind.output_fields if name in merged}
+    drawn = warp_labels({**drawn, "image": whole["image"]}, Resize(small["image"].shape[:2]), tiler.kinds)
+    return small, {name: value for name, value in drawn.items() if name != "image"}
 
 
 def _drawn(task: Task, served: dict[str, tf.Tensor]) -> Example:

@@ -3,10 +3,13 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
+
+if TYPE_CHECKING:
+    from official_ext.tasks.tiled import Assembly
 
 WORST_EXAMPLES = 8
 
@@ -19,6 +22,7 @@ class Tally:
     losses: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     sums: dict[str, Any] = dataclasses.field(default_factory=dict)
     lists: dict[str, dict[int, list[Any]]] = dataclasses.field(default_factory=lambda: collections.defaultdict(dict))
+    assembly: "Assembly | None" = None  # For a task in tiles, the image that is under way.
 
     def add(self, index: int, losses: np.ndarray, measures: Mapping[str, Any]) -> None:
         """Counts one example. `losses` is [terms, 2]: totals and weights."""

@@ -147,7 +147,7 @@ def prepare(
     elif config.task.init_checkpoint:
         # Some statistics come from that run, which only the chief needs to reach.
         task = task.with_info(cluster.from_chief(lambda: task.info))
-    derived = length.derived_settings(config, len(dataset["train"]) if dataset else None)
+    derived = length.derived_settings(config, len(task.fed_examples("train")) if dataset else None)
     params, config = saving.to_yaml(config, derived), length.with_settings(config, derived)
     total = config.trainer.train_steps
     if total is None:

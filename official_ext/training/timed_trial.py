@@ -75,11 +75,11 @@ def _time_steps(prepared: Prepared) -> tuple[float, float, float]:
 
 def _time_validation(prepared: Prepared, evaluator: Evaluator) -> tuple[float | None, float]:
     """The seconds of a whole validation, and what the first takes on top."""
-    loop, config, dataset = prepared.loop, prepared.loop.config, prepared.task.dataset
+    loop, config, task = prepared.loop, prepared.loop.config, prepared.task
     # With its pictures and records, which cost the same for one batch as for all.
     first, one_batch = (_seconds(loop.cluster, lambda: loop.validate(evaluator, batches=1)) for _ in range(2))
     size = config.task.validation_data.global_batch_size
-    total = math.ceil(len(dataset["validation"]) / size) if dataset else config.trainer.validation_steps
+    total = math.ceil(len(task.fed_examples("validation")) / size) if task.dataset else config.trainer.validation_steps
     if total < 1:
         log.warning("The estimate leaves out validation, whose size is unknown. Set trainer.validation_steps.")
         return None, first

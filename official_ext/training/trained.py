@@ -9,9 +9,11 @@ import tf_keras
 from official_ext.common import files
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import fingerprint, holdout, stored_reading
+from official_ext.data import fingerprint, holdout, shrinking, stored_reading
 from official_ext.data.dataset import Dataset
+from official_ext.data.summary import Summary
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks.interface import AnyTask
@@ -72,6 +74,13 @@ class Trained:
         self.task = self.task.for_scoring(split, self._is_own_data)
         if self.task.dataset:
             stored_reading.warn_if_misread(self.task.dataset, self.metadata)
+            self._warn_of_large_images(self.task.dataset["validation"].summary)
+
+    def _warn_of_large_images(self, summary: Summary) -> None:
+        *size, name = max(zip(summary.heights, summary.widths, summary.names, strict=True), key=lambda x: x[0] * x[1])
+        metadata = {**self.metadata, "network_input_size": self.task.input_size}
+        if not self.task.tiler and (warning := shrinking.warning(size, self.task.output_kinds or (), metadata)):
+            log.warning("%s: %s", name, warning)
 
     def _keep_held_out(self, dataset: Dataset) -> None:
         """Once labels are corrected or files added, the seeded share would take in examples that were trained on."""

@@ -136,7 +136,7 @@ def test_wrong_options_are_named(option, tmp_path):
         official_ext.predict(SEGMENTER, tmp_path, tmp_path / "out", **option)
 
 
-@pytest.mark.parametrize("option", [{"min_score": 0.5}, {"tile_size": 64}, {"frame_stride": 2}, {}])
+@pytest.mark.parametrize("option", [{"min_score": 0.5}, {"frame_stride": 2}, {}])
 def test_an_option_with_no_effect_is_warned_of(option, tmp_path):
     with helpers.warnings_logged() as warnings:
         official_ext.predict(SEGMENTER, save(tmp_path / "a.png", solid(0)), tmp_path / "out", **option)

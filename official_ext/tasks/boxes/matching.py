@@ -21,7 +21,7 @@ class Matches:
 
     Attributes:
         classes, scores: [detections].
-        ranks: [detections], each one's place among those of its image and class, from 0.
+        ranks: [detections], each one's place among those of its image and class, from 0, over its tiles' number.
         outcomes: [detections, AREA_RANGES, IOU_THRESHOLDS] of RIGHT, WRONG or IGNORED.
         true_classes: [true boxes].
         counted: [true boxes, AREA_RANGES], whether it is to be found: in that range, and not a crowd.
@@ -59,7 +59,7 @@ def _near_pairs(
     return rows[order], columns[order], ious[order]
 
 
-def match(example: Example, prediction: Example) -> Matches:
+def match(example: Example, prediction: Example, tiles: int = 1) -> Matches:
     """The best detection takes the free true box that it overlaps most, then the next does, and so on.
 
     A box that is counted goes before one that is not. A crowd may be taken any number of times.
@@ -67,11 +67,12 @@ def match(example: Example, prediction: Example) -> Matches:
     Args:
         example: `image`, `boxes` in fractions, `classes`, `is_crowd` and `area` in square pixels.
         prediction: `detection_boxes` in fractions, `detection_scores`, `detection_classes`, `num_detections`.
+        tiles: How many the image was predicted in. COCO's limits on the number of detections hold for each.
     """
     count, to_pixels = int(prediction["num_detections"]), np.array(example["image"].shape[:2] * 2, np.float64)
     scores, classes = prediction["detection_scores"][:count], prediction["detection_classes"][:count]
     order = np.lexsort((-scores, classes))
-    ranks = np.arange(count) - np.searchsorted(classes[order], classes[order])
+    ranks = (np.arange(count) - np.searchsorted(classes[order], classes[order])) // tiles
     order, ranks = order[ranks < MOST_OF_A_CLASS], ranks[ranks < MOST_OF_A_CLASS]
     boxes, is_crowd = prediction["detection_boxes"][order] * to_pixels, example["is_crowd"].astype(bool)
     counted = _in_range(example["area"]) & ~is_crowd[:, None]

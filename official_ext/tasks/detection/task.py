@@ -96,7 +96,7 @@ class DetectionTask(Task):
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         return {
-            "matches": [boxes.match(example, prediction)],
+            "matches": [boxes.match(example, prediction, self.num_tiles(example))],
             "truth": [annotations.truth_of(example)],
             "detections": [annotations.detections_of(example, prediction)],
         }

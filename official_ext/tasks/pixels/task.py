@@ -108,7 +108,7 @@ class PixelTask(Task):
     def evaluated_examples(self, model: tf_keras.Model, limit: int) -> Iterator[tuple[Example, Example]]:
         predict = self.reference_predictor(model)
         for example, prediction in super().evaluated_examples(model, limit):
-            if isinstance(prediction, upsampling.LargePrediction):
+            if isinstance(prediction, upsampling.LargePrediction) and not self.tiler:
                 # An export gives whole logits, which would take gigabytes. So both get a smaller image.
                 example = SizeLimit(prediction.longest_side_that_fits(), "longest").apply(example, self.label_kinds)
                 prediction = predict(example["image"])

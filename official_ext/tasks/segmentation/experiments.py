@@ -26,6 +26,7 @@ def _icnet(settings: SegmentationTaskConfig, steps: int) -> config.ExperimentCon
             },
             "losses": {"dice_weight": 1.0},
             "augmentation": {"scale": [0.7, 1.5], "shift": 0.1, "rotation": 20.0, "color": 0.35},
+            "auto": {"side_multiple": 8},
             "backbone_learning_rate_scale": 0.5,
             "train_data": {"global_batch_size": 8},
         }
