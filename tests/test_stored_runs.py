@@ -24,7 +24,8 @@ def test_a_stored_run_scores_predicts_and_goes_on(archive, tmp_path):
     run = tmp_path / "run"
     recorded = tiny.logged(run, "validation")[-1]
     metrics = official_ext.evaluate(run, checkpoint="last").metrics
-    assert metrics == pytest.approx({name: recorded[name] for name in metrics}, abs=2e-3)
+    scores = {name: value for name, value in recorded.items() if name not in ("step", "split")}
+    assert {name: metrics[name] for name in scores} == pytest.approx(scores, abs=2e-3)
 
     expected = np.load(tmp_path / "expected.npz")
     outputs = official_ext.load_model(run / "export")(expected["input"])

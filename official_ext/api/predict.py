@@ -14,7 +14,7 @@ from official_ext.common.logs import log
 from official_ext.data import images
 from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import Problem
-from official_ext.serving import formats, predicting, predictor, tiling, video
+from official_ext.serving import formats, predicting, predictor, threshold, tiling, video
 from official_ext.serving import inputs as input_files
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
@@ -131,9 +131,9 @@ def load_model(
 
 
 def _check_options(
-    output: files.PathLike, inputs: Paths, min_score: float, tile_size: int | None, batch_size: int, stride: int
+    output: files.PathLike, inputs: Paths, min_score: float | str, tile_size: int | None, batch_size: int, stride: int
 ) -> None:
-    if not 0 <= min_score <= 1:
+    if not isinstance(min_score, str) and not 0 <= min_score <= 1:
         raise UserError(f"--min_score: must be from 0 to 1, not {min_score}.")
     if tile_size is not None and not 1 <= tile_size <= tiling.MAX_TILE_SIZE:
         raise UserError(f"--tile_size: must be from 1 to {tiling.MAX_TILE_SIZE}, not {tile_size}.")
@@ -150,7 +150,7 @@ def predict(
     inputs: Paths,
     output: files.PathLike,
     *,
-    min_score: float = DEFAULT_MIN_SCORE,
+    min_score: float | str = DEFAULT_MIN_SCORE,
     tile_size: int | None = None,
     batch_size: int = 16,
     pictures: bool = True,
@@ -166,7 +166,8 @@ def predict(
 
     Args:
         run_or_export: A run, an export of any format, or what `load_model` returned.
-        min_score: Detections below it are left out.
+        min_score: Detections below it are left out. `best` is the threshold with the best F1 in validation, and
+            also cuts binary masks and several labels an image.
         tile_size: The side of the tiles that images are cut into. By default it is the run's, or for rasters 512.
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
@@ -179,7 +180,8 @@ def predict(
         raise UserError("checkpoint: this model is loaded already. Pass `checkpoint` to `load_model`.")
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
-    model = model.in_tiles(tile_size, batch_size)
+    sets_min_score = min_score not in (DEFAULT_MIN_SCORE, threshold.BEST)
+    model, min_score = threshold.resolve(model.in_tiles(tile_size, batch_size), min_score)
     folder, problems = Path(output).expanduser(), []
     suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
@@ -189,7 +191,7 @@ def predict(
     predicting.require_no_overwrite(sink, sources)
     if frame_stride != 1 and not has_clips:
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
-    if min_score != DEFAULT_MIN_SCORE and not any(kind.has_scores for kind in model.expected_kinds):
+    if sets_min_score and not any(kind.has_scores for kind in model.expected_kinds):
         log.warning("--min_score has no effect: this model gives no detections.")
     if tile_size and model.takes_rasters and not model.mask_kind:
         log.warning("--tile_size has no effect: this model takes each raster in one piece.")

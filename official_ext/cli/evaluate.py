@@ -1,6 +1,7 @@
 """Score a run on its validation split, or on other data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from absl import flags as absl_flags
 
@@ -20,6 +21,17 @@ def define(flags: shared.Flags) -> None:
     shared.define_json(flags)
 
 
+def _print_matrix(details: Mapping[str, Any]) -> None:
+    from official_ext.tasks import confusion
+
+    matrix, classes = details.get("confusion_matrix"), details.get("classes")
+    if matrix and classes and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
+        rows, columns = confusion.labels_of(details, classes)
+        print("\n  Boxes at the best threshold, matched at IoU 0.5:" if rows != columns else "")
+        cells = [[name, *row] for name, row in zip(rows, matrix, strict=True)]
+        shared.print_table(["truth \\ predicted", *columns], cells)
+
+
 def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     (location,) = shared.expect(arguments, "RUN")
     with shared.only_results_on_stdout():
@@ -27,14 +39,11 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     if flags.json:
         shared.print_json(evaluation.metrics)
         return 0
-    shared.print_scores(shown := evaluation.metrics_to_show())
+    shown = dict(sorted(evaluation.metrics_to_show().items(), key=lambda pair: "/" in pair[0]))
+    shared.print_scores(shown, evaluation.intervals)
+    if evaluation.intervals:
+        print("  In brackets: the 95% interval, by a bootstrap over the examples.")
     if len(shown) < len(evaluation.metrics):
         print(f"  --json gives the {len(evaluation.metrics) - len(shown):,} scores of single classes too.")
-    matrix, classes = evaluation.details.get("confusion_matrix"), evaluation.details.get("classes")
-    if matrix and classes and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
-        print()
-        shared.print_table(
-            ["truth \\ predicted", *classes],
-            [[name, *row] for name, row in zip(classes, matrix, strict=True)],
-        )
+    _print_matrix(evaluation.details)
     return 0

@@ -11,11 +11,17 @@ from official_ext.common.errors import UserError
 USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N]"
 
 
+def _number_or_word(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
 def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
-    absl_flags.DEFINE_float(
-        "min_score", 0.25, "Leave out detections below this; 0.25 by default, 0 keeps all.", flag_values=flags
-    )
+    text = "Leave out detections below this; 0.25 by default, 0 keeps all. `best` is validation's best threshold."
+    absl_flags.DEFINE_string("min_score", "0.25", text, flags)
     absl_flags.DEFINE_integer(
         "tile_size",
         None,
@@ -40,8 +46,9 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     location, _ = shared.expect(arguments[:2], "RUN_OR_EXPORT", "INPUT")
     if not flags.output:
         raise UserError("--output is missing. Name a folder for the results.")
+    keywords = shared.keywords(flags) | {"min_score": _number_or_word(flags.min_score)}
     with shared.only_results_on_stdout():
-        result = official_ext.predict(location, arguments[1:], **shared.keywords(flags))
+        result = official_ext.predict(location, arguments[1:], **keywords)
     if flags.json:
         shared.print_json(result.as_dict())
     else:

@@ -87,12 +87,13 @@ def print_json(value: Any) -> None:
     print(json.dumps(files.plain(value)))
 
 
-def print_scores(metrics: Mapping[str, Any]) -> None:
+def print_scores(metrics: Mapping[str, Any], intervals: Mapping[str, Sequence[float]] | None = None) -> None:
     from official_ext.reporting.console import format_score
 
     width = max(map(len, metrics), default=0)
     for name, value in metrics.items():
-        print(f"  {name:<{width}}  {format_score(value)}")
+        ends = " to ".join(map(format_score, (intervals or {}).get(name, ())))
+        print(f"  {name:<{width}}  {format_score(value)}" + (f"  ({ends})" if ends else ""))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -78,6 +78,14 @@ class Kind:
         """Draws a prediction: by default, as labels."""
         self.draw_labels(canvas, outputs)
 
+    def takes_threshold(self, output_names: Collection[str]) -> bool:
+        """Whether a confidence threshold decides what a model with these outputs predicts."""
+        return self.has_scores
+
+    def at_threshold(self, outputs: Arrays, threshold: float) -> Arrays:
+        """The outputs that change when the model's own threshold is replaced. These have a batch axis."""
+        return {}
+
     def file_names(self, stem: str) -> Sequence[str]:
         """The files that `write` may make for an image. `predict` sees that they are free before it starts."""
         return ["predictions.json", f"{stem}.npz"]

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from PIL import Image
@@ -18,6 +18,7 @@ from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
 
 _FIELDS = {"mask": Field("int", ("height", "width"))}
+_FOREGROUND = "foreground_probability"
 _OPACITY, _EDGE_ALPHA = 0.5, 220
 
 
@@ -92,6 +93,12 @@ class Mask(Kind):
         shares = counts / max(counts.sum(), 1)
         for label in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist():
             canvas.tag(label, f"{shares[label]:.0%}" if shares[label] >= 0.01 else "<1%", label not in clear)
+
+    def takes_threshold(self, output_names: Collection[str]) -> bool:
+        return _FOREGROUND in output_names
+
+    def at_threshold(self, outputs: Arrays, threshold: float) -> Arrays:
+        return {"mask": (outputs[_FOREGROUND] > threshold).astype(np.int32)} if _FOREGROUND in outputs else {}
 
     def file_names(self, stem: str) -> list[str]:
         return [f"{stem}.png"]

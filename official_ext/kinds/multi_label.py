@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Collection
 
 import numpy as np
 
@@ -59,7 +60,13 @@ class MultiLabel(Kind):
         for label in _found(outputs):
             canvas.tag(label, f"{outputs['probs'][label]:.0%}")
         if not outputs["labels"].any():
-            canvas.notes.append(f"no class is above {self.threshold:.0%}")
+            canvas.notes.append("no class is above the threshold")
+
+    def takes_threshold(self, output_names: Collection[str]) -> bool:
+        return True
+
+    def at_threshold(self, outputs: Arrays, threshold: float) -> Arrays:
+        return {"labels": (outputs["probs"] > threshold).astype(np.int32)}
 
     def file_names(self, stem: str) -> list[str]:
         return ["predictions.csv"]

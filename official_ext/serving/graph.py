@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from official_ext.kinds import stored
+from official_ext.serving import threshold
 from official_ext.serving.formats import INPUT
 from official_ext.training.trained import Trained
 
@@ -62,6 +63,7 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
         **trained.metadata,
         **stored.describe(trained.task.label_kinds, trained.task.output_kinds),
         "checkpoint": {"which": trained.which, "step": trained.step},
+        **threshold.describe(trained.scores()),
         "input": {"name": INPUT, "dtype": graph.dtype, "shape": [batch, *graph.shape]},
         "outputs": {
             name: {"dtype": value.dtype.name, "shape": list(value.shape) if value.shape.rank else None}

@@ -29,11 +29,13 @@ from official_ext.data.tiles import Tiles
 from official_ext.kinds import undeclared
 from official_ext.kinds.tiler import Tiler
 from official_ext.tasks import (
+    bootstrap,
     choosing,
     feeding,
     hooks,
     image_ops,
     losses,
+    observing,
     predictions,
     shrinking,
     steps,
@@ -61,6 +63,7 @@ class Task(AnyTask):
         cached_features: What this run reads in place of running its frozen backbone, if anything.
         stored_info: A stored run's `info`, whose rules its data is read by. None for a new run.
         cores: This process's share of the machine's; None for all that it may run on.
+        observer: What hears each validation example as it is scored, if anything.
         packs_inputs: Whether `build_inputs` is the shared one, whose batches can travel in a compact form.
         sums_loss_terms: Whether the loss comes from `compute_losses`, and not from `build_losses`.
         serves_through_hooks: Whether `serve` is `preprocess`, the model and `postprocess`, and no more.
@@ -73,6 +76,7 @@ class Task(AnyTask):
     stored_info: DataInfo | None = None
     cached_features: CachedFeatures | None = None
     cores: int | None = None
+    observer: observing.Observer | None = None
     can_accumulate = packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
     claims: ClassVar[Mapping[str, str]] = {
         "merges_scores": "aggregate_logs",
@@ -140,6 +144,10 @@ class Task(AnyTask):
         served = self._compiled_postprocess(outputs, tf.constant(image_size))
         for values in zip(*(value.numpy() for value in served.values()), strict=True):
             yield dict(zip(served, values, strict=True))
+
+    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+        """Scores for each bootstrap resample. By default `summarize` gives them, unless `measure` gave a list."""
+        return {} if any(isinstance(value, list) for value in sums.values()) else draws.summarized(self.summarize)
 
     # `measure` and `summarize` give the scores. The rest is shared; first, the data.
 
@@ -292,6 +300,9 @@ class Task(AnyTask):
             log.warning("%s: %s", examples.summary.names[0], warning)
         return self._copy(dataset=dataset, cached_features=None)
 
+    def observed(self, observer: observing.Observer) -> Self:
+        return self._copy(observer=observer) if self.merges_scores else super().observed(observer)
+
     def _copy(self, **changes: Any) -> Self:
         task = object.__new__(type(self))
         task.__dict__.update({name: value for name, value in vars(self).items() if name not in _DERIVED}, **changes)
@@ -299,7 +310,7 @@ class Task(AnyTask):
 
     def __getstate__(self) -> dict[str, Any]:
         """A subclass's own `augment` takes the task with it to another process, which opens no data."""
-        state = {name: value for name, value in vars(self).items() if name not in (*_DERIVED, "dataset")}
+        state = {name: value for name, value in vars(self).items() if name not in (*_DERIVED, "dataset", "observer")}
         return {**state, "info": self.info}
 
     # The steps.
@@ -346,20 +357,23 @@ class Task(AnyTask):
 
     def validation_step(self, inputs: Any, model: tf_keras.Model, metrics: Any = None) -> dict[str, Any]:
         features, labels = inputs
-        with replay.replaying(model, labels):
+        with replay.replaying(model, labels), observing.embedding(self.observer, model) as further:
             outputs = image_ops.as_float32(self.inference_step(features, model))
         terms = self._terms(labels, outputs)
         self._layout = steps.LogLayout.of(outputs, terms)
         if metrics:
             real = labels["index"] != order.PADDING
             self.process_metrics(metrics, *tf.nest.map_structure(lambda each: each[real], (labels, outputs)))
-        return self._layout.pack(labels, outputs, terms)
+        return self._layout.pack(labels, outputs, terms) | further
 
     def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Tally:
         """Scores one step's examples. As in Model Garden, each log is a tuple with a value for each replica."""
         state = state or Tally(scales=dict(self._layout.scales), assembly=self._assembly())
         for index, table, example, prediction in self._scored(step_logs, state.assembly):
-            state.add(index, table, self.measure(example, prediction))
+            state.add(index, table, measures := self.measure(example, prediction))
+            if self.observer:
+                loss, vector = float(state.loss_of(table)), observing.embedding_of(step_logs, index)
+                self.observer.hear(observing.Scored(index, example, prediction, loss, measures, vector))
         return state
 
     def _assembly(self) -> tiled.Assembly | None:
@@ -374,11 +388,8 @@ class Task(AnyTask):
         if aggregated_logs.assembly and (tile := aggregated_logs.assembly.stand_in):
             aggregated_logs.add(0, tile.losses, self.measure(tile.example, tile.prediction))
         results = aggregated_logs.loss_results()
-        return {
-            "num_examples": results["num_examples"],
-            **self.summarize(aggregated_logs.measures()),
-            **results,
-        }
+        scores = {"num_examples": results["num_examples"], **self.summarize(aggregated_logs.measures()), **results}
+        return {**aggregated_logs.intervals(scores, self.resample), **scores}
 
     @functools.cached_property
     def _compiled_postprocess(self) -> Callable[[Any, tf.Tensor], dict[str, tf.Tensor]]:

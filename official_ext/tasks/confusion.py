@@ -3,7 +3,7 @@
 With many classes the matrix is sparse, so that its cost follows the mistakes and not the square of the classes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,8 @@ from scipy import sparse
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
 MOST_IN_A_MATRIX = 256
+# The detail that names a further last column and row, as a detector's matrix has for missed and false boxes.
+BACKGROUND = "confusion_background"
 
 _MOST_PAIRS_AT_ONCE = 1 << 21
 
@@ -53,6 +55,12 @@ def from_details(details: Mapping[str, Any], num_classes: int) -> sparse.csr_arr
     except (TypeError, ValueError):
         return None
     return sparse.csr_array(matrix) if matrix.shape == shape and matrix.size else None
+
+
+def labels_of(details: Mapping[str, Any], classes: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The names of the rows and of the columns of the matrix in an evaluation's details."""
+    further = [f"({name})" for name in details.get(BACKGROUND, ())]
+    return [*classes, *further[1:]], [*classes, *further[:1]]
 
 
 def margins(matrix: Matrix) -> np.ndarray:

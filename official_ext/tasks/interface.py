@@ -11,6 +11,7 @@ import tf_keras
 from official.core import base_task
 
 from official_ext import kinds
+from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.data.dataset import DataInfo, Dataset
 from official_ext.data.examples import Examples
@@ -23,6 +24,7 @@ from official_ext.tasks.predictions import first_of
 if TYPE_CHECKING:
     from official_ext.tasks.choosing import Chosen
     from official_ext.tasks.feature_caching import FeatureCaching
+    from official_ext.tasks.observing import Observer
 
 
 class AnyTask(base_task.Task):
@@ -148,6 +150,13 @@ class AnyTask(base_task.Task):
         Args:
             is_runs_data: Whether data with no validation split is what the run held a share out of.
         """
+
+    def observed(self, observer: "Observer") -> Self:
+        """The task whose validation, on one device, hands each example to `observer`."""
+        raise UserError(
+            "This task scores whole batches in its own way, so single examples have no results."
+            " Subclass official_ext.tasks.Task, and give it `measure` in place of `aggregate_logs`."
+        )
 
     def feature_caching(self, model: tf_keras.Model, validates: bool) -> "FeatureCaching":
         """What stores the features of the model's frozen backbone. Only a task with `task.feature_cache` is asked."""

@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
+
+from official_ext.common.logs import log
+from official_ext.tasks import bootstrap
 
 if TYPE_CHECKING:
     from official_ext.tasks.tiled import Assembly
@@ -22,6 +25,7 @@ class Tally:
     losses: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     sums: dict[str, Any] = dataclasses.field(default_factory=dict)
     lists: dict[str, dict[int, list[Any]]] = dataclasses.field(default_factory=lambda: collections.defaultdict(dict))
+    group_sums: dict[str, bootstrap.GroupSums] = dataclasses.field(default_factory=dict)
     assembly: "Assembly | None" = None  # For a task in tiles, the image that is under way.
 
     def add(self, index: int, losses: np.ndarray, measures: Mapping[str, Any]) -> None:
@@ -31,11 +35,12 @@ class Tally:
             if isinstance(value, list):
                 self.lists[name][index] = value
             else:
-                self._add_to_sum(name, value)
+                self._add_to_sum(name, value := _widened(value))
+                own = self.group_sums.setdefault(name, bootstrap.GroupSums(value.shape, sparse.issparse(value)))
+                own.add(int(bootstrap.group_of(index)), value)
 
     def _add_to_sum(self, name: str, value: Any) -> None:
-        value = value if sparse.issparse(value) else np.asarray(value)
-        self.sums[name] = self.sums.get(name, 0) + value.astype(np.float64 if value.dtype.kind == "f" else np.int64)
+        self.sums[name] = self.sums.get(name, 0) + value
 
     def merge(self, other: "Tally") -> "Tally":
         self.scales.update(other.scales)
@@ -44,6 +49,8 @@ class Tally:
             self._add_to_sum(name, value)
         for name, rows in other.lists.items():
             self.lists[name].update(rows)
+        for name, sums in other.group_sums.items():
+            self.group_sums.setdefault(name, bootstrap.GroupSums(sums.shape, sums.is_sparse)).merge(sums)
         return self
 
     def measures(self) -> dict[str, Any]:
@@ -57,13 +64,35 @@ class Tally:
         table = np.stack([self.losses[index] for index in indices])
         scales = np.array(list(self.scales.values()))
         terms = _ratio(table.sum(axis=0))
-        worst = np.argsort(-(_ratio(table) @ scales), kind="stable")[:WORST_EXAMPLES]
+        worst = np.argsort(-self.loss_of(table), kind="stable")[:WORST_EXAMPLES]
         return {
             "num_examples": len(indices),
             "validation_loss": float(terms @ scales),
             **{name: float(value) for name, value in zip(self.scales, terms, strict=True) if name != "loss"},
             "worst_examples": [indices[place] for place in worst],
         }
+
+    def loss_of(self, losses: np.ndarray) -> np.ndarray:
+        """The loss from totals and weights [..., terms, 2]."""
+        return np.asarray(_ratio(losses) @ np.array(list(self.scales.values())))
+
+    def intervals(self, scores: Mapping[str, Any], resample: Callable[..., bootstrap.Resampled]) -> dict[str, Any]:
+        """The details that say how sure `scores` are. `resample` is the task's."""
+        if len(indices := sorted(self.losses)) < 2:
+            return {}
+        draws, table = bootstrap.Resamples(indices, self.group_sums), np.stack([self.losses[at] for at in indices])
+        with np.errstate(all="ignore"):
+            resampled = {"validation_loss": self.loss_of(draws.totals(table))}
+            try:
+                resampled = {**resample(self.measures(), draws), **resampled}
+            except Exception:  # A task of the user's may not be ready for a resample that lacks a class.
+                log.debug("The scores have no intervals.", exc_info=True)
+            return bootstrap.as_details(scores, resampled)
+
+
+def _widened(value: Any) -> Any:
+    value = value if sparse.issparse(value) else np.asarray(value)
+    return value.astype(np.float64 if value.dtype.kind == "f" else np.int64)
 
 
 def _ratio(pairs: np.ndarray) -> np.ndarray:

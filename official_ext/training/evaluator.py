@@ -38,6 +38,15 @@ class Evaluation:
         metrics = {name: value for name, value in results.items() if value is None or isinstance(value, int | float)}
         return cls(metrics, {name: value for name, value in results.items() if name not in metrics})
 
+    @property
+    def intervals(self) -> dict[str, list[float]]:
+        """By score, the low and high end of its 95% bootstrap interval over the examples."""
+        return dict(self.details.get("intervals", {}))
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `eval --output` writes as scores.json. The packed resamples serve only to compare runs."""
+        return {**self.metrics, **{name: value for name, value in self.details.items() if name != "resamples"}}
+
     def metrics_to_show(self) -> dict[str, Any]:
         """`metrics`, less the scores of single classes where those are too many to chart or to print."""
         classes = self.details.get("classes")

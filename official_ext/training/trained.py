@@ -69,6 +69,11 @@ class Trained:
         averaged = ", averaged weights" if self.config.trainer.optimizer_config.ema else ""
         return f"the {self.which} checkpoint (step {self.step}{averaged}) of {self.run}"
 
+    def scores(self) -> dict[str, Any]:
+        """What the run's validation gave for this checkpoint. Empty if it had none at this step."""
+        logged = [row for row in self.run.read_metrics() if (row["split"], row["step"]) == ("validation", self.step)]
+        return dict(self.state["evaluation"]["metrics"] if "evaluation" in self.state else (logged or [{}])[-1])
+
     def open_data(self, split: str | None = None) -> None:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
         self.task = self.task.for_scoring(split, self._is_own_data)

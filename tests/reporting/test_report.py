@@ -196,6 +196,8 @@ def test_a_comparison_shows_only_the_settings_that_differ(odd_run, browse, tmp_p
     assert page.locator("#settings td").all_inner_texts() == ["task.seed", "0", "7"]
     assert page.locator("#summary .winner").all_inner_texts() == ["0.9999"]
     assert page.locator("#curves .chart").first.locator(".tag").all_inner_texts() == [odd_run.name, "other"]
+    # Its resamples are the first run's, so the pairs do not differ at all.
+    assert "may be chance (paired" in page.inner_text("#differences")
 
 
 def test_a_sweep_shows_its_trials_and_the_score_against_each_setting(browse, tmp_path):

@@ -179,7 +179,19 @@ def precision_recall(series: Sequence[Series]) -> Chart:
         return _chart("Precision against recall, at IoU 0.5", axes, series)
 
 
-def heat_map(shares: np.ndarray, names: Sequence[str]) -> Chart:
+def against_confidence(title: str, series: Sequence[Series], mark: float | None) -> Chart:
+    """Scores from 0 to 1. `mark` draws a dashed line at that threshold."""
+    with _styled():
+        axes = _plot("confidence threshold", (4.4, 2.6))
+        if mark is not None:
+            axes.axvline(mark, color=GREY, linewidth=0.8, linestyle=(0, (3, 3)))
+        for each in series:
+            axes.plot(*_table(each.points).T, color=each.color, linewidth=2.2 if each.color == INK else 1.3)
+        axes.set(xlim=(0, 1), ylim=(0, 1.02))
+        return _chart(title, axes, series)
+
+
+def heat_map(shares: np.ndarray, names: Sequence[str], columns: Sequence[str]) -> Chart:
     """A confusion matrix with too many classes for a table. `shares` go from 0 to 1."""
     is_named = len(names) <= _MOST_NAMED_ROWS
     side, margin = (min(max(0.1 * len(names), 4.5), 8), 1.15) if is_named else (6, 0.6)
@@ -193,9 +205,9 @@ def heat_map(shares: np.ndarray, names: Sequence[str]) -> Chart:
             # Plain texts cost a fifth of what ticks do.
             axes.set(xticks=[], yticks=[])
             style = {"size": min(7.5, 58 * side / len(names)), "color": INK}
-            for place, name in enumerate(map(_label, names)):
-                axes.text(-0.8, place, name, ha="right", va="center", **style)
-                axes.text(place, len(names) - 0.2, name, ha="center", va="top", rotation=90, **style)
+            for place, (name, column) in enumerate(zip(names, columns, strict=True)):
+                axes.text(-0.8, place, _label(name), ha="right", va="center", **style)
+                axes.text(place, len(names) - 0.2, _label(column), ha="center", va="top", rotation=90, **style)
         else:
             axes.set(xlabel="predicted class", ylabel="true class")
         return _chart("Confusion matrix", axes)

@@ -30,9 +30,10 @@ def class_table(history: History) -> dict[str, Any] | None:
     classes, splits = history.classes, history.metadata.get("data", {}).get("splits", {})
     counts = {name: split["class_counts"] for name, split in splits.items() if any(split["class_counts"].values())}
     scores = history.class_scores()
-    if (matrix := confusion.from_details(history.details, len(classes))) is not None:
+    rows_of_matrix, _ = confusion.labels_of(history.details, classes)
+    if (matrix := confusion.from_details(history.details, len(rows_of_matrix))) is not None:
         for kind, values in (("precision", confusion.recalls(matrix.T)), ("recall", confusion.recalls(matrix))):
-            by_class = dict(zip(classes, values, strict=True))
+            by_class = dict(zip(classes, values[: len(classes)], strict=True))
             if by_class not in scores.values():
                 scores.setdefault(kind, by_class)
     if not (classes and (counts or scores)):
@@ -59,7 +60,7 @@ def class_table(history: History) -> dict[str, Any] | None:
 
 def confusion_section(history: History) -> dict[str, Any] | None:
     """The largest errors, and the matrix as table rows or as a chart where the classes are few enough."""
-    classes = history.classes
+    classes, columns = confusion.labels_of(history.details, history.classes)
     if (counts := confusion.from_details(history.details, len(classes))) is None:
         return None
     totals, used = np.maximum(counts.sum(axis=1), 1), counts.tocoo()
@@ -67,8 +68,10 @@ def confusion_section(history: History) -> dict[str, Any] | None:
     largest = errors[np.argsort(-used.data[errors], kind="stable")[:_MOST_CONFUSIONS]]
     section: dict[str, Any] = {
         "classes": classes,
+        "columns": columns,
+        "has_background": classes != columns,
         "largest": [
-            {"truth": classes[i], "predicted": classes[j], "count": int(count), "share": count / totals[i]}
+            {"truth": classes[i], "predicted": columns[j], "count": int(count), "share": count / totals[i]}
             for i, j, count in zip(used.row[largest], used.col[largest], used.data[largest], strict=True)
         ],
     }
@@ -77,7 +80,7 @@ def confusion_section(history: History) -> dict[str, Any] | None:
     matrix = counts.toarray()
     shares = matrix / totals[:, None]
     if len(classes) > _MOST_IN_A_TABLE:
-        return {**section, "chart": charts.heat_map(shares, classes), "rows": None}
+        return {**section, "chart": charts.heat_map(shares, classes, columns), "rows": None}
     cells = [list(zip(*pair, strict=True)) for pair in zip(matrix.astype(int).tolist(), shares.tolist(), strict=True)]
     return {**section, "chart": None, "rows": list(zip(classes, cells, strict=True))}
 

@@ -7,7 +7,7 @@ from official_ext.reporting.report import charts, page
 from official_ext.reporting.report.charts import Chart, Series
 from official_ext.reporting.report.classes import listed_classes
 from official_ext.reporting.report.history import History
-from official_ext.tasks import directions
+from official_ext.tasks import bootstrap, directions, thresholds
 
 MOST_RUNS = 24
 
@@ -44,8 +44,28 @@ def _is_higher(name: str, runs: Sequence[History]) -> bool:
 
 
 def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
-    defined = [value for value in values if value is not None]
+    defined = [value for value in values if value is not None and name != thresholds.BEST]
     return (max if _is_higher(name, runs) else min)(defined) if len(set(defined)) > 1 else None
+
+
+def _validation_data(run: History) -> str | None:
+    fingerprint: str | None = run.metadata.get("data_fingerprint", {}).get("validation")
+    return fingerprint
+
+
+def differences(runs: Sequence[History], labels: Sequence[str], name: str) -> list[dict[str, Any]]:
+    """Each other run's score less the best run's, with the interval of that difference where both runs kept one."""
+    scored = [(run, label) for run, label in zip(runs, labels, strict=True) if run.scores.get(name) is not None]
+    scored.sort(key=lambda pair: pair[0].scores[name], reverse=_is_higher(name, runs))
+    rows = []
+    for run, label in scored[1:]:
+        best, best_label = scored[0]
+        examples = [(_validation_data(each), each.scores.get("num_examples")) for each in (run, best)]
+        is_paired = examples[0] == examples[1] and examples[0][0] is not None
+        ends = bootstrap.difference(run.details, best.details, name, is_paired)
+        row = {"name": name, "run": label, "best": best_label, "value": run.scores[name] - best.scores[name]}
+        rows.append({**row, "ends": ends, "is_paired": is_paired, "is_within": bool(ends and ends[0] <= 0 <= ends[1])})
+    return rows
 
 
 def _curves(runs: Sequence[History], labels: Sequence[str], colors: Sequence[str], scores: list[str]) -> list[Chart]:
@@ -75,12 +95,13 @@ def render(runs: Sequence[History]) -> str:
     mains = _union([run.metric] for run in runs if run.scores)
     names = _union([mains, ["validation_loss"] if mains else [], *overall])
     columns = names[: max(_MOST_SCORE_COLUMNS, len(mains))]
-    fingerprints = {run.metadata.get("data_fingerprint", {}).get("validation") for run in runs}
+    fingerprints = set(map(_validation_data, runs))
     return page.render(
         "comparison",
         runs=list(zip(runs, labels, colors, strict=True)),
         winners={name: _winner(name, [scores.get(name) for scores in overall], runs) for name in columns},
         is_same_data=len(fingerprints) == 1,
+        differences=[row for name in mains for row in differences(runs, labels, name)],
         settings=differing_settings(runs),
         curves=_curves(runs, labels, colors, names),
         **_class_tables(runs),

@@ -50,7 +50,7 @@ def _plan(history: History) -> Iterator[tuple[str, list[Series]]]:
         yield _alone(history, history.metric)
     yield _alone(history, "training_loss", "loss", "validation_loss")
     if 1 < len(history.classes) <= MOST_COLOURED:
-        for kind in history.class_scores():
+        for kind in (kind for kind in history.class_scores() if not kind.startswith("best_")):
             yield _together(history, f"{kind} of each class", [(f"{kind}/{name}", name) for name in history.classes])
     families = collections.defaultdict(list)
     for name in dict.fromkeys([*history.names("validation"), *history.names("train")]):

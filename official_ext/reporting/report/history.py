@@ -102,6 +102,11 @@ class History:
     def details(self) -> dict[str, Any]:
         return dict(self.best.get("evaluation", {}).get("details", {}))
 
+    @property
+    def intervals(self) -> dict[str, list[float]]:
+        """By score. Empty for a run from before they were kept."""
+        return dict(self.details.get("intervals", {}))
+
     @functools.cached_property
     def _class_names(self) -> frozenset[str]:
         return frozenset(self.classes)

@@ -13,7 +13,7 @@ from official_ext.config import keys, loading
 from official_ext.data import stored_reading
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
-from official_ext.reporting.report import blocks, classes, curves, gallery, page
+from official_ext.reporting.report import blocks, classes, confidence, curves, gallery, page
 from official_ext.reporting.report.history import History
 from official_ext.tasks.garden.adapter import adapt
 from official_ext.tasks.interface import AnyTask
@@ -101,6 +101,7 @@ def render(
         class_table=classes.class_table(history),
         confusion=classes.confusion_section(history),
         precision_recall=classes.precision_recall_chart(history),
+        threshold=confidence.section(history),
         changed=_changed_settings(history),
         params=history.run.params.read_text(encoding="utf-8"),
         **sections,

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
-from official_ext.tasks import Example
+from official_ext.tasks import Example, bootstrap, thresholds
 from official_ext.tasks.confusion import ratio
 
 SCORE_NAMES = ("mAP", "AP", "roc_auc", "f1", "macro_f1", "precision", "recall", "exact_match")
 
 _RECALLS = np.linspace(0, 1, 101)
 _MOST_CURVES = 256
+# In a resample, a class's longer curve is read at this many points.
+_MOST_POINTS = 2000
 
 
 def measure(example: Example, prediction: Example) -> dict[str, Any]:
@@ -45,12 +47,26 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return ratio(sum(defined), len(defined))
 
 
-def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
-    """A class that no image has is given no AP, and is left out of the means over classes."""
+def _tables(sums: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The truth and the logits, [images, classes]."""
     logits = np.stack([row for _, row in sums["rows"]])
     truth = np.zeros(logits.shape, bool)
     for image, (labels, _) in enumerate(sums["rows"]):
         truth[image, labels] = True
+    return truth, logits
+
+
+def _best_thresholds(truth: np.ndarray, logits: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    probs = special.expit(logits)
+    by_class = [thresholds.Curve.of(own, has, has.sum()) for own, has in zip(probs.T, truth.T, strict=True)]
+    return thresholds.summarize(
+        thresholds.Curve.of(probs.ravel(), truth.ravel(), truth.sum()), by_class, classes, "best_"
+    )
+
+
+def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+    """A class that no image has is given no AP, and is left out of the means over classes."""
+    truth, logits = _tables(sums)
     hits, true, found = sums["counts"]
     precisions: list[float | None] = [None] * len(classes)
     areas, curves = precisions.copy(), {}
@@ -77,6 +93,26 @@ def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
         "recall": ratio(hits.sum(), true.sum()),
         "exact_match": sums["exact"] / sums["num_examples"],
         **{f"{score}/{name}": own[at] for score, own in by_class.items() for at, name in enumerate(classes)},
+        **_best_thresholds(truth, logits, classes),
         "classes": list(classes),
         "precision_recall": curves,
     }
+
+
+def _resampled_precision(truth: np.ndarray, scores: np.ndarray, draws: bootstrap.Resamples) -> np.ndarray:
+    """One class's AP; NaN in a resample that has no image of it."""
+    levels = np.unique(scores[truth])
+    levels = levels[:: -(-len(levels) // _MOST_POINTS)][::-1]
+    images, places = np.arange(len(scores)), np.searchsorted(-levels, -scores)
+    hits = draws.running_counts(images[truth], places[truth], len(levels))
+    precisions = hits / np.maximum(draws.running_counts(images, places, len(levels)), 1)
+    return np.asarray((precisions * np.diff(hits, axis=0, prepend=0)).sum(axis=0) / hits[-1])
+
+
+def resample(sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+    truth, logits = _tables(sums)
+    hits, true, found = np.array([each.sum(axis=1) for each in draws.sums("counts")]).T
+    exact = np.array(list(draws.sums("exact"))) / draws.totals(np.ones(len(truth)))
+    present = np.flatnonzero(truth.any(axis=0))
+    precisions = np.ma.masked_invalid([_resampled_precision(truth[:, at], logits[:, at], draws) for at in present])
+    return {"mAP": precisions.mean(axis=0).filled(np.nan), **thresholds.ratios(hits, found, true), "exact_match": exact}

@@ -17,7 +17,7 @@ from official_ext.data.examples import Examples
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
-from official_ext.tasks import Example, Loss, Request, Source, Task, confusion, plain_settings
+from official_ext.tasks import Example, Loss, Request, Source, Task, bootstrap, confusion, plain_settings
 from official_ext.tasks.classification import config, decoders, model, multi_label  # noqa: F401  (registers the decoders)
 from official_ext.tasks.classification.pipeline import ClassificationPipeline, MultiLabelPipeline
 
@@ -132,3 +132,10 @@ class ClassificationTask(Task):
             **confusion.as_details(matrix),
             "classes": classes,
         }
+
+    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+        if self.is_multi_label:
+            return multi_label.resample(sums, draws)
+        truth, predicted = np.array(sums["pairs"]).T
+        right, count = draws.totals(np.stack([truth == predicted, np.ones(len(truth))], axis=1)).T
+        return {"accuracy": right / count, "top_5_accuracy": np.array(list(draws.sums("top_5"))) / count}

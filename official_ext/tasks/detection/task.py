@@ -15,9 +15,21 @@ from official_ext.data.examples import Examples
 from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
+from official_ext.kinds import box_pairs
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
-from official_ext.tasks import Example, InitCheckpoint, Loss, Request, Source, Task, boxes, plain_settings
-from official_ext.tasks.boxes import annotations, letterbox
+from official_ext.tasks import (
+    Example,
+    InitCheckpoint,
+    Loss,
+    Request,
+    Source,
+    Task,
+    bootstrap,
+    boxes,
+    plain_settings,
+    thresholds,
+)
+from official_ext.tasks.boxes import annotations, letterbox, operating_point, resampling
 from official_ext.tasks.detection import anchors, config, decoding, loss, model  # noqa: F401  (registers the loss)
 from official_ext.tasks.detection.grid import LEVELS, Grid
 from official_ext.tasks.detection.pipeline import YoloPipeline
@@ -97,9 +109,15 @@ class DetectionTask(Task):
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         return {
             "matches": [boxes.match(example, prediction, self.num_tiles(example))],
+            "pairs": [box_pairs.pair(example, prediction)],
             "truth": [annotations.truth_of(example)],
             "detections": [annotations.detections_of(example, prediction)],
         }
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return boxes.coco_scores(sums["matches"], self.info.classes)
+        scores = boxes.coco_scores(sums["matches"], self.info.classes)
+        return scores | (operating_point.scores(sums["pairs"], self.info.classes) if "pairs" in sums else {})
+
+    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+        at_best = thresholds.ratios(*draws.totals(operating_point.counts_at_best(sums["pairs"])).T)
+        return resampling.average_precisions(sums["matches"], self.info.classes, draws) | at_best

@@ -17,7 +17,7 @@ from official_ext.data.formats import segmentation as formats
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Example, Request, Source, plain_settings
+from official_ext.tasks import Example, Request, Source, plain_settings, thresholds
 from official_ext.tasks.pixels import scores
 from official_ext.tasks.pixels.task import PixelTask
 from official_ext.tasks.segmentation import config
@@ -102,5 +102,14 @@ class BinarySegmentationTask(SegmentationTask):
         mask = tf.cast(probability > self.task_config.threshold, tf.int32)
         return {"mask": mask, "foreground_probability": probability}
 
+    def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
+        measures = super().measure(example, prediction)
+        if "foreground_probability" in prediction:
+            measures["probabilities"] = thresholds.histogram(example["mask"], prediction["foreground_probability"])
+        return measures
+
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return {**scores.binary_scores(sums["confusion"]), **super().summarize(sums)}
+        results = {**scores.binary_scores(sums["confusion"]), **super().summarize(sums)}
+        if "probabilities" in sums:
+            results |= thresholds.summarize(thresholds.Curve.of_histogram(sums["probabilities"]), prefix="best_")
+        return results
