@@ -357,7 +357,8 @@ class Task(AnyTask):
 
     def validation_step(self, inputs: Any, model: tf_keras.Model, metrics: Any = None) -> dict[str, Any]:
         features, labels = inputs
-        with replay.replaying(model, labels), observing.embedding(self.observer, model) as further:
+        observer = None if self.task_config.tile_size else self.observer  # A tile's embedding is not its image's.
+        with replay.replaying(model, labels), observing.embedding(observer, model) as further:
             outputs = image_ops.as_float32(self.inference_step(features, model))
         terms = self._terms(labels, outputs)
         self._layout = steps.LogLayout.of(outputs, terms)
@@ -379,7 +380,7 @@ class Task(AnyTask):
     def _assembly(self) -> tiled.Assembly | None:
         return tiled.Assembly(tiler, self._tiles("validation")) if (tiler := self.tiler) else None
 
-    def _scored(self, step_logs: dict[str, Any], assembly: tiled.Assembly | None) -> Iterator[tiled.Scored]:
+    def _scored(self, step_logs: dict[str, Any], assembly: tiled.Assembly | None) -> Iterator[tiled.Predicted]:
         """The examples that a step finishes."""
         for logs in self._layout.per_replica(step_logs):
             yield from assembly.add(predictions.of_batch(self, logs)) if assembly else predictions.of_batch(self, logs)

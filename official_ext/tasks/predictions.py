@@ -18,7 +18,7 @@ from official_ext.data.source import Example
 from official_ext.data.tiles import Tiles
 from official_ext.kinds import Resize, warp_labels
 from official_ext.tasks import image_ops
-from official_ext.tasks.tiled import Scored
+from official_ext.tasks.tiled import Predicted
 
 if TYPE_CHECKING:
     from official_ext.tasks.base import Task
@@ -32,7 +32,7 @@ def first_of(batch: dict[str, tf.Tensor]) -> Example:
     return {name: value.numpy()[0] for name, value in batch.items()}
 
 
-def of_batch(task: Task, logs: dict[str, Any]) -> Iterator[Scored]:
+def of_batch(task: Task, logs: dict[str, Any]) -> Iterator[Predicted]:
     """Each real example or tile in one replica's logs, with its prediction. Neighbours of one size go together."""
     examples, indices, outputs = task.fed_examples("validation"), logs["index"], logs["outputs"]
     heights, widths = examples.summary.heights, examples.summary.widths
@@ -41,7 +41,7 @@ def of_batch(task: Task, logs: dict[str, Any]) -> Iterator[Scored]:
         while places := list(itertools.islice(group, max(1, _MOST_PIXELS_AT_ONCE // (size[0] * size[1])))):
             own = tf.nest.map_structure(functools.partial(np.take, indices=places, axis=0), outputs)
             for place, prediction in zip(places, task.postprocess_for_scoring(own, size), strict=True):
-                yield Scored(int(indices[place]), logs["losses"][place], examples[indices[place]], prediction)
+                yield Predicted(int(indices[place]), logs["losses"][place], examples[indices[place]], prediction)
 
 
 def for_drawing(task: Task, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:

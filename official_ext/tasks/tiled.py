@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from official_ext.tasks.base import Task
 
 
-class Scored(NamedTuple):
+class Predicted(NamedTuple):
     """A validation example, or a tile of one. `losses` is [terms, 2]: totals and weights."""
 
     example_index: int
@@ -57,13 +57,13 @@ class Assembly:
         self._tiler, self._tiles = tiler, tiles
         self._merger: TileMerger | None = None
         self._losses: Any = 0
-        self.stand_in: Scored | None = None
+        self.stand_in: Predicted | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """It travels with its Tally to the other processes, once there is nothing more to add."""
         return {"stand_in": self.stand_in}
 
-    def add(self, tiles: Iterable[Scored]) -> Iterator[Scored]:
+    def add(self, tiles: Iterable[Predicted]) -> Iterator[Predicted]:
         """Yields each image that those tiles complete. Its losses are the sums of theirs."""
         summary = self._tiles.images.summary
         for tile in tiles:
@@ -75,6 +75,6 @@ class Assembly:
             self._losses += tile.losses.astype(np.float64)
             if number == len(self._merger.windows) - 1:
                 merged, self._merger, self.stand_in = self._merger.result(), None, None
-                yield Scored(image, self._losses, self._tiles.whole(image), merged)
+                yield Predicted(image, self._losses, self._tiles.whole(image), merged)
             elif not tile.example_index:
                 self.stand_in = tile

@@ -1,0 +1,93 @@
+"""A detector's AP on mosaics of validation images, predicted in tiles, beside its AP on those images one by one.
+
+    python experiments/benchmarks/tiled_mosaic.py runs/bccd --data=bccd
+
+The model need not have been trained on tiles. By default a tile's longer side is the images', so that objects keep
+the size at which the model knows them. Overlapping windows do not follow the mosaic's seams. Prints a JSON line.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+
+import official_ext
+from official_ext.serving.predictor import Predictor
+from official_ext.tasks import Example, boxes
+from official_ext.training import remote, trained
+
+
+def mosaic_of(examples: list[Example], across: int) -> Example:
+    """Each image is in the top left corner of a cell as large as the largest."""
+    cell = np.max([each["image"].shape[:2] for each in examples], axis=0)
+    image, placed = np.zeros((*cell * across, 3), np.uint8), []
+    for number, each in enumerate(examples):
+        (top, left), (height, width) = cell * divmod(number, across), each["image"].shape[:2]
+        image[top : top + height, left : left + width] = each["image"]
+        placed.append((each["boxes"] * ([height, width] * 2) + [top, left] * 2) / np.tile(image.shape[:2], 2))
+    labels = {name: np.concatenate([each[name] for each in examples]) for name in ("classes", "is_crowd", "area")}
+    return {"image": image, "boxes": np.concatenate(placed), **labels}
+
+
+def keeping_outputs(model: Predictor, folder: Path) -> Predictor:
+    """The model, with its raw outputs for each input stored in `folder`, and read from there again."""
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def run_batch(images: np.ndarray) -> dict[str, np.ndarray]:
+        paths = [folder / f"{hashlib.sha256(image.tobytes()).hexdigest()[:24]}.npz" for image in images]
+        for path, image in zip(paths, images, strict=True):
+            if not path.exists():
+                np.savez(path, **model.run_batch(image[None]))
+        stored = [dict(np.load(path)) for path in paths]
+        return {name: np.concatenate([each[name] for each in stored]) for name in stored[0]}
+
+    return dataclasses.replace(model, run_batch=run_batch)
+
+
+def scores(model: Predictor, examples: list[Example]) -> dict[str, float]:
+    matches, confident = [], 0
+    for example in examples:
+        found = model(example["image"])
+        tiles = len(model.tiler.windows(example["image"].shape)) if model.tiler else 1
+        matches.append(boxes.match(example, found, tiles))
+        confident += int((found["detection_scores"] >= 0.25).sum())
+    figures = boxes.coco_scores(matches, model.classes)
+    return {**{name: round(figures[name], 4) for name in ("AP", "AP50", "AP75")}, "boxes_over_0.25": confident}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run")
+    parser.add_argument("--data", help="By default, the run's own.")
+    parser.add_argument("--across", type=int, default=4, help="Images along each side of a mosaic.")
+    parser.add_argument("--mosaics", type=int, default=1, help="How many, each of the next validation images.")
+    parser.add_argument("--tile_size", type=int)
+    parser.add_argument("--keep", type=Path, help="A folder for this run's raw outputs, to try another merging on.")
+    options = parser.parse_args()
+
+    run = trained.load(remote.open_run(options.run), data=options.data)
+    run.open_data()
+    split, count = run.task.fed_examples("validation"), options.across**2
+    split = getattr(split, "images", split)
+    if len(split) < count * options.mosaics:
+        parser.error(f"the validation split has only {len(split)} images")
+    examples = [split[index] for index in range(count * options.mosaics)]
+    mosaics = [mosaic_of(examples[first : first + count], options.across) for first in range(0, len(examples), count)]
+    model = official_ext.load_model(options.run)
+    model = keeping_outputs(model, options.keep) if options.keep else model
+    tile_size = options.tile_size or max(max(each["image"].shape[:2]) for each in examples)
+    results = {
+        "tile_size": tile_size,
+        "true_boxes": sum(len(each["boxes"]) for each in examples),
+        "one_by_one": scores(model, examples),
+        "mosaic_in_tiles": scores(model.in_tiles(tile_size), mosaics),
+        "mosaic_as_the_run_takes_it": scores(model, mosaics),
+    }
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
