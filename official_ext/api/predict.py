@@ -11,7 +11,7 @@ from official_ext.common import files, plugins, safe_yaml
 from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.data import images
+from official_ext.data import images, pixel_rule
 from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import Problem
 from official_ext.serving import formats, predicting, predictor, threshold, tiling, video
@@ -94,19 +94,26 @@ def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
     from official_ext.config import assign, keys, overrides
 
     reader = dict(model.metadata["raster"] or {})
-    if not reader:
-        raise UserError("--params_override: only a raster model has settings to change here. Leave the flag out.")
+    pixels: dict[str, Any] = {} if model.takes_rasters else dict.fromkeys([pixel_rule.RANGE_KEY, pixel_rule.BANDS_KEY])
     for layer in layers:
         for key, given in keys.flatten(overrides.parse_overrides(layer)).items():
-            if key not in (known := [f"task.{name}" for name in reader]):
+            if key not in (known := [*pixels, *(f"task.{name}" for name in reader)]):
                 raise UserError(f"--params_override: {key} cannot be changed for predicting. {suggest(key, known)}")
             name = key.removeprefix("task.")
             value = safe_yaml.parse(given.text, key) if isinstance(given, assign.Unparsed) else given
+            if key in pixels:
+                pixels[key] = value
+                continue
             if not _is_valid(name, value):
                 expected = "a list of bands" if name == "bands" else " or ".join(raster_bands.CHOICES.get(name, ()))
                 raise UserError(f"{key}: expected {expected or 'a number'}, not {value!r}.")
             reader[name] = [str(band) for band in value or ()] if name == "bands" else value
-    return Predictor(model.run_batch, {**model.metadata, "raster": reader})
+    changed = (
+        {"rules": pixel_rule.overridden(model.metadata.get("rules"), *pixels.values())}
+        if pixels
+        else {"raster": reader}
+    )
+    return dataclasses.replace(model, metadata={**model.metadata, **changed})
 
 
 def load_model(
@@ -122,7 +129,7 @@ def load_model(
     Args:
         checkpoint: For a run: `best`, `last` or a step; by default the best, where there is one.
         params_override: `task.bands`, `scale`, `offset`, `nodata`, `alpha` and `unit_tags`, for rasters that are
-            stored unlike the training data.
+            stored unlike the training data; for other images, `task.data.pixel_range` and `image_bands`.
         imports: What registers a run's task, or an export's format.
         tile_size: The side of the tiles that a photograph is cut into; by default the run's, if it has one.
     """

@@ -47,6 +47,12 @@ class DatasetConfig(Config):
     holdout_stratify: bool | None = setting(
         None, "Hold out that share of each class. Null does, unless the run that is resumed began without."
     )
+    pixel_range: list[float] | None = setting(
+        None, "The values that are black and white in 16-bit and float images; null finds them in the data."
+    )
+    image_bands: list[int] | None = setting(
+        None, "The bands of a TIFF, from 1, that are red, green and blue, or one for grey; null goes by their names."
+    )
     skip_bad_files: bool = setting(False, "Leave out and count bad files, instead of refusing the data.")
     demo_examples: int = setting(256, "Training examples in `--data=demo`.", minimum=2)
     cache_dir: str = setting("", "The cache; empty for `OFFICIAL_EXT_CACHE_DIR` or the user's cache folder.")

@@ -11,7 +11,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.config import locations
-from official_ext.data import code_identity, holdout, readers  # noqa: F401  (it registers the shipped readers)
+from official_ext.data import code_identity, holdout, pixel_survey, readers  # noqa: F401  (it registers the shipped readers)
 from official_ext.data.cache import Cache, cache_root
 from official_ext.data.examples import (
     STREAM_SAMPLE,
@@ -21,6 +21,7 @@ from official_ext.data.examples import (
     StreamedExamples,
     unknown_label,
 )
+from official_ext.data.pixel_rule import PixelRule
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Problem, Request, Source, Split, SplitLocation
 from official_ext.kinds import Declared
@@ -99,10 +100,12 @@ class Dataset:
         run: DataInfo | None = None,
     ) -> None:
         self.is_released_run = run is not None and run.rules is None
+        self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb, kinds)
+        stored = PixelRule.stored_in(run.rules) if run else None
+        source = pixel_survey.with_rule(source, task, stored, self._cache.remember)
         self.source, self.splits = source, dict(source.splits)
         self._task, self._limit, self._kinds = task, limit, kinds
         self._classes = classes or source.classes or task.data.classes
-        self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb, kinds)
         self._opened: dict[str, Examples] = {}
         if task.data.format.type not in (AUTO, source.format):
             log.warning("task.data.format may have no effect: this task's read_data makes a Source of its own.")

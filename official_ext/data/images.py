@@ -5,14 +5,15 @@ import contextvars
 import io
 import os
 import zlib
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from official_ext.common.errors import UserError, import_extra
 from official_ext.common.files import PathLike
-from official_ext.data.source import BadFileError, note
+from official_ext.data import containers, deep_images, pixel_rule, transparency
+from official_ext.data.source import BadFileError, note, note_correction
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 1 << 30
@@ -28,9 +29,10 @@ _SUFFIXES = {
     "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
     "AVIF": (".avif",),
     "JPEG2000": (".jp2",),
+    "HEIF": (".heic", ".heif", ".hif"),
 }
-# HEIC is listed so that a phone's photographs are named as unreadable, not passed over.
-IMAGE_SUFFIXES = frozenset(suffix for group in _SUFFIXES.values() for suffix in group) | {".heic", ".heif"}
+IMAGE_SUFFIXES = frozenset(suffix for group in _SUFFIXES.values() for suffix in group)
+_CONVERTED = "images converted to RGB"
 
 _ORIENTATION_TAG = 0x0112
 # By EXIF orientation: whether to swap the axes, then to flip the rows, then to flip the columns.
@@ -61,6 +63,25 @@ def remembering_files(min_bytes: int) -> Iterator[dict[int, bytes]]:
         _files.reset(token)
 
 
+class _FirstFile(BaseException):
+    """Ends `first_file_of`. A reader's `except Exception` lets it pass."""
+
+
+_wants_file = contextvars.ContextVar("wants_file", default=False)
+
+
+def first_file_of(load: Callable[[], object]) -> tuple[bytes, str] | None:
+    """Runs `load` until it asks to decode an image, for that image's bytes and name. None if it never does."""
+    token = _wants_file.set(True)
+    try:
+        load()
+    except _FirstFile as found:
+        return found.args[0], found.args[1]
+    finally:
+        _wants_file.reset(token)
+    return None
+
+
 def checksum(pixels: np.ndarray) -> int:
     return hash((pixels.shape, pixels.dtype, zlib.crc32(np.ascontiguousarray(pixels).data)))
 
@@ -82,11 +103,29 @@ def _too_large(name: str, size: str) -> BadFileError:
     return BadFileError(name, f"{size}over the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up.")
 
 
-def _load(stream: IO[bytes], name: str) -> Image.Image:
+def _require_size(width: int, height: int, name: str) -> None:
+    if width * height > MAX_PIXELS:
+        raise _too_large(name, f"{width} x {height} is ")
+
+
+def _load_heic(data: bytes, name: str) -> Image.Image:
+    """The primary image, which libheif turns upright."""
+    try:
+        heif = import_extra("pi_heif", "heic").open_heif(io.BytesIO(data))
+    except UserError as error:
+        raise BadFileError(name, f"a HEIC photograph. {error}") from None
+    _require_size(heif.size[0], heif.size[1], name)
+    picture: Image.Image = heif.to_pillow()
+    picture.format = "HEIF"
+    return picture
+
+
+def _load(data: bytes, name: str) -> Image.Image:
+    if containers.is_heic(data):
+        return _load_heic(data, name)
     Image.init()
-    picture = Image.open(stream, formats=[kind for kind in _SUFFIXES if kind in Image.OPEN])
-    if picture.width * picture.height > MAX_PIXELS:
-        raise _too_large(name, f"{picture.width} x {picture.height} is ")
+    picture = Image.open(io.BytesIO(data), formats=[kind for kind in _SUFFIXES if kind in Image.OPEN])
+    _require_size(picture.width, picture.height, name)
     picture.load()
     return picture
 
@@ -96,19 +135,18 @@ def open_picture(data: bytes, name: str) -> Image.Image:
     if not data:
         raise BadFileError(name, "the file is empty. Replace it or remove it.")
     try:
-        return _load(io.BytesIO(data), name)
+        return _load(data, name)
     except (BadFileError, MemoryError):  # A lack of memory is not the file's fault.
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(name, "") from None
     except UnidentifiedImageError:
-        if data.startswith(b"version https://git-lfs"):
-            raise BadFileError(name, "a Git LFS pointer, not an image. Run: git lfs pull") from None
-        if data[4:8] == b"ftyp":
-            raise BadFileError(name, "HEIC images cannot be read. Save it as JPEG or PNG.") from None
-        raise BadFileError(name, "not an image in a known format. Replace it or remove it.") from None
+        if (bands := deep_images.tiff_tags(io.BytesIO(data)).get(deep_images.SAMPLES, 1)) > 4:
+            raise BadFileError(name, f"has {bands} bands. Save one or three, or train fcn_land_cover on it.") from None
+        raise BadFileError(name, containers.why_unreadable(data)) from None
     except Exception as error:  # Pillow's decoders raise many kinds of error on damaged bytes.
-        raise BadFileError(name, f"a broken image ({error}). Replace it or remove it.") from None
+        what = "HEIC image" if containers.is_heic(data) else "image"
+        raise BadFileError(name, f"a broken {what} ({str(error).strip()}). Replace it or remove it.") from None
 
 
 def orientation_of(picture: Image.Image) -> int:
@@ -127,15 +165,24 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1])
 
 
-def _to_rgb(picture: Image.Image, name: str) -> np.ndarray:
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        grey = np.asarray(picture).astype(np.float32)
-        top = 1.0 if picture.mode == "F" else 65535.0
-        if not (grey.min() >= 0 and grey.max() <= top):
-            raise BadFileError(
-                name, f"has values outside 0 to {top:g}. Save it with 8 or 16 bits, or read it as a raster."
-            )
-        return np.repeat(np.rint(grey * (255 / top)).astype(np.uint8)[..., None], 3, axis=2)
+def _read_with_gdal(data: bytes, name: str, bands: tuple[int, ...]) -> np.ndarray | None:
+    """The values of a TIFF that Pillow cannot read whole."""
+    tags = deep_images.tiff_tags(io.BytesIO(data))
+    if not deep_images.needs_gdal(tags, bands):
+        return None
+    _require_size(tags.get(deep_images.WIDTH, 0), tags.get(deep_images.HEIGHT, 0), name)
+    return deep_images.read_tiff(data, name, bands)
+
+
+def deep_values(data: bytes, name: str, bands: tuple[int, ...]) -> np.ndarray | None:
+    """The values that a pixel rule would be applied to. None for an image of 8 bits."""
+    if not deep_images.may_be_deep(io.BytesIO(data)):
+        return None
+    values = _read_with_gdal(data, name, bands)
+    return deep_images.values_of(open_picture(data, name), data, name) if values is None else values
+
+
+def _colors(picture: Image.Image, name: str) -> np.ndarray:
     if picture.mode == "P" and "transparency" in picture.info:
         picture = picture.convert("RGBA")
     try:
@@ -144,27 +191,65 @@ def _to_rgb(picture: Image.Image, name: str) -> np.ndarray:
         raise BadFileError(name, f"its colour mode, {picture.mode}, cannot be read. Save it as RGB.") from None
 
 
+def _as_released(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
+    """As the first release read it. What that destroys is noted."""
+    if deep_images.has_deep_mode(picture):
+        values = np.asarray(picture)[..., None]
+        if not (values.min() >= 0 and values.max() <= (top := pixel_rule.full_scale(values))):
+            raise BadFileError(name, f"has values outside 0 to {top:g}. Set {pixel_rule.RANGE_KEY}, in a new run.")
+        pixels = pixel_rule.PixelRule().to_rgb(values)
+    else:
+        pixels = _colors(picture, name)
+    if deep_images.has_deep_mode(picture) or (data and deep_images.is_cut_by_pillow(data)):
+        note_correction(pixel_rule.LOST_CONTRAST, int(np.ptp(pixels) < 255 * pixel_rule.LEAST_SPAN))
+        samples = getattr(picture, "tag_v2", {}).get(deep_images.SAMPLES, 1)
+        note_correction(pixel_rule.LOST_BANDS, samples > len(picture.getbands()))
+    if (alpha := transparency.alpha_of(picture)) is not None:
+        note_correction(transparency.ERASED, transparency.flatten_drawing(pixels, alpha) is not None)
+    return pixels
+
+
+def _to_rgb(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
+    rule = pixel_rule.current()
+    if rule.is_released:
+        return _as_released(picture, data, name)
+    values = deep_images.values_of(picture, data, name)
+    pixels = _colors(picture, name) if values is None else rule.apply(values, name)
+    return transparency.flatten(pixels, transparency.alpha_of(picture))
+
+
 def decode_oriented(data: bytes, name: str) -> tuple[np.ndarray, int]:
     """As `decode_image`, with the EXIF orientation that was applied."""
+    if _wants_file.get():
+        raise _FirstFile(data, name)
+    rule = pixel_rule.current()
+    if not rule.is_released and (values := _read_with_gdal(data, name, rule.bands)) is not None:
+        note(_CONVERTED)
+        turn = deep_images.tiff_tags(io.BytesIO(data)).get(_ORIENTATION_TAG, 1)
+        # As with Pillow, a TIFF counts as stored upright.
+        return turn_upright(rule.apply(values, name), turn if turn in TURNS else 1), 1
     picture = open_picture(data, name)
     suffix = os.path.splitext(name)[1]
     expected = _SUFFIXES.get("JPEG" if picture.format == "MPO" else picture.format or "", ())
     if suffix.lower() in IMAGE_SUFFIXES:
         note("images whose extension names another format", suffix.lower() not in expected)
         note("images with an upper-case extension", suffix != suffix.lower())
-    note("images converted to RGB", picture.mode != "RGB")
+    note(_CONVERTED, picture.mode != "RGB")
     orientation = orientation_of(picture)
     note("images turned upright by their EXIF orientation", orientation != 1)
-    pixels = turn_upright(_to_rgb(picture, name), orientation)
+    pixels = turn_upright(_to_rgb(picture, data, name), orientation)
     if (remembered := _files.get()) and pixels.nbytes >= remembered[0]:
-        remembered[1][checksum(pixels)] = data
+        # The cache decodes these again with no rule at hand.
+        depends_on_rule = picture.has_transparency_data or deep_images.may_be_deep(io.BytesIO(data))
+        if not (depends_on_rule or deep_images.is_cut_by_pillow(data)):
+            remembered[1][checksum(pixels)] = data
     return pixels, orientation
 
 
 def decode_image(data: bytes, name: str) -> np.ndarray:
     """An encoded image as upright uint8 [height, width, 3]. The content decides the format.
 
-    Alpha is dropped, and an animation gives its first frame. Raises a BadFileError about `name`.
+    The data set's pixel rule applies, and an animation gives its first frame. Raises a BadFileError about `name`.
     """
     return decode_oriented(data, name)[0]
 
@@ -172,7 +257,7 @@ def decode_image(data: bytes, name: str) -> np.ndarray:
 def from_picture(picture: Image.Image, name: str) -> np.ndarray:
     """As `decode_image`, for an image that Pillow has opened."""
     picture.load()  # Pillow turns a TIFF upright as it loads it.
-    return turn_upright(_to_rgb(picture, name), orientation_of(picture))
+    return turn_upright(_to_rgb(picture, b"", name), orientation_of(picture))
 
 
 def read_image(path: PathLike) -> np.ndarray:

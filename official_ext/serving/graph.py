@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from official_ext.data.pixel_rule import PixelRule, overridden
+from official_ext.data.source import Rules
 from official_ext.kinds import stored
 from official_ext.serving import threshold
 from official_ext.serving.formats import INPUT
@@ -22,6 +24,7 @@ class Graph:
         shape: One input's shape, with None for a side of any length.
         takes_raw_images: False for a task whose preprocessing is only in its own input pipeline.
         calibration: Given a count, yields up to that many inputs from the training data, with no batch axis.
+        pixel_rule: How an encoded image becomes the input.
     """
 
     serve: Callable[[tf.Tensor], dict[str, tf.Tensor]]
@@ -31,6 +34,7 @@ class Graph:
     takes_raw_images: bool
     quantize: str | None = None
     calibration: Callable[[int], Iterable[np.ndarray]] = lambda count: ()
+    pixel_rule: PixelRule = PixelRule()
     _functions: dict[int | None, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def spec(self, batch: int | None = None) -> tf.TensorSpec:
@@ -46,10 +50,18 @@ class Graph:
         return {name: value.numpy() for name, value in self.function()(images).items()}
 
 
+def _rules(trained: Trained) -> Rules | None:
+    """Those that the run stored, with the config's overrides."""
+    rules = trained.task.info.rules if trained.task.takes_raw_images else None
+    data = getattr(trained.config.task, "data", None)
+    return overridden(rules, data.pixel_range, data.image_bands) if data else rules
+
+
 def of(trained: Trained) -> Graph:
     task, spec = trained.task, trained.task.served_input()
     serve = functools.partial(task.serve, trained.model)
-    return Graph(serve, trained.model, tuple(spec.shape), spec.dtype.name, task.takes_raw_images)
+    rule = PixelRule.stored_in(_rules(trained))
+    return Graph(serve, trained.model, tuple(spec.shape), spec.dtype.name, task.takes_raw_images, pixel_rule=rule)
 
 
 def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[str, Any]:
@@ -61,6 +73,7 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
         # A task that reads its own data has stored none of its facts.
         **(dataclasses.asdict(trained.task.info) if graph.takes_raw_images else {}),
         **trained.metadata,
+        "rules": _rules(trained),
         **stored.describe(trained.task.label_kinds, trained.task.output_kinds),
         "checkpoint": {"which": trained.which, "step": trained.step},
         **threshold.describe(trained.scores()),

@@ -6,9 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from official_ext.data.images import TURNS
+from official_ext.data.pixel_rule import EIGHT_BIT, PixelRule
+from official_ext.serving import pixel_ops
 from official_ext.serving.formats import INPUT
 
-_JPEG, _PNG, _WEBP, _BMP = b"\xff\xd8", b"\x89PNG", b"RIFF", b"BM"
+_JPEG, _PNG, _WEBP, _BMP, _GIF = b"\xff\xd8", b"\x89PNG", b"RIFF", b"BM", b"GIF8"
 _EXIF_HEADER = b"Exif\x00\x00"
 _ORIENTATION_TAG = 0x0112
 _ENTRY_BYTES = 12
@@ -77,7 +79,44 @@ def orientation(data: tf.Tensor) -> tf.Tensor:
     return tf.where((entry < end) & (value >= 1) & (value <= len(TURNS)), value, 1)
 
 
-def decode(data: tf.Tensor) -> tf.Tensor:
+def _replaced(data: tf.Tensor, start: Any, new: Any) -> tf.Tensor:
+    rest = _part(data, start + tf.strings.length(new), tf.strings.length(data))
+    return tf.strings.join([_part(data, 0, start), new, rest])
+
+
+def _gif_with_alpha(data: tf.Tensor) -> tf.Tensor:
+    """The first frame as RGBA. TensorFlow makes transparent pixels black, so it gets the file with none."""
+
+    def palette_bytes(flags: tf.Tensor) -> tf.Tensor:
+        return flags // 128 * 6 * 2 ** (flags % 8)
+
+    def after(at: tf.Tensor, inside: tf.Tensor, control: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Steps over an extension's label, or over one of its blocks."""
+        length, is_control = _number(data, at, 1), ~inside & tf.equal(_part(data, at, 2), b"!\xf9")
+        return at + tf.where(inside, 1 + length, 2), ~inside | (length > 0), tf.where(is_control, at + 3, control)
+
+    shared = palette_bytes(_number(data, 10, 1))
+    frame, _, control = tf.while_loop(
+        lambda at, inside, _: inside | tf.equal(_part(data, at, 1), b"!"),
+        after,
+        (13 + shared, tf.constant(False), tf.constant(0)),
+        maximum_iterations=_MOST_BLOCKS,
+    )
+
+    def first_frame(file: tf.Tensor) -> tf.Tensor:
+        return tf.io.decode_image(file, channels=3, expand_animations=False)
+
+    def with_alpha() -> tf.Tensor:
+        opaque, own = _replaced(data, control, b"\0"), palette_bytes(_number(data, frame + 9, 1))
+        white = _part(tf.constant(b"\xff" * 768), 0, tf.where(own > 0, own, shared))
+        palette = _part(_replaced(white, 3 * _number(data, control + 3, 1), b"\0\0\0"), 0, tf.strings.length(white))
+        alpha = first_frame(_replaced(opaque, tf.where(own > 0, frame + 10, 13), palette))
+        return tf.concat([first_frame(opaque), alpha[:, :, :1]], axis=2)
+
+    return tf.cond((control > 0) & tf.equal(_number(data, control, 1) % 2, 1), with_alpha, lambda: first_frame(data))
+
+
+def decode(data: tf.Tensor, rule: PixelRule = EIGHT_BIT) -> tf.Tensor:
     """One JPEG, PNG, GIF, BMP or WebP as upright uint8 [height, width, 3]."""
 
     def jpeg() -> tf.Tensor:
@@ -89,7 +128,7 @@ def decode(data: tf.Tensor) -> tf.Tensor:
         is_animated = tf.equal(_part(data, 12, 4), b"VP8X") & tf.equal(_number(data, 20, 1) // 2 % 2, 1)
         with tf.control_dependencies([tf.Assert(~is_animated, ["An animated WebP cannot be read. Send one frame."])]):
             # Not DecodeWebP: a model that holds that op does not load in earlier releases.
-            return tf.io.decode_image(tf.identity(data), expand_animations=False)[:, :, :3]
+            return tf.io.decode_image(tf.identity(data), expand_animations=False)
 
     def bmp_with_palette() -> tf.Tensor:
         # TensorFlow gives the palette's indices as grey values. Its rows are blue, green, red and a spare.
@@ -100,10 +139,30 @@ def decode(data: tf.Tensor) -> tf.Tensor:
     def other() -> tf.Tensor:
         return tf.io.decode_image(data, channels=3, expand_animations=False)
 
-    has_palette = _starts_with(data, _BMP) & tf.equal(_number(data, 28, 2, True), 8)
-    kinds = [(_starts_with(data, _JPEG), jpeg), (_starts_with(data, _WEBP), webp), (has_palette, bmp_with_palette)]
-    image = tf.case(kinds, other)
-    stored = tf.ensure_shape(image, [None, None, 3])
+    def with_alpha() -> tf.Tensor:
+        return tf.io.decode_image(data, channels=4, expand_animations=False)
+
+    def deep_png() -> tf.Tensor:
+        values = tf.io.decode_png(data, channels=4, dtype=tf.uint16)
+        alpha = tf.where(png_type >= 4, tf.cast(values[:, :, 3:], tf.int32) // 256, 255)
+        return tf.concat([pixel_ops.to_8_bits(values[:, :, :3], rule), tf.cast(alpha, tf.uint8)], axis=2)
+
+    is_png, is_bmp, png_type = _starts_with(data, _PNG), _starts_with(data, _BMP), _number(data, 25, 1)
+    bmp_bits = _number(data, 28, 2, True)
+    # Only a BMP with a long header and bit fields says that its fourth byte is alpha.
+    has_fields = (_number(data, 14, 4, True) >= 56) & tf.equal(_number(data, 30, 4, True), 3)
+    is_alpha_bmp = is_bmp & tf.equal(bmp_bits, 32) & has_fields & tf.equal(_part(data, 69, 1), b"\xff")
+    kinds = [
+        (_starts_with(data, _JPEG), jpeg),
+        (_starts_with(data, _WEBP), webp),
+        (is_bmp & tf.equal(bmp_bits, 8), bmp_with_palette),
+        (_starts_with(data, _GIF), lambda: _gif_with_alpha(data)),
+    ]
+    if not rule.is_released:
+        kinds.append((is_png & tf.equal(_number(data, 24, 1), 16), deep_png))
+        kinds.append(((is_png & (png_type >= 3)) | is_alpha_bmp, with_alpha))
+    image = tf.ensure_shape(tf.case(kinds, other), [None, None, None])
+    stored = tf.ensure_shape(image[:, :, :3] if rule.is_released else pixel_ops.flatten(image), [None, None, 3])
     turn = tf.constant([TURNS[number] for number in sorted(TURNS)])[orientation(data) - 1]
     swapped = tf.cond(turn[0], lambda: tf.transpose(stored, [1, 0, 2]), lambda: stored)
     return tf.ensure_shape(tf.reverse(swapped, tf.where(turn[1:])[:, 0]), [None, None, 3])
@@ -124,7 +183,7 @@ def _stacked(rows: tf.TensorArray, count: tf.Tensor, like: tf.Tensor) -> tf.Tens
     return tf.ensure_shape(tf.map_fn(padded, places, fn_output_signature=like.dtype), like.shape)
 
 
-def signature(serve: Any) -> Callable[[tf.Tensor], dict[str, tf.Tensor]]:
+def signature(serve: Any, rule: PixelRule = EIGHT_BIT) -> Callable[[tf.Tensor], dict[str, tf.Tensor]]:
     """From a batch of encoded images, of any sizes, to the outputs of the `tf.function` `serve`."""
     outputs = serve.get_concrete_function().structured_outputs
 
@@ -132,7 +191,7 @@ def signature(serve: Any) -> Callable[[tf.Tensor], dict[str, tf.Tensor]]:
         count = tf.size(inputs)
 
         def one(place: tf.Tensor, rows: dict[str, tf.TensorArray]) -> tuple[tf.Tensor, dict[str, tf.TensorArray]]:
-            served = serve(decode(inputs[place])[None])
+            served = serve(decode(inputs[place], rule)[None])
             return place + 1, {name: rows[name].write(place, served[name][0]) for name in rows}
 
         empty = {

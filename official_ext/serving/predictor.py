@@ -16,9 +16,10 @@ from PIL import Image
 from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import images, ranges, resizing, shrinking
+from official_ext.data import images, pixel_rule, ranges, resizing, shrinking
 from official_ext.data.formats import geotiff, raster_bands
-from official_ext.data.source import BadFileError
+from official_ext.data.pixel_rule import PixelRule
+from official_ext.data.source import CORRECTED, FIRST_RELEASE, BadFileError, collecting_notes
 from official_ext.kinds import Declared, Kind, Mask, outputs, stored
 from official_ext.kinds import tiler as tiling
 from official_ext.kinds.overlay import Overlay
@@ -138,9 +139,7 @@ class Predictor:
         is_path = isinstance(image, str | os.PathLike)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else "The image"
         if not self.takes_rasters:
-            if is_path:
-                return images.read_image(name)
-            return images.from_picture(image, name) if isinstance(image, Image.Image) else _as_rgb(np.asarray(image))
+            return self._read_photograph(image, name)
         if is_path:
             with geotiff.open_raster(name) as dataset:
                 bands = self.scaled(self.band_reading(dataset, name).read(dataset))
@@ -149,6 +148,29 @@ class Predictor:
             self._require_band_count(name, bands.shape[2])
         self.warn_of_range(name, bands)
         return bands
+
+    @functools.cached_property
+    def pixel_rule(self) -> PixelRule:
+        """How the training data's images became 8-bit RGB."""
+        return PixelRule.stored_in(self.metadata.get("rules"))
+
+    def _read_photograph(self, image: Input, name: str) -> np.ndarray:
+        with pixel_rule.using(self.pixel_rule), collecting_notes() as notes:
+            if isinstance(image, str | os.PathLike):
+                pixels = images.read_image(name)
+            elif isinstance(image, Image.Image):
+                pixels = images.from_picture(image, name)
+            else:
+                pixels = _as_rgb(np.asarray(image), self.pixel_rule, name)
+        for what in notes:
+            if what in (pixel_rule.CLIPPED, pixel_rule.FLATTENED):
+                log.warning("%s: is one of the %s.", name, what)
+            elif what.startswith(CORRECTED):
+                cause = what.removeprefix(CORRECTED)
+                log.warning(
+                    "%s: %s, which trained this model, misreads %s. Train a new run.", name, FIRST_RELEASE, cause
+                )
+        return pixels
 
     def _require_band_count(self, name: str, count: int) -> None:
         if count != (wanted := self.metadata["channels"]):
@@ -187,13 +209,16 @@ class Predictor:
             log.warning("%s: %s", name, warning)
 
 
-def _as_rgb(array: np.ndarray) -> np.ndarray:
+def _as_rgb(array: np.ndarray, rule: PixelRule, name: str) -> np.ndarray:
     pixels = array[..., None] if array.ndim == 2 else array
+    is_deep = rule.value_range is not None and pixels.dtype.kind in "iuf" and pixels.dtype != np.uint8
+    if is_deep and pixels.shape[2:] in ((1,), (3,)) and pixels.size:
+        return rule.apply(pixels, name)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise UserError(
             f"The array is {array.dtype} {list(array.shape)}. Give one image as uint8 [height, width, 3], in RGB order."
         )
-    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+    return images.from_picture(Image.fromarray(pixels), name) if pixels.shape[2] == 4 else rule.to_rgb(pixels)
 
 
 def _as_bands(image: Any) -> np.ndarray:

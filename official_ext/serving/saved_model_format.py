@@ -22,7 +22,7 @@ def write(graph: "Graph", path: Path, takes_encoded: bool) -> None:
     serve = graph.function()
     signatures = {"serving_default": serve}
     if takes_encoded and graph.takes_raw_images and (graph.dtype, graph.shape[-1]) == ("uint8", 3):
-        signatures["image_bytes"] = image_bytes.signature(serve)
+        signatures["image_bytes"] = image_bytes.signature(serve, graph.pixel_rule)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, str(path), signatures, options)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError, import_extra
+from official_ext.data import deep_images
 from official_ext.data.formats import folders, geotiff, raster_bands
 from official_ext.data.formats.geotiff import Window
 from official_ext.data.source import UNLABELLED, BadFileError
@@ -114,6 +115,12 @@ def _output(folder: OutputFolder, name: str, dataset: Any, model: Predictor) -> 
             ) from None
 
 
+def _picture_bands(model: Predictor, dataset: Any, source: str) -> list[int]:
+    if model.pixel_rule.is_released and dataset.count <= 4:
+        return [1, 2, 3] if dataset.count >= 3 else [1]
+    return deep_images.color_bands(dataset, model.pixel_rule.bands, source)
+
+
 def _reader(model: Predictor, dataset: Any, source: str) -> _Read:
     """What gives the model's input in a window, and its gaps: where any band has one, or all of a picture's."""
     if model.takes_rasters:
@@ -126,17 +133,19 @@ def _reader(model: Predictor, dataset: Any, source: str) -> _Read:
         return bands
     header = raster_bands.header_of(dataset)
     alpha = 0 if header.alpha_role == raster_bands.BAND else header.alpha
-    indexes = [1, 2, 3] if dataset.count >= 3 else [1, 1, 1]
-    # A palette, or levels other than 0 to 255, become RGB as they do in training, which takes the whole picture.
-    has_plain_bytes = dataset.dtypes[0] == "uint8" and dataset.colorinterp[0].name != "palette"
-    whole = None if has_plain_bytes and "NBITS" not in dataset.tags(1, "IMAGE_STRUCTURE") else model.read(source)
+    rule, structure = model.pixel_rule, {**dataset.tags(ns="IMAGE_STRUCTURE"), **dataset.tags(1, "IMAGE_STRUCTURE")}
+    indexes = _picture_bands(model, dataset, source)
+    # A palette, or levels with no range of the run's, become RGB as they do in training, which takes the whole picture.
+    has_plain_levels = dataset.dtypes[0] == "uint8" or (rule.value_range and dataset.driver == "GTiff")
+    is_plain = has_plain_levels and dataset.colorinterp[0].name != "palette"
+    whole = None if is_plain and not structure.keys() & {"NBITS", "MINISWHITE"} else model.read(source)
     if whole is not None and whole.shape[:2] != dataset.shape:
         raise BadFileError(source, "has an orientation tag that turns it off its grid. Save it without the tag.")
 
     def pixels(window: Window) -> tuple[np.ndarray, Any]:
         stored, (top, left, height, width) = geotiff.read_masked(dataset, window, indexes, alpha), window
-        values = stored.data if whole is None else whole[top : top + height, left : left + width]
-        return np.ascontiguousarray(values), np.ma.getmaskarray(stored).all(axis=2)
+        values = rule.to_rgb(stored) if whole is None else whole[top : top + height, left : left + width]
+        return np.ascontiguousarray(values), (np.ma.getmaskarray(stored) | np.isnan(stored.data)).all(axis=2)
 
     return pixels
 
@@ -148,7 +157,7 @@ def _classify(model: Predictor, kind: Mask, bands: np.ndarray, gaps: np.ndarray,
 
 
 def is_scene(model: Predictor, path: str) -> bool:
-    """Whether a file is to become a GeoTIFF. Raises BadFileError for a raster that the model cannot take."""
+    """Whether a file is to become a GeoTIFF."""
     has_masks = model.mask_kind is not None
     if model.takes_rasters:
         return has_masks
@@ -156,16 +165,9 @@ def is_scene(model: Predictor, path: str) -> bool:
         return False
     try:
         with geotiff.open_raster(path) as dataset:
-            count, dtype, is_placed = dataset.count, dataset.dtypes[0], geotiff.is_placed(dataset)
+            return has_masks and geotiff.is_placed(dataset)
     except BadFileError:
         return False  # It may be a picture with the wrong extension.
-    if count > 4:
-        raise BadFileError(
-            path,
-            f"has {count} bands of {dtype}, but this model takes RGB pictures. Convert it, or train"
-            " fcn_land_cover on such rasters.",
-        )
-    return has_masks and is_placed
 
 
 def _tile_by_tile(model: Predictor, kind: Mask, read: _Read, tiling: Tiling, source: str) -> Iterator[_Part | None]:

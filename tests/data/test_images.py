@@ -1,6 +1,8 @@
 import io
 import struct
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,9 @@ from tests.data.formats.writers import encode, write
 
 RED = Image.new("RGB", (8, 6), (255, 0, 0))
 NOISE = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)
+# 96 x 64 as stored: red and green above blue and white. Its orientation is 6.
+HEIC = (Path(__file__).parents[1] / "fixtures/quarters_turned.heic").read_bytes()
+MP4_START = b"\0\0\0\x10ftypisom\0\0\2\0"
 
 
 def chunk(kind, body):
@@ -84,7 +89,9 @@ def test_orientation_is_applied_as_pillow_applies_it(kind, orientation):
         (b"<html>404</html>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not an image"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC"),
+        (HEIC[:400], "broken HEIC"),
+        (MP4_START + b"\0\0\1\0mdat", "broken video"),
+        (MP4_START + b"\0\0\0\x08moov", "a video, not an image"),
         (encode(Image.new("F", (2, 2), 4000.0), "TIFF"), "outside 0 to 1"),
         # These hold no pixels, so only a refusal from the header can give this message.
         (raw_png(9000, 9000, 8, b""), "80,000,000 pixels"),
@@ -95,6 +102,15 @@ def test_orientation_is_applied_as_pillow_applies_it(kind, orientation):
 def test_bad_files_are_named(tmp_path, data, cause):
     with pytest.raises(BadFileError, match=rf"bad\.jpg: .*{cause}"):
         images.read_image(write(tmp_path / "bad.jpg", data))
+
+
+def test_heic_is_turned_once_or_its_extra_is_named(monkeypatch):
+    image = images.decode_image(HEIC, "IMG_1.HEIC")
+    assert image.shape == (96, 64, 3)
+    np.testing.assert_allclose(image[24::48, 16::32], [[[0, 0, 255], [255, 0, 0]], [[255] * 3, [0, 255, 0]]], atol=8)
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(BadFileError, match=r"IMG_1.HEIC: .*official-ext\[heic\]"):
+        images.decode_image(HEIC, "IMG_1.HEIC")
 
 
 def test_a_missing_file_is_named(tmp_path):

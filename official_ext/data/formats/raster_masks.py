@@ -111,7 +111,7 @@ class MaskFiles:
         # 0 and 255, or 0, 128 and 255, are grey levels. Among more values, 255 is the usual fill.
         found = label_codes.find(request, lambda: values, names, codes, ignore_label, 0 in values and len(values) <= 3)
         if request.is_released_run:
-            return cls(found, corrections=corrections)
+            return cls(found, corrections=[*found.corrections, *corrections])
         warnings = [
             f"{path}: the masks' nodata tag is {value}, but that is read as a class ({count:,} pixels)."
             f" If those have no label, set task.ignore_label={value}."

@@ -236,6 +236,7 @@ def from_pairs(
         labels.codes.class_ids,
         found.problems,
         [*found.warnings, *labels.warnings],
+        left_out=found.left_out,
         rules=labels.rules,
         corrections=labels.corrections,
     )
