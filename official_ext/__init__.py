@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from official_ext.api.predict import load_model as load_model
     from official_ext.api.predict import predict as predict
     from official_ext.api.report import report as report
+    from official_ext.api.runs import list_runs as list_runs
     from official_ext.api.train import TrainResult as TrainResult
     from official_ext.api.train import train as train
     from official_ext.api.tune import TuneResult as TuneResult
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from official_ext.data.source import BadFileError as BadFileError
     from official_ext.diagnosis.checks import Diagnosis as Diagnosis
     from official_ext.distribute.failures import RankFailedError as RankFailedError
+    from official_ext.reporting.run_list import RunSummary as RunSummary
     from official_ext.serving.checking import ExportCheckError as ExportCheckError
     from official_ext.serving.predictor import Predictor as Predictor
     from official_ext.training.estimate import Estimate as Estimate
@@ -52,6 +54,7 @@ _HOMES = {
     "export": "api.export",
     "load_model": "api.predict",
     "predict": "api.predict",
+    "list_runs": "api.runs",
     "tune": "api.tune",
     "report": "api.report",
     "doctor": "api.doctor",
@@ -62,6 +65,7 @@ _HOMES = {
     "Findings": "data.findings",
     "PredictResult": "api.predict",
     "Predictor": "serving.predictor",
+    "RunSummary": "reporting.run_list",
     "TrainResult": "api.train",
     "TuneResult": "api.tune",
     "BadFileError": "data.source",

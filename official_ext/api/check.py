@@ -4,10 +4,12 @@ from official_ext.api.experiments import load_config
 from official_ext.common import files
 from official_ext.common.arguments import ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError
+from official_ext.common.quiet import quietly
 from official_ext.data import findings
 from official_ext.training import choices, models
 
 
+@quietly()
 def check(
     experiment: str | None = None,
     *,

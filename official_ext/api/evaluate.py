@@ -3,11 +3,13 @@
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.logs import log
+from official_ext.common.quiet import quietly
 from official_ext.tasks import catalog
 from official_ext.training import remote, trained
 from official_ext.training.evaluator import Evaluation
 
 
+@quietly()
 def evaluate(
     run: files.PathLike,
     *,

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import ImageSize, OverrideLayers, Paths, as_list
+from official_ext.common.quiet import quietly
 from official_ext.config import ExperimentConfig, length, loading, locations, recipes, saving
 from official_ext.tasks import catalog
 
 
+@quietly()
 def list_experiments(imports: Paths = (), *, model_garden: bool = False) -> dict[str, str]:
     """Each registered experiment's name, with the first line of its docstring.
 
@@ -28,6 +30,7 @@ def list_experiments(imports: Paths = (), *, model_garden: bool = False) -> dict
     }
 
 
+@quietly()
 def list_recipes(experiment: str, imports: Paths = ()) -> dict[str, str]:
     """The name of each of an experiment's recipes, with what it is for."""
     catalog.register(as_list(imports))
@@ -35,6 +38,7 @@ def list_recipes(experiment: str, imports: Paths = ()) -> dict[str, str]:
     return {name: recipe.describe() for name, recipe in recipes.recipes_of(experiment).items()}
 
 
+@quietly()
 def load_config(
     experiment: str | None = None,
     *,

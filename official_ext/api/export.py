@@ -8,6 +8,7 @@ from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.common.quiet import quietly
 from official_ext.reporting.mlflow.tracking import log_export
 from official_ext.serving import export_files, exporting, formats
 from official_ext.serving.checking import Check
@@ -24,7 +25,11 @@ class ExportResult:
     export_dir: str
     check: Check
 
+    def __repr__(self) -> str:
+        return "\n".join([f"ExportResult({self.export_dir!r})", *self.check.describe()])
 
+
+@quietly()
 def export(
     run: files.PathLike,
     *,

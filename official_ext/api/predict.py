@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from official_ext.common import files, plugins, safe_yaml
+from official_ext.common import display, files, plugins, safe_yaml
 from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
+from official_ext.common.quiet import quietly
 from official_ext.data import images, pixel_rule
 from official_ext.data.formats import geotiff, raster_bands
 from official_ext.data.source import Problem
@@ -24,7 +25,7 @@ DEFAULT_MIN_SCORE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
-class PredictResult:
+class PredictResult(display.Shown):
     """`count` files were predicted into the folder `output`. `problems` names the inputs that were not.
 
     Attributes:
@@ -38,6 +39,15 @@ class PredictResult:
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        frames = f", frames={self.frames}" * bool(self.frames)
+        return f"PredictResult({self.output!r}, count={self.count}{frames}, {len(self.problems)} problems)"
+
+    def picture(self) -> display.Picture:
+        """The first few overlays in the folder."""
+        found = sorted(Path(self.output).rglob(f"*{input_files.OVERLAY}.jpg"))
+        return display.sheet([(path.stem.removesuffix(input_files.OVERLAY), path) for path in found])
 
 
 def _from_export(
@@ -77,7 +87,7 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
     metadata = graph.describe(restored, served)
     predictor.require_preprocessing(metadata, run)
     log.info("Using %s", restored.describe())
-    return Predictor(served.run, metadata)
+    return Predictor(served.run, metadata, keras_model=restored.model)
 
 
 def _is_valid(key: str, value: Any) -> bool:
@@ -116,6 +126,7 @@ def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
     return dataclasses.replace(model, metadata={**model.metadata, **changed})
 
 
+@quietly()
 def load_model(
     run_or_export: files.PathLike,
     *,
@@ -152,6 +163,7 @@ def _check_options(
         raise UserError(f"{remote}: `predict` reads and writes local files. Copy them here first.")
 
 
+@quietly()
 def predict(
     run_or_export: files.PathLike | Predictor,
     inputs: Paths,

@@ -7,6 +7,7 @@ from official_ext.common import files
 from official_ext.common.arguments import Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.common.quiet import quietly
 from official_ext.config import locations
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.report import comparison_page, run_page, sweep_page, writer
@@ -38,6 +39,7 @@ def _check_output(path: Path, overwrite: bool) -> Path:
     return path
 
 
+@quietly()
 def report(
     runs: Paths,
     *,

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import math
+import numbers
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
-from official_ext.common import files
-from official_ext.common.arguments import ImageSize, OverrideLayers, Paths
+from official_ext.common import display, files
+from official_ext.common.arguments import MODES, ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
+from official_ext.common.quiet import quietly
 from official_ext.distribute import cluster_env, restarts
 from official_ext.training import callbacks, events
 from official_ext.training.estimate import Estimate
 
-MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")
 _HERE = "official_ext.api.train_here"
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainResult:
+class TrainResult(display.Shown):
     """Where a run is, and its best validation: `step` and `metrics` are None and empty if it has had none.
 
     They are also so in every process of a cluster but its chief, and after a dry run, which alone has an `estimate`.
@@ -33,7 +36,36 @@ class TrainResult:
     is_chief: bool = True
     estimate: Estimate | None = None
 
+    def __repr__(self) -> str:
+        if self.estimate:
+            return repr(self.estimate)
+        best = [] if self.step is None else [f"step={self.step}"]
+        return f"TrainResult({', '.join([repr(self.model_dir), *best, *display.scores(self.metrics)])})"
 
+    def picture(self) -> display.Picture:
+        """The run's losses and scores over its steps."""
+        from official_ext.training.run_directory import RunDirectory
+
+        rows = [] if self.estimate or not self.model_dir else RunDirectory(Path(self.model_dir)).read_metrics()
+
+        def line(split: str, name: str) -> display.Points:
+            return [(row["step"], row[name]) for row in rows if row["split"] == split and name in row]
+
+        losses = {"training": line("train", "training_loss"), "validation": line("validation", "validation_loss")}
+        scores = {name: line("validation", name) for name in display.headline(self.metrics)[:3] if "loss" not in name}
+        return display.curves({"loss": losses, "validation scores": scores})
+
+
+def _check_max_minutes(minutes: Any, mode: str, has_length: bool) -> None:
+    if isinstance(minutes, bool) or not isinstance(minutes, numbers.Real) or not 0 < float(minutes) < math.inf:
+        raise UserError(f"--max_minutes: expected a number above 0, but found {minutes!r}.")
+    if has_length:
+        raise UserError("--max_minutes picks the length of the run, so leave out --epochs and --steps.")
+    if not mode.startswith("train"):
+        raise UserError(f"--max_minutes limits a training, and --mode={mode} has none. Leave one of them out.")
+
+
+@quietly()
 def train(
     experiment: str | None = None,
     *,
@@ -50,6 +82,7 @@ def train(
     tile_size: int | None = None,
     backbone: str | None = None,
     seed: int | None = None,
+    max_minutes: float | None = None,
     mode: str = "train_and_eval",
     strategy: str | None = None,
     workers: int | None = None,
@@ -66,6 +99,7 @@ def train(
 
     Args:
         epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed: Short for their keys.
+        max_minutes: Picks the length from a timed trial, so that the call takes about this long. A resume keeps it.
         listeners: Callbacks for this run alone, which hear each event after the registered ones. Where `workers`
             starts processes, they are still called in this one, and `Started` has no task or model.
         started: The `time.monotonic()` from which `elapsed_s` counts; by default now.
@@ -84,6 +118,8 @@ def train(
         raise UserError(f"--mode={mode} needs the --model_dir of a run.")
     if dry_run and not mode.startswith("train"):
         raise UserError(f"--dry_run times a training, and --mode={mode} has none. Leave one of them out.")
+    if max_minutes is not None:
+        _check_max_minutes(max_minutes, mode, steps is not None or epochs is not None)
     call = {
         "experiment": experiment,
         "data": data,
@@ -99,6 +135,7 @@ def train(
         "tile_size": tile_size,
         "backbone": backbone,
         "seed": seed,
+        "max_minutes": None if max_minutes is None else float(max_minutes),
         "mode": mode,
         "strategy": strategy,
         "workers": workers,

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from official_ext.api import dry_run
+from official_ext.api import dry_run, max_minutes
 from official_ext.api.evaluate import evaluate
 from official_ext.api.experiments import load_config
 from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
 from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, RuntimeConfig, check, short_flags
+from official_ext.config import ExperimentConfig, RuntimeConfig, auto, check, short_flags
 from official_ext.distribute import devices, launch_warnings, process_main, restarts, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
@@ -29,6 +29,7 @@ from official_ext.training import (
     run_directory,
     session,
     stored_settings,
+    time_budget,
     watching,
 )
 from official_ext.training.checkpoints import Checkpoints
@@ -94,11 +95,18 @@ def _existing(model_dir: str | None, config: ExperimentConfig) -> RunDirectory |
 
 
 def _dry_run(
-    cluster: Cluster, config: ExperimentConfig, location: str | None, mode: str, imported: Sequence[str], started: float
+    cluster: Cluster,
+    config: ExperimentConfig,
+    location: str | None,
+    mode: str,
+    imported: Sequence[str],
+    started: float,
+    minutes: float | None,
 ) -> TrainResult:
     with cluster.working(config.runtime.stall_timeout_s):
         run = cluster.from_chief(lambda: _existing(location, config))
         with logs.console_from(logging.NOTSET if cluster.is_chief else logging.ERROR):
+            config = max_minutes.fit(config, run, cluster, mode, imported, started, minutes).config
             estimate = dry_run.estimate(config, run, cluster, mode, imported, started)
     return TrainResult(str(run or location or ""), None, {}, cluster.is_chief, estimate)
 
@@ -125,6 +133,7 @@ def _train(
     listeners: Sequence[events.Listener],
     imported: Sequence[str],
     started: float,
+    minutes: float | None,
     restart: restarts.Restart | None,
 ) -> TrainResult:
     with cluster.working(config.runtime.stall_timeout_s):
@@ -132,13 +141,17 @@ def _train(
         process_main.tell_launcher(model_dir=str(run))
         if not cluster.is_chief:
             with logs.console_from(logging.ERROR):
+                config = max_minutes.fit(config, run, cluster, mode, imported, started, minutes).config
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
-        with _as_chief(run, config) as upload:
+        # A timed trial goes through the start of a run, with all that it says of the data.
+        with _as_chief(run, config) as upload, logs.without_repeats() if minutes else contextlib.nullcontext():
             catalog.point_to_successor(config.experiment)
             _log_launch(config.runtime, restart)
+            logs.log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
+            config, notes = max_minutes.fit(config, run, cluster, mode, imported, started, minutes)
             listeners = [*standard_listeners(config), _tell_of_saves, callbacks.Dispatcher(listeners)]
-            session.train(config, run, cluster, mode, listeners, imported, started, upload)
+            session.train(config, run, cluster, mode, listeners, imported, started, upload, notes)
         return _result(run)
 
 
@@ -147,6 +160,10 @@ def _config_of(call: dict[str, Any], stored: RunDirectory | None) -> ExperimentC
     flags = {name: call[name] for name in ("recipe", "data", "strategy", "workers", "gin_file", "gin_params")}
     flags.update(short_flags.given(call))
     overrides = as_list(call["params_override"])
+    if call["max_minutes"] is not None:
+        if lengths := stored_settings.given_keys((), overrides) & {auto.STEPS, "trainer.epochs"}:
+            raise UserError(f"--max_minutes contradicts {min(lengths)} in --params_override. Keep one of them.")
+        overrides.append({auto.STEPS: time_budget.STAND_IN_STEPS})
     if stored is None:
         return load_config(call["experiment"], config_file=call["config_file"], params_override=overrides, **flags)
     if call["recipe"]:
@@ -218,5 +235,5 @@ def run(
     if cluster is None:
         return TrainResult(location or "", None, {}, is_chief=False)
     if call["dry_run"]:
-        return _dry_run(cluster, config, location, mode, imported, call["started"])
-    return _train(cluster, config, location, mode, listeners, imported, call["started"], restart)
+        return _dry_run(cluster, config, location, mode, imported, call["started"], call["max_minutes"])
+    return _train(cluster, config, location, mode, listeners, imported, call["started"], call["max_minutes"], restart)

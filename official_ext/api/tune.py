@@ -4,9 +4,11 @@ import dataclasses
 import os
 from pathlib import Path
 
-from official_ext.common import files
+from official_ext.common import display, files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import ReportedError, UserError, import_extra
+from official_ext.common.quiet import quietly
+from official_ext.reporting import sweep_summary
 from official_ext.reporting.sweep_summary import BEST, SweepSummary
 from official_ext.tasks import catalog
 from official_ext.training import run_directory
@@ -15,14 +17,31 @@ from official_ext.tuning.plan import Layers, Plan
 
 
 @dataclasses.dataclass(frozen=True)
-class TuneResult:
+class TuneResult(display.Shown):
     """A finished sweep. `summary.best` is its best trial, and `best_config` the file that trains it again."""
 
     model_dir: str
     best_config: str
     summary: SweepSummary
 
+    def __repr__(self) -> str:
+        summary, best = self.summary, self.summary.best
+        names = sweep_summary.short_names(list(summary.space))
+        settings = [
+            f"{names[key]}={sweep_summary.format_setting(best.settings[key])}"
+            for key in names
+            if best and key in best.settings
+        ]
+        score = display.scores({summary.metric.replace("/", " "): best and best.score})
+        return f"TuneResult({self.model_dir!r}, {len(summary.trials)} trials, best: {', '.join([*score, *settings])})"
 
+    def picture(self) -> display.Picture:
+        """The best trials' scores."""
+        best = self.summary.ranked()[: display.MOST_BARS]
+        return display.bars(self.summary.metric, {sweep_summary.trial_name(each.number): each.score for each in best})
+
+
+@quietly()
 def tune(
     sweep: files.PathLike,
     *,

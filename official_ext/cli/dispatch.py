@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import os
 import re
 import signal
 import sys
@@ -14,7 +15,7 @@ from typing import NoReturn
 from absl import flags as absl_flags
 
 import official_ext
-from official_ext.common import environment, logs, signals
+from official_ext.common import environment, logs, quiet, signals
 from official_ext.common.errors import ReportedError, StoppedBySignalError, UserError, suggest
 
 VERBS = {
@@ -27,7 +28,9 @@ VERBS = {
     "predict": "predict",
     "tune": "tune",
     "report": "report",
+    "runs": "list_runs",
     "doctor": "doctor",
+    "completion": "completion",
     "install-horovod": "install_horovod",
 }
 _HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
@@ -115,9 +118,13 @@ def main(arguments: Sequence[str]) -> int:
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """The entry point of a process: it also takes over standard error and SIGTERM."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if "_ARGCOMPLETE" in os.environ:
+        _module("completion").answer({verb: _module(verb).__doc__ for verb in VERBS}, flags_of)
     # The flags are parsed later, so these are the spellings that absl takes for true.
     if not any(re.fullmatch(r"--?verbose(=(true|t|1))?", each, re.IGNORECASE) for each in arguments):
         logs.divert_noise()
+    else:
+        os.environ[quiet.VERBOSE] = "1"
     signals.exit_on_sigterm()
     environment.collect_garbage_rarely()
     sys.exit(main(arguments))

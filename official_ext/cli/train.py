@@ -17,6 +17,8 @@ USAGE = "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--data=PATH] [-
 def define(flags: shared.Flags) -> None:
     shared.define_experiment(flags)
     shared.define_training_flags(flags)
+    text = "Pick the length from a timed trial, so that the whole command takes about this long."
+    absl_flags.DEFINE_float("max_minutes", None, text, flag_values=flags)
     text = "The run's directory, or `latest`. A run that is there resumes. The default is a new one under runs/."
     absl_flags.DEFINE_string("model_dir", None, text, flags)
     text = "train_and_eval (the default), train, eval, continuous_eval or train_and_post_eval."

@@ -1,10 +1,12 @@
-"""Arguments that take one value or several."""
+"""Arguments that several verbs take, many as one value or as several."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from official_ext.common.files import PathLike
+
+MODES = ("train_and_eval", "train", "eval", "continuous_eval", "train_and_post_eval")
 
 Paths = PathLike | Sequence[PathLike]
 # A square's side, or a height and a width.

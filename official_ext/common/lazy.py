@@ -1,6 +1,8 @@
 """Names that a module offers without importing them, so that importing it does not import TensorFlow."""
 
+import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +13,10 @@ def attributes(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"official_ext.{homes[name]}"), name)
+        from official_ext.common.quiet import quietly
+
+        home = f"official_ext.{homes[name]}"
+        with contextlib.nullcontext() if home in sys.modules else quietly():
+            return getattr(importlib.import_module(home), name)
 
     return load

@@ -55,6 +55,37 @@ def console_from(level: int) -> Iterator[None]:
         console_handler.setLevel(before)
 
 
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """In this block the console shows each message once."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > count
+
+    console_handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        console_handler.removeFilter(is_new)
+
+
+@contextlib.contextmanager
+def console_on(stream: TextIO) -> Iterator[None]:
+    global _terminal
+    before, _terminal = _terminal, stream
+    try:
+        yield
+    finally:
+        _terminal = before
+
+
+def is_diverted() -> bool:
+    return _terminal is not None
+
+
 def divert_noise() -> None:
     """Holds back standard error, where TensorFlow's C++ writes, until `logging_to` names a file.
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from official_ext import kinds
+from official_ext.common import display
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data import account
@@ -30,7 +31,7 @@ class SplitFindings:
 
 
 @dataclasses.dataclass
-class Findings:
+class Findings(display.Shown):
     layout: str
     classes: list[str]
     splits: dict[str, SplitFindings]
@@ -43,6 +44,15 @@ class Findings:
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        problems = problem_list(self.problems) if self.problems else "No problems found."
+        return "\n".join([*self.describe(), *(f"warning: {each}" for each in self.warnings), problems])
+
+    def picture(self) -> display.Picture:
+        """How often each class is labelled in the first split."""
+        name = next(iter(self.splits), "")
+        return display.bars(f"labels in {name}", self.splits[name].class_counts) if name else None
 
     def describe(self) -> list[str]:
         """The layout, the classes, the rules, a line for each split and the count of files."""

@@ -25,5 +25,9 @@ class Diagnosis:
     def ok(self) -> bool:
         return all(check.status != "failed" for check in self.checks)
 
+    def __repr__(self) -> str:
+        faults = [f"  {each.status}: {each.name}: {each.detail} Fix: {each.fix}" for each in self.checks if each.fix]
+        return "\n".join([f"Diagnosis(ok={self.ok}, {len(self.checks)} checks)", *faults])
+
     def as_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **dataclasses.asdict(self)}

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import os
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from PIL import Image
@@ -29,6 +30,7 @@ Outputs = dict[str, np.ndarray]
 Input = files.PathLike | Image.Image | np.ndarray
 
 _MOST_METADATA_BYTES = 256 << 20
+_MOST_VALUES_IN_A_BATCH = 1 << 23
 # What `predict` relies on in an export's metadata, which may be a stranger's.
 _METADATA_TYPES: dict[str, Any] = {
     "holds_preprocessing": bool,
@@ -46,14 +48,22 @@ MOST_LOGITS = 1 << 27
 class Predictor:
     """Call it with a path, a PIL image or an array, for that image's outputs as arrays with no batch axis.
 
+    A list of such inputs gives a list.
+
     Attributes:
         run_batch: From raw images [batch, height, width, channels] to the served outputs.
         metadata: As in an export's metadata.json.
+        keras_model: A run's network, with the scored weights; it takes preprocessed images. None for an export.
     """
 
     run_batch: Callable[[np.ndarray], Outputs]
     metadata: dict[str, Any]
     tiles_at_once: int = 16
+    keras_model: Any = None
+
+    def __repr__(self) -> str:
+        origin = f"{self.metadata.get('experiment')}, {self.metadata.get('export_format') or 'a run'}"
+        return f"Predictor({origin}, {len(self.classes)} classes, gives {', '.join(self.metadata['outputs'])})"
 
     @property
     def classes(self) -> list[str]:
@@ -102,8 +112,22 @@ class Predictor:
         """What is lost if the model takes this image whole."""
         return None if self.tiler else shrinking.warning(image.shape, self.expected_kinds, self.metadata)
 
-    def __call__(self, image: Input) -> Outputs:
-        return self.run([self.read(image)])[0]
+    @overload
+    def __call__(self, image: Input) -> Outputs: ...
+
+    @overload
+    def __call__(self, image: Sequence[Input]) -> list[Outputs]: ...
+
+    def __call__(self, image: Any) -> Outputs | list[Outputs]:
+        # Nested lists of numbers are one image.
+        if not isinstance(image, list | tuple) or any(isinstance(each, list | tuple) for each in image):
+            return self.run([self.read(image)])[0]
+        results: list[Outputs] = []
+        for shape, alike in itertools.groupby(map(self.read, image), np.shape):
+            count = min(max(_MOST_VALUES_IN_A_BATCH // math.prod(shape), 1), self.tiles_at_once)
+            while batch := list(itertools.islice(alike, count)):
+                results += self.run(batch)
+        return results
 
     def draw(self, image: Input, min_score: float = 0.25) -> Image.Image:
         """The image with its prediction and a legend."""

@@ -23,6 +23,9 @@ class Timing:
     checkpoint_s: float
     once_s: float
 
+    def with_more_once(self, seconds: float) -> "Timing":
+        return dataclasses.replace(self, once_s=self.once_s + seconds)
+
     def of_run(self, steps: range, validation_interval: int, checkpoint_interval: int) -> dict[str, float]:
         """The seconds that a run over `steps` spends on each thing. An interval of 0 means only at the end."""
 
@@ -76,25 +79,26 @@ class Estimate:
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def __repr__(self) -> str:
+        return "\n".join(self.describe())
+
     def describe(self) -> list[str]:
         size = " at {} x {}".format(*self.input_size) if self.input_size else ""
         trained = f" ({self.trainable_parameters:,} trainable)" * (self.trainable_parameters != self.parameters)
         left = f", {self.steps:,} still to go" * (self.steps != self.train_steps)
-        parts = [
-            f"{name.replace('_', ' ')} {_duration(value)}" for name, value in self.seconds_by_part.items() if value
-        ]
+        parts = [f"{name.replace('_', ' ')} {duration(value)}" for name, value in self.seconds_by_part.items() if value]
         return [
             f"Model:   {self.model}{size}, {self.parameters:,} parameters{trained}, in {self.precision}",
             f"Length:  {self.train_steps:,} steps of {self.batch_size} images{left}",
             f"Speed:   {self.images_per_second:,.1f} images/s on {self.devices}",
             f"         the input alone {self.input_images_per_second:,.1f}, the step alone"
             f" {self.step_images_per_second:,.1f}",
-            f"Time:    about {_duration(self.seconds)}",
+            f"Time:    about {duration(self.seconds)}",
             f"         {', '.join(parts)}",
         ]
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
     hours, minutes = divmod(round(seconds / 60), 60)

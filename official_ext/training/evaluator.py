@@ -11,7 +11,7 @@ import orbit
 import tensorflow as tf
 import tf_keras
 
-from official_ext.common import files
+from official_ext.common import display, files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
@@ -21,7 +21,7 @@ from official_ext.training import memory, metric_sums
 
 
 @dataclasses.dataclass(frozen=True)
-class Evaluation:
+class Evaluation(display.Shown):
     """The result of scoring a model.
 
     Attributes:
@@ -46,6 +46,18 @@ class Evaluation:
     def as_dict(self) -> dict[str, Any]:
         """What `eval --output` writes as scores.json. The packed resamples serve only to compare runs."""
         return {**self.metrics, **{name: value for name, value in self.details.items() if name != "resamples"}}
+
+    def __repr__(self) -> str:
+        count = f"num_examples={self.metrics.get('num_examples')}"
+        return f"Evaluation({', '.join([*display.scores(self.metrics), count])})"
+
+    def picture(self) -> display.Picture:
+        """The first score that each class has; or, where they have none, the overall ones."""
+        classes = set(self.details.get("classes") or ())
+        parts = [(*name.split("/", 1), value) for name, value in self.metrics.items() if "/" in name]
+        if own := [part for part in parts if part[0] != "loss" and part[1] in classes]:
+            return display.bars(own[0][0], {name: value for kind, name, value in own if kind == own[0][0]})
+        return display.bars("scores", {name: self.metrics[name] for name in display.headline(self.metrics)})
 
     def metrics_to_show(self) -> dict[str, Any]:
         """`metrics`, less the scores of single classes where those are too many to chart or to print."""

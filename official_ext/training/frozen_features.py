@@ -1,5 +1,6 @@
 """Puts a run on cached features, where its config asks for that and they fit."""
 
+import time
 from typing import Any
 
 import tf_keras
@@ -57,3 +58,36 @@ def attach(
         caching.size_gb,
     )
     return task.with_features(caching.store(cluster.rank))
+
+
+def cache_more_views(
+    config: ExperimentConfig,
+    task: AnyTask,
+    learner: Learner,
+    cluster: Cluster,
+    view_s: float | None,
+    most: int,
+    deadline: float,
+    validates: bool,
+) -> tuple[int, float]:
+    """Adds views to those that `attach` stored in `view_s` seconds, while each is likely to be done by `deadline`.
+
+    Returns their number, up to `most`, and the seconds that a run will take to open them.
+    """
+    if view_s is None:
+        return keys.lookup(config, "task.feature_cache.views") or 0, 0.0
+    caching = task.feature_caching(_on_one_device(task, learner, cluster), validates)
+
+    def store() -> float:
+        began = time.monotonic()
+        caching.store(cluster.rank)
+        return time.monotonic() - began
+
+    while caching.views < most:
+        caching.views += 1
+        fits = caching.needed_limit_gb <= config.task.data.cache_limit_gb
+        if not all(cluster.gather(fits and time.monotonic() + view_s < deadline)):
+            caching.views -= 1
+            break
+        view_s = store()
+    return caching.views, store()

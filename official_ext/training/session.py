@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from official_ext.backbones import pretrained
@@ -33,17 +33,17 @@ def check_batch_size(config: ExperimentConfig, replicas: int) -> None:
         )
 
 
-def _has_checkpoint(run: RunDirectory) -> bool:
+def has_checkpoint(run: RunDirectory) -> bool:
     return bool(Checkpoints(run.path).steps() or Checkpoints(run.best).steps())
 
 
 def _chosen_settings(run: RunDirectory, config: ExperimentConfig) -> dict[str, Any]:
-    return choices.of_run(config, run) if _has_checkpoint(run) else choices.for_new_run(config)
+    return choices.of_run(config, run) if has_checkpoint(run) else choices.for_new_run(config)
 
 
 def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: AnyTask) -> dict[str, Any] | None:
     """The metadata of the run to resume, or None where there is nothing to lose by starting afresh."""
-    if not _has_checkpoint(run):
+    if not has_checkpoint(run):
         return None
     run.require_run()
     record.check_same_settings(run, config, task)
@@ -82,13 +82,19 @@ def _rewind(run: RunDirectory, progress: Progress, resumes: bool) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A run that is ready for `steps`. Its model and optimizer took `build_s` seconds to build."""
+    """A run that is ready for `steps`.
+
+    Attributes:
+        build_s: The seconds that its model and optimizer took to build.
+        caching_s: Those that its features took to cache; None if it does not train on any.
+    """
 
     loop: Loop
     task: AnyTask
     findings: Findings | None
     steps: range
     build_s: float
+    caching_s: float | None
 
     def start(self) -> None:
         loop, steps = self.loop, self.steps
@@ -108,6 +114,7 @@ def train(
     imports: Sequence[str],
     started: float,
     upload: Callable[[], None] = lambda: None,
+    notes: Mapping[str, Any] | None = None,
 ) -> None:
     """Trains to the end, in every process of the cluster. The chief must have claimed `run`.
 
@@ -115,9 +122,9 @@ def train(
         mode: `train`, `train_and_eval` or `train_and_post_eval`.
         started: `time.monotonic()` when this attempt began.
         upload: Copies the run to its remote place.
+        notes: For a new run's metadata.
     """
-    log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
-    prepared = prepare(config, run, cluster, mode, listeners, imports, started, upload)
+    prepared = prepare(config, run, cluster, mode, listeners, imports, started, upload, notes)
     prepared.start()
     prepared.loop.finish()
 
@@ -131,6 +138,7 @@ def prepare(
     imports: Sequence[str],
     started: float,
     upload: Callable[[], None] = lambda: None,
+    notes: Mapping[str, Any] | None = None,
 ) -> Prepared:
     """All that `train` does before the first step. It seeds the global generators."""
     check_batch_size(config, cluster.replicas)
@@ -152,7 +160,7 @@ def prepare(
     total = config.trainer.train_steps
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
-    metadata = stored or {**record.new_metadata(config, task, found, imports), "chosen": chosen}
+    metadata = stored or {**record.new_metadata(config, task, found, imports), "chosen": chosen, **(notes or {})}
     ranks.require_agreement(cluster, config, mode, dataset)
     if cluster.is_chief:
         # Under --mode=train, best/ belongs to an evaluator beside this process.
@@ -167,8 +175,10 @@ def prepare(
     record.note_length(run, metadata, total, progress.step)
     if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
+    plain, caching = task, time.monotonic()
     if progress.step < total or progress.validation_due:
         task = frozen_features.attach(config, task, learner, cluster, metadata, validates=mode != "train")
+    caching_s = None if task is plain else time.monotonic() - caching
     with run.writing("its record"):
         if cluster.is_chief:
             record.write(run, params, metadata, dataset)
@@ -189,4 +199,4 @@ def prepare(
         elapsed=lambda: earlier_s + time.monotonic() - started,
         upload=upload,
     )
-    return Prepared(loop, task, found, range(progress.step, total), build_s)
+    return Prepared(loop, task, found, range(progress.step, total), build_s, caching_s)

@@ -46,7 +46,7 @@ def experiment_of(run: RunDirectory) -> str:
     return experiment
 
 
-def _given_keys(config_files: Sequence[files.PathLike], overrides: Sequence[Overrides]) -> set[str]:
+def given_keys(config_files: Sequence[files.PathLike], overrides: Sequence[Overrides]) -> set[str]:
     layers = [*map(safe_yaml.read_mapping, config_files), *map(parse_overrides, overrides)]
     return {key for layer in layers for key in keys.flatten(layer)}
 
@@ -59,7 +59,7 @@ def resets(
     A server that was remembered stays, and so do such cache settings when `resuming`.
     """
     defaults = keys.flatten(loading.default_config(experiment_of(run)).as_dict())
-    stored, given = keys.flatten(safe_yaml.read_mapping(run.params)), _given_keys(config_files, overrides)
+    stored, given = keys.flatten(safe_yaml.read_mapping(run.params)), given_keys(config_files, overrides)
     own = [key for key in (_MLFLOW, *(_CACHE_KEYS if resuming else ())) if _note_of(key, stored.get(key)).exists()]
     return {key: defaults[key] for key in (_MLFLOW, *_CACHE_KEYS) if key in defaults and key not in (*given, *own)}
 
@@ -79,5 +79,5 @@ def check_gin(
     run: RunDirectory, config: ExperimentConfig, config_files: Sequence[files.PathLike], overrides: Sequence[Overrides]
 ) -> None:
     """Refuses the run's gin bindings if they would load code. Those that the user's layers give are not checked."""
-    if config.gin and "gin" not in _given_keys(config_files, overrides):
+    if config.gin and "gin" not in given_keys(config_files, overrides):
         stored_gin.require_no_imports(config.gin, f"{run}/{run.params.name}", plugins.passed())

@@ -46,7 +46,7 @@ def _repeat(cluster: Cluster, action: Callable[[int], object], seconds: float, m
     return _Timed(done, spent)
 
 
-def _time_input(prepared: Prepared) -> float:
+def _time_input(prepared: Prepared, share: float) -> float:
     cluster, left = prepared.loop.cluster, len(prepared.steps)
     with prepared.task.input_errors():
         batches = iter(prepared.loop.trainer.train_dataset)
@@ -57,17 +57,17 @@ def _time_input(prepared: Prepared) -> float:
 
         # The workers' start is in the first batch, and those that they made meanwhile come at once after it.
         first = _repeat(cluster, take, math.inf, 1, 1)
-        warm = _repeat(cluster, take, WARM_UP_S, (left - 1) // 2, left)
-        return _repeat(cluster, take, INPUT_S, left - 1 - warm.units, left).each(first)
+        warm = _repeat(cluster, take, share * WARM_UP_S, (left - 1) // 2, left)
+        return _repeat(cluster, take, share * INPUT_S, left - 1 - warm.units, left).each(first)
 
 
-def _time_steps(prepared: Prepared) -> tuple[float, float, float]:
+def _time_steps(prepared: Prepared, seconds: float) -> tuple[float, float, float]:
     """The seconds of a step, those that it waits for input, and what the first steps take on top."""
     loop, left = prepared.loop, len(prepared.steps)
     at_once = loop.config.trainer.steps_per_loop or 1
     first = _repeat(loop.cluster, loop.train, math.inf, max(1, min(1 + _WARM_UP_STEPS, left - 1)), 1)
     loop.summarise()
-    timed = _repeat(loop.cluster, loop.train, STEPS_S, left - first.units, at_once)
+    timed = _repeat(loop.cluster, loop.train, seconds, left - first.units, at_once)
     waited = float(loop.progress.window[INPUT_WAIT]) / timed.units if timed.units else 0.0
     step = timed.each(first)
     return step, waited, max(0.0, first.seconds - first.units * step)
@@ -88,14 +88,18 @@ def _time_validation(prepared: Prepared, evaluator: Evaluator) -> tuple[float | 
     return one_batch + rest, max(0.0, first - one_batch)
 
 
-def measure(prepared: Prepared) -> Timing:
-    """Every process of the cluster calls this. It trains and saves, so give it a run that will be thrown away."""
+def measure(prepared: Prepared, steps_s: float = STEPS_S) -> Timing:
+    """Every process of the cluster calls this. It trains and saves, so give it a run that will be thrown away.
+
+    Args:
+        steps_s: For how long steps are timed. The input's time is in proportion.
+    """
     loop, cluster = prepared.loop, prepared.loop.cluster
     validation = None
     try:
         once = prepared.build_s + _seconds(cluster, prepared.start)
-        input_s = _time_input(prepared)
-        step, waited, first_steps = _time_steps(prepared)
+        input_s = _time_input(prepared, steps_s / STEPS_S)
+        step, waited, first_steps = _time_steps(prepared, steps_s)
         first_save = _seconds(cluster, lambda: loop.checkpoint(is_interim=False))
         if loop.evaluator:
             validation, first_validation = _time_validation(prepared, loop.evaluator)

@@ -70,7 +70,7 @@ def recorder(function):
     return record
 
 
-@pytest.mark.parametrize("verb", dispatch.VERBS)
+@pytest.mark.parametrize("verb", [verb for verb in dispatch.VERBS if verb != "completion"])
 def test_each_flag_reaches_the_function(verb, monkeypatch):
     functions = {
         "config": [(experiments, "load_config")],
@@ -82,7 +82,7 @@ def test_each_flag_reaches_the_function(verb, monkeypatch):
     required = re.match(r"[A-Z_a-z. ]*", module_of(verb).USAGE)[0].split()
     required += ["--output=somewhere"] if verb == "predict" else []
     flags = dispatch.flags_of(verb)
-    for name in set(flags) - NOT_PASSED_ON - ({"import"} if verb in ("install-horovod", "doctor") else set()):
+    for name in set(flags) - NOT_PASSED_ON - ({"import"} if verb in ("install-horovod", "doctor", "runs") else set()):
         text, value = unusual_value(flags[name])
         with pytest.raises(CalledError) as called:
             dispatch.main([verb, *required, f"--{name}={text}"])

@@ -51,7 +51,7 @@ def test_the_estimate_adds_up_the_parts_costs(tmp_path, monkeypatch):
         return clock.now
 
     monkeypatch.setattr(timed_trial, "time", types.SimpleNamespace(perf_counter=read))
-    monkeypatch.setattr(timed_trial, "_time_input", lambda _: 0.5)
+    monkeypatch.setattr(timed_trial, "_time_input", lambda *_: 0.5)
     costing(Loop, "train", lambda loop, steps: 2 * steps + 500 * (loop.progress.step == 1))  # The first is traced.
     costing(Loop, "checkpoint", lambda *_, **__: 7)
     costing(Evaluator, "eval_reduce", lambda *_: 3)

@@ -1,0 +1,28 @@
+"""Copies standard input to standard error, less TensorFlow's chatter. It runs as a script, on the bare interpreter."""
+
+import os
+import re
+
+_STAMP = rb"(?:\d{4}-\d\d-\d\d [\d:.]+: %b |%b\d{4} [\d:.]+ +\d+ )"
+_CHATTER = (
+    _STAMP % (b"[IW]", b"[IW]") + rb"\S+\.(?:cc|h):\d+\]",
+    # Logged as errors on every machine with no GPU, or with a second library that uses CUDA.
+    _STAMP % (b"E", b"E") + rb".*(?:failed call to cuInit|Unable to register cu|use_unbounded_threadpool)",
+    rb"WARNING: All log messages before absl::InitializeLog",
+    rb"To enable the following instructions: ",
+    rb"INFO: Created TensorFlow Lite ",
+    rb"fully_quantize: \d",
+)
+_LINE = re.compile(rb"^(?:%b).*\n" % b"|".join(_CHATTER), re.MULTILINE)
+
+
+def main() -> None:
+    # Each of those lines is one write, so a read gets it whole. Other text is not held back until its line ends.
+    with open(2, "wb") as output:
+        while text := os.read(0, 1 << 20):
+            output.write(_LINE.sub(b"", text))
+            output.flush()
+
+
+if __name__ == "__main__":
+    main()
