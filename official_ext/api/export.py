@@ -10,10 +10,10 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.quiet import quietly
 from official_ext.reporting.mlflow.tracking import log_export
-from official_ext.serving import export_files, exporting, formats
+from official_ext.serving import export_files, exporting, formats, overrides
 from official_ext.serving.checking import Check
 from official_ext.tasks import catalog
-from official_ext.training import remote, trained
+from official_ext.training import remote
 
 DEFAULT_MAX_SCORE_DROP = 0.05
 
@@ -42,6 +42,7 @@ def export(
     imports: Paths = (),
     options: OverrideLayers = (),
     overwrite: bool = False,
+    params_override: OverrideLayers = (),
 ) -> ExportResult:
     """Writes a run's model with its pre- and post-processing, after running it against the evaluated one.
 
@@ -56,6 +57,8 @@ def export(
         options: The format's own, as a dict or as key=value pairs.
         overwrite: Whether to write into a folder that holds other files. Those with the names of the new
             export's are replaced, and the rest are kept.
+        params_override: The keys that need no retraining, such as `task.nms.iou_threshold`. The export holds them,
+            and is checked against an evaluation with them.
 
     Raises:
         UserError: The run, data or arguments are wrong, or the format's extra is not installed.
@@ -74,7 +77,7 @@ def export(
     name = "-".join(map(str, filter(None, ["export", None if format == "saved_model" else format, quantize])))
     location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(source), name)
     export_files.require_replaceable(location, overwrite)
-    model = trained.load(source, checkpoint, data)
+    model = overrides.load(source, checkpoint, overrides.parse(as_list(params_override)), data, reads_files=False)
     log.info("Exporting %s", model.describe())
     check = exporting.export(model, location, format, chosen, max_score_drop, bool(data), overwrite)
     may_hold_others = overwrite and not files.is_remote(location)

@@ -1,19 +1,18 @@
 """`predict`, and a loaded model for Python. TensorFlow loads only for a run or a SavedModel."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from official_ext.common import display, files, plugins, safe_yaml
+from official_ext.common import display, files, plugins
 from official_ext.common.arguments import Overrides, Paths, as_list
-from official_ext.common.errors import UserError, suggest
+from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.quiet import quietly
-from official_ext.data import images, pixel_rule
-from official_ext.data.formats import geotiff, raster_bands
+from official_ext.data import images
+from official_ext.data.formats import geotiff
 from official_ext.data.source import Problem
 from official_ext.serving import formats, predicting, predictor, threshold, tiling, video
 from official_ext.serving import inputs as input_files
@@ -64,7 +63,7 @@ def _from_export(
     return predictor.from_export(folder, metadata)
 
 
-def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predictor:
+def _load(location: str, checkpoint: str | int | None, imports: Paths, layers: Sequence[Overrides]) -> Predictor:
     path = Path(location).expanduser()
     if model := _from_export(path, location, checkpoint, imports):
         return model
@@ -72,9 +71,9 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
     if is_part and (model := _from_export(path.parent, location, checkpoint, imports, path.name)):
         return model
 
-    from official_ext.serving import graph
+    from official_ext.serving import graph, overrides
     from official_ext.tasks import catalog
-    from official_ext.training import remote, run_directory, trained
+    from official_ext.training import remote, run_directory
 
     if not (path.is_dir() or files.is_remote(location) or location == run_directory.LATEST):
         raise UserError(f"{location}: no run here, and no export. Give a folder that `train` or `export` wrote.")
@@ -82,7 +81,7 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
     if model := _from_export(run.path, run, checkpoint, imports):
         return model
     catalog.register(as_list(imports))
-    restored = trained.load(run, checkpoint)
+    restored = overrides.load(run, checkpoint, overrides.parse(layers))
     served = graph.of(restored)
     metadata = graph.describe(restored, served)
     predictor.require_preprocessing(metadata, run)
@@ -90,40 +89,10 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths) -> Predic
     return Predictor(served.run, metadata, keras_model=restored.model)
 
 
-def _is_valid(key: str, value: Any) -> bool:
-    if key in raster_bands.CHOICES:
-        return value in raster_bands.CHOICES[key]
-    if key == "nodata" and value is None:
-        return True
-    if key == "bands":
-        return value is None or (isinstance(value, list | tuple) and all(isinstance(x, str | int) for x in value))
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
 def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
-    from official_ext.config import assign, keys, overrides
+    from official_ext.serving import overrides
 
-    reader = dict(model.metadata["raster"] or {})
-    pixels: dict[str, Any] = {} if model.takes_rasters else dict.fromkeys([pixel_rule.RANGE_KEY, pixel_rule.BANDS_KEY])
-    for layer in layers:
-        for key, given in keys.flatten(overrides.parse_overrides(layer)).items():
-            if key not in (known := [*pixels, *(f"task.{name}" for name in reader)]):
-                raise UserError(f"--params_override: {key} cannot be changed for predicting. {suggest(key, known)}")
-            name = key.removeprefix("task.")
-            value = safe_yaml.parse(given.text, key) if isinstance(given, assign.Unparsed) else given
-            if key in pixels:
-                pixels[key] = value
-                continue
-            if not _is_valid(name, value):
-                expected = "a list of bands" if name == "bands" else " or ".join(raster_bands.CHOICES.get(name, ()))
-                raise UserError(f"{key}: expected {expected or 'a number'}, not {value!r}.")
-            reader[name] = [str(band) for band in value or ()] if name == "bands" else value
-    changed = (
-        {"rules": pixel_rule.overridden(model.metadata.get("rules"), *pixels.values())}
-        if pixels
-        else {"raster": reader}
-    )
-    return dataclasses.replace(model, metadata={**model.metadata, **changed})
+    return overrides.applied(model, overrides.parse(layers))
 
 
 @quietly()
@@ -139,12 +108,13 @@ def load_model(
 
     Args:
         checkpoint: For a run: `best`, `last` or a step; by default the best, where there is one.
-        params_override: `task.bands`, `scale`, `offset`, `nodata`, `alpha` and `unit_tags`, for rasters that are
-            stored unlike the training data; for other images, `task.data.pixel_range` and `image_bands`.
+        params_override: For a run, the keys that need no retraining, such as `task.nms.iou_threshold`. For rasters
+            that are stored unlike the training data: `task.bands`, `scale`, `offset`, `nodata`, `alpha`, `unit_tags`.
+            For other images: `task.data.pixel_range` and `image_bands`.
         imports: What registers a run's task, or an export's format.
         tile_size: The side of the tiles that a photograph is cut into; by default the run's, if it has one.
     """
-    model = _load(os.fspath(run_or_export), checkpoint, imports).in_tiles(tile_size)
+    model = _load(os.fspath(run_or_export), checkpoint, imports, as_list(params_override)).in_tiles(tile_size)
     return _with_overrides(model, as_list(params_override)) if params_override else model
 
 

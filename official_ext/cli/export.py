@@ -21,6 +21,8 @@ def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_float("max_score_drop", 0.05, text, 0, flag_values=flags)
     text = "Write into a folder that holds other files: replace those with the export's names, and keep the rest."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
+    text = "Keys that need no retraining, as key=value: task.nms.* or task.threshold. The export holds them."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
     shared.define_data(flags)
     shared.define_checkpoint(flags)
     shared.define_json(flags)

@@ -34,7 +34,7 @@ def define(flags: shared.Flags) -> None:
     text = "Of a video or an animation, predict every N-th frame; 1 by default."
     absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
-    text = "For rasters stored unlike the training data: task.scale, task.offset or task.bands, as key=value."
+    text = "Keys that need no retraining, as key=value: task.nms.*, task.threshold, or a raster's task.scale and so on."
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
     text = "Replace files in --output that `predict` did not write, or that changed since. Never an input."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)

@@ -3,17 +3,21 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import os
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from official_ext.common import files, plugins
+from official_ext.common import files, plugins, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.config import keys
+from official_ext.data import pixel_rule
 from official_ext.serving import checking, formats, graph, placing
 from official_ext.training.trained import Trained
 
@@ -49,6 +53,22 @@ def _naming_a_full_disk(location: str) -> Iterator[None]:
         if code is None:
             raise
         raise OSError(code, os.strerror(code), location) from None
+
+
+def _write_params(trained: Trained, path: Path) -> None:
+    """The run's own file, with what was overridden."""
+    document = safe_yaml.read_mapping(trained.run.params)
+    stored = keys.flatten(document)
+    names = (*graph.inference_settings(trained.task), pixel_rule.RANGE_KEY, pixel_rule.BANDS_KEY)
+    values = files.plain({key: keys.lookup(trained.config, key) for key in names})
+    changed = {key: value for key, value in values.items() if stored.get(key) != value}
+    if not changed:
+        shutil.copyfile(trained.run.params, path)
+        return
+    for key, value in changed.items():
+        *parents, name = key.split(".")
+        functools.reduce(lambda block, parent: block.setdefault(parent, {}), parents, document)[name] = value
+    files.write_text(path, safe_yaml.dump(document))
 
 
 def export(
@@ -89,6 +109,6 @@ def export(
             "file": form.file,
             "limits": limits,
         }
-        shutil.copyfile(trained.run.params, folder / formats.PARAMS)
+        _write_params(trained, folder / formats.PARAMS)
         files.write_json(folder / formats.METADATA, {**own, **metadata, "check": check.as_dict()})
     return check

@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from official_ext.config import keys
 from official_ext.data.pixel_rule import PixelRule, overridden
 from official_ext.data.source import Rules
 from official_ext.kinds import stored
 from official_ext.serving import threshold
 from official_ext.serving.formats import INPUT
+from official_ext.tasks.interface import AnyTask
 from official_ext.training.trained import Trained
+
+SETTINGS = "inference_settings"
+_READER_KEYS = ("bands", "scale", "offset", "nodata", "alpha", "unit_tags")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,11 +69,23 @@ def of(trained: Trained) -> Graph:
     return Graph(serve, trained.model, tuple(spec.shape), spec.dtype.name, task.takes_raw_images, pixel_rule=rule)
 
 
+def inference_settings(task: AnyTask) -> dict[str, Any]:
+    """By dotted key, the model's values that can change with no retraining."""
+    starts = tuple(f"task.{key}." for key in (*task.inference_keys, *["tile_overlap"] * bool(task.tiler)))
+    every = keys.flatten(task.task_config.as_dict(), "task.")
+    return {key: value for key, value in every.items() if f"{key}.".startswith(starts)}
+
+
+def reader_settings(task: AnyTask) -> dict[str, Any] | None:
+    """How a raster model's files are read. None for any other model."""
+    if not task.takes_raw_images or task.info.dtype == "uint8":
+        return None
+    return {key: getattr(task.task_config, key) for key in _READER_KEYS if hasattr(task.task_config, key)}
+
+
 def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[str, Any]:
     """The run's metadata, with what `predict` needs to drive the graph without the task's code."""
     settings = trained.config.task
-    raster_keys = ("bands", "scale", "offset", "nodata", "alpha", "unit_tags")
-    reader = {key: getattr(settings, key) for key in raster_keys if hasattr(settings, key)}
     return {
         # A task that reads its own data has stored none of its facts.
         **(dataclasses.asdict(trained.task.info) if graph.takes_raw_images else {}),
@@ -87,5 +104,6 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
         "tile_size": getattr(settings, "tile_size", None) if trained.task.tiler else None,
         "tile_overlap": getattr(settings, "tile_overlap", None),
         "margin": getattr(trained.model, "margin", None),
-        "raster": reader if graph.takes_raw_images and graph.dtype != "uint8" else None,
+        "raster": reader_settings(trained.task),
+        SETTINGS: inference_settings(trained.task),
     }

@@ -183,6 +183,12 @@ class AnyTask(base_task.Task):
 
     # Serving.
 
+    @property
+    def inference_keys(self) -> Sequence[str]:
+        """The keys or blocks below `task`, such as `nms`, that `export` and `predict` may change: no weight depends
+        on them."""
+        return ()
+
     @abc.abstractmethod
     def served_input(self) -> tf.TensorSpec:
         """One input of `serve`, with no batch axis."""

@@ -39,6 +39,10 @@ class ClassificationTask(Task):
         elif type(params) is config.ClassificationTaskConfig and params.threshold != type(params).threshold:
             raise UserError("task.threshold: is only for task.multi_label=true. Set that, or leave this out.")
 
+    @property
+    def inference_keys(self) -> tuple[str, ...]:
+        return ("threshold",) if self.is_multi_label else ()
+
     def read_data(self, request: Request) -> Source:
         return readers.read(request, (kinds.MultiLabel() if self.is_multi_label else kinds.Class(),))
 

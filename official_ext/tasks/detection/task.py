@@ -41,6 +41,7 @@ _IMAGES_FOR_ANCHORS = 2000
 class DetectionTask(Task):
     best_metric = "AP"
     label_kinds = output_kinds = (kinds.Boxes(),)
+    inference_keys = ("nms",)
     score_directions = dict.fromkeys(boxes.SCORE_NAMES, "higher") | {"unassigned_boxes": "lower"}
 
     def __init__(self, params: config.DetectionTaskConfig, *args: Any, **kwargs: Any) -> None:

@@ -16,6 +16,7 @@ from official_ext.tasks.boxes import coco_scores, match
 from official_ext.tasks.garden.image_task import ImageTask, Outputs
 
 _NMS_FOR_ANY_BATCH = ("batched", "v2", "v3")
+_NMS_KEYS = ("pre_nms_top_k", "pre_nms_score_threshold", "nms_iou_threshold", "max_num_detections")
 
 
 def _outputs(detections: Outputs, image_info: tf.Tensor) -> Outputs:
@@ -37,6 +38,7 @@ class Detector(ImageTask):
 
     wraps = tasks.RetinaNetTask
     output_kinds = (kinds.Boxes(),)
+    inference_keys = tuple(f"model.detection_generator.{key}" for key in _NMS_KEYS)
 
     def __init__(self, task: Any) -> None:
         super().__init__(task)

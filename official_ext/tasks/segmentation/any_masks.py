@@ -55,6 +55,10 @@ class AnyMasksTask(BinarySegmentationTask):
         return "f1" if self._has_one_foreground else "mean_iou"
 
     @property
+    def inference_keys(self) -> tuple[str, ...]:
+        return ("threshold",) if self._has_one_foreground else ()
+
+    @property
     def first_dice_class(self) -> int:  # type: ignore[override]
         return int(self._has_one_foreground)
 

@@ -94,6 +94,7 @@ class SegmentationTask(PixelTask):
 class BinarySegmentationTask(SegmentationTask):
     best_metric = "f1"
     output_kinds = (kinds.Mask(),)
+    inference_keys = ("threshold",)
     is_binary = True
     first_dice_class = 1
 
