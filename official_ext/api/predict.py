@@ -18,6 +18,8 @@ from official_ext.serving import formats, predicting, predictor, threshold, tili
 from official_ext.serving import inputs as input_files
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
+from official_ext.serving.prelabels import formats as label_formats
+from official_ext.serving.prelabels.data_set import DataSet
 from official_ext.serving.results import Results
 
 DEFAULT_MIN_SCORE = 0.25
@@ -29,12 +31,14 @@ class PredictResult(display.Shown):
 
     Attributes:
         frames: How many frames of videos and animations were predicted.
+        least_certain: With `labels`, the first ten images to label, by their paths in `output`.
     """
 
     output: str
     count: int
     problems: list[Problem]
     frames: int = 0
+    least_certain: Sequence[str] = ()
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -148,6 +152,7 @@ def predict(
     imports: Paths = (),
     overwrite: bool = False,
     frame_stride: int = 1,
+    labels: str | None = None,
 ) -> PredictResult:
     """Predicts files, folders and globs, and writes the results into the folder `output`.
 
@@ -161,8 +166,11 @@ def predict(
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
         frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
+        labels: `coco`, `yolo`, `voc` or `label_studio`: `output` becomes a data set of pre-labels in that format.
     """
     _check_options(output, inputs, min_score, tile_size, batch_size, frame_stride)
+    if labels is not None:
+        label_formats.require_known(labels)
     if not isinstance(run_or_export, Predictor):
         model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
     elif checkpoint is not None:
@@ -176,7 +184,9 @@ def predict(
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
     sources = predicting.with_clips_marked(model, sources)
     has_clips = any(source.is_clip for source in sources)
-    sink = Results(OutputFolder(folder, overwrite), model, min_score, pictures, has_clips)
+    target = OutputFolder(folder, overwrite)
+    data_set = DataSet(target, model, labels, min_score, sources) if labels else None
+    sink = data_set or Results(target, model, min_score, pictures, has_clips)
     predicting.require_no_overwrite(sink, sources)
     if frame_stride != 1 and not has_clips:
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
@@ -197,4 +207,4 @@ def predict(
         report(problem)
     with sink:
         counts = predicting.predict_files(model, sources, sink, batch_size, tile_size, frame_stride, report)
-    return PredictResult(str(folder), counts.files, problems, counts.frames)
+    return PredictResult(str(folder), counts.files, problems, counts.frames, data_set.least_certain if data_set else ())

@@ -8,7 +8,7 @@ import official_ext
 from official_ext.cli import shared
 from official_ext.common.errors import UserError
 
-USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N]"
+USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N] [--labels=FORMAT]"
 
 
 def _number_or_word(text: str) -> float | str:
@@ -31,6 +31,8 @@ def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_integer(
         "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags
     )
+    text = "coco, yolo, voc or label_studio: --output becomes a data set of pre-labels, the least certain first."
+    absl_flags.DEFINE_string("labels", None, text, flags)
     text = "Of a video or an animation, predict every N-th frame; 1 by default."
     absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
@@ -54,4 +56,6 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     else:
         frames = f" ({result.frames:,} frames)" if result.frames else ""
         print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs{frames} into {result.output}")
+        if result.least_certain:
+            print("Label these first; uncertainty.csv ranks them all:", *result.least_certain, sep="\n  ")
     return UserError.exit_status if result.problems else 0

@@ -4,6 +4,7 @@ This package needs NumPy, OpenCV and Pillow only.
 """
 
 from official_ext.kinds import box_geometry
+from official_ext.kinds.annotation import Annotation
 from official_ext.kinds.base import Declared, Kind
 from official_ext.kinds.boxes import Boxes
 from official_ext.kinds.canvas import Canvas
@@ -22,6 +23,7 @@ from official_ext.kinds.writer import Writer
 __all__ = [
     "UNLABELLED",
     "Affine",
+    "Annotation",
     "Arrays",
     "Boxes",
     "Canvas",

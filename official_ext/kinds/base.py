@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from official_ext.common.errors import UserError
+from official_ext.kinds.annotation import Annotation, Form
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field, mismatch
@@ -29,11 +30,13 @@ class Kind:
         style: How it shows in a picture: as `regions` that cover it, as `marks` on it, in the legend as a
             `caption`, or not at all.
         has_scores: Whether it leaves out predictions under `min_score`.
+        annotates: The form of what `annotate` gives. Without one, it cannot become pre-labels.
         unit: What `count` counts, such as `box`. Where it is named, data that has none is refused.
     """
 
     style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
     has_scores: ClassVar[bool] = False
+    annotates: ClassVar[Form | None] = None
     unit: ClassVar[str] = ""
 
     @property
@@ -98,6 +101,10 @@ class Kind:
             np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **large)
             own.update(dict.fromkeys(large, writer.file(".npz", content.getvalue())))
         writer.json_rows([own])
+
+    def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
+        """A prediction as labels for a person to correct, with how unsure it is."""
+        raise NotImplementedError
 
     def compare(
         self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]

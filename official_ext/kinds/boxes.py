@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.kinds import box_geometry, box_matching
+from official_ext.kinds.annotation import Annotation, doubt
 from official_ext.kinds.base import Kind
 from official_ext.kinds.box_merging import BoxMerger
 from official_ext.kinds.canvas import Canvas, font
@@ -54,6 +55,7 @@ class Boxes(Kind):
 
     style = "marks"
     unit = "box"
+    annotates = "boxes"
     has_scores = True
 
     min_visibility: float = 0.25
@@ -140,6 +142,12 @@ class Boxes(Kind):
 
     def tile_merger(self, windows: Windows) -> TileMerger:
         return BoxMerger(windows)
+
+    def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
+        """Every detection's doubt counts, by its score squared: many faint ones must not drown a few doubtful ones."""
+        every, (boxes, scores, labels) = _detections(outputs).scores, _detections(outputs, min_score)
+        uncertainty = float(np.average(doubt(every), weights=every**2)) if (every**2).any() else 0.0
+        return Annotation(uncertainty, list(zip(boxes.tolist(), map(int, labels), scores.tolist(), strict=True)))
 
     def compare(
         self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 
+from official_ext.kinds.annotation import Annotation, doubt_among
 from official_ext.kinds.base import Kind
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.fields import Arrays, Field
@@ -27,6 +28,7 @@ class Class(Kind):
 
     style = "caption"
     unit = "labelled image"
+    annotates = "one class an image"
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -59,6 +61,9 @@ class Class(Kind):
             cells[f"class{ending}"] = writer.class_name(label)
             cells[f"score{ending}"] = f"{outputs['probs'][label]:.6f}"
         writer.csv_row(cells)
+
+    def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
+        return Annotation(float(doubt_among(outputs["probs"])), classes=_likeliest(outputs["probs"], 1))
 
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         return int(np.argmax(outputs["probs"])) != int(example["label"])

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from PIL import Image
 
+from official_ext.kinds.annotation import Annotation, doubt_among
 from official_ext.kinds.base import Kind
 from official_ext.kinds.canvas import Canvas, palette, thumbnail
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
@@ -20,6 +21,7 @@ from official_ext.kinds.writer import Writer
 _FIELDS = {"mask": Field("int", ("height", "width"))}
 _FOREGROUND = "foreground_probability"
 _OPACITY, _EDGE_ALPHA = 0.5, 220
+_SAMPLES_A_SIDE = 128
 
 
 def _pixel_counts(mask: np.ndarray) -> np.ndarray:
@@ -57,6 +59,17 @@ def class_colors(class_ids: Sequence[int | str] | None, count: int) -> np.ndarra
     return colors
 
 
+def _uncertainty(outputs: Arrays) -> float:
+    """The mean doubt over a grid of pixels. With no logits, the share of those that differ from their neighbour."""
+    has_logits = np.ndim(outputs.get("logits", 0)) == 3
+    values = outputs["logits" if has_logits else "mask"]
+    values = values[:: -(-len(values) // _SAMPLES_A_SIDE), :: -(-values.shape[1] // _SAMPLES_A_SIDE)]
+    if not has_logits:
+        return float(sum(np.count_nonzero(np.diff(values, axis=axis)) for axis in (0, 1)) / (2 * values.size))
+    odds = np.exp(values - values.max(axis=2, keepdims=True))
+    return float(doubt_among(odds / odds.sum(axis=2, keepdims=True)).mean())
+
+
 def _solid(mask: np.ndarray, count: int, side: int) -> Image.Image:
     table = np.concatenate([palette(count), np.full((1, 3), 255, np.uint8)])
     return Image.fromarray(thumbnail(table[np.maximum(mask.astype(np.int64), UNLABELLED)], side))
@@ -69,6 +82,7 @@ class Mask(Kind):
 
     style = "regions"
     unit = "labelled pixel"
+    annotates = "masks"
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -117,9 +131,12 @@ class Mask(Kind):
         picture.save(content := io.BytesIO(), "PNG")
         writer.file(".png", content.getvalue())
 
+    def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
+        return Annotation(_uncertainty(outputs), mask=outputs["mask"])
+
     def enlarge(self, outputs: Arrays, size: Sequence[int]) -> Arrays:
-        """The prediction for an image of `size`, from that for a smaller copy."""
-        return {"mask": resize_mask(outputs["mask"], size)}
+        """The prediction for an image of `size`, from that for a smaller copy. Only the mask is enlarged."""
+        return {**outputs, "mask": resize_mask(outputs["mask"], size)}
 
     def tile_merger(self, windows: Windows) -> TileMerger:
         return MaskMerger(windows)

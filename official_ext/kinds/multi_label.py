@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from official_ext.kinds.annotation import Annotation, doubt
 from official_ext.kinds.base import Kind
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import TOLERANCE, Comparison
@@ -37,6 +38,7 @@ class MultiLabel(Kind):
 
     style = "caption"
     unit = "label"
+    annotates = "several classes an image"
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -80,6 +82,9 @@ class MultiLabel(Kind):
         else:
             cells["scores"] = "|".join(f"{probs[label]:.6f}" for label in _found(outputs))
         writer.csv_row(cells)
+
+    def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
+        return Annotation(float(doubt(outputs["probs"]).max()), classes=_found(outputs))
 
     def compare(self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]) -> list[str]:
         is_tie = np.abs(expected["probs"] - self.threshold) <= TOLERANCE

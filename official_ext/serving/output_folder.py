@@ -12,6 +12,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
@@ -105,6 +106,14 @@ class OutputFolder:
     def write(self, name: str, content: bytes) -> None:
         with self.writing(name) as partial:
             partial.write_bytes(content)
+
+    @contextlib.contextmanager
+    def writing_text(self, name: str) -> Iterator[IO[str]]:
+        with (
+            self.writing(name) as path,
+            open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            yield file
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:

@@ -188,6 +188,10 @@ def predict_files(
 
     with logs.progress_bar("Predicting", "file", len(sources)) as bar:
         for source, image, outputs in _predicted(model, pictures(), batch_size):
-            sink.add(source, image, outputs)
+            try:
+                sink.add(source, image, outputs)
+            except BadFileError as error:
+                failures += 1
+                report(error.problem)
             bar.update()
     return Counts(len(sources) - failures, frames)

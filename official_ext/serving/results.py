@@ -124,8 +124,7 @@ class Results(Sink):
             self.folder.write(f"{source.stem}{OVERLAY}.jpg", content.getvalue())
 
     def _open(self, name: str) -> IO[str]:
-        partial = self.enter_context(self.folder.writing(name))
-        return self.enter_context(open(partial, "w", encoding="utf-8", errors="backslashreplace", newline=""))
+        return self.enter_context(self.folder.writing_text(name))
 
     def add_csv_row(self, cells: Mapping[str, str]) -> None:
         if self._table is None:

@@ -95,7 +95,7 @@ class BoxFiles(Reader):
         annotations = sources.annotations(self.request, self.annotation_file)
         found = self.list_boxes()
         if self.for_masks:
-            return sources.masks_from_parts(self.request, self.task_options, found)
+            return sources.masks_from_parts(self.request, self.task_options, found, bool(self.yaml and self.yaml.names))
         for split, paths in self._unlabelled.items():
             found.parts[split] = boxes.Part(
                 [(image, boxes.no_label_file) for path in paths for image in folders.list_images(path)]

@@ -32,14 +32,16 @@ def _chosen(value: Any) -> list[str] | None:
     return None
 
 
-def _annotations(task: Mapping[str, Any]) -> list[tuple[tuple[bool, str], Answers]]:
-    """Each of a task's annotations, with what ranks it. A model's predictions are not labels."""
+def _annotations(task: Mapping[str, Any], or_predictions: bool) -> list[tuple[tuple[bool, str], Answers]]:
+    """Each of a task's annotations, with what ranks it."""
     if "data" not in task:
         fields = {key: _chosen(value) for key, value in task.items() if key not in _NOT_ANSWERS}
         answers = {key: names for key, names in fields.items() if names and not _is_image(key, task[key])}
         return [((False, str(task.get("updated_at") or "")), answers)] if answers or task.get("annotation_id") else []
     found = []
-    for item in task.get("annotations") or task.get("completions") or ():
+    for item in (
+        task.get("annotations") or task.get("completions") or (or_predictions and task.get("predictions")) or ()
+    ):
         if not (item.get("was_cancelled") or item.get("skipped")):
             # A choice with coordinates is about one region.
             whole = [result for result in item["result"] or () if "original_width" not in result]
@@ -90,11 +92,15 @@ class LabelStudioChoices(ListedClasses):
         listing, tasks = Listing(file), documents.read_json(file.path, label_studio.MAX_BYTES)
         versions: dict[str, list[tuple[tuple[bool, str], Answers]]] = {}
         places = {}
+        present = {key for task in tasks if isinstance(task, dict) for key, value in task.items() if value}
+        only_predicted = present & {"annotations", "completions", "predictions"} == {"predictions"}
+        if only_predicted:
+            listing.warnings.append(f"{file.path}: no task has an annotation, so the predictions are read as labels.")
         for number, task in enumerate(tasks, 1):
             try:
                 with documents.reading(file.path, f"task number {number}"):
                     name = label_studio.file_name(task.get("data", task))
-                    versions.setdefault(name, []).extend(_annotations(task))
+                    versions.setdefault(name, []).extend(_annotations(task, only_predicted))
                     places[name] = f"the task {task.get('id', number)}"
             except BadFileError as error:
                 listing.problems.append(error.problem)

@@ -20,6 +20,7 @@ _IGNORED = ("ignore", "unlabeled", "unlabelled")
 # In sides of the image. The rasteriser takes memory in proportion to an outline's length.
 _FURTHEST = 10
 MAX_OUTLINE_PIXELS = 5_000_000
+_FRACTIONS_SIDE = 256
 
 
 def is_background(name: str) -> bool:
@@ -28,6 +29,10 @@ def is_background(name: str) -> bool:
 
 def _is_ignored(name: str) -> bool:
     return name.strip("_").lower() in _IGNORED
+
+
+def without_ignored(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if not _is_ignored(name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +70,13 @@ def _binary_legend(objects: Sequence[str], given: Sequence[str] | None) -> Legen
     return Legend(classes, dict.fromkeys(merged, 1) | values, 0, [warning] * (len(merged) > 1))
 
 
-def legend(names: Collection[str], given: Sequence[str] | None, options: MaskOptions) -> Legend:
-    """`names` are the files' classes, and `given` those of the config or the run."""
+def legend(
+    names: Collection[str], given: Sequence[str] | None, options: MaskOptions, is_covered: bool = False
+) -> Legend:
+    """`names` are the files' classes, and `given` those of the config or the run.
+
+    `is_covered` says that the shapes fill their images, so that a gap between them is no background.
+    """
     if options.colors or options.ignore_color:
         raise UserError("task.class_colors and task.ignore_color are for mask images, and this data has shapes.")
     if options.ignore_label not in (None, 255) and (options.ignore_label != 0 or options.binary):
@@ -74,7 +84,7 @@ def legend(names: Collection[str], given: Sequence[str] | None, options: MaskOpt
             f"task.ignore_label: shapes have no value {options.ignore_label}. Leave it at 255, and give a region"
             " with no label the class 'ignore'."
         )
-    is_sparse = options.ignore_label == 0
+    is_sparse = options.ignore_label == 0 or is_covered
     objects = [name for name in names if not is_background(name) and not _is_ignored(name)]
     if options.binary:
         return _binary_legend(objects, given)
@@ -137,6 +147,15 @@ def _paint(truth: boxes.Truth, key: Legend, height: int, width: int) -> np.ndarr
             painted.append((window, pixels, value))
     note("shapes hidden by later ones", sum(not (window[pixels] == value).any() for window, pixels, value in painted))
     return mask
+
+
+def covered_share(truth: boxes.Truth) -> float:
+    """How much of an image its shapes cover, without opening it; 0 if that cannot be told."""
+    width, height = map(round, truth.size or (_FRACTIONS_SIDE * truth.in_fractions,) * 2)
+    if not (min(width, height) > 0 and width * height <= images.MAX_PIXELS):
+        return 0
+    drawn = dataclasses.replace(truth, boxes=[box for box in truth.boxes if isinstance(box, shapes.Shape)])
+    return float(_paint(drawn, Legend((), {box.name: 1 for box in drawn.boxes}, 0), height, width).mean())
 
 
 def classes_in(truth: boxes.Truth, key: Legend) -> list[int]:

@@ -1,7 +1,9 @@
 """What a format has listed, as a Source of boxes or masks. An annotation file may replace one split's boxes."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +14,8 @@ from official_ext.data.formats import class_names, locations, records
 from official_ext.data.formats.detection import box_records, boxes, coco, painting, shapes
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.source import Example, Item, Request, Source, Split
+
+_SAMPLE, _WHOLLY_COVERED = 10, 0.99
 
 
 def annotations(request: Request, path: str) -> coco.CocoFile | None:
@@ -99,8 +103,25 @@ def from_parts(request: Request, annotations: coco.CocoFile | None, found: boxes
     return _source(found, items, {}, classes, class_ids)
 
 
-def masks_from_parts(request: Request, options: MaskOptions, found: boxes.Dataset) -> Source:
-    legend = painting.legend(found.ids, request.classes, options)
+def _cover_their_images(found: boxes.Dataset) -> bool:
+    """Whether the shapes leave no room for a background, in the first images that can be read."""
+    shares = []
+    for _, truth in itertools.islice((image for part in found.parts.values() for image in part.images), _SAMPLE):
+        with contextlib.suppress(UserError):
+            shares.append(painting.covered_share(truth()))
+            if shares[-1] < _WHOLLY_COVERED:
+                return False
+    return bool(shares)
+
+
+def masks_from_parts(request: Request, options: MaskOptions, found: boxes.Dataset, are_listed: bool = False) -> Source:
+    """`are_listed` says that a data YAML names the classes. If they are all that the masks have, its order holds."""
+    names = request.classes or (painting.without_ignored(found.ids) if are_listed else ())
+    has_background = any(map(painting.is_background, names))
+    is_covered = len(names) > 1 and not has_background and _cover_their_images(found)
+    fits = not options.binary or (len(names) == 2 and not painting.is_background(names[1]))
+    given = names if (has_background or is_covered) and fits else request.classes
+    legend = painting.legend(found.ids, given, options, is_covered)
     found.warnings += legend.warnings
     items = functools.partial(_items, load=_load_mask, peek=_mask_classes, key=legend)
     return _source(found, items, {"mask_values": dict(legend.values), "ground": legend.ground}, legend.classes)

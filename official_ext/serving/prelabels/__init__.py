@@ -1,0 +1,1 @@
+"""`predict --labels`: predictions as a data set that labelling tools import, and that `check` reads back."""

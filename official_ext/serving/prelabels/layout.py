@@ -1,0 +1,102 @@
+"""What each format of pre-labels implements."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, ClassVar, NamedTuple
+
+from official_ext.common import safe_yaml
+from official_ext.kinds import Annotation
+from official_ext.serving.output_folder import OutputFolder
+
+DATA_YAML = "data.yaml"
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """An image of the data set. `path` is below the output folder, and the size is the upright one."""
+
+    path: str
+    stem: str
+    height: int
+    width: int
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+class Entry(NamedTuple):
+    """An image, with what `Layout.add` returned for it."""
+
+    picture: Picture
+    uncertainty: float
+    kept: Any
+
+
+class PixelBox(NamedTuple):
+    label: int
+    score: float
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+def pixel_boxes(annotation: Annotation, picture: Picture) -> Iterator[PixelBox]:
+    """Rounded to hundredths, so that every format holds the same boxes. Those with no area are left out."""
+    for (top, left, bottom, right), label, score in annotation.boxes:
+        edges = ((left, picture.width), (top, picture.height), (right, picture.width), (bottom, picture.height))
+        box = PixelBox(label, round(score, 4), *(round(min(max(edge, 0), 1) * side, 2) for edge, side in edges))
+        if box.left < box.right and box.top < box.bottom:
+            yield box
+
+
+def write_json_list(file: IO[str], items: Iterable[str]) -> None:
+    """An item on each line."""
+    file.write("[")
+    for place, item in enumerate(items):
+        file.write(f"{',' if place else ''}\n{item}")
+    file.write("\n]")
+
+
+class Layout(abc.ABC):
+    """One format, for one form of annotation.
+
+    Attributes:
+        subfolders: Where each image's own files go, named by its stem. The first holds the images.
+        lists: The files that `finish` writes.
+    """
+
+    subfolders: ClassVar[Sequence[str]]
+    lists: ClassVar[Sequence[str]]
+
+    def __init__(self, folder: OutputFolder, classes: Sequence[str], class_ids: Sequence[int | str] | None) -> None:
+        self.folder, self.classes, self.class_ids = folder, classes, class_ids
+
+    @staticmethod
+    def bad_name(classes: Sequence[str]) -> str | None:
+        """A class whose name the format cannot hold."""
+        return None
+
+    def image_folder(self, annotation: Annotation) -> str:
+        return self.subfolders[0]
+
+    @abc.abstractmethod
+    def add(self, picture: Picture, annotation: Annotation) -> Any:
+        """Writes the image's own label file, or returns what `finish` needs, as JSON can hold it.
+
+        Raises ValueError, before it writes, if the format cannot hold this annotation.
+        """
+
+    @abc.abstractmethod
+    def finish(self, entries: Callable[[], Iterator[Entry]]) -> None:
+        """Writes the lists. `entries` gives the images, the least certain first."""
+
+    def write_lines(self, name: str, lines: Iterable[str]) -> None:
+        with self.folder.writing_text(name) as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+    def write_data_yaml(self, **places: Any) -> None:
+        """It keeps the model's classes in their order, even those that were predicted nowhere."""
+        self.folder.write(DATA_YAML, safe_yaml.dump({**places, "names": dict(enumerate(self.classes))}).encode())
