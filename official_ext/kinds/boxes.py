@@ -145,7 +145,8 @@ class Boxes(Kind):
 
     def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
         """Every detection's doubt counts, by its score squared: many faint ones must not drown a few doubtful ones."""
-        every, (boxes, scores, labels) = _detections(outputs).scores, _detections(outputs, min_score)
+        every = box_matching.detections(outputs).scores
+        boxes, scores, labels = box_matching.detections(outputs, min_score)
         uncertainty = float(np.average(doubt(every), weights=every**2)) if (every**2).any() else 0.0
         return Annotation(uncertainty, list(zip(boxes.tolist(), map(int, labels), scores.tolist(), strict=True)))
 

@@ -100,7 +100,7 @@ def test_overlap_holes_and_regions_with_no_label(tmp_path, form):
         ("ignore", square(35, 10, 10)),
     ]
     source = written(tmp_path, form, drawn)
-    assert source.classes == ("_background_", "ant", "cat")
+    assert source.classes == (("ant", "cat", "_background_") if form == "yolo" else ("_background_", "ant", "cat"))
     assert counts(source) == {"cat": 750, None: 100, "_background_": 3150}
     assert load(source).notes["shapes hidden by later ones"] == 1
 

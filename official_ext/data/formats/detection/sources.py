@@ -119,7 +119,8 @@ def masks_from_parts(request: Request, options: MaskOptions, found: boxes.Datase
     names = request.classes or (painting.without_ignored(found.ids) if are_listed else ())
     has_background = any(map(painting.is_background, names))
     is_covered = len(names) > 1 and not has_background and _cover_their_images(found)
-    fits = not options.binary or (len(names) == 2 and not painting.is_background(names[1]))
+    # Of two classes, the second is scored as the foreground.
+    fits = not painting.is_background(names[1]) if len(names) == 2 else not options.binary
     given = names if (has_background or is_covered) and fits else request.classes
     legend = painting.legend(found.ids, given, options, is_covered)
     found.warnings += legend.warnings
