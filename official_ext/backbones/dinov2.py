@@ -44,6 +44,7 @@ class DINOv2Config(BackboneConfig):
     width: int | None = setting(None, "Channels of a token; null follows `model_id`.", minimum=1)
     depth: int | None = setting(None, "Blocks; null follows `model_id`.", minimum=1)
     heads: int | None = setting(None, "Attention heads; null is one for each 64 channels.", minimum=1)
+    stride: int = setting(PATCH, "Input pixels across a patch. The image is resized to give each 14.", minimum=1)
     trainable_blocks: int | None = setting(
         None, "Tune only this many of the last blocks; null tunes everything.", minimum=1
     )
@@ -60,7 +61,7 @@ class DINOv2Config(BackboneConfig):
         return width, depth, heads
 
     def input_sizes(self) -> InputSizes:
-        return InputSizes(minimum=PATCH)
+        return InputSizes(minimum=self.stride)
 
     def weights(self) -> Weights | None:
         (width, depth, revision), dimensions = _MODELS[self.model_id], self.dimensions()
@@ -73,16 +74,16 @@ class DINOv2Config(BackboneConfig):
         return Weights.named(self.pretrained, **{_PRETRAINED: published})
 
 
-def _grid(size: Sequence[int]) -> list[int]:
-    return [max(1, round(side / PATCH)) for side in size]
+def _grid(size: Sequence[int], stride: int) -> list[int]:
+    return [max(1, round(side / stride)) for side in size]
 
 
 class Embedding(tf_keras.layers.Layer):
     """Images to tokens [batch, 1 + patches, width], the class token first."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, stride: int) -> None:
         super().__init__(name="embedding")
-        self._width = width
+        self._width, self._stride = width, stride
         self.patches = tf_keras.layers.Conv2D(width, PATCH, PATCH, name="patches")
 
     def build(self, input_shape: tf.TensorShape) -> None:
@@ -92,7 +93,7 @@ class Embedding(tf_keras.layers.Layer):
         self.class_token, self.positions = add("class_token", 1), add("positions", 1 + _POSITIONS_A_SIDE**2)
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        rows, columns = _grid(images.shape[1:3])
+        rows, columns = _grid(images.shape[1:3], self._stride)
         # Stretched to whole patches, not cropped, so that the maps cover exactly the image.
         maps = self.patches(layers.resize(images, [rows * PATCH, columns * PATCH]))
         patches = tf.reshape(maps, [-1, rows * columns, self._width]) + self._positions_of(rows, columns)
@@ -111,7 +112,7 @@ class Embedding(tf_keras.layers.Layer):
 
 @register("dinov2", DINOv2Config)
 class DINOv2(Backbone):
-    """Levels 3, 4 and 5 are the patches after a half, three quarters and all of the blocks, each at stride 14.
+    """Levels 3, 4 and 5 are the patches after a half, three quarters and all of the blocks, all at one stride.
 
     `pooled` joins the class token to the mean of the patches. All are taken after the final norm.
     """
@@ -122,20 +123,21 @@ class DINOv2(Backbone):
         self._width, self._decay, self._is_pooled = width, settings.layer_decay, options.pooled
         levels = [level for level in _LEVELS if int(level) <= max(options.last_level, 3, *options.levels)]
         self._taps = tuple((level, math.ceil(_LEVELS[level] * self._depth)) for level in levels)
-        self.embedding = Embedding(width)
+        self._stride = settings.stride
+        self.embedding = Embedding(width, settings.stride)
         self.blocks = [dinov2_layers.Block(width, heads, f"block{index}") for index in range(self._taps[-1][1])]
         self.norm = dinov2_layers.layer_norm("final_norm")
         if settings.trainable_blocks:
             for layer in self._parts()[: -min(settings.trainable_blocks, len(self.blocks))]:
                 layer.trainable = False
         pooled = {POOLED: FeatureShape(2 * width)} if options.pooled else {}
-        self.output_shapes = {**dict.fromkeys(levels, FeatureShape(width, PATCH)), **pooled}
+        self.output_shapes = {**dict.fromkeys(levels, FeatureShape(width, settings.stride)), **pooled}
 
     def _parts(self) -> list[tf_keras.layers.Layer]:
         return [self.embedding, *self.blocks]
 
     def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
-        rows, columns = _grid(images.shape[1:3])
+        rows, columns = _grid(images.shape[1:3], self._stride)
         count, found = 1 + rows * columns, {}
         tokens = tf.reshape(self.embedding(images), [-1, self._width])
         for done, block in enumerate(self.blocks, start=1):

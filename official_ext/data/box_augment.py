@@ -90,13 +90,23 @@ def _view(example: Example, size: Sequence[int], config: Settings, draw: Draw, m
     return {"image": canvas, "boxes": seen[kept], "classes": classes[kept], "is_crowd": is_crowd[kept]}
 
 
-def _recoloured(image: np.ndarray, config: Settings, rng: np.random.Generator) -> np.ndarray:
+def recoloured(image: np.ndarray, config: Settings, rng: np.random.Generator) -> np.ndarray:
     """Turns and stretches the colours about the grey axis: one matrix, at a tenth of the cost of going through HSV."""
     hue, saturation, brightness = rng.uniform(-1, 1, 3).tolist()
     angle = 2 * math.pi * config.hue * hue
     colour = math.cos(angle) * (np.eye(3) - _GREY) + math.sin(angle) * _ABOUT_GREY
     matrix = (1 + config.brightness * brightness) * (_GREY + (1 + config.saturation * saturation) * colour)
     return cv2.transform(image, matrix)
+
+
+def plain(example: Example, size: Sequence[int]) -> Example:
+    """The example letterboxed to `size`, as it is for scoring."""
+    image = example["image"]
+    top, left, height, width = letterbox.place(image.shape, size)
+    canvas = np.tile(letterbox.MARGIN_COLOUR, (size[0], size[1], 1))
+    canvas[top : top + height, left : left + width] = resize_image(image, (height, width))
+    boxes = (letterbox.boxes_in(example["boxes"], image.shape, size) / np.tile(size, 2)).astype(np.float32)
+    return {"image": canvas, "boxes": boxes, "classes": example["classes"], "is_crowd": example["is_crowd"]}
 
 
 def augment(example: Example, size: Sequence[int], config: Settings, draw: Draw) -> Example:
@@ -108,4 +118,4 @@ def augment(example: Example, size: Sequence[int], config: Settings, draw: Draw)
         other, share = _view(draw.partner(), size, config, draw, mosaic), rng.beta(_MIXUP_BETA, _MIXUP_BETA)
         image = cv2.addWeighted(view["image"], share, other["image"], 1 - share, 0)
         view = {"image": image, **{name: np.concatenate([view[name], other[name]]) for name in _LABELS}}
-    return {**view, "image": _recoloured(view["image"], config, rng)}
+    return {**view, "image": recoloured(view["image"], config, rng)}

@@ -51,9 +51,14 @@ class SegmentationDecoderConfig(DecoderConfig):
 
 @dataclasses.dataclass
 class DetectionDecoderConfig(DecoderConfig):
-    """The base of the blocks of necks, which return a list of three maps, at strides 8, 16 and 32."""
+    """The base of the blocks of necks, which return a list of three maps, at strides 8, 16 and 32.
+
+    Attributes:
+        takes_image: Whether the model's input is among its features.
+    """
 
     registry = Registry[Any]("detection decoder")
+    takes_image: ClassVar[bool] = False
 
 
 def register(name: str, config: type[DecoderConfig]) -> Callable[[Decorated], Decorated]:

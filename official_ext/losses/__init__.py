@@ -3,6 +3,7 @@
 from official_ext.losses import classification, pixels  # noqa: F401  (registers them)
 from official_ext.losses.boxes import iou_and_ciou
 from official_ext.losses.config import (
+    AnchorFreeLossConfig,
     AnchorLossConfig,
     ClassificationLossConfig,
     DetectionLossConfig,
@@ -13,6 +14,7 @@ from official_ext.losses.factory import LossInputs
 from official_ext.losses.terms import Loss
 
 __all__ = [
+    "AnchorFreeLossConfig",
     "AnchorLossConfig",
     "ClassificationLossConfig",
     "DetectionLossConfig",

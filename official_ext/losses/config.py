@@ -61,12 +61,17 @@ class AnchorLossConfig(DetectionLossConfig):
     )
 
 
+@dataclasses.dataclass
+class AnchorFreeLossConfig(DetectionLossConfig):
+    """A loss for the head `anchor_free`, which picks among the slots that the task lists for each box."""
+
+
 def register(name: str, config: type[Choice]) -> Callable[[Decorated], Decorated]:
     """Registers a function of (config, LossInputs), for the tasks that the base of `config` is for."""
     bases = (ClassificationLossConfig, PixelLossConfig, DetectionLossConfig)
     if not (isinstance(config, type) and issubclass(config, bases)):
         raise UserError(
-            f"The config of the loss '{name}' must be ClassificationLossConfig, PixelLossConfig or AnchorLossConfig,"
-            " or a subclass of one."
+            f"The config of the loss '{name}' must be ClassificationLossConfig, PixelLossConfig, AnchorLossConfig"
+            " or AnchorFreeLossConfig, or a subclass of one."
         )
     return config.registry.register(name, config)

@@ -20,6 +20,7 @@ _SUCCESSORS = {
     "vgg16_custom": "classify",
     "icnet_custom": "segment",
     "icnet_binary": "segment",
+    "yolo_custom": "detect",
 }
 
 

@@ -12,8 +12,6 @@ from official_ext.data.source import Example
 from official_ext.data.survey import Survey
 
 _MOST_ASPECT = 4.0
-# Detail gives way, down to the least side, until the budget has room for this many views.
-_WANTED_VIEWS = 2
 
 
 class Chosen(NamedTuple):
@@ -23,7 +21,22 @@ class Chosen(NamedTuple):
     reason: str
 
 
-def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float]) -> tuple[float, str]:
+class Needs(NamedTuple):
+    """How a task's input differs from most.
+
+    Attributes:
+        letterbox: Whether images keep their shape, and are padded.
+        views: Detail gives way, down to the least side, until the budget has room for this many views.
+    """
+
+    letterbox: bool = False
+    views: int = 2
+
+
+_USUAL = Needs()
+
+
+def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float], views: int) -> tuple[float, str]:
     """The smallest of the sides that the images, the objects and the budget each call for, and why."""
     limits = task.auto
     sides = [(float(np.median(np.sqrt(np.prod(survey.sizes, axis=1)))), "which sets the size")]
@@ -31,7 +44,7 @@ def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float]) -> tupl
         small = max(float(np.quantile(objects, 0.25)), 1e-6)
         sides.append((limits.object_side / small, f"and small objects span {small:.1%} of one"))
     if task.freeze_backbone:
-        affordable = math.sqrt(limits.megapixels * 1e6 / (survey.count * min(_WANTED_VIEWS, limits.max_views)))
+        affordable = math.sqrt(limits.megapixels * 1e6 / (survey.count * min(views, limits.max_views)))
         sides.append((affordable, f"but there are {survey.count} of them for task.auto.megapixels"))
     side, reason = min(sides)
     if side <= limits.min_side:
@@ -39,8 +52,10 @@ def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float]) -> tupl
     return (limits.max_side, "and the size is task.auto.max_side") if side >= limits.max_side else (side, reason)
 
 
-def input_size(task: TaskConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]) -> Chosen:
-    """The shape that stretches the images least, with no more detail than they and their objects have."""
+def input_size(
+    task: TaskConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]], needs: Needs = _USUAL
+) -> Chosen:
+    """The shape that stretches or pads the images least, with no more detail than they and their objects have."""
     if task.tile_size:
         return Chosen(tiles.input_size(task), f"the nearest size to the tiles' {task.tile_size} that the model takes")
     shares = [
@@ -48,9 +63,13 @@ def input_size(task: TaskConfig, survey: Survey, object_sizes: Callable[[Example
         for example in survey.examples
         for size in object_sizes(example)
     ]
-    side, reason = _wanted_side(task, survey, shares)
+    side, reason = _wanted_side(task, survey, shares, needs.views)
     heights, widths = np.array(survey.sizes, float).T
-    aspect = np.exp(np.log(widths / heights).mean()).clip(1 / _MOST_ASPECT, _MOST_ASPECT)
+    logs = np.log(widths / heights)
+    # A letterbox shrinks the images least at their median shape. Two quantiles, so that an even mix gives a square.
+    aspect = np.exp((np.quantile(logs, [0.4, 0.6]) if needs.letterbox else logs).mean()).clip(
+        1 / _MOST_ASPECT, _MOST_ASPECT
+    )
     unit = task.auto.side_multiple
     size = [max(1, round(side * factor / unit)) * unit for factor in (aspect**-0.5, aspect**0.5)]
     return Chosen(size, f"the median image is {np.median(heights):.0f} high and {np.median(widths):.0f} wide, {reason}")
@@ -74,7 +93,7 @@ def views(task: TaskConfig, count: int, size: list[int], draws: float) -> Chosen
 
 
 def standard(
-    config: ExperimentConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]]
+    config: ExperimentConfig, survey: Survey, object_sizes: Callable[[Example], Iterable[float]], needs: Needs = _USUAL
 ) -> dict[str, Chosen]:
     """Those of the three keys that `task.auto.keys` lists. Each follows the ones before, be they chosen or given."""
     task, wanted, chosen = config.task, auto.pending(config), {}
@@ -84,7 +103,7 @@ def standard(
     if not survey.examples:  # Checking the data says why.
         return {key: Chosen(value, "no image could be read") for key, value in wanted.items()}
     if auto.INPUT_SIZE in wanted:
-        chosen[auto.INPUT_SIZE] = input_size(task, survey, object_sizes)
+        chosen[auto.INPUT_SIZE] = input_size(task, survey, object_sizes, needs)
     if auto.STEPS in wanted:
         chosen[auto.STEPS] = train_steps(task, survey.count, survey.unit)
     if auto.VIEWS in wanted:

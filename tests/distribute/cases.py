@@ -32,6 +32,7 @@ TASKS = {
     "icnet_custom": SHRUNK,
     "vgg16_custom": {},
     "segment": {},  # On cached features.
+    "detect": {"task.nms.max_detections": 100, "task.nms.min_score": 0.0},
     "fcn_land_cover": {},
     "yolo_custom": {"task.nms.max_detections": 100, "task.nms.min_score": 0.0, "task.model.backbone.type": "resnet"},
 }

@@ -63,7 +63,7 @@ def test_onnx_resizes_between_any_fixed_sizes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "experiment", ["vgg16_custom", "icnet_pets", "yolo_custom", "fcn_land_cover", "classify", "segment"]
+    "experiment", ["vgg16_custom", "icnet_pets", "yolo_custom", "fcn_land_cover", "classify", "segment", "detect"]
 )
 def test_formats_agree_on_any_batch_and_size(experiment, exported, tiny_run):
     run = official_ext.load_model(tiny_run(experiment))

@@ -1,1 +1,1 @@
-"""Object detection with an anchor-based YOLO."""
+"""Object detection with YOLO, with anchors or without."""

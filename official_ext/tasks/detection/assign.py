@@ -41,20 +41,33 @@ def _claims(grid: Grid, centres: np.ndarray, sides: np.ndarray, threshold: float
     return np.concatenate([box] * len(_NEIGHBOURS)), slot.ravel(), cost.ravel()
 
 
-def _owners(box: np.ndarray, slot: np.ndarray, cost: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def owners(box: np.ndarray, slot: np.ndarray, cost: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The claimed slots and their boxes. The cheapest claim wins, but a box with none takes one that is spare."""
     order = np.argsort(cost, kind="stable")
     box, slot = box[order], slot[order]
     slots, first = np.unique(slot, return_index=True)
-    owners = box[first]
-    held = np.bincount(owners, minlength=count)
+    winners = box[first]
+    held = np.bincount(winners, minlength=count)
     for poor in np.flatnonzero(held == 0):
         wanted = np.searchsorted(slots, slot[box == poor])
-        spare = wanted[held[owners[wanted]] > 1]
+        spare = wanted[held[winners[wanted]] > 1]
         if len(spare):
-            held[owners[spare[0]]] -= 1
-            owners[spare[0]], held[poor] = poor, 1
-    return slots, owners
+            held[winners[spare[0]]] -= 1
+            winners[spare[0]], held[poor] = poor, 1
+    return slots, winners
+
+
+def slot_labels(
+    grid: Grid, slots: np.ndarray, winners: np.ndarray, boxes: np.ndarray, classes: np.ndarray, ignored: np.ndarray
+) -> Example:
+    """What `targets` returns, from `owners`' result. `boxes` are centres and sides, and the `ignored` are corners."""
+    slot_classes = np.full(grid.starts[-1], BACKGROUND, np.int32)
+    slot_boxes = np.ones((4, grid.starts[-1]), np.float32)
+    for crowd in ignored:
+        slot_classes[((grid.slot_centres >= crowd[:2]) & (grid.slot_centres <= crowd[2:])).all(axis=1)] = IGNORED
+    slot_classes[slots], slot_boxes[:, slots] = classes[winners], boxes[winners].T
+    counts = np.array([len(boxes) - np.count_nonzero(np.bincount(winners)), len(boxes)], np.float32)
+    return {"slot_classes": slot_classes, "slot_boxes": slot_boxes, "box_counts": counts}
 
 
 def targets(grid: Grid, boxes: np.ndarray, classes: np.ndarray, is_crowd: np.ndarray, threshold: float) -> Example:
@@ -65,15 +78,8 @@ def targets(grid: Grid, boxes: np.ndarray, classes: np.ndarray, is_crowd: np.nda
         slot_boxes: [4, slots], the centre's y and x, the height and the width; ones where there is no box.
         box_counts: The objects that found no slot, and all objects.
     """
-    slot_classes = np.full(grid.starts[-1], BACKGROUND, np.int32)
-    slot_boxes = np.ones((4, grid.starts[-1]), np.float32)
-    for crowd in boxes[is_crowd]:
-        slot_classes[((grid.slot_centres >= crowd[:2]) & (grid.slot_centres <= crowd[2:])).all(axis=1)] = IGNORED
-    boxes, classes = boxes[~is_crowd], classes[~is_crowd]
+    crowds, boxes, classes = boxes[is_crowd], boxes[~is_crowd], classes[~is_crowd]
     centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, np.maximum(boxes[:, 2:] - boxes[:, :2], _SMALLEST_SIDE)
     box, slot, cost = _claims(grid, centres, sides, threshold)
-    slots, owners = _owners(box, slot, cost, len(boxes))
-    slot_classes[slots] = classes[owners]
-    slot_boxes[:, slots] = np.concatenate([centres, sides], axis=1)[owners].T
-    counts = np.array([len(boxes) - np.count_nonzero(np.bincount(owners)), len(boxes)], np.float32)
-    return {"slot_classes": slot_classes, "slot_boxes": slot_boxes, "box_counts": counts}
+    slots, winners = owners(box, slot, cost, len(boxes))
+    return slot_labels(grid, slots, winners, np.hstack([centres, sides]), classes, crowds)

@@ -1,15 +1,23 @@
 """The keys of the detection experiments."""
 
 import dataclasses
+from typing import Any
 
 from official_ext import config
 from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig, darknet
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
+from official_ext.config.auto import AutoConfig
 from official_ext.decoders.config import DetectionDecoderConfig, NetworkConfig
-from official_ext.losses import AnchorLossConfig, DetectionLossConfig
+from official_ext.losses import AnchorFreeLossConfig, AnchorLossConfig, DetectionLossConfig
 from official_ext.tasks.boxes import SuppressionConfig
 from official_ext.tasks.detection.grid import LEVELS
+from official_ext.tasks.detection.heads import HEADS, HeadConfig
+from official_ext.tasks.detection.points import CANDIDATES
+
+_ANCHOR_KEYS = ("anchors_per_level", "anchors")
+# These make the cached views after the first.
+_VIEW_KEYS = ("mixup", "flip_horizontal", "flip_vertical", "scale", "shift", "rotation", "perspective")
 
 
 @dataclasses.dataclass
@@ -22,6 +30,32 @@ class DetectionBackboneConfig(ResNetConfig):
     pretrained: str | None = setting(
         None, "For a ResNet: `imagenet`, a timm name on Hugging Face or a safetensors file. Null trains from scratch."
     )
+
+
+@dataclasses.dataclass
+class AnchorHeadConfig(HeadConfig):
+    """Boxes relative to anchors, with an objectness. Its keys are in `task.model`."""
+
+    model_keys = _ANCHOR_KEYS
+    default_loss = "yolo"
+    loss_base = AnchorLossConfig
+
+    type: str = "anchor"
+
+    def suits(self, losses: Any) -> bool:
+        return hasattr(losses, "anchor_threshold")
+
+
+@dataclasses.dataclass
+class AnchorFreeHeadConfig(HeadConfig):
+    """The distances from each cell to a box's sides, with a score for each class."""
+
+    default_loss = "task_aligned"
+    loss_base = AnchorFreeLossConfig
+
+    type: str = "anchor_free"
+    bins: int = setting(12, "The values that each distance is a distribution over.", minimum=2, maximum=64)
+    max_boxes: int = setting(1000, "The most boxes that one input teaches. Further ones are ignored.", minimum=1)
 
 
 @dataclasses.dataclass
@@ -40,12 +74,22 @@ class YoloConfig(NetworkConfig):
         None, "Each anchor's [width, height] in input pixels, finest level first; null fits them to the training boxes."
     )
     decoder: DetectionDecoderConfig = section(DetectionDecoderConfig)
+    head: HeadConfig = section(AnchorHeadConfig)
 
     def default_decoder(self) -> str:
         return "pan"
 
     def task_options(self) -> BackboneOptions:
         return BackboneOptions(tuple(self.input_size[:2]), levels=LEVELS, activation=self.activation)
+
+    def head_config(self) -> HeadConfig:
+        """A subclass may keep a block of its own under `head`."""
+        return self.head if isinstance(self.head, HeadConfig) else AnchorHeadConfig()
+
+    def unused_keys(self) -> dict[str, str]:
+        head = self.head_config()
+        idle = {key: f"with the head {head.type}" for key in _ANCHOR_KEYS if key not in head.model_keys}
+        return {**super().unused_keys(), **idle}
 
 
 @dataclasses.dataclass
@@ -65,6 +109,9 @@ class BoxAugmentationConfig(config.Config):
     saturation: float = setting(0.3, "Most relative change of saturation.", minimum=0, maximum=1)
     brightness: float = setting(0.2, "Most relative change of brightness.", minimum=0, maximum=1)
     min_visibility: float = setting(0.25, "A box with less of its area in view is left out.", minimum=0, maximum=1)
+    cached_scale: list[float] = setting(
+        [0.75, 1.33], "Least and most zoom in a mosaic of cached features.", minimum=0.25, maximum=4, length=2
+    )
 
 
 @dataclasses.dataclass
@@ -77,6 +124,23 @@ class YoloLossConfig(AnchorLossConfig):
 
 
 @dataclasses.dataclass
+class TaskAlignedLossConfig(AnchorFreeLossConfig):
+    """The three terms, each a mean over the slots that were given a box, and the rule that picks those."""
+
+    type: str = "task_aligned"
+    box_weight: float = setting(2.5, "The factor of the CIoU term.", minimum=0)
+    distribution_weight: float = setting(0.5, "The factor of the distribution focal term.", minimum=0)
+    class_weight: float = setting(1.0, "The factor of the quality focal term.", minimum=0)
+    slots_per_box: int = setting(10, "A box is learned by its best aligned slots.", minimum=1, maximum=CANDIDATES)
+    score_power: float = setting(0.5, "The power of the class's score in the alignment.", minimum=0, maximum=10)
+    iou_power: float = setting(3.0, "The power of the IoU in the alignment.", minimum=0, maximum=10)
+
+
+def _auto_limits() -> AutoConfig:
+    return AutoConfig(side_multiple=2 ** LEVELS[-1])
+
+
+@dataclasses.dataclass
 class DetectionTaskConfig(config.TaskConfig):
     """Detection of boxes in photographs."""
 
@@ -84,12 +148,35 @@ class DetectionTaskConfig(config.TaskConfig):
     losses: DetectionLossConfig = section(YoloLossConfig)
     augmentation: BoxAugmentationConfig = section(BoxAugmentationConfig)
     nms: SuppressionConfig = section(SuppressionConfig)
+    auto: AutoConfig = section(_auto_limits)
     annotation_file: str = setting("", "A COCO JSON file that replaces the validation split's own boxes.")
+
+
+def loss_config(settings: DetectionTaskConfig) -> Any:
+    """`task.losses`; or, while that is another head's loss with nothing changed, this head's own."""
+    head, losses = settings.model.head_config(), settings.losses
+    if head.suits(losses):
+        return losses
+    name = getattr(losses, "type", None)
+    is_a_default = any(getattr(entry.config, "default_loss", None) == name for entry in HEADS.values())
+    if is_a_default and head.default_loss and losses.as_dict() == DetectionLossConfig.of(str(name)).as_dict():
+        return DetectionLossConfig.of(head.default_loss)
+    raise UserError(
+        f"task.losses.type: the head {head.type} cannot take the loss {name}. Set it to {head.default_loss},"
+        f" or to a loss whose config subclasses {head.loss_base.__name__}."
+    )
+
+
+def idle_augmentation(settings: DetectionTaskConfig) -> list[str]:
+    """The keys of `task.augmentation` that were changed, but that this number of cached views has no use for."""
+    keys = {0: ("cached_scale",), 1: _VIEW_KEYS}.get(settings.feature_cache.views, ())
+    given, usual = settings.augmentation.as_dict(), BoxAugmentationConfig().as_dict()
+    return [key for key in keys if given.get(key, usual[key]) != usual[key]]
 
 
 def check(settings: DetectionTaskConfig) -> None:
     """Raises UserError if the keys do not fit together."""
-    model, losses, stride = settings.model, settings.losses, 2 ** LEVELS[-1]
+    model, losses, stride = settings.model, loss_config(settings), 2 ** LEVELS[-1]
     if any(side % stride for side in model.input_size[:2]):
         nearest = [round(side / stride) * stride for side in model.input_size[:2]]
         raise UserError(f"task.model.input_size: each side must be a multiple of {stride}, such as {nearest}.")
@@ -102,8 +189,6 @@ def check(settings: DetectionTaskConfig) -> None:
             f"task.model.anchors: give {count} pairs of a positive [width, height], task.model.anchors_per_level"
             f" for each of the {len(LEVELS)} levels, or null to fit them; found {model.anchors}."
         )
-    if not hasattr(losses, "anchor_threshold"):
-        raise UserError("task.losses.type: YOLO has anchors, so its loss's config must subclass AnchorLossConfig.")
-    is_yolos = isinstance(losses, YoloLossConfig)
-    if is_yolos and not (losses.box_weight or losses.objectness_weight or losses.class_weight):
+    is_shipped = isinstance(losses, YoloLossConfig | TaskAlignedLossConfig)
+    if is_shipped and not any(value for key, value in losses.as_dict().items() if key.endswith("_weight")):
         raise UserError("task.losses: every weight is 0, so nothing would be learned. Raise one.")

@@ -4,6 +4,7 @@ from official.core import exp_factory
 from official.modeling import optimization
 
 from official_ext import config
+from official_ext.config import auto
 from official_ext.tasks.detection import task  # noqa: F401  (registers the task)
 from official_ext.tasks.detection.config import DetectionTaskConfig
 
@@ -36,3 +37,38 @@ def yolo_coco() -> config.ExperimentConfig:
         }
     )
     return experiment
+
+
+@exp_factory.register_config_factory("detect")
+def detect() -> config.ExperimentConfig:
+    """The best detector for your own boxes: a frozen DINOv2, a neck that keeps fine detail and an anchor-free head."""
+    settings = {
+        "model": {
+            "input_size": [448, 448],
+            "backbone": {"type": "dinov2", "stride": 16},
+            "decoder": {"type": "detail"},
+            "head": {"type": "anchor_free"},
+        },
+        "freeze_backbone": True,
+        "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
+        "auto": {
+            "keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS],
+            "min_side": 448,
+            "max_side": 576,
+            "object_side": 40.0,
+            "megapixels": 140.0,
+            "epochs": 20.0,
+            "min_steps": 1200,
+            "max_steps": 6000,
+        },
+        "losses": {"type": "task_aligned"},
+        "augmentation": {"mosaic": 0.85, "mosaic_until": 0.9},
+        "nms": {"iou_threshold": 0.6, "vote_threshold": 0.6},
+        "train_data": {"global_batch_size": 4},
+        "validation_data": {"global_batch_size": 4},
+    }
+    task_config = DetectionTaskConfig()
+    task_config.override(settings)
+    optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
+    trainer = config.TrainerConfig(train_steps=1200, optimizer_config=optimizer)
+    return config.ExperimentConfig(task=task_config, trainer=trainer)

@@ -11,12 +11,13 @@ import tf_keras
 from official_ext import decoders
 from official_ext.backbones import ConvNorm
 from official_ext.backbones.darknet import CrossStage
+from official_ext.decoders.factory import IMAGE
 from official_ext.tasks.detection.grid import LEVELS
 
 _FIRST_OBJECTNESS = 0.01
 
 
-def _doubled(maps: tf.Tensor) -> tf.Tensor:
+def doubled(maps: tf.Tensor) -> tf.Tensor:
     """Nearest-neighbour upsampling. TensorFlow's own has no repeatable gradient on a GPU."""
     return tf.nn.depth_to_space(tf.concat([maps] * 4, axis=-1), 2)
 
@@ -46,7 +47,7 @@ class Neck(tf_keras.layers.Layer):
             pooled.append(tf.nn.max_pool2d(pooled[-1], 5, 1, "SAME"))
         maps[-1] = self.after_pooling(tf.concat(pooled, axis=-1), training=training)
         for i in reversed(range(len(maps) - 1)):
-            maps[i] = self.top_down[i](tf.concat([maps[i], _doubled(maps[i + 1])], axis=-1), training=training)
+            maps[i] = self.top_down[i](tf.concat([maps[i], doubled(maps[i + 1])], axis=-1), training=training)
         for i in range(len(maps) - 1):
             halved = self.halve[i](maps[i], training=training)
             maps[i + 1] = self.bottom_up[i](tf.concat([maps[i + 1], halved], axis=-1), training=training)
@@ -99,13 +100,21 @@ class Head(tf_keras.layers.Layer):
 
 
 class Yolo(tf_keras.Model):
-    """Maps letterboxed images to the head's logits. `backbone` returns features by level."""
+    """Maps letterboxed images to the head's logits. `backbone` returns features by level, which the image may join."""
 
     def __init__(
-        self, backbone: tf_keras.layers.Layer, decoder: tf_keras.layers.Layer, head: tf_keras.layers.Layer
+        self,
+        backbone: tf_keras.layers.Layer,
+        decoder: tf_keras.layers.Layer,
+        head: tf_keras.layers.Layer,
+        takes_image: bool = False,
     ) -> None:
         super().__init__(name="yolo")
         self.backbone, self.decoder, self.head = backbone, decoder, head
+        self._takes_image = takes_image
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.head(self.decoder(self.backbone(images, training=training), training=training))
+        features = self.backbone(images, training=training)
+        if self._takes_image:
+            features = {**features, IMAGE: images}
+        return self.head(self.decoder(features, training=training))

@@ -1,28 +1,39 @@
 """From an image and its boxes to a YOLO's training example."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from official_ext.data import box_augment, letterbox
+import numpy as np
+
+from official_ext.data import box_augment, feature_mosaic, letterbox
 from official_ext.tasks import Draw, Example, Pipeline
-from official_ext.tasks.detection import assign
-from official_ext.tasks.detection.grid import Grid
+from official_ext.tasks.detection import assign, points
 
 
 @dataclasses.dataclass(frozen=True)
 class YoloPipeline(Pipeline):
-    """`augmentation` has the attributes of `task.augmentation`."""
+    """`augmentation` has the attributes of `task.augmentation`, and `assigner` is the head's."""
 
-    grid: Grid
+    size: tuple[int, ...]
     augmentation: Any
-    anchor_threshold: float
+    assigner: Callable[[np.ndarray, np.ndarray, np.ndarray], Example]
     augments_to_one_size = True
-    sparse_labels: ClassVar[Mapping[str, float]] = {"slot_classes": assign.BACKGROUND, "slot_boxes": 1}
+    sparse_labels: ClassVar[Mapping[str, float]] = {
+        "slot_classes": assign.BACKGROUND,
+        "slot_boxes": 1,
+        "slot_rows": 0,
+        "box_slots": points.NO_SLOT,
+    }
 
     def augment(self, example: Example, draw: Draw) -> Example:
-        return box_augment.augment(example, self.grid.size, self.augmentation, draw)
+        if draw.view == 0:
+            return box_augment.plain(example, self.size)
+        return box_augment.augment(example, self.size, self.augmentation, draw)
+
+    def augment_cached(self, example: Example, draw: Draw) -> Example:
+        return feature_mosaic.augment(example, self.augmentation, draw)
 
     def targets(self, example: Example) -> Example:
-        boxes = letterbox.boxes_in(example["boxes"], example["image"].shape, self.grid.size)
-        return assign.targets(self.grid, boxes, example["classes"], example["is_crowd"], self.anchor_threshold)
+        boxes = letterbox.boxes_in(example["boxes"], example["image"].shape, self.size)
+        return self.assigner(boxes, example["classes"], example["is_crowd"])

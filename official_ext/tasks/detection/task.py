@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -11,13 +12,15 @@ from official.core import task_factory
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.config import ExperimentConfig
 from official_ext.data.examples import Examples
 from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
-from official_ext.kinds import box_pairs
+from official_ext.kinds import box_geometry, box_pairs
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
 from official_ext.tasks import (
+    Chosen,
     Example,
     InitCheckpoint,
     Loss,
@@ -26,15 +29,14 @@ from official_ext.tasks import (
     Task,
     bootstrap,
     boxes,
+    choosing,
     plain_settings,
     thresholds,
 )
 from official_ext.tasks.boxes import annotations, letterbox, operating_point, resampling
-from official_ext.tasks.detection import anchors, config, decoding, loss, model  # noqa: F401  (registers the loss)
-from official_ext.tasks.detection.grid import LEVELS, Grid
+from official_ext.tasks.detection import anchor_free_head, anchor_head, config, decoding, detail, heads, model  # noqa: F401
+from official_ext.tasks.detection.grid import LEVELS
 from official_ext.tasks.detection.pipeline import YoloPipeline
-
-_IMAGES_FOR_ANCHORS = 2000
 
 
 @task_factory.register_task_cls(config.DetectionTaskConfig)
@@ -55,57 +57,60 @@ class DetectionTask(Task):
     def size_limit(self) -> SizeLimit:
         return SizeLimit(math.ceil(max(self._size) * max(1, *self.task_config.augmentation.scale)), "longest")
 
-    def fit(self, examples: Examples) -> dict[str, Any]:
-        settings = self.task_config
-        if not self.dataset.classes:
-            raise UserError("The data has no boxes and names no classes. Label it, or set task.data.classes.")
-        if settings.model.anchors:
-            return {"anchors": [list(anchor) for anchor in settings.model.anchors]}
-        sizes = anchors.box_sizes(examples.sample(_IMAGES_FOR_ANCHORS), self._size)
-        count = len(LEVELS) * settings.model.anchors_per_level
-        return {"anchors": anchors.fit(sizes, count, settings.augmentation.scale, self._size)}
+    def object_sizes(self, example: Example) -> Iterable[float]:
+        shares = box_geometry.areas(example["boxes"][~example["is_crowd"]])
+        return [math.sqrt(share * math.prod(example["image"].shape[:2])) for share in shares.tolist()]
 
-    def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
-        """A head predicts sizes relative to its anchors, so one that is kept needs them too."""
-        if not start.loads("head"):
-            return statistics
-        if start.info is None:
-            if not self.task_config.model.anchors:
-                log.warning("The anchors of %s are unknown. If you have them, set task.model.anchors.", start.prefix)
-            return statistics
-        stored = start.info.statistics.get("anchors", [])
-        if len(stored) != len(statistics["anchors"]) or set(start.info.classes).isdisjoint(self.dataset.classes):
-            return statistics
-        if not self.task_config.model.anchors:
-            log.info("The anchors are those of task.init_checkpoint.")
-            return {**statistics, "anchors": stored}
-        if stored != statistics["anchors"]:
-            log.warning("task.model.anchors are not those of task.init_checkpoint, so box sizes are learned again.")
-        return statistics
+    def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
+        # Mosaics vary the stored features at each step, so detail is worth more than a second view.
+        return choosing.standard(config, self.survey, self.object_sizes, choosing.Needs(letterbox=True, views=1))
 
     @functools.cached_property
-    def grid(self) -> Grid:
-        return Grid.of(self._size, self.info.statistics["anchors"])
+    def head(self) -> heads.DetectionHead:
+        settings = self.task_config.model.head_config()
+        head = heads.HEADS.require(settings.type, f"{heads.KEY}.type").part(settings, self.task_config)
+        if not isinstance(head, heads.DetectionHead):
+            raise UserError(f"{heads.KEY}.type: the head {settings.type} must subclass heads.DetectionHead.")
+        return head
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        if not self.dataset.classes:
+            raise UserError("The data has no boxes and names no classes. Label it, or set task.data.classes.")
+        for key in config.idle_augmentation(self.task_config):
+            views = self.task_config.feature_cache.views
+            log.warning("task.augmentation.%s has no effect while task.feature_cache.views is %d.", key, views)
+        return self.head.fit(examples)
+
+    def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
+        if not start.loads("head"):
+            return statistics
+        return self.head.inherit_statistics(statistics, start, self.dataset.classes)
+
+    @functools.cached_property
+    def grid(self) -> Any:
+        return self.head.grid(self.info.statistics)
 
     def build_pipeline(self) -> YoloPipeline:
-        settings = self.task_config
-        return YoloPipeline(self.grid, plain_settings(settings.augmentation), settings.losses.anchor_threshold)
+        assigner = self.head.assigner(self.grid, config.loss_config(self.task_config))
+        return YoloPipeline(self._size, plain_settings(self.task_config.augmentation), assigner)
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
         return letterbox.images_in(images, self._size, self.normalisation)
 
     def build_model(self) -> tf_keras.Model:
         settings, classes = self.task_config.model, len(self.info.classes)
-        assemble = functools.partial(model.Yolo, head=model.Head(classes, settings.anchors_per_level))
-        maps: list[Shape] = [(*shape, None) for shape in self.grid.shapes.tolist()]
-        return build_model("yolo", settings, classes, assemble, returns=maps)
+        takes_image = getattr(settings.decoder_config(), "takes_image", False)
+        assemble = functools.partial(model.Yolo, head=self.head.layer(classes), takes_image=takes_image)
+        maps: list[Shape] = [(*(side // 2**level for side in self._size), None) for level in LEVELS]
+        return build_model("yolo", settings, classes, assemble, maps, takes_image)
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
         inputs = LossInputs(labels, outputs, self.info.classes, self.grid)
-        return named_terms(compute_loss(config.DetectionLossConfig, self.task_config.losses, inputs))
+        return named_terms(compute_loss(config.DetectionLossConfig, config.loss_config(self.task_config), inputs))
 
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
-        return boxes.suppress(*decoding.scored_boxes(self.grid, outputs, image_size), self.task_config.nms)
+        found = decoding.in_image(*self.head.decode(self.grid, outputs), image_size, self._size)
+        return boxes.suppress(*found, self.task_config.nms)
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         return {

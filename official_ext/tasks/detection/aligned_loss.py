@@ -1,0 +1,76 @@
+"""The loss of a head with no anchors. Each box is learned by the slots that already predict it best.
+
+The assignment is TOOD's (Feng et al., 2021), and the class and distribution terms are those of Li et al., 2020.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from official_ext.losses import Loss, LossInputs, iou_and_ciou, register
+from official_ext.tasks.detection import assign
+from official_ext.tasks.detection.config import TaskAlignedLossConfig
+from official_ext.tasks.detection.grid import LEVELS
+
+# Keeps a box that nothing overlaps yet from having no best slot.
+_LEAST = 1e-4
+
+
+def select(
+    config: TaskAlignedLossConfig, scores: tf.Tensor, iou: tf.Tensor, box_slots: tf.Tensor, slot_rows: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each candidate: its alignment as a share of its box's best, or 0 if not picked; and the box's best IoU.
+
+    It only gathers, and has no gradient, so it is repeatable on a GPU.
+    """
+    logs = config.score_power * tf.math.log(scores + _LEAST) + config.iou_power * tf.math.log(iou + _LEAST)
+    is_listed, places = box_slots >= 0, tf.maximum(box_slots, 0)
+    listed = tf.where(is_listed, tf.gather(logs, places, batch_dims=1), tf.float32.min)
+    best = tf.math.top_k(listed, config.slots_per_box).values
+    best_iou = tf.reduce_max(tf.where(is_listed, tf.gather(iou, places, batch_dims=1), 0.0), axis=2)
+    by_box = tf.stack([best[..., 0], best[..., -1], best_iou], axis=2)
+    first, last, best_iou = tf.unstack(tf.gather(by_box, slot_rows, batch_dims=1), 3, axis=2)
+    return tf.exp(tf.minimum(logs, first) - first) * tf.cast(logs >= last, tf.float32), best_iou
+
+
+def _distribution_losses(logits: tf.Tensor, places: tf.Tensor, bins: int) -> tf.Tensor:
+    """[batch, slots]: the cross-entropy toward the two bins about each side's place, as a mean over the sides."""
+    shares = tf.nn.relu(1 - tf.abs(tf.reshape(places, [-1, 1]) - np.arange(bins, dtype=np.float32)))
+    terms = shares * tf.nn.log_softmax(tf.reshape(logits, [-1, bins]))
+    return tf.reduce_sum(tf.reshape(terms, [-1, places.shape[1], 4 * bins]), axis=2) / -4
+
+
+@register("task_aligned", TaskAlignedLossConfig)
+def task_aligned(config: TaskAlignedLossConfig, inputs: LossInputs) -> dict[str, Loss]:
+    """The three terms, and figures that are only logged. The labels are those of `points.targets`."""
+    grid, labels = inputs.grid, inputs.labels
+    # On a GPU, the host would compare int32.
+    classes, box_slots, slot_rows = (
+        tf.cast(labels[name], tf.int64) for name in ("slot_classes", "box_slots", "slot_rows")
+    )
+    box_logits, class_logits = tf.split(inputs.logits, [4 * grid.bins, len(inputs.classes)], axis=-1)
+    truth = tf.unstack(labels["slot_boxes"], 4, axis=1)
+    iou, ciou = iou_and_ciou(grid.decode(box_logits), truth)
+    iou = tf.nn.relu(tf.stop_gradient(iou))
+    scores, own_class = tf.sigmoid(class_logits), tf.one_hot(classes, len(inputs.classes))
+    own_scores = tf.stop_gradient(tf.reduce_sum(scores * own_class, axis=-1))
+    alignment, best_iou = select(config, own_scores, iou, box_slots, slot_rows)
+    alignment *= tf.cast(classes >= 0, tf.float32)
+    wanted = own_class * (alignment * best_iou)[..., None]
+    class_losses = (tf.nn.softplus(class_logits) - wanted * class_logits) * tf.square(scores - wanted)
+    counted = tf.cast(classes != assign.IGNORED, tf.float32)
+    distribution = _distribution_losses(box_logits, grid.encode(truth), grid.bins)
+    parts = {
+        "loss/box": ((1 - ciou) * alignment, config.box_weight),
+        "loss/distribution": (distribution * alignment, config.distribution_weight),
+        "loss/class": (tf.reduce_sum(class_losses, axis=-1) * counted, config.class_weight),
+    }
+    # From the labels alone, so that accumulation needs no further pass. An image with no objects counts as one slot.
+    candidates = tf.reduce_sum(tf.cast(box_slots >= 0, tf.float32), axis=2)
+    weight = tf.maximum(tf.reduce_sum(tf.minimum(candidates, float(config.slots_per_box)), axis=1), 1)
+    result = {name: Loss(tf.reduce_sum(values, axis=1), weight, scale) for name, (values, scale) in parts.items()}
+    figures = tf.stack([iou * alignment, alignment])
+    for level, start, end in zip(LEVELS, grid.starts[:-1].tolist(), grid.starts[1:].tolist(), strict=True):
+        overlap, share = tf.unstack(tf.reduce_sum(figures[:, :, start:end], axis=2), 2)
+        result[f"level{level}/iou"] = Loss(overlap, share, scale=0)
+    result["unassigned_boxes"] = Loss(labels["box_counts"][:, 0], labels["box_counts"][:, 1], scale=0)
+    return result
