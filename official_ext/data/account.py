@@ -1,11 +1,14 @@
 """The account of every file under `--data`: used, litter, or left out for a reason."""
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from official_ext.common.errors import UserError
 from official_ext.data.formats import folders
 from official_ext.data.images import IMAGE_SUFFIXES
 from official_ext.data.source import Problem, Source
@@ -21,6 +24,22 @@ _NOT_DATA = re.compile(
     r"|.*:zone\.identifier",
     re.IGNORECASE,
 )
+# What places a raster, describes a data set, or was written by an earlier command.
+_COMPANION_SUFFIXES = {
+    ".yaml",
+    ".yml",
+    ".names",
+    ".html",
+    ".msk",
+    ".prj",
+    ".tfw",
+    ".jgw",
+    ".pgw",
+    ".wld",
+    ".dbf",
+    ".shx",
+}
+_MOST_SEARCHED = 20_000
 _RUN_FILES = {"params.yaml", "metadata.json"}
 
 
@@ -117,6 +136,8 @@ def _plain_reason(path: str, reader: str) -> str:
     suffix = folders.suffix(path)
     if suffix in IMAGE_SUFFIXES:
         return "images that are in no split, or that no label goes with"
+    if suffix in (".xlsx", ".xls", ".ods"):
+        return "spreadsheets, which are read once they are saved as CSV"
     if suffix in _LABEL_SUFFIXES:
         return f"{suffix} files that {f'the reader {reader}' if reader else 'the task'} does not use"
     return f"{suffix} is not a type that is read" if suffix else "no extension, which an image needs"
@@ -138,6 +159,16 @@ def _grouped(paths: Iterable[str], reasons: Mapping[str, str], reader: str) -> l
 def _examples(paths: list[str]) -> list[str]:
     firsts = {os.path.dirname(path): path for path in reversed(paths)}
     return sorted(list(dict.fromkeys([*reversed(firsts.values()), *paths[:_MOST_EXAMPLES]]))[:_MOST_EXAMPLES])
+
+
+def unread(folder: str, suffixes: Collection[str], with_labels: bool = False) -> list[LeftOut]:
+    """Where no reader lists files: those of a folder's first that have none of the suffixes, and may be data."""
+    paths: list[str] = []
+    with contextlib.suppress(UserError):
+        paths += itertools.islice(folders.walk(folder, None), _MOST_SEARCHED)
+    passed_over = {*suffixes, *_COMPANION_SUFFIXES, *(() if with_labels else _LABEL_SUFFIXES)}
+    paths = [path for path in paths if folders.suffix(path) not in passed_over]
+    return _grouped((path for path in paths if not _NOT_DATA.fullmatch(os.path.basename(path))), {}, "")
 
 
 def _folder(location: str, examples: Collection[str]) -> str | None:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.data import account
 from official_ext.data.formats import folders
 from official_ext.data.source import Problem
 
@@ -34,6 +36,8 @@ class InputFile:
 def _expand(argument: str, suffixes: Collection[str]) -> tuple[str, list[str]]:
     """The folder that the argument's names count from, and its files."""
     if os.path.isdir(argument):
+        for left_out in account.unread(argument, suffixes):
+            log.warning("%s", left_out)
         return argument, list(folders.walk(argument, suffixes))
     if os.path.lexists(argument):
         return os.path.dirname(argument), [argument]

@@ -1,7 +1,6 @@
 """Class names: reading them from a data set's files, and mapping them onto a run's."""
 
 import collections
-import csv
 import re
 from collections.abc import Iterable, Sequence
 
@@ -67,33 +66,6 @@ def find_names(*places: str) -> tuple[str, ...] | None:
         if path := folders.child(folder, *_NAME_FILES):
             return checked(read_names(path), path) or None
     return None
-
-
-def read_color_map(path: str) -> tuple[tuple[str, ...], tuple[Color, ...]]:
-    """Reads CVAT's `labelmap.txt` (name:r,g,b::) or a `class_dict.csv` (name,r,g,b)."""
-    names, colors = [], []
-    for number, line in enumerate(folders.read_lines(path)):
-        match = re.fullmatch(r'"?(.+?)"?\s*[:,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})\s*[,;]\s*(\d{1,3})(?::.*)?', line)
-        if match:
-            names.append(match[1])
-            colors.append((int(match[2]), int(match[3]), int(match[4])))
-        elif re.fullmatch(r"[^:]+::.*", line):
-            names.append(line.split(":")[0])
-        elif folders.suffix(path) == ".txt" and ":" not in line:
-            names.append(line)
-        elif number or folders.suffix(path) != ".csv":
-            raise UserError(f"{path}: '{line[:80]}' is not a class name followed by red, green and blue.")
-    return checked(names, path), tuple(colors) if len(colors) == len(names) else ()
-
-
-def read_value_table(path: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """Reads Roboflow's `_classes.csv`: a header, then `value, name` lines. Values that are indices are left out."""
-    rows = list(csv.reader(folders.read_lines(path)[1:], skipinitialspace=True))
-    if any(len(row) != 2 or not re.fullmatch(r"[0-9]{1,9}", row[0].strip()) for row in rows):
-        raise UserError(f"{path}: expected a header, then 'value, name' lines.")
-    rows.sort(key=lambda row: int(row[0]))
-    values = tuple(int(row[0]) for row in rows)
-    return checked((row[1] for row in rows), path), () if values == tuple(range(len(rows))) else values
 
 
 def table_by_name(names: Sequence[str] | None, classes: Sequence[str] | None) -> tuple[int | str, ...]:

@@ -1,10 +1,12 @@
 """Reads images with one label each, from class folders and from records."""
 
+import collections
 import dataclasses
 import functools
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +14,17 @@ from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO
 from official_ext.data import images
-from official_ext.data.formats import class_names, data_yaml, folders, locations, masks, records, tfds
+from official_ext.data.formats import (
+    class_names,
+    data_yaml,
+    folders,
+    locations,
+    mask_folders,
+    masks,
+    pairs,
+    records,
+    tfds,
+)
 from official_ext.data.source import BadFileError, Example, Item, Problem, Request, Source, Split
 
 # The folders of other layouts, in lower case and with only their letters.
@@ -21,6 +33,9 @@ _IMAGES = r"(?:jpe?g|png|raw|original|input)?(?:images?|imgs?)(?:part|dir|tr|ts)
 _MASKS = r"masks?|labels?(?:tr|ts)?|annot(?:ations?)?|anndir|gt(?:fine|coarse)?|groundtruths?|trimaps|segmentation\w*"
 _IMAGE_FOLDER = re.compile(f"{_SPLIT}(?:{_IMAGES}){_SPLIT}")
 _LAYOUT_FOLDER = re.compile(f"{_SPLIT}(?:{_IMAGES}|{_MASKS}|jpe?g|png|tiff?|){_SPLIT}|.*imagespart")
+_SPLIT_WORD = re.compile(r"train(?:ing)?|val(?:id(?:ation|ate)?)?|test(?:ing)?|dev|eval")
+_MASK_PATH = re.compile(r"(?<![a-z])(?:masks?|labels?|gt|seg|segmentation)(?![a-z])", re.IGNORECASE)
+_CLASSES_SEARCHED_FOR_MASKS = 8
 
 
 @dataclasses.dataclass
@@ -31,12 +46,12 @@ class _ClassFolders:
     loose: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def under(cls, places: Sequence[str]) -> "_ClassFolders":
+    def under(cls, places: Sequence[str], left_out: Collection[str]) -> "_ClassFolders":
         found = cls()
         for place in places:
             found.loose += folders.files_in(place, images.IMAGE_SUFFIXES)
             for name, path in folders.subfolders(place).items():
-                if inside := folders.list_images(path):
+                if inside := [each for each in folders.list_images(path) if each not in left_out]:
                     found.images.setdefault(class_names.clean(name), []).extend(inside)
         return found
 
@@ -60,9 +75,10 @@ def from_places(
     places: Mapping[str, Sequence[str]],
     names: Sequence[str] | None = None,
     warnings: Sequence[str] = (),
+    their_masks: Collection[str] = (),
 ) -> Source:
-    found = {split: _ClassFolders.under(paths) for split, paths in places.items()}
-    warnings = list(warnings)
+    found = {split: _ClassFolders.under(paths, their_masks) for split, paths in places.items()}
+    warnings, left_out = list(warnings), dict.fromkeys(their_masks, "masks, which are no examples of a class")
     if "test" in found and len(found) > 1 and _is_unlabelled(found["test"], found):
         del found["test"]
         warnings.append("The test split is not sorted into the class folders, so it is left out.")
@@ -81,7 +97,7 @@ def from_places(
         wrong += [Problem(path, "is in no class folder. Move it into one, or remove it.") for path in inside.loose]
         if wrong:
             problems[split] = wrong
-    return Source("class folders", splits, classes, problems=problems, warnings=warnings)
+    return Source("class folders", splits, classes, problems=problems, warnings=warnings, left_out=left_out)
 
 
 def _is_unlabelled(test: _ClassFolders, found: Mapping[str, _ClassFolders]) -> bool:
@@ -115,9 +131,17 @@ def _unwrapped(folder: str) -> str:
 
 
 def _are_splits(names: Sequence[str]) -> bool:
-    """`seg_train` and `seg_test` are, but `freight_train` and `passenger_train` are classes."""
-    are_vehicles = len(set(map(_letters, names))) > 1 and all(name.lower().endswith("train") for name in names)
-    return all(map(folders.split_of, names)) and not are_vehicles
+    """`seg_train` and `seg_test` are, but `freight_train` and `passenger_train` are classes, as two `_test`s are."""
+    splits = set(map(folders.split_of, names))
+    are_nouns = all(re.fullmatch(r".*(?:train|[-_ ](?:training|test|testing))", name.lower()) for name in names)
+    return None not in splits and not (are_nouns and len(splits) == 1 < len(set(map(_letters, names))))
+
+
+def _have_split_twins(keys: Sequence[str]) -> bool:
+    """Whether each name has a twin for another split, as `train_v2` has in `test_v2`, and `trainA` in `testA`."""
+    words = [match[0] for key in keys if (match := _SPLIT_WORD.match(key))]
+    rests = collections.Counter(_SPLIT_WORD.sub("", key, count=1) for key in keys)
+    return len(words) == len(keys) and len(set(words)) > 1 and min(rests.values()) > 1
 
 
 def _letters(name: str) -> str:
@@ -128,8 +152,21 @@ def _are_a_layouts(names: Sequence[str]) -> bool:
     """Whether folders are such as `JPEGImages` and `SegmentationClass`. `mask` beside `no_mask` is a class."""
     keys = [_letters(name) for name in names]
     own = [key for key in keys if key and _LAYOUT_FOLDER.fullmatch(key)]
+    if _have_split_twins(keys):
+        return True
     has_images = any(map(_IMAGE_FOLDER.fullmatch, keys))
     return (has_images or len(own) == len(keys)) if len(own) > 1 else (has_images and len(keys) == 1)
+
+
+def _masks_within(folder: str) -> list[str]:
+    """The masks of a class's folder, if it holds images with their masks."""
+    found = pairs.pair_directly(folder)
+    if not found or not (found.pairs or pairs.named_folder(folder, pairs.IMAGE_FOLDERS)):
+        return []
+    paths, known = folders.list_images(folder), {mask for _, mask in found.pairs} | {*found.unused_masks}
+    photos = {photo for photo, _ in found.pairs}
+    own = [path for path in paths if path in known or (path not in photos and _MASK_PATH.search(path[len(folder) :]))]
+    return own if 4 * len(own) >= len(paths) else []
 
 
 def if_classes(
@@ -139,16 +176,23 @@ def if_classes(
     warnings: Sequence[str] = (),
 ) -> Source | None:
     """As `from_places`, unless the folders in them are not classes. Naming the reader or the classes overrules that."""
-    inside = (folders.subfolders(place) for paths in places.values() for place in paths if os.path.isdir(place))
-    filled = list(dict.fromkeys(name for own in inside for name, path in own.items() if folders.has_images(path)))
-    if not filled:
+    inside = [
+        {name: path for name, path in folders.subfolders(place).items() if folders.has_images(path)}
+        for place in filter(os.path.isdir, itertools.chain(*places.values()))
+    ]
+    if not (filled := list(dict.fromkeys(itertools.chain(*inside)))):
         return None
-    if not _are_a_layouts(filled):
+    paths = [path for own in inside for path in own.values()]
+    hold_masks = any(map(_masks_within, paths[:_CLASSES_SEARCHED_FOR_MASKS]))
+    if not (hold_masks or _are_a_layouts(filled) or any(mask_folders.among(inside[0]))):
         return from_places(request, places, names, warnings)
-    if request.format == AUTO and not request.is_released_run and not set(filled) <= set(request.classes or ()):
+    if request.is_released_run:
+        taken = f"it took the folders {', '.join(filled[:3])} for classes, though they look like those of a layout"
+        return dataclasses.replace(from_places(request, places, names, warnings), corrections=[taken])
+    if request.format == AUTO and not set(filled) <= set(request.classes or names or ()):
         return None
-    taken = f"it took the folders {', '.join(filled[:3])} for classes, though their names are those of a layout"
-    return dataclasses.replace(from_places(request, places, names, warnings), corrections=[taken])
+    their_masks = {mask for path in paths for mask in _masks_within(path)} if hold_masks else ()
+    return from_places(request, places, names, warnings, their_masks)
 
 
 def from_folder(request: Request, root: str) -> Source | None:

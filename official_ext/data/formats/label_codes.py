@@ -13,7 +13,7 @@ from official_ext.data.source import UNLABELLED, BadFileError, Request
 
 RULE = "label_codes"
 KEY = "task.class_values"
-MAX_CODE = 65_534
+MAX_CODE, DEEP_WHITE = 65_534, 65_535
 
 _WHITE = 255
 # Unnamed values are codes if there are no more than this many, they reach this high, and most between are absent.
@@ -107,7 +107,10 @@ def _unnamed(values: list[int], ignore_label: int | None, where: str, white_may_
     has_white = white_may_be_a_class and ignore_label == _WHITE == max(values, default=0)
     if has_white and _are_grey_levels(values):
         return values
-    if not 1 < len(kept) <= _MOST_FOUND_CODES or not max(_MOST_FOUND_CODES, _SPARSENESS * len(kept)) <= kept[-1]:
+    if not 1 < len(kept) <= _MOST_FOUND_CODES:
+        return []
+    are_tens = kept[-1] >= 20 and not any(value % 10 for value in kept)
+    if kept[-1] < max(_MOST_FOUND_CODES, _SPARSENESS * len(kept)) and not are_tens:
         return []
     if has_white:
         raise UserError(
@@ -115,7 +118,12 @@ def _unnamed(values: list[int], ignore_label: int | None, where: str, white_may_
             f' Say which are classes: --params_override="{KEY}={values}", or without 255.'
             " For one foreground with soft edges, use icnet_binary."
         )
-    return kept if kept[-1] <= MAX_CODE else []
+    if kept[-1] > MAX_CODE and kept != [0, DEEP_WHITE]:
+        raise UserError(
+            f"{where}: the masks have the values {_listed(kept)}, but a class's can be at most {MAX_CODE:,}. Set"
+            f" task.ignore_label={kept[-1]} if that has no label, or task.foreground_from for one foreground."
+        )
+    return kept
 
 
 def _named(
@@ -138,6 +146,11 @@ def _named(
             )
     elif count > 1 and kept == list(range(1, count + 1)) and _plain(names[0]) not in _FIRST_NAMES:
         return kept
+    if len(kept) <= count and sum(value >= count for value in kept) > 1:
+        raise UserError(
+            f"{where}: the masks have the values {_listed(values)}, which are no indices of the {count} classes"
+            f" ({_listed(names)}). Give their values in that order in {KEY}, or `names` by value in a data YAML."
+        )
     return []
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from official_ext.common.errors import UserError
 from official_ext.data.formats import binary_masks, class_names, label_codes, mask_survey
 from official_ext.data.formats.binary_masks import Foreground
-from official_ext.data.formats.class_names import Color
+from official_ext.data.formats.legends import Legend
 from official_ext.data.formats.mask_survey import Survey
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
 from official_ext.data.source import Request, Source, Split
@@ -17,18 +17,8 @@ BINARY_CLASSES = ("background", "foreground")
 
 _COLORS, _FOREGROUND = "mask_colors", "foreground"
 # Raise it whenever a survey would find something else.
-_SURVEY_VERSION = 1
+_SURVEY_VERSION = 2
 _FEW_LEVELS = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Legend:
-    """What the data's own files say of its classes: their names, and the code or the colour of each."""
-
-    names: Sequence[str] | None = None
-    codes: Sequence[int] = ()
-    colors: tuple[Color, ...] = ()
-    ignore_colors: tuple[Color, ...] = ()
 
 
 @dataclasses.dataclass
@@ -58,7 +48,7 @@ def require_published_values(options: MaskOptions, layout: str) -> None:
     """For one that has several classes, and fixes which pixels have no label too."""
     refuse_own_meanings(options, layout)
     if options.binary:
-        raise UserError(f"{layout} has several classes. Use --experiment=icnet_custom.")
+        raise UserError(f"{layout} has several classes. Use --experiment=segment or icnet_custom.")
     if options.colors or options.ignore_color or options.ignore_label not in (None, 255):
         raise UserError(
             f"The masks of {layout} have fixed values. Leave task.class_colors, task.ignore_color and"
@@ -157,6 +147,26 @@ def _binary(request: Request, options: MaskOptions, legend: Legend, survey: Surv
     return reading
 
 
+def _doubts(request: Request, options: MaskOptions, survey: Survey, is_named: bool) -> list[str]:
+    """Warnings for values that may be no classes. Where they hardly can be, it raises."""
+    where = request.location or "The data"
+    if survey.values == [0, 1, 255] and not survey.white_with_marks:
+        classes = [value for value in survey.values if value != options.ignore_label]
+        raise UserError(
+            f"{where}: some masks have 0 and 1, and others 0 and 255. If both are the foreground, use icnet_binary, or"
+            f" segment with task.binary_masks=true,task.ignore_label=null. If not, set {label_codes.KEY}={classes}."
+        )
+    if is_named or request.class_count or not survey.count_from_one or survey.most_marks < _FEW_LEVELS:
+        return []
+    message = (
+        f"{where}: each mask's values count from 1, up to {survey.most_marks}, as if they numbered objects. If so, use"
+        f" segment or icnet_binary with {binary_masks.KEY}=1. If they are classes, name them in task.data.classes."
+    )
+    if survey.fewest_marks < survey.most_marks:
+        raise UserError(message)
+    return [message] if survey.most_marks >= binary_masks.LIKE_AN_INDEX else []
+
+
 def _by_value(request: Request, options: MaskOptions, legend: Legend, survey: Survey, by_level: bool) -> Reading:
     # The config's values are in the order of the run's classes, whatever the files call them.
     names = (request.classes or legend.names) if options.class_values else legend.names
@@ -164,11 +174,14 @@ def _by_value(request: Request, options: MaskOptions, legend: Legend, survey: Su
         request = dataclasses.replace(request, classes=tuple(_classes(request, options, names) or ()))
     values = survey.levels if by_level else survey.values
     given = options.class_values or legend.codes
+    is_new = not given and request.rules is None and not request.is_released_run
+    warnings = _doubts(request, options, survey, bool(names or request.classes)) if is_new else []
     codes = label_codes.find(request, values.copy, names, given, options.ignore_label, white_may_be_a_class=True)
     if options.binary and len(given) != 2:
-        raise UserError(f"A binary task has two classes, but the values {list(given)} are given. Use icnet_custom.")
+        raise UserError(f"A binary task has two classes, but the values {list(given)} are given. Use segment.")
     decoder = MaskDecoder(options, codes.table, codes, by_level=by_level)
-    return Reading(decoder, codes.classes, codes.class_ids, {label_codes.RULE: codes.rule}, [], list(codes.corrections))
+    rules = {label_codes.RULE: codes.rule}
+    return Reading(decoder, codes.classes, codes.class_ids, rules, warnings, list(codes.corrections))
 
 
 def choose(

@@ -61,6 +61,8 @@ class Survey:
         values: Those that occur; for a palette mask, its indices.
         levels: The same, with a palette mask's grey levels in place of its indices.
         most_marks: The most values in one mask, other than 0, 255 and the ignore label.
+        fewest_marks: The fewest, of the masks that have any.
+        count_from_one: Whether they are 1, 2, 3 and so on in every mask, as the numbers of objects are.
         white_alone: Whether some mask has 255 and no other value above 0.
         white_with_marks: Whether some mask has 255 and another value above 0.
         is_flat: Whether the values under a mask's brightest fill regions, and are no soft edge.
@@ -72,6 +74,8 @@ class Survey:
     values: list[int] = dataclasses.field(default_factory=list)
     levels: list[int] = dataclasses.field(default_factory=list)
     most_marks: int = 0
+    fewest_marks: int = 0
+    count_from_one: bool = True
     white_alone: bool = False
     white_with_marks: bool = False
     is_lossy: bool = False
@@ -127,6 +131,10 @@ def take(masks: Iterable[Mask], binary: bool, ignore_label: int | None) -> dict[
                 levels.update([color[0] for color in facts.colors.values()] or facts.values)
             marks = sum(value > 0 and value not in (255, ignore_label) for value in facts.values)
             survey.most_marks = max(survey.most_marks, marks)
+            if marks:
+                survey.fewest_marks = min(survey.fewest_marks or marks, marks)
+                top = max(value for value in facts.values if value not in (255, ignore_label))
+                survey.count_from_one &= top == marks + (top > 255)
             survey.white_alone |= 255 in facts.values and not marks
             survey.white_with_marks |= 255 in facts.values and marks > 0
             survey.is_lossy |= facts.is_lossy

@@ -41,11 +41,12 @@ def numbers(picture: Image.Image, name: str, by_level: bool = False) -> np.ndarr
     else:
         rgb = rgb_of(picture)
         if not is_grey(rgb):
-            color = rgb[rgb.max(axis=2) != rgb.min(axis=2)][0].tolist()
+            packed = np.unique(rgb @ np.array([1 << 16, 1 << 8, 1])).tolist()
+            shown = ", ".join(str(tuple(color.to_bytes(3))) for color in packed[:8]) + ", ..." * (len(packed) > 8)
             raise BadFileError(
                 name,
-                f"a colour mask, with colours such as {tuple(color)}. "
-                "Give a colour table (`colors`: one [red, green, blue] a class) in the config or data YAML.",
+                f"a colour mask, with the colours {shown}. Give a colour table, one [red, green, blue] a class:"
+                " task.class_colors, or `colors` in a data YAML.",
             )
         values = rgb[..., 0].astype(np.int32)
     return values

@@ -14,10 +14,10 @@ IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir", "pho
 MASK_FOLDERS: tuple[str, ...] = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt")
 MASK_FOLDERS += ("groundtruth", "ground_truth", "segmentations", "segmentation", "segmentationclass")
 
-_MASK_WORDS = "masks?|labels?|labelids|labelhand|gt|seg|segmentation|annotation|anno|target|l|m"
+_MASK_WORDS = "masks?|labels?|labelids|labelhand|gt|seg|segmentation|annotation|anno|target|l|m|p"
 _MASK_AFFIX = re.compile(rf"[-_. ](?:{_MASK_WORDS})$|(?:^|(?<=/))(?:mask|label|gt|seg)[-_]")
-_IMAGE_AFFIX = re.compile(r"[-_.](?:image|img|sat|rgb|s2hand|s1hand)$|(?:^|(?<=/))(?:image|img)[-_]")
-_BESIDE = re.compile(r"[-_.](?:mask|label|gt|seg|segmentation)$", re.IGNORECASE)
+_IMAGE_AFFIX = re.compile(r"[-_.](?:image|img|sat|rgb|volume|s2hand|s1hand)$|(?:^|(?<=/))(?:image|img)[-_]")
+_BESIDE = re.compile(r"[-_.](?:masks?|labels?|gt|seg|segmentation)$", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -117,7 +117,7 @@ def named_folder(folder: str, names: Sequence[str]) -> str | None:
     return next(filter(folders.has_images, present), None)
 
 
-def pair_inside(folder: str) -> Pairs | None:
+def pair_directly(folder: str) -> Pairs | None:
     """The pairs of a folder that holds `images/` and `masks/`, or `a.jpg` beside `a_mask.png`."""
     if images := named_folder(folder, IMAGE_FOLDERS):
         masks = named_folder(folder, MASK_FOLDERS)
@@ -126,6 +126,23 @@ def pair_inside(folder: str) -> Pairs | None:
     names = [(folders.key_of(path, folder), path) for path in direct]
     beside = [item for item in names if _BESIDE.search(item[0])]
     return match((item for item in names if not _BESIDE.search(item[0])), beside, folder) if beside else None
+
+
+def _is_divided(folder: str) -> bool:
+    return any(map(folders.split_of, folders.subfolders(named_folder(folder, IMAGE_FOLDERS) or folder)))
+
+
+def pair_inside(folder: str) -> Pairs | None:
+    """As `pair_directly`, or else the pairs of its folders together: one for each patient, say, or each region."""
+    if found := pair_directly(folder):
+        return found
+    inside = [path for name, path in folders.subfolders(folder).items() if not folders.split_of(name)]
+    groups = [found for path in inside if (found := pair_directly(path)) and not _is_divided(path)]
+    if sum(bool(group.pairs or group.problems) for group in groups) < 2:
+        return None
+    for group in groups[1:]:
+        groups[0].extend(group)
+    return groups[0]
 
 
 def select(everything: Pairs, lists: Mapping[str, str], images: str) -> dict[str, Pairs]:
@@ -139,38 +156,45 @@ def select(everything: Pairs, lists: Mapping[str, str], images: str) -> dict[str
         chosen = [by_key[key] for key in keys]
         problems += [item for item in chosen if isinstance(item, Problem)]
         splits[split] = Pairs([item for item in chosen if isinstance(item, tuple)], problems)
-    return splits
+    listed = {pair for found in splits.values() for pair in found.pairs}
+    rest = [pair for pair in everything.pairs if pair not in listed]
+    # fastai lists only the images to validate on.
+    return {"train": Pairs(rest), **splits} if rest and "train" not in splits else splits
 
 
 def _prefixed(root: str) -> dict[str, Pairs]:
     """`train_images/` or `train/` beside `train_masks/`."""
     kinds: dict[str, list[tuple[str, str]]] = {"images": [], "masks": []}
     for name, path in folders.subfolders(root).items():
-        words = re.split(r"[-_ ]", name.lower())
+        words = re.split(r"[-_ ]", re.sub(r"[-_]?annot$", "_annotations", name.lower()))
         rest = "_".join(word for word in words if word not in IMAGE_FOLDERS + MASK_FOLDERS)
         kinds["masks" if set(words) & set(MASK_FOLDERS) else "images"].append((rest, path))
     images, masks = (folders.by_split(named, root) for named in kinds.values())
     return {split: pair_folders(path, masks.get(split)) for split, path in images.items()} if masks else {}
 
 
+def of_folders(root: str, images: str, masks: str) -> Paired:
+    """The pairs of two folders, divided by their own split folders or by the lists in `root`."""
+    if divided := folders.split_folders(images):
+        mask_folders = folders.split_folders(masks)
+        splits = {
+            s: pair_folders(path, mask_folders.get(s, None if mask_folders else masks)) for s, path in divided.items()
+        }
+        if not mask_folders:
+            for found in splits.values():
+                found.unused_masks.clear()
+        return Paired("images/<split> and masks/<split>", root, splits, folders.outside_splits(images))
+    everything = pair_folders(images, masks)
+    if lists := folders.split_lists(root):
+        return Paired("images and masks, with split lists", root, select(everything, lists, images))
+    return Paired("images and masks", root, {"train": everything})
+
+
 def find(root: str) -> Paired | None:
     """The pairs under a folder, in any of the usual arrangements."""
     images, masks = named_folder(root, IMAGE_FOLDERS), named_folder(root, MASK_FOLDERS)
     if images and masks:
-        if divided := folders.split_folders(images):
-            mask_folders = folders.split_folders(masks)
-            splits = {
-                s: pair_folders(path, mask_folders.get(s, None if mask_folders else masks))
-                for s, path in divided.items()
-            }
-            if not mask_folders:
-                for found in splits.values():
-                    found.unused_masks.clear()
-            return Paired("images/<split> and masks/<split>", root, splits, folders.outside_splits(images))
-        everything = pair_folders(images, masks)
-        if lists := folders.split_lists(root):
-            return Paired("images and masks, with split lists", root, select(everything, lists, images))
-        return Paired("images and masks", root, {"train": everything})
+        return of_folders(root, images, masks)
     divided = folders.split_folders(root)
     inside = {split: pair_inside(path) for split, path in divided.items()}
     if any(inside.values()):

@@ -1,6 +1,7 @@
 """Reads images with masks."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -9,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from official_ext import kinds
-from official_ext.common.errors import UserError
 from official_ext.data import images
 from official_ext.data.formats import (
-    class_names,
     data_yaml,
     folders,
+    legends,
     locations,
+    mask_folders,
     mask_rules,
     mask_survey,
     pairs,
@@ -23,7 +24,8 @@ from official_ext.data.formats import (
     stacks,
     tfds,
 )
-from official_ext.data.formats.mask_rules import Legend, Reading
+from official_ext.data.formats.legends import Legend
+from official_ext.data.formats.mask_rules import Reading
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split, note_correction
 
@@ -118,16 +120,35 @@ def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) 
     return pairs.Paired(layout, root, pairs.select(everything, chosen, images) if chosen else {"train": everything})
 
 
-def _legend(root: str) -> Legend:
-    """From the files that labelling tools leave beside the masks."""
-    if path := folders.child(root, "labelmap.txt", "class_dict.csv"):
-        names, colors = class_names.read_color_map(path)
-        return Legend(names, colors=colors)
-    places = (root, *folders.split_folders(root).values())
-    tables = {path: class_names.read_value_table(path) for at in places if (path := folders.child(at, "_classes.csv"))}
-    if len(set(tables.values())) > 1:
-        raise UserError(f"{' and '.join(tables)} give the values different classes. Export the splits together.")
-    return Legend(*next(iter(tables.values()))) if tables else Legend(class_names.find_names(root))
+def _by_legends(request: Request, options: MaskOptions, found: pairs.Paired) -> Source:
+    """Reads by the files that labelling tools leave beside the masks. Splits exported apart have one each."""
+    by_split = legends.find(found.root)
+    own = {split: by_split.get(split, by_split[""]) for split in found.splits}
+    first, *others = dict.fromkeys(own.values()) or [Legend()]
+    if request.is_released_run:
+        source = _by_own_rule(request, options, found, then := legends.as_released(found.root))
+        corrections = ["it did not read each split's masks by that split's own list of classes"] * bool(others)
+        corrections += ["it did not read the colour table by its header"] * bool(then.colors and then != first)
+        return dataclasses.replace(source, corrections=[*source.corrections, *corrections])
+    if not others:
+        return _by_own_rule(request, options, found, first)
+    names = dict.fromkeys(name for legend in own.values() for name in legend.names or ())
+    request = dataclasses.replace(request, classes=request.classes or tuple(names))
+    parts = {
+        split: _by_own_rule(request, options, pairs.Paired("", "", {split: found.splits[split]}), legend)
+        for split, legend in own.items()
+    }
+    warning = f"The splits of {found.root} have different lists of classes. Each is read by its own."
+    whole = next(iter(parts.values()))
+    return dataclasses.replace(
+        whole,
+        rules={**whole.rules, "legends": {split: dataclasses.asdict(legend) for split, legend in own.items()}},
+        layout=found.layout,
+        splits={split: part.splits[split] for split, part in parts.items()},
+        problems=found.problems,
+        warnings=[*found.warnings, warning],
+        left_out=found.left_out,
+    )
 
 
 def from_folder(request: Request, options: MaskOptions, root: str) -> tuple[str, Callable[[], Source]] | None:
@@ -138,23 +159,19 @@ def from_folder(request: Request, options: MaskOptions, root: str) -> tuple[str,
         if any(entry.labels and os.path.isfile(entry.labels) for each in data.splits.values() for entry in each):
             return None
         found, legend = pairs.from_yaml(data), Legend(data.class_names, data.codes, data.colors, data.ignore_colors)
-        if not found.has_masks:
-            return None
-    elif not os.path.isdir(root):
+        read = functools.partial(_by_own_rule, request, options, found, legend)
+        return (found.layout, read) if found.has_masks else None
+    if not os.path.isdir(root):
         return None
-    elif (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
+    if (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
         pets = _listed("Oxford-IIIT Pet", root, photos, masks, os.path.dirname(masks))
         return pets.layout, lambda: source_of(request, pets, _trimaps(request, options))
+    if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
+        lists = folders.inside(root, "imagesets", "segmentation")
+        found = _listed("Pascal VOC segmentation", root, photos, masks, lists)
     else:
-        if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
-            lists = folders.inside(root, "imagesets", "segmentation")
-            found = _listed("Pascal VOC segmentation", root, photos, masks, lists)
-        else:
-            found = pairs.find(root)
-        if found is None:
-            return None
-        legend = _legend(root)
-    return found.layout, functools.partial(_by_own_rule, request, options, found, legend)
+        found = pairs.find(root) or mask_folders.find(root)
+    return (found.layout, functools.partial(_by_legends, request, options, found)) if found else None
 
 
 def from_places(

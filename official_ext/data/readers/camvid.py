@@ -7,7 +7,7 @@ import re
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.settings import setting
-from official_ext.data.formats import class_names, folders, mask_rules, pairs, segmentation
+from official_ext.data.formats import class_names, folders, legends, mask_rules, pairs, segmentation
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.source import SPLITS, Source
@@ -70,6 +70,16 @@ def _divided(everything: pairs.Pairs) -> dict[str, pairs.Pairs]:
     return {split: found for split, found in splits.items() if found.pairs or found.problems}
 
 
+def _require_published_colors(path: str, published: dict[tuple[int, int, int], str]) -> None:
+    legend = legends.read_colors(path)
+    for name, color in zip(legend.names or (), legend.colors, strict=False):
+        if color != _VOID_COLOR and published.get(color, "").lower() != name.lower():
+            raise UserError(
+                f"{path}: '{name}' with the colour {color} is not one of CamVid's classes. Correct the line, or put"
+                " the images in images/ and the masks in masks/, which are read by this file."
+            )
+
+
 @dataclasses.dataclass
 class CamVidOptions:
     all_classes: bool = setting(False, "Keep the 31 published classes, and do not merge them into the usual 11.")
@@ -102,6 +112,8 @@ class CamVid(Reader):
         lists = folders.split_lists(self.request.location)
         splits = pairs.select(everything, lists, images) if lists else _divided(everything)
         members = [(name, group, color) for group, own in GROUPS.items() for name, color in own.items()]
+        if path := folders.child(self.request.location, "label_colors.txt"):
+            _require_published_colors(path, {color: name for name, _, color in members})
         if self.options.all_classes:
             members = [(name, name, color) for name, _, color in sorted(members, key=lambda each: each[0].lower())]
         index = self.class_index(group for _, group, _ in members)

@@ -2,28 +2,30 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
+from official_ext.data import account
 from official_ext.data.formats import class_names, data_yaml, demo, folders, locations
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.formats.rasters import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
 from official_ext.data.source import DEMO, FIRST_RELEASE, Request, Source, collecting_files
 
-_KEY = "task.data.format"
+_KEY, _CLASS_FOLDERS = "task.data.format", "class_folders"
 # A data set of letters has many.
 _MOST_SPELLINGS = 3
 _RELEASED = ("tfds", "class_folders", "masks", "geotiff", "coco", "voc", "yolo", "tfrecords")
 # For each shipped kind: its job's name, an experiment that does it, and the options of a task that gives none.
 _JOBS: dict[type[kinds.Kind], tuple[str, str, TaskOptions]] = {
-    kinds.MultiLabel: ("multi-label classification", "vgg16_custom", None),
-    kinds.Class: ("classification", "vgg16_custom", None),
-    kinds.Mask: ("segmentation", "icnet_custom, or fcn_land_cover for rasters", MaskOptions()),
-    kinds.Boxes: ("detection", "yolo_custom", BoxOptions()),
+    kinds.MultiLabel: ("multi-label classification", "classify with task.multi_label=true", None),
+    kinds.Class: ("classification", "classify or --experiment=vgg16_custom", None),
+    kinds.Mask: ("segmentation", "segment or --experiment=icnet_custom (fcn_land_cover for rasters)", MaskOptions()),
+    kinds.Boxes: ("detection", "detect or --experiment=yolo_custom", BoxOptions()),
 }
 
 
@@ -122,17 +124,34 @@ def _other_readings(request: Request, need: _Need) -> str:
         if request.format != AUTO and (found := _search(_usable(need.readers(), request), request, need)):
             return f"It can be read as {found[0]}: set {_KEY}={found[0].name}, or {AUTO}."
     # Almost any folders pass for classes, so those come last.
-    for kind, (job, experiment, _) in reversed(_JOBS.items()):
+    for kind, (job, experiment, _) in reversed(_JOBS.items() if request.location else {}.items()):
         other = _Need.of([kind()])
         # A reader of shapes finds boxes for one job, and polygons for another.
         names = [name for name in other.readers() if name not in need.readers() or job != need.job]
         with contextlib.suppress(UserError):
-            if not request.location or (kind is not kinds.Boxes and data_yaml.find(request.location)):
-                continue
             if found := _search(names, request, other):
                 if kind is kinds.Class and list(need.wanted) == [kinds.MultiLabel()]:
                     return f"It has one class an image, as {found[0]}. Leave task.multi_label unset."
-                return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}."
+                too = " Its shapes suit segment too." * (kind is kinds.Boxes and _has_shapes(found[0], request))
+                return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}.{too}"
+    return ""
+
+
+def _has_shapes(reading: _Reading, request: Request) -> bool:
+    masks = _Need.of([kinds.Mask()])
+    return reading.name in masks.readers() and bool(_search([reading.name], request, masks))
+
+
+def _refused_classes(names: Sequence[str], request: Request, need: _Need) -> str:
+    """Advice for folders that were not taken for classes."""
+    with contextlib.suppress(UserError):
+        if _CLASS_FOLDERS in names and (
+            found := _search([_CLASS_FOLDERS], dataclasses.replace(request, format=_CLASS_FOLDERS), need)
+        ):
+            return (
+                f"By their names or their masks, {found[0].evidence} are those of another layout."
+                f" If they are the classes, set {_KEY}={_CLASS_FOLDERS}."
+            )
     return ""
 
 
@@ -146,8 +165,11 @@ def _nothing_found(names: Sequence[str], request: Request, need: _Need) -> UserE
     described = next(filter(None, (data_yaml.find(place.location) for place in _places(request) if place.location)), "")
     message = str(folders.no_layout(where, job, list(layouts)))
     if described:
-        message = f"{described}: its images have no labels. {message.removeprefix(f'{described}: ')}"
-    return UserError(f"{message}\n{_other_readings(request, need)}".strip())
+        message = f"{described}: its images have no labels for this task. {message.removeprefix(f'{described}: ')}"
+    advice = [_other_readings(request, need)]
+    if not advice[0] and os.path.isdir(where):
+        advice = list(map(str, account.unread(where, folders.IMAGE_SUFFIXES, with_labels=True)))
+    return UserError("\n".join(filter(None, [message, *advice, _refused_classes(names, request, need)])))
 
 
 def _candidates(request: Request, need: _Need) -> list[str]:

@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.data.formats import class_names, data_yaml, folders, mask_rules, pairs, segmentation
+from official_ext.data.formats import class_names, data_yaml, folders, legends, mask_rules, pairs, segmentation
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.source import UNLABELLED, BadFileError, Source
@@ -35,7 +36,7 @@ LABEL_IDS = {
 
 _IMAGE = re.compile(r"(.*)_leftimg8bit", re.IGNORECASE)
 _LABEL = re.compile(r"(.*)_gt(?:fine|coarse)_(\w+)", re.IGNORECASE)
-_BY_LABEL_ID, _BY_TRAIN_ID = "labelids", "labeltrainids"
+_SORTS = _BY_LABEL_ID, _BY_TRAIN_ID = "labelids", "labeltrainids"
 
 
 def _part(root: str, name: str) -> str | None:
@@ -74,7 +75,11 @@ class Cityscapes(Reader):
             }
             are_folders = all(os.path.isdir(path) for each in places.values() for pair in each for path in pair)
             return places if are_folders and not (data.codes or data.colors) else {}
-        images, labels = (_part(root, name) if os.path.isdir(root) else None for name in ("leftimg8bit", "gtfine"))
+        if not os.path.isdir(root):
+            return {}
+        images = _part(root, "leftimg8bit") or folders.inside(root, "imgsfine", "leftimg8bit")
+        images = images or pairs.named_folder(root, pairs.IMAGE_FOLDERS)
+        labels = _part(root, "gtfine") or _part(root, "gtcoarse") or pairs.named_folder(root, pairs.MASK_FOLDERS)
         if not (images and labels):
             return {}
         self._names, labelled = None, folders.split_folders(labels)
@@ -83,13 +88,26 @@ class Cityscapes(Reader):
 
     def find(self) -> str | None:
         self._found = self._places(self.request.location)
-        for images, _ in (pair for each in self._found.values() for pair in each):
+        for images, labels in (pair for each in self._found.values() for pair in each):
             first = next(folders.walk(images, folders.IMAGE_SUFFIXES), "")
-            if _IMAGE.fullmatch(folders.key_of(first, images)):
+            if _IMAGE.fullmatch(folders.key_of(first, images)) and _label_files(labels).keys() & _SORTS:
                 return os.path.basename(first)
         return None
 
+    def _own_classes(self) -> Sequence[str]:
+        """CVAT exports any classes in this layout, and lists them in the order of their ids."""
+        root = self.request.location
+        path = os.path.isdir(root) and folders.child(root, "label_colors.txt")
+        names = (legends.read_colors(path).names if path else None) or ()
+        by_name = class_names.indices(names)
+        return () if all(by_name.get(name) == value for name, value in LABEL_IDS.items()) else names
+
     def _reading(self, sort: str) -> mask_rules.Reading:
+        if sort == _BY_LABEL_ID and (own := self._own_classes()):
+            wanted, rule = self.request.classes or own, {"description": "mask values index label_colors.txt"}
+            return mask_rules.Reading(
+                MaskDecoder.by_name(MaskOptions(), own, wanted), wanted, None, {"cityscapes": rule}
+            )
         if self._names and len(self._names) != len(LABEL_IDS) and sort == _BY_LABEL_ID:
             raise UserError(
                 f"{self.request.location}: 'names' has {len(self._names)} names, but Cityscapes has 19 training"
@@ -112,9 +130,7 @@ class Cityscapes(Reader):
     def read(self) -> Source:
         mask_rules.require_published_values(self.task_options, "Cityscapes")
         labels = {folder: _label_files(folder) for each in self._found.values() for _, folder in each}
-        counts = {
-            sort: sum(len(each.get(sort, ())) for each in labels.values()) for sort in (_BY_LABEL_ID, _BY_TRAIN_ID)
-        }
+        counts = {sort: sum(len(each.get(sort, ())) for each in labels.values()) for sort in _SORTS}
         sort = max(counts, key=counts.__getitem__)
         reading, splits = self._reading(sort), {split: pairs.Pairs() for split in self._found}
         for split, places in self._found.items():

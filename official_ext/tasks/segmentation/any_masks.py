@@ -11,6 +11,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, length
 from official_ext.data.examples import Examples
+from official_ext.data.formats.label_codes import DEEP_WHITE
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.survey import Survey
 from official_ext.tasks.choosing import Chosen
@@ -80,7 +81,7 @@ class AnyMasksTask(BinarySegmentationTask):
         if by_index.task_config.class_values or (source.classes and len(source.classes) != 2):
             return False
         match source.class_ids:
-            case [0, int(level)] if _LEAST_BRIGHTNESS <= level <= 255:
+            case [0, int(level)] if _LEAST_BRIGHTNESS <= level <= 255 or level == DEEP_WHITE:
                 return True
         survey = by_index.survey
         if survey.unreadable <= len(survey.examples):

@@ -64,6 +64,7 @@ def labels(source):
         ([(0, 1, 2)], {"classes": ["void", "a", "b"], "ignore_label": 0}, ("void", "a", "b"), None, [[-1, 1, 2]]),
         ([(1, 2, 3)], {"classes": "abc"}, tuple("abc"), [1, 2, 3], [[0, 1, 2]]),
         ([(0, 128, 255)], {"class_values": (128, 0)}, ("128", "0"), [128, 0], [[1, 0, -1]]),
+        ([(0, 10), (20,)], {}, ("0", "10", "20"), [0, 10, 20], [[0, 1], [2]]),
         ([(0, 15, 255)], {}, None, None, [[0, 15, -1]]),
     ],
 )
@@ -78,6 +79,10 @@ def test_the_values_of_all_masks_decide_their_classes(tmp_path, values, settings
         ([bands(0, 29, 76, 255)], {}, r"255 could be a class.*class_values=\[0, 29, 76, 255\]"),
         ([bands(0, 1, 2)], {"classes": "abc", "ignore_label": 0}, r"name of 0 or of 1.*class_values=\[1, 2, 3\]"),
         ([bands(0, 1)], {"classes": "abc", "class_values": (0, 1)}, "3 classes"),
+        ([bands(10, 40, 80)], {"classes": "abc"}, "no indices of the 3 classes.*class_values"),
+        ([bands(0, 1), bands(0, 255)], {}, r"others 0 and 255.*class_values=\[0, 1\]"),
+        ([bands(*range(12)), bands(*range(5))], {}, "numbered objects.*foreground_from=1"),
+        ([bands(0, 9, 65_535, dtype=np.uint16)], {}, "ignore_label=65535"),
         ([bands(0, 1)], {"foreground_from": 1}, "is for binary masks"),
         ([paletted((0, 1), BLACK, RED), paletted((0, 1), BLACK, GREEN)], {}, r"index 1 is \(255, 0, 0\) in .*0.png"),
         ([paletted((0, 1), BLACK, RED), paletted((0, 2), BLACK, GREEN, RED)], {}, "is index 1 in"),
@@ -87,6 +92,19 @@ def test_the_values_of_all_masks_decide_their_classes(tmp_path, values, settings
 def test_two_readings_are_refused_with_the_setting_that_settles_it(tmp_path, masks, settings, message):
     with pytest.raises(UserError, match=message):
         read(masks_in(tmp_path, *masks), **settings)
+
+
+@pytest.mark.parametrize(
+    ("masks", "settings"),
+    [
+        ([bands(0, 65_535, dtype=np.uint16)] * 2, {}),
+        ([bands(0, 1), bands(0, 255)], {"task.binary_masks": True, "task.ignore_label": None}),
+        ([bands(*range(12)), bands(*range(5))], {"task.foreground_from": 1}),
+    ],
+)
+def test_segment_keeps_every_foreground_pixel(tmp_path, masks, settings):
+    found = official_ext.check("segment", data=masks_in(tmp_path, *masks), params_override=settings)
+    assert found.splits["train"].class_counts["foreground"] == sum(map(np.count_nonzero, masks))
 
 
 def test_palettes_that_differ_are_read_as_told(tmp_path):

@@ -51,6 +51,14 @@ def test_cityscapes_is_accounted_for(tmp_path):
         segmentation.read(at(tmp_path), MaskOptions(binary=True))
 
 
+def test_cvats_export_in_this_layout_has_classes_of_its_own(tmp_path):
+    write(tmp_path / "imgsFine/leftImg8bit/default/a_leftImg8bit.png", flat(0, 2, 1))
+    write(tmp_path / "gtFine/default/a_gtFine_labelIds.png", encode(np.uint8([[0, 1]])))
+    write(tmp_path / "label_colors.txt", "0 0 0 background\n9 9 9 red car")
+    source = segmentation.read(at(tmp_path))
+    assert source.classes == ("background", "red car") and load(source).each("mask") == [[[0, 1]]]
+
+
 CAMVID = [
     ((128, 128, 128), "Sky", "Sky"),
     ((64, 192, 0), "Wall", "Building"),
@@ -87,6 +95,9 @@ def test_camvid_refuses_a_mask_of_other_colours(tmp_path):
     write(tmp_path / "701_StillsRaw_full/a.png", flat())
     write(tmp_path / "LabeledApproved_full/a_L.png", flat(7))
     assert "(7, 7, 7) is not in the colour table" in load(segmentation.read(at(tmp_path))).problems[0]
+    write(tmp_path / "label_colors.txt", "128 128 128\tSky\n0 0 0\t\tVoid\n7 7 7\tSnow")
+    with pytest.raises(UserError, match=r"'Snow' with the colour \(7, 7, 7\) is not one of CamVid's"):
+        segmentation.read(at(tmp_path))
 
 
 def test_camvid_by_index(tmp_path):

@@ -132,6 +132,11 @@ def _select(everything: Listing, lists: Mapping[str, str], images: str) -> dict[
     return splits
 
 
+def _is_flat(place: str, suffix: str) -> bool:
+    images = _image_folder(place, suffix)
+    return may_have_labels(place, suffix) and not any(map(folders.split_of, folders.subfolders(images)))
+
+
 def find(root: str, suffix: str) -> tuple[dict[str, Listing], list[str]] | None:
     """The splits under a folder, and warnings; None if no image has a label file that ends in `suffix`."""
     images = _image_folder(root, suffix)
@@ -146,7 +151,10 @@ def find(root: str, suffix: str) -> tuple[dict[str, Listing], list[str]] | None:
             splits = {split: Listing(listing.pairs, listing.problems) for split, listing in splits.items()}
         warnings = folders.outside_splits(images)
     elif images == root and not lists and not folders.files_in(root, folders.IMAGE_SUFFIXES):
-        return None
+        # A folder for each class or each day, with the label files in it.
+        groups = [list_place(path, suffix) for path in folders.subfolders(root).values() if _is_flat(path, suffix)]
+        labelled = [group for group in groups if group.labels]
+        splits = {"train": joined(labelled)} if len(labelled) > 1 else {}
     else:
         everything = list_place(images, suffix)
         splits = _select(everything, lists, images) if lists else {"train": everything}

@@ -30,11 +30,18 @@ class LabelFile:
 
 @dataclasses.dataclass
 class LabelFiles:
-    """`names` and `separator` are the data YAML's, or the names those of a file such as `classes.txt`."""
+    """The files of a data set.
+
+    Attributes:
+        names: The data YAML's, or those of a file such as `classes.txt`.
+        separator: The data YAML's.
+        renumbered: For a file with a list of names of its own, the place in `names` of each of its numbers.
+    """
 
     files: list[LabelFile]
     names: Sequence[str] | None = None
     separator: str | None = None
+    renumbered: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -93,6 +100,20 @@ def _one_for_each_split(root: str, files: list[LabelFile]) -> LabelFiles:
     return LabelFiles(list(by_split.values()), left_out=left_out)
 
 
+def _refuse_lost_split(read: Sequence[LabelFile], tried: Sequence[LabelFile]) -> None:
+    """A `val.csv` with no usable row must not pass for no validation split."""
+
+    def pattern(file: LabelFile) -> tuple[set[str], str]:
+        return {word for word in _words(file.path) if not folders.split_of(word)}, folders.suffix(file.path)
+
+    taken = {"test", None, *(file.split for file in read)}
+    for file in (file for file in tried if file.split not in taken):
+        if like := next((other for other in read if other.split and pattern(other) == pattern(file)), None):
+            raise UserError(
+                f"{file.path}: has no row with an image and a label, as {like.path} has. Fill or remove it."
+            )
+
+
 def _given(files: list[LabelFile], suffixes: Collection[str], accepts: Accepts) -> LabelFiles | None:
     """The files that the user has named, if they are in this format. A test split may have no labels."""
     accepted = [file for file in files if folders.suffix(file.path) in suffixes and accepts(file)]
@@ -135,7 +156,9 @@ def find(request: Request, suffixes: Collection[str], accepts: Accepts) -> Label
     if yaml_file := data_yaml.find(root):
         return _from_yaml(yaml_file, suffixes, accepts)
     if os.path.isdir(root):
-        found = _one_for_each_split(root, list(filter(accepts, _under(root, suffixes))))
+        tried = list(_under(root, suffixes))
+        found = _one_for_each_split(root, list(filter(accepts, tried)))
+        _refuse_lost_split(found.files, tried)
     else:
         found = _given([LabelFile(root, None, _index_around(root))], suffixes, accepts) or LabelFiles([])
     return found if found.files else None
@@ -145,5 +168,14 @@ def with_names_file(found: LabelFiles, are_numbers: bool) -> LabelFiles:
     """Where the labels are numbers, a `classes.txt` beside them gives their names."""
     if found.names or not are_numbers:
         return found
-    file = found.files[0]
-    return dataclasses.replace(found, names=class_names.find_names(os.path.dirname(file.path), *file.index.places))
+    nearest = {
+        file.path: class_names.find_names(os.path.dirname(file.path), *file.index.places) for file in found.files
+    }
+    lists = {path: own for path, own in nearest.items() if own}
+    names = class_names.indices(list(dict.fromkeys(name for own in lists.values() for name in own)))
+    found = dataclasses.replace(found, names=list(names) or None, warnings=list(found.warnings))
+    for path, own in lists.items():
+        if list(own) != list(names)[: len(own)]:
+            found.renumbered[path] = {str(number): str(names[name]) for number, name in enumerate(own)}
+            found.warnings.append(f"{path} has a list of classes of its own ({', '.join(own[:5])}), and is read by it.")
+    return found

@@ -168,6 +168,11 @@ class _Reading:
             if odd := next((name for name in names if cells.is_no_value(name) and name not in self.names), None):
                 listing.add_problem(entry, f"the label is '{odd}'. Correct it, or list it in a data YAML's `names`.")
                 continue
+            if own_numbers := self.found.renumbered.get(listing.file.path):
+                if odd := next((name for name in names if cells.whole_number(name) not in own_numbers), None):
+                    listing.add_problem(entry, f"its list of classes has no number {odd[:80]}. Correct the row.")
+                    continue
+                names = [own_numbers[cells.whole_number(name) or ""] for name in names]
             split = entry.split or listing.file.split
             # A file of all the images may lie beside one of those to validate on.
             if not split and any(own[path].listing is not listing for own in self.splits.values() if path in own):
