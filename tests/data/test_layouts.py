@@ -173,7 +173,7 @@ def test_any_colour_table_reads_back(tmp_path, seed):
         ("# label:color_rgb:parts:actions", "{name}:{r},{g},{b}::", "labelmap.txt"),
         ("", "{r} {g} {b}\t\t{name}", "label_colors.txt"),
         ("", "{name}, {r}, {g}, {b}", "class_dict.csv"),
-        ("Our classes\n\nID;Blue;Green;Red;Name", "7;{b};{g};{r};{name}", "class_dict.csv"),
+        ("Our classes\n\nID;Blue;Green;Red;Name", "7;{b}.0;{g};{r};{name}", "class_dict.csv"),
         ("class,colour", "{name},#{r:02x}{g:02x}{b:02x}", "class_dict_seg.csv"),
         ("label,rgb", '{name},"({r}, {g}, {b})"', "class_dict.csv"),
     ][seed % 6]
@@ -187,6 +187,13 @@ def test_a_colour_table_that_the_first_release_misread(tmp_path):
     assert labels(read(tmp_path)) == [[2, 1]]
     released = read(tmp_path, is_released_run=True)
     assert labels(released) == [[0, 1]] and "by its header" in released.corrections[0]
+
+
+def test_a_class_that_is_called_void_is_named(tmp_path):
+    write(masks_in(tmp_path, bands(RED, BLACK)) / "label_colors.txt", "255 0 0 Car\n0 0 0 Void")
+    assert "task.ignore_color=[0, 0, 0]" in read(tmp_path).warnings[0]
+    told = read(tmp_path, ignore_color=BLACK)
+    assert labels(told) == [[0, -1]] and not told.warnings
 
 
 def test_a_list_of_only_the_images_to_validate_on(tmp_path):

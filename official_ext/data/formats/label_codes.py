@@ -30,6 +30,10 @@ def _plain(name: str) -> str:
     return name.strip("_").lower()
 
 
+def is_void(name: str) -> bool:
+    return _plain(name) in _VOID_NAMES
+
+
 @dataclasses.dataclass(frozen=True)
 class LabelCodes:
     """The meaning of a data set's mask values.
@@ -131,7 +135,7 @@ def _named(
 ) -> list[int]:
     kept, count = [value for value in values if value != ignore_label], len(names)
     for levels in (values if white_may_be_a_class and ignore_label == _WHITE else [], kept):
-        is_named_void = levels is values and _plain(names[-1]) in _VOID_NAMES
+        is_named_void = levels is values and is_void(names[-1])
         if len(levels) == count and _are_grey_levels(levels) and not is_named_void:
             return levels
     if ignore_label is not None and 0 <= ignore_label < count and kept:
@@ -164,9 +168,7 @@ def _given(
             f" {MAX_CODE:,}, not {_listed(codes)}. Correct {KEY} or the names."
         )
     # A legend often lists the value of no data too.
-    kept = [
-        pair for pair in zip(names, codes, strict=True) if pair[1] != ignore_label or _plain(pair[0]) not in _VOID_NAMES
-    ]
+    kept = [pair for pair in zip(names, codes, strict=True) if pair[1] != ignore_label or not is_void(pair[0])]
     return tuple(name for name, _ in kept), tuple(code for _, code in kept)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders, tables
 from official_ext.data.formats.class_names import Color
+from official_ext.data.formats.image_labels import cells
 from official_ext.data.source import Problem, note_read
 
 _RELEASED_COLOR_FILES = ("labelmap.txt", "class_dict.csv")
@@ -48,6 +49,10 @@ def _color(text: str, where: str) -> Color:
     return int(match["r"]), int(match["g"]), int(match["b"])
 
 
+def _number(cell: str) -> str:
+    return cells.whole_number(cell) or cell
+
+
 def _rows(table: tables.Table) -> list[tables.Row]:
     note_read(table.path)
     rows = list(itertools.islice(table.rows(problems := list[Problem]()), class_names.MAX_CLASSES + 1))
@@ -62,7 +67,10 @@ def _colors_in_table(path: str) -> Legend | None:
     if not (table and forms):
         return None
     rows = _rows(table)
-    colors = [_color(",".join(table.cell(row, role) for role in forms[0]), f"{path}: line {row.line}") for row in rows]
+    colors = [
+        _color(",".join(_number(table.cell(row, role)) for role in forms[0]), f"{path}: line {row.line}")
+        for row in rows
+    ]
     return Legend(class_names.checked((table.cell(row, "name") for row in rows), path), colors=tuple(colors))
 
 
@@ -90,7 +98,7 @@ def read_colors(path: str) -> Legend:
 def read_values(path: str) -> Legend:
     """Reads a table of mask values and names, such as Roboflow's `_classes.csv`."""
     if table := tables.find(path, _COLUMNS, ["name", "value"]):
-        rows = [[table.cell(row, "value"), table.cell(row, "name")] for row in _rows(table)]
+        rows = [[_number(table.cell(row, "value")), table.cell(row, "name")] for row in _rows(table)]
     else:
         rows = list(csv.reader((line[:_LONGEST_LINE] for line in folders.read_lines(path)), skipinitialspace=True))
         rows = rows if rows and rows[0][0].strip().isdecimal() else rows[1:]

@@ -96,7 +96,12 @@ def _by_color(request: Request, options: MaskOptions, names: Sequence[str] | Non
         "colors": list(map(list, options.colors)),
         "ignore_colors": list(map(list, ignored)),
     }
-    return Reading(decoder, classes, ids, {_COLORS: rule})
+    warnings = [
+        f"'{name}' is learnt and scored as a class. If it means no label, set task.ignore_color={list(color)}."
+        for name, color in zip(names or (), options.colors, strict=False)
+        if label_codes.is_void(name) and color not in ignored
+    ]
+    return Reading(decoder, classes, ids, {_COLORS: rule}, warnings)
 
 
 def _foreground(survey: Survey, ignore_label: int | None) -> Foreground:
