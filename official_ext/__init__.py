@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from official_ext.common import environment, lazy
 
 if TYPE_CHECKING:
+    from official_ext.api.audit import AuditResult as AuditResult
+    from official_ext.api.audit import audit as audit
     from official_ext.api.check import check as check
     from official_ext.api.doctor import doctor as doctor
     from official_ext.api.evaluate import evaluate as evaluate
@@ -51,6 +53,7 @@ _HOMES = {
     "check": "api.check",
     "train": "api.train",
     "evaluate": "api.evaluate",
+    "audit": "api.audit",
     "export": "api.export",
     "load_model": "api.predict",
     "predict": "api.predict",
@@ -58,6 +61,7 @@ _HOMES = {
     "tune": "api.tune",
     "report": "api.report",
     "doctor": "api.doctor",
+    "AuditResult": "api.audit",
     "Diagnosis": "diagnosis.checks",
     "Estimate": "training.estimate",
     "Evaluation": "training.evaluator",

@@ -24,6 +24,7 @@ VERBS = {
     "config": "config",
     "check": "check",
     "eval": "evaluate",
+    "audit": "audit",
     "export": "export",
     "predict": "predict",
     "tune": "tune",

@@ -8,7 +8,7 @@ from absl import flags as absl_flags
 import official_ext
 from official_ext.cli import shared
 
-USAGE = "RUN [--data=PATH] [--split=NAME] [--json]"
+USAGE = "RUN [--data=PATH] [--split=NAME] [--output=DIR] [--json]"
 
 _MOST_CLASSES_IN_A_MATRIX = 12
 
@@ -16,6 +16,10 @@ _MOST_CLASSES_IN_A_MATRIX = 12
 def define(flags: shared.Flags) -> None:
     shared.define_data(flags)
     absl_flags.DEFINE_string("split", None, "train, validation (the default) or test.", flags)
+    text = "A folder for examples.csv, with each example's result, and scores.json, with the intervals and curves."
+    absl_flags.DEFINE_string("output", None, text, flags)
+    text = "Replace files in --output that `eval` did not write, or that changed since."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
     shared.define_checkpoint(flags)
     shared.define_overrides(flags)
     shared.define_json(flags)

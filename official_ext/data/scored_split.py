@@ -10,11 +10,17 @@ from official_ext.data.source import SPLITS
 _ALIASES = {"val": "validation", "valid": "validation", "training": "train"}
 
 
-def choose(dataset: Dataset, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> None:
-    """Makes `--split` the data set's `validation`. Of the data that a run trained on, only its share is scored."""
+def name_of(split: str | None) -> str:
+    """`--split` as one of SPLITS."""
     name = _ALIASES.get(split or "validation", split or "validation")
     if name not in SPLITS:
         raise UserError(f"--split: '{split}' is not one of {', '.join(SPLITS)}.")
+    return name
+
+
+def choose(dataset: Dataset, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> None:
+    """Makes `--split` the data set's `validation`. Of the data that a run trained on, only its share is scored."""
+    name = name_of(split)
     if dataset.validation_origin == "holdout" and name != "test" and is_runs_data(dataset):
         dataset.validate_on_share(name)
     elif name != "validation":

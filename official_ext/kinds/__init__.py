@@ -15,6 +15,7 @@ from official_ext.kinds.labels import check_labels, count_labels, warp_labels
 from official_ext.kinds.mask import Mask
 from official_ext.kinds.multi_label import MultiLabel
 from official_ext.kinds.registry import register
+from official_ext.kinds.reviews.base import AuditedSplit, Review, Suspicion
 from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Tile, Transform
 from official_ext.kinds.values import Values
 from official_ext.kinds.windows import TileMerger, Windows
@@ -25,6 +26,7 @@ __all__ = [
     "Affine",
     "Annotation",
     "Arrays",
+    "AuditedSplit",
     "Boxes",
     "Canvas",
     "Class",
@@ -37,6 +39,8 @@ __all__ = [
     "Mask",
     "MultiLabel",
     "Resize",
+    "Review",
+    "Suspicion",
     "Tile",
     "TileMerger",
     "Transform",

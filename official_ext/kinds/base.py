@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from official_ext.kinds.annotation import Annotation, Form
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field, mismatch
+from official_ext.kinds.reviews.base import AuditedSplit, Review, Suspicion
 from official_ext.kinds.transforms import Transform
 from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
@@ -31,12 +32,14 @@ class Kind:
             `caption`, or not at all.
         has_scores: Whether it leaves out predictions under `min_score`.
         annotates: The form of what `annotate` gives. Without one, it cannot become pre-labels.
+        wants_embeddings: Whether `suspicions` uses the backbone's vector for each image.
         unit: What `count` counts, such as `box`. Where it is named, data that has none is refused.
     """
 
     style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
     has_scores: ClassVar[bool] = False
     annotates: ClassVar[Form | None] = None
+    wants_embeddings: ClassVar[bool] = False
     unit: ClassVar[str] = ""
 
     @property
@@ -125,6 +128,14 @@ class Kind:
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         """Whether the report is to mark a prediction as plainly wrong."""
         return False
+
+    def review(self, example: Arrays, outputs: Arrays) -> Review | None:
+        """What `eval --output` and `audit` keep of an example. Without it they go by the task's measures and loss."""
+        return None
+
+    def suspicions(self, reviews: Sequence[Any], split: AuditedSplit) -> Iterable[Suspicion]:
+        """How likely each example's labels are wrong, from what `review` gave for the whole split."""
+        return ()
 
 
 # None stands for a task that declares nothing.

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from official_ext.kinds.canvas import Canvas, font
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field
 from official_ext.kinds.registry import register
+from official_ext.kinds.reviews import boxes as reviewing
+from official_ext.kinds.reviews.base import AuditedSplit, Suspicion
 from official_ext.kinds.transforms import Tile, Transform
 from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
@@ -158,3 +160,9 @@ class Boxes(Kind):
         box_matching.find_twins(comparison, one, other)
         box_matching.find_twins(comparison, other, one)
         return self.output_fields.keys()
+
+    def review(self, example: Arrays, outputs: Arrays) -> reviewing.BoxReview:
+        return reviewing.review(example, outputs)
+
+    def suspicions(self, reviews: Sequence[reviewing.BoxReview], split: AuditedSplit) -> Iterable[Suspicion]:
+        return reviewing.suspicions(reviews, split)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from official_ext.kinds.base import Kind
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.fields import Arrays, Field
 from official_ext.kinds.registry import register
+from official_ext.kinds.reviews import classes as reviewing
+from official_ext.kinds.reviews.base import AuditedSplit, Suspicion
 from official_ext.kinds.transforms import Transform
 from official_ext.kinds.writer import Writer
 
@@ -29,6 +32,7 @@ class Class(Kind):
     style = "caption"
     unit = "labelled image"
     annotates = "one class an image"
+    wants_embeddings = True
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -67,3 +71,9 @@ class Class(Kind):
 
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         return int(np.argmax(outputs["probs"])) != int(example["label"])
+
+    def review(self, example: Arrays, outputs: Arrays) -> reviewing.ClassReview:
+        return reviewing.ClassReview(np.array([int(example["label"])]), outputs["probs"].copy())
+
+    def suspicions(self, reviews: Sequence[reviewing.ClassReview], split: AuditedSplit) -> Iterable[Suspicion]:
+        return reviewing.of_one_class(reviews, split)

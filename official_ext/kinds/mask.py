@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -14,6 +14,8 @@ from official_ext.kinds.canvas import Canvas, palette, thumbnail
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
 from official_ext.kinds.mask_merging import MaskMerger
 from official_ext.kinds.registry import register
+from official_ext.kinds.reviews import masks as reviewing
+from official_ext.kinds.reviews.base import AuditedSplit, Suspicion
 from official_ext.kinds.transforms import Transform, resize_mask
 from official_ext.kinds.windows import TileMerger, Windows
 from official_ext.kinds.writer import Writer
@@ -147,3 +149,9 @@ class Mask(Kind):
 
     def as_outputs(self, mask: np.ndarray) -> Arrays:
         return {"mask": mask}
+
+    def review(self, example: Arrays, outputs: Arrays) -> reviewing.MaskReview:
+        return reviewing.review(example, outputs)
+
+    def suspicions(self, reviews: Sequence[reviewing.MaskReview], split: AuditedSplit) -> Iterable[Suspicion]:
+        return reviewing.suspicions(reviews, split)

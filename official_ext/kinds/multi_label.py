@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import TOLERANCE, Comparison
 from official_ext.kinds.fields import Arrays, Field
 from official_ext.kinds.registry import register
+from official_ext.kinds.reviews import classes as reviewing
+from official_ext.kinds.reviews.base import AuditedSplit, Suspicion
 from official_ext.kinds.transforms import Transform
 from official_ext.kinds.writer import Writer
 
@@ -39,6 +41,7 @@ class MultiLabel(Kind):
     style = "caption"
     unit = "label"
     annotates = "several classes an image"
+    wants_embeddings = True
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -93,3 +96,10 @@ class MultiLabel(Kind):
 
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         return not np.array_equal(example["labels"], outputs["labels"] > 0)
+
+    def review(self, example: Arrays, outputs: Arrays) -> reviewing.MultiLabelReview:
+        labels, found = (np.flatnonzero(each["labels"]) for each in (example, outputs))
+        return reviewing.MultiLabelReview(labels, outputs["probs"].copy(), found)
+
+    def suspicions(self, reviews: Sequence[reviewing.MultiLabelReview], split: AuditedSplit) -> Iterable[Suspicion]:
+        return reviewing.of_several(reviews, split)

@@ -33,10 +33,14 @@ def to_expect(described: Mapping[str, Any], declared: Declared) -> Sequence[Kind
     return undeclared.to_expect(described) if declared is None else declared
 
 
+def to_judge(example: Arrays, outputs: Arrays, label_kinds: Declared, output_kinds: Declared) -> Sequence[Kind]:
+    """The kinds that are both labelled and predicted."""
+    if label_kinds is None or output_kinds is None:
+        return undeclared.to_judge(example, outputs)
+    # A label's settings, such as `min_visibility`, say nothing of its output.
+    return [kind for kind in output_kinds if type(kind) in map(type, label_kinds)]
+
+
 def is_wrong(example: Arrays, outputs: Arrays, label_kinds: Declared, output_kinds: Declared) -> bool:
     """Whether any kind that is both labelled and predicted finds the prediction plainly wrong."""
-    if label_kinds is None or output_kinds is None:
-        kinds: Sequence[Kind] = undeclared.to_judge(example, outputs)
-    else:
-        kinds = [kind for kind in output_kinds if kind in label_kinds]
-    return any(kind.is_wrong(example, outputs) for kind in kinds)
+    return any(kind.is_wrong(example, outputs) for kind in to_judge(example, outputs, label_kinds, output_kinds))

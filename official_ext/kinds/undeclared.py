@@ -7,6 +7,7 @@ import numpy as np
 
 from official_ext.kinds.base import Kind
 from official_ext.kinds.boxes import Boxes
+from official_ext.kinds.fields import mismatch
 from official_ext.kinds.image_class import Class
 from official_ext.kinds.mask import Mask
 from official_ext.kinds.values import Values
@@ -69,7 +70,10 @@ def to_compare(outputs: Mapping[str, Any]) -> tuple[Kind, ...]:
 
 
 def to_judge(example: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[Kind, ...]:
-    return (_CLASS,) if np.ndim(example.get("label", ())) == 0 and np.ndim(outputs.get("probs", 0)) == 1 else ()
+    if np.ndim(example.get("label", ())) == 0 and np.ndim(outputs.get("probs", 0)) == 1:
+        return (_CLASS,)
+    labelled = [kind for kind in (_MASK, _BOXES) if not kind.check(dict(example))]
+    return tuple(kind for kind in labelled if not mismatch(kind.output_fields, outputs, example["image"].shape[:2]))
 
 
 def to_expect(names: Collection[str]) -> tuple[Kind, ...]:

@@ -46,8 +46,8 @@ class _Written:
 class OutputFolder:
     """Writes files atomically, in it or in its subfolders. `overwrite` replaces files that are not ours too."""
 
-    def __init__(self, path: Path, overwrite: bool = False) -> None:
-        self.path, self._overwrite = path, overwrite
+    def __init__(self, path: Path, overwrite: bool = False, verb: str = "predict") -> None:
+        self.path, self._overwrite, self._verb = path, overwrite, verb
         self._written = _Written()
         # What killed writers left, by the name that it was meant to get.
         self._leftovers = collections.defaultdict(list)
@@ -61,6 +61,18 @@ class OutputFolder:
                 with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # A line that was cut short.
                     entry = json.loads(line)
                     self._written.add(entry["file"], entry["sha256"], is_new=False)
+
+    @classmethod
+    def for_files(cls, verb: str, output: files.PathLike, names: Sequence[str], overwrite: bool) -> "OutputFolder":
+        """`--output`, refused before any work unless those files can be written. It is made at the first write."""
+        if files.is_remote(output):
+            raise UserError(f"--output: {output} is not a local folder. Write the results here, and copy them there.")
+        path = Path(output).expanduser()
+        nearest = next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UserError(f"--output: {nearest} is not a folder that can be written. Name another.")
+        (folder := cls(path, overwrite, verb)).require_free(names)
+        return folder
 
     def _is_ours(self, name: str) -> bool:
         return self._written.has(name, ownership.local_digest(self.path / name))
@@ -99,8 +111,8 @@ class OutputFolder:
             found += [] if self._overwrite else self._in_the_way(name)
         if found:
             raise UserError(
-                f"--output: {self.path} holds {ownership.some_of(found)}, which `predict` did not write, or which"
-                " changed since. Choose another folder, or pass --overwrite to replace such files."
+                f"--output: {self.path} holds {ownership.some_of(found)}, which `{self._verb}` did not write, or"
+                " which changed since. Choose another folder, or pass --overwrite to replace such files."
             )
 
     def write(self, name: str, content: bytes) -> None:
@@ -118,6 +130,7 @@ class OutputFolder:
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yields a path to write to. It becomes `name`, with a raster's sidecars, only if the block ends well."""
+        self.path.mkdir(parents=True, exist_ok=True)
         partial = files.partial_name(self.path / Path(name).name)
         parts = {name + ending: Path(f"{partial}{ending}") for ending in (*_sidecars(name), "")}
         for leftover in (path for each in parts for path in self._leftovers.pop(Path(each).name, ())):

@@ -374,7 +374,7 @@ class Task(AnyTask):
             state.add(index, table, measures := self.measure(example, prediction))
             if self.observer:
                 loss, vector = float(state.loss_of(table)), observing.embedding_of(step_logs, index)
-                self.observer.hear(observing.Scored(index, example, prediction, loss, measures, vector))
+                self.observer.hear(observing.Observed(index, example, prediction, loss, measures, vector))
         return state
 
     def _assembly(self) -> tiled.Assembly | None:

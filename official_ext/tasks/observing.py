@@ -17,7 +17,7 @@ EMBEDDINGS = "embeddings"
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
+class Observed:
     """One example of the split.
 
     Attributes:
@@ -37,7 +37,7 @@ class Scored:
 class Observer:
     """`hear` gets the examples in the order of the batches, which is not that of their indices."""
 
-    hear: Callable[[Scored], None]
+    hear: Callable[[Observed], None]
     wants_embeddings: bool = False
 
 

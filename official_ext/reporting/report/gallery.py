@@ -41,13 +41,13 @@ class Card:
     is_wrong: bool
 
 
-def _jpeg(picture: np.ndarray) -> str:
+def jpeg(picture: np.ndarray) -> str:
     buffer = io.BytesIO()
     Image.fromarray(picture).save(buffer, "JPEG", quality=85, subsampling=0)
     return charts.data_uri(buffer.getvalue(), "jpeg")
 
 
-def _layout(overlay: Overlay) -> str:
+def layout_of(overlay: Overlay) -> str:
     return {"regions": "masks", "marks": "boxes"}.get(overlay.style or "", "text")
 
 
@@ -57,9 +57,11 @@ def _as_text(value: np.ndarray) -> str:
     return ", ".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in np.ravel(value).tolist())
 
 
-class _Painter:
-    def __init__(self, task: AnyTask) -> None:
-        self._task, self._classes = task, task.info.classes
+class Painter:
+    """Draws a task's labels and predictions, less those that score under `min_score`."""
+
+    def __init__(self, task: AnyTask, min_score: float = _MIN_SCORE) -> None:
+        self._task, self._classes, self._min_score = task, task.info.classes, min_score
         self._colors = charts.colors(len(self._classes))
 
     def _tags(self, overlay: Overlay, canvas: Canvas) -> list[tuple[str, str]]:
@@ -74,8 +76,10 @@ class _Painter:
 
     def panel(self, plain: np.ndarray, overlay: Overlay, as_map: bool = False) -> Panel:
         """`as_map` shows a mask in solid colours, with white where there is no label."""
-        overlay.draw(canvas := Canvas(Image.fromarray(plain), self._classes, _MIN_SCORE, solid=as_map))
-        return Panel("" if _layout(overlay) == "text" else _jpeg(np.asarray(canvas.image)), self._tags(overlay, canvas))
+        overlay.draw(canvas := Canvas(Image.fromarray(plain), self._classes, self._min_score, solid=as_map))
+        return Panel(
+            "" if layout_of(overlay) == "text" else jpeg(np.asarray(canvas.image)), self._tags(overlay, canvas)
+        )
 
     def card(self, sample: samples.Sample, plain: np.ndarray) -> Card:
         task, as_map = self._task, not is_photograph(sample.example["image"])
@@ -84,13 +88,13 @@ class _Painter:
         under = np.asarray(Image.fromarray(plain).convert("L").convert("RGB")) if labels.style == "regions" else plain
         truth, guess = (self.panel(under, each, as_map) for each in (labels, prediction))
         is_wrong = outputs.is_wrong(sample.example, sample.prediction, task.label_kinds, task.output_kinds)
-        return Card(sample.name, _jpeg(plain), truth, guess, is_wrong)
+        return Card(sample.name, jpeg(plain), truth, guess, is_wrong)
 
 
 def predictions(task: AnyTask, model: tf_keras.Model, examples: Examples, worst: Sequence[int]) -> dict[str, Any]:
     """Cards for evenly spread validation examples, and for the first few of `worst`."""
-    painter = _Painter(task)
-    layout = _layout(Overlay.of_labels(examples[0], task.label_kinds))
+    painter = Painter(task)
+    layout = layout_of(Overlay.of_labels(examples[0], task.label_kinds))
     side, count = _LAYOUTS[layout]
     groups = {"fixed": spread(len(examples), count), "worst": list(worst[:count])}
     indices = sorted({*groups["fixed"], *groups["worst"]})
@@ -104,8 +108,8 @@ def predictions(task: AnyTask, model: tf_keras.Model, examples: Examples, worst:
 
 def first_batch(task: AnyTask, total_steps: int) -> list[Panel]:
     """The start of the run's first batch, augmented exactly as it was."""
-    batch, painter, panels = task.first_batch(total_steps, _MOST_IN_A_BATCH), _Painter(task), []
+    batch, painter, panels = task.first_batch(total_steps, _MOST_IN_A_BATCH), Painter(task), []
     for example, plain in zip(batch, samples.thumbnails([each["image"] for each in batch], _BATCH_SIDE), strict=True):
         panel = painter.panel(plain, Overlay.of_labels(example, task.label_kinds))
-        panels.append(Panel(panel.source, []) if panel.source else Panel(_jpeg(plain), panel.tags))
+        panels.append(Panel(panel.source, []) if panel.source else Panel(jpeg(plain), panel.tags))
     return panels

@@ -1,0 +1,123 @@
+"""Each kind finds label errors that were planted among a model's ordinary mistakes, and says what they are."""
+
+import numpy as np
+import pytest
+from sklearn import linear_model
+from sklearn import metrics as sklearn_metrics
+
+from official_ext import kinds
+from official_ext.kinds.reviews import second_opinion
+
+CLASSES = ["a", "b", "c"]
+
+
+def judged(kind, pairs, **split):
+    found = list(kind.suspicions([kind.review(*pair) for pair in pairs], kinds.AuditedSplit(CLASSES, **split)))
+    assert len(found) == len(pairs) and all(0 <= each.score <= 1 for each in found)
+    return found, np.argsort([-each.score for each in found], kind="stable").tolist()
+
+
+def test_leaving_one_out_equals_fitting_without_it(monkeypatch):
+    monkeypatch.setattr(second_opinion, "_BLOCK", 7)
+    rng = np.random.default_rng(0)
+    embeddings, table, weights = rng.normal(size=(20, 5)), np.eye(3)[rng.integers(0, 3, 20)], rng.uniform(0.2, 1, 20)
+    found = second_opinion._Ridge(embeddings, table.__getitem__, weights).left_out(np.arange(20), 0.3)
+    features = (embeddings - np.average(embeddings, 0, weights)) / embeddings.std(axis=0)
+    alpha = 0.3 * (weights @ features**2).mean()
+    for row in range(20):
+        rest = np.arange(20) != row
+        head = linear_model.Ridge(alpha).fit(features[rest], table[rest], weights[rest])
+        np.testing.assert_allclose(found[row], head.predict(features[[row]])[0], atol=1e-5)
+
+
+def test_wrong_classes_are_found_although_the_model_has_learnt_them_and_a_rare_class_is_not_blamed():
+    rng = np.random.default_rng(0)
+    truth = np.repeat([0, 1, 2], [150, 100, 8])
+    embeddings = rng.normal(size=(3, 40))[truth] + rng.normal(size=(len(truth), 40))
+    labels, wrong = truth.copy(), [3, 70, 160, 200, 250]
+    labels[wrong] = [1, 2, 0, 0, 1]
+    pairs = [({"label": label}, {"probs": np.eye(3)[label]}) for label in labels]
+    found, order = judged(kinds.Class(), pairs, is_training=True, embeddings=embeddings)
+    assert sorted(order[:5]) == wrong and found[order[5]].score < 0.5
+    assert "labelled b" in found[3].reason and "looks like a" in found[3].reason
+
+
+def test_without_embeddings_or_images_enough_the_model_alone_judges():
+    pairs = [({"label": label}, {"probs": np.array([0.7, 0.2, 0.1])}) for label in range(3)]
+    for embeddings in (None, np.eye(3)):
+        found, _ = judged(kinds.Class(), pairs, embeddings=embeddings)
+        assert [each.score for each in found] == pytest.approx([0.25, 0.75, 0.8])
+
+
+def test_a_missing_and_a_wrong_label_among_several():
+    rng = np.random.default_rng(1)
+    truth = rng.random((150, 3)) < 0.4
+    truth[:2] = [True, False, False]
+    embeddings, labels = truth @ rng.normal(size=(3, 20)) + 0.3 * rng.normal(size=(150, 20)), truth.copy()
+    labels[0, 0], labels[1, 2] = False, True
+    pairs = [({"labels": each}, {"probs": each * 1.0, "labels": each * 1}) for each in labels]
+    found, order = judged(kinds.MultiLabel(), pairs, is_training=True, embeddings=embeddings)
+    assert sorted(order[:2]) == [0, 1]
+    assert found[0].reason.startswith("missing class: a") and found[1].reason.startswith("wrong class: labelled c")
+
+
+def test_a_wrong_region_outranks_ragged_edges_and_unlabelled_pixels():
+    rng, pairs = np.random.default_rng(0), []
+    for _ in range(12):
+        mask = np.zeros((300, 400), np.int16)
+        mask[50:200, 40:160] = 1
+        predicted = np.roll(mask, rng.integers(-4, 5, 2), (0, 1))
+        pairs.append(({"mask": mask}, {"mask": predicted, "logits": 5 * np.eye(3)[predicted]}))
+    pairs[4][0]["mask"][210:270, 240:360] = 2
+    pairs[5][0]["mask"][:] = kinds.UNLABELLED
+    pairs[6][0]["mask"][50:200, 100:160] = kinds.UNLABELLED
+    found, order = judged(kinds.Mask(), pairs)
+    assert order[0] == 4 and found[4].score > 0.5 > 0.1 > found[order[1]].score
+    assert found[4].reason == "wrong region: 6% of the image is labelled c, but looks like a"
+    assert found[4].region == pytest.approx([0.7, 0.6, 0.9, 0.9], abs=0.01)
+    truth, guess = (each["mask"][pairs[6][0]["mask"] >= 0] for each in pairs[6])
+    expected = {
+        "mean_iou": sklearn_metrics.jaccard_score(truth, guess, average="macro"),
+        "accuracy": np.mean(truth == guess),
+    }
+    assert kinds.Mask().review(*pairs[6]).cells(CLASSES, None) == pytest.approx(expected)
+
+
+def box_image(rng):
+    corners = np.array([[0.1, 0.1], [0.1, 0.6], [0.6, 0.1]]) + rng.uniform(0, 0.05, (3, 2))
+    boxes = np.hstack([corners, corners + 0.2])
+    example = {"image": np.zeros((9, 9, 3)), "boxes": boxes, "classes": np.arange(3), "is_crowd": np.zeros(3, bool)}
+    return example, {
+        "detection_boxes": np.vstack([boxes + rng.normal(0, 0.005, (3, 4)), [0.7, 0.7, 0.9, 0.9]]),
+        "detection_classes": np.array([0, 1, 2, 0]),
+        # The model often misses a `c`, and now and then sees a faint `a` where there is none.
+        "detection_scores": np.append(rng.uniform(0.6, 0.9, 2), [rng.choice([0.7, 0]), rng.uniform(0, 0.2)]),
+    }
+
+
+def test_each_sort_of_box_error_outranks_the_models_usual_mistakes():
+    rng = np.random.default_rng(0)
+    pairs = [box_image(rng) for _ in range(60)]
+    examples = [example for example, _ in pairs]
+    examples[0]["classes"][0] = 1
+    examples[1].update({name: examples[1][name][1:] for name in ("boxes", "classes", "is_crowd")})
+    examples[2]["boxes"][1] += [0.1, 0, 0.1, 0]
+    examples[3].update(boxes=np.vstack([examples[3]["boxes"], [0.4, 0.4, 0.5, 0.5]]), classes=np.array([0, 1, 2, 1]))
+    examples[3]["is_crowd"] = np.zeros(4, bool)
+    examples[4]["boxes"][0], examples[4]["is_crowd"][0] = [0, 0, 0.5, 0.5], True
+    found, order = judged(kinds.Boxes(), pairs)
+    assert sorted(order[:4]) == [0, 1, 2, 3] and found[order[4]].score < 0.3
+    starts = [
+        "wrong class: a box is labelled b, but looks like a",
+        "missing box: a",
+        "misplaced box: b",
+        "spurious box",
+    ]
+    assert [each.reason[: len(start)] for each, start in zip(found, starts, strict=False)] == starts
+    assert found[3].region == [0.4, 0.4, 0.5, 0.5]
+
+
+def test_a_split_with_no_box_and_no_detection():
+    example = {"image": np.zeros((9, 9, 3)), "boxes": np.zeros((0, 4)), "classes": np.zeros(0, int)}
+    outputs = {**box_image(np.random.default_rng(0))[1], "num_detections": 0}
+    assert judged(kinds.Boxes(), [(example, outputs)])[0][0].score == 0
