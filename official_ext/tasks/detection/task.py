@@ -66,7 +66,7 @@ class DetectionTask(Task):
         return choosing.standard(config, self.survey, self.object_sizes, choosing.Needs(letterbox=True, views=1))
 
     @functools.cached_property
-    def head(self) -> heads.DetectionHead:
+    def _head(self) -> heads.DetectionHead:
         settings = self.task_config.model.head_config()
         head = heads.HEADS.require(settings.type, f"{heads.KEY}.type").part(settings, self.task_config)
         if not isinstance(head, heads.DetectionHead):
@@ -79,19 +79,19 @@ class DetectionTask(Task):
         for key in config.idle_augmentation(self.task_config):
             views = self.task_config.feature_cache.views
             log.warning("task.augmentation.%s has no effect while task.feature_cache.views is %d.", key, views)
-        return self.head.fit(examples)
+        return self._head.fit(examples)
 
     def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
         if not start.loads("head"):
             return statistics
-        return self.head.inherit_statistics(statistics, start, self.dataset.classes)
+        return self._head.inherit_statistics(statistics, start, self.dataset.classes)
 
     @functools.cached_property
     def grid(self) -> Any:
-        return self.head.grid(self.info.statistics)
+        return self._head.grid(self.info.statistics)
 
     def build_pipeline(self) -> YoloPipeline:
-        assigner = self.head.assigner(self.grid, config.loss_config(self.task_config))
+        assigner = self._head.assigner(self.grid, config.loss_config(self.task_config))
         return YoloPipeline(self._size, plain_settings(self.task_config.augmentation), assigner)
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
@@ -100,7 +100,7 @@ class DetectionTask(Task):
     def build_model(self) -> tf_keras.Model:
         settings, classes = self.task_config.model, len(self.info.classes)
         takes_image = getattr(settings.decoder_config(), "takes_image", False)
-        assemble = functools.partial(model.Yolo, head=self.head.layer(classes), takes_image=takes_image)
+        assemble = functools.partial(model.Yolo, head=self._head.layer(classes), takes_image=takes_image)
         maps: list[Shape] = [(*(side // 2**level for side in self._size), None) for level in LEVELS]
         return build_model("yolo", settings, classes, assemble, maps, takes_image)
 
@@ -109,7 +109,7 @@ class DetectionTask(Task):
         return named_terms(compute_loss(config.DetectionLossConfig, config.loss_config(self.task_config), inputs))
 
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
-        found = decoding.in_image(*self.head.decode(self.grid, outputs), image_size, self._size)
+        found = decoding.in_image(*self._head.decode(self.grid, outputs), image_size, self._size)
         return boxes.suppress(*found, self.task_config.nms)
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
