@@ -1,8 +1,11 @@
 """Whether a run's data is read as it was when the run began, for resuming, scoring and the report."""
 
 import collections
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import yaml
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
@@ -37,6 +40,15 @@ def _recounted(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[
     return found
 
 
+def _retyped(dataset: Dataset, metadata: Mapping[str, Any]) -> list[str]:
+    """The first release let YAML make numbers of names: `1.20` became `1.2`."""
+    for now, then in zip(dataset.classes, metadata["classes"], strict=False) if dataset.is_released_run else ():
+        with contextlib.suppress(yaml.YAMLError, ValueError):
+            if now != then and len(now) < 40 and str(yaml.safe_load(now)) == then:
+                return [f"it read the class name '{now}' as '{then}'"]
+    return []
+
+
 def _misread(dataset: Dataset, names: Collection[str], recounted: list[str]) -> str:
     if not dataset.is_released_run:
         return f"The data is not read as it was when this run began: {'; '.join(recounted)}." if recounted else ""
@@ -56,7 +68,7 @@ def changes(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[str
     changed = [f"its {name} split" for name in names if not _is_unchanged(dataset, metadata, name)]
     if dataset.classes != metadata["classes"]:
         changed.append("its classes")
-    recounted = _recounted(dataset, metadata, names)
+    recounted = [*_retyped(dataset, metadata), *_recounted(dataset, metadata, names)]
     if misread := _misread(dataset, names, recounted):
         if changed or recounted:
             raise UserError(

@@ -71,3 +71,10 @@ def test_other_counts_from_the_same_files_stop_a_resume(tmp_path):
     metadata["data"]["splits"]["train"]["class_counts"]["1"] += 1
     with pytest.raises(UserError, match=r"read this data wrongly: the same files gave .* 181 of '1', and give 180"):
         record.check_same_data("run", metadata, reopened("icnet_custom", tmp_path, metadata).dataset)
+
+
+def test_a_name_that_the_first_release_took_for_a_number(tmp_path):
+    masks_in(tmp_path, *[bands(0, 1)] * 3, yaml="names: [1.1, 1.20]")
+    metadata = {**begun("icnet_custom", tmp_path, released=True), "classes": ["1.1", "1.2"]}
+    with pytest.raises(UserError, match=r"read this data wrongly: it read the class name '1\.20' as '1\.2'"):
+        record.check_same_data("run", metadata, reopened("icnet_custom", tmp_path, metadata).dataset)
