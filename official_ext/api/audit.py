@@ -52,7 +52,9 @@ class AuditResult(display.Shown):
     previews: list[tuple[str, Image.Image]] = dataclasses.field(default_factory=list, compare=False)
 
     def __repr__(self) -> str:
-        repeats = "" if self.num_duplicates is None else f", {self.num_duplicates:,} near-duplicates in other splits"
+        repeats = (
+            "" if self.num_duplicates is None else f", {self.num_duplicates:,} with a near-duplicate in another split"
+        )
         head = f"{len(self.suspects):,} {self.split} examples: {self.num_likely:,} with suspect labels{repeats}."
         first = [f"  {score:.2f}  {name}: {reason}" for name, score, reason in self.suspects[:_PRINTED]]
         return "\n".join([head, *map(display.printable, first), f"See {self.page}, and {SUSPECTS} beside it."])

@@ -80,7 +80,7 @@ def test_each_flag_reaches_the_function(verb, monkeypatch):
     for home, name in functions.get(verb, [(official_ext, dispatch.VERBS[verb])]):
         monkeypatch.setattr(home, name, recorder(getattr(home, name)))
     required = re.match(r"[A-Z_a-z. ]*", module_of(verb).USAGE)[0].split()
-    required += ["--output=somewhere"] if verb == "predict" else []
+    required += ["--output=somewhere"] if verb in ("predict", "audit") else []
     flags = dispatch.flags_of(verb)
     for name in set(flags) - NOT_PASSED_ON - ({"import"} if verb in ("install-horovod", "doctor", "runs") else set()):
         text, value = unusual_value(flags[name])
