@@ -48,7 +48,8 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     location, _ = shared.expect(arguments[:2], "RUN_OR_EXPORT", "INPUT")
     if not flags.output:
         raise UserError("--output is missing. Name a folder for the results.")
-    keywords = shared.keywords(flags) | {"min_score": _number_or_word(flags.min_score)}
+    keywords = shared.keywords(flags)
+    keywords["min_score"] = _number_or_word(flags.min_score)
     with shared.only_results_on_stdout():
         result = official_ext.predict(location, arguments[1:], **keywords)
     if flags.json:
