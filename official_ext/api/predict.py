@@ -48,7 +48,9 @@ class PredictResult(display.Shown):
         return f"PredictResult({self.output!r}, count={self.count}{frames}, {len(self.problems)} problems)"
 
     def picture(self) -> display.Picture:
-        """The first few overlays in the folder."""
+        """The first few overlays in the folder, or the images to label first."""
+        if self.least_certain:
+            return display.sheet([(Path(name).stem, Path(self.output, name)) for name in self.least_certain])
         found = sorted(Path(self.output).rglob(f"*{input_files.OVERLAY}.jpg"))
         return display.sheet([(path.stem.removesuffix(input_files.OVERLAY), path) for path in found])
 
