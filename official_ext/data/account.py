@@ -41,6 +41,8 @@ _COMPANION_SUFFIXES = {
 }
 _MOST_SEARCHED = 20_000
 _RUN_FILES = {"params.yaml", "metadata.json"}
+# What `predict --labels` writes for labelling tools and people, in a folder that has the first.
+_PRELABEL_FILES = ("uncertainty.csv", "labeling_config.xml", "labelmap.txt", "ImageSets/Main/train.txt")
 
 
 @dataclasses.dataclass
@@ -83,6 +85,7 @@ class _Walk:
         self.reasons: dict[str, str] = {}
         self._unused: list[tuple[str, str]] = []
         self._linked_to: set[str] = set()
+        self._for_tools: set[str] = set()
 
     def visit(self, folder: str, real: str, above: tuple[str, ...] = ()) -> None:
         try:
@@ -94,6 +97,8 @@ class _Walk:
         if above and {entry.name for entry in entries} >= _RUN_FILES:
             self.account.litter += 1
             return
+        if any(entry.name == _PRELABEL_FILES[0] for entry in entries):
+            self._for_tools.update(os.path.join(folder, name) for name in _PRELABEL_FILES)
         for entry in entries:
             target = os.path.realpath(entry.path) if entry.is_symlink() else f"{real}{os.sep}{entry.name}"
             if entry.path in self._used:
@@ -103,7 +108,7 @@ class _Walk:
             elif folders.is_litter(entry.name):
                 self.account.litter += 1
             elif not folders.is_folder(entry):
-                if _NOT_DATA.fullmatch(entry.name):
+                if _NOT_DATA.fullmatch(entry.name) or entry.path in self._for_tools:
                     self.account.litter += 1
                 else:
                     self._unused.append((entry.path, target))

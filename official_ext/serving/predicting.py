@@ -140,6 +140,8 @@ def _predict_clip(
         logs.progress_bar(source.stem, "frame", clip.count) as bar,
     ):
         for frame, image, outputs in _predicted(model, until_broken(clip), batch_size):
+            if not count and (warning := model.size_warning(image)):
+                logs.log.warning("%s: %s", source.path, warning)
             sink.add(source, image, outputs, frame)
             count += 1
             bar.update()

@@ -153,6 +153,16 @@ def test_classes_read_back_the_same(model, form, expected, tmp_path):
     assert [example[field].tolist() for _, example in sorted(read_back(source).items())] == expected
 
 
+@pytest.mark.parametrize("form", FORMATS)
+def test_check_leaves_no_file_out(form, tmp_path):
+    for number in range(4):
+        save(tmp_path / f"in/{number}.png", blocks(20, 30, number))
+    for experiment, model in (("yolo_custom", DETECTOR), ("icnet_custom", model_of(segment, CLASSES))):
+        official_ext.predict(model, tmp_path / "in", tmp_path / experiment, labels=form)
+        found = official_ext.check(experiment, data=tmp_path / experiment)
+        assert not found.problems and not found.files.left_out
+
+
 def test_label_studios_config_fits_its_tasks(tmp_path):
     image = flat(tmp_path / "a b.png", (255, 200, 0))
     for number, model in enumerate([DETECTOR, model_of(segment, CLASSES), CLASSIFIER, TAGGER]):
@@ -253,5 +263,5 @@ def test_a_runs_labels_score_as_its_own_predictions_and_train(tiny_run, exported
     command = ["predict", str(exported("icnet_pets", "onnx")), str(tmp_path / "in"), f"--output={tmp_path / 'out'}"]
     assert dispatch.main([*command, "--labels=coco"]) == 0 and "Label these first" in capsys.readouterr().out
     scores = official_ext.evaluate(tiny_run("icnet_pets"), data=tmp_path / "out", split="train").metrics
-    assert scores["pixel_accuracy"] > 0.999
+    assert scores["accuracy"] > 0.999
     tiny.train("icnet_custom", tmp_path / "again", task__data__path=str(tmp_path / "out"), trainer__train_steps=1)
