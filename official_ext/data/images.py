@@ -34,7 +34,8 @@ _SUFFIXES = {
 IMAGE_SUFFIXES = frozenset(suffix for group in _SUFFIXES.values() for suffix in group)
 _CONVERTED = "images converted to RGB"
 
-_ORIENTATION_TAG = 0x0112
+_ORIENTATION_TAG, _SUBFILE_TAG = 0x0112, 254
+_OVERVIEW_OR_MASK = 0b101
 # By EXIF orientation: whether to swap the axes, then to flip the rows, then to flip the columns.
 TURNS = {
     1: (False, False, False),
@@ -218,6 +219,17 @@ def _to_rgb(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
     return transparency.flatten(pixels, transparency.alpha_of(picture))
 
 
+def _has_further_frames(picture: Image.Image) -> bool:
+    """It may move `picture` on. A TIFF's overviews and masks are not frames, nor is a phone's depth map."""
+    if picture.format == "MPO" or not getattr(picture, "is_animated", False):
+        return False
+    with contextlib.suppress(Exception):  # A damaged second page does not spoil the first.
+        if picture.format == "TIFF":
+            picture.seek(1)
+        return not getattr(picture, "tag_v2", {}).get(_SUBFILE_TAG, 0) & _OVERVIEW_OR_MASK
+    return False
+
+
 def decode_oriented(data: bytes, name: str) -> tuple[np.ndarray, int]:
     """As `decode_image`, with the EXIF orientation that was applied."""
     if _wants_file.get():
@@ -243,6 +255,7 @@ def decode_oriented(data: bytes, name: str) -> tuple[np.ndarray, int]:
         depends_on_rule = picture.has_transparency_data or deep_images.may_be_deep(io.BytesIO(data))
         if not (depends_on_rule or deep_images.is_cut_by_pillow(data)):
             remembered[1][checksum(pixels)] = data
+    note("images of several frames or pages, read as their first", _has_further_frames(picture))
     return pixels, orientation
 
 

@@ -113,6 +113,14 @@ def test_heic_is_turned_once_or_its_extra_is_named(monkeypatch):
         images.decode_image(HEIC, "IMG_1.HEIC")
 
 
+def test_further_frames_are_counted_but_overviews_are_not():
+    with collecting_notes() as notes:
+        for kind in ("TIFF", "GIF", "PNG", "WEBP", "MPO"):
+            images.decode_image(encode(RED, kind, save_all=True, append_images=[Image.new("RGB", (8, 6))]), "a")
+        images.decode_image(encode(RED, "TIFF", save_all=True, append_images=[RED], tiffinfo={254: 1}), "a")
+    assert notes["images of several frames or pages, read as their first"] == 4
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(BadFileError, match=r"gone\.jpg: cannot be read"):
         images.read_image(tmp_path / "gone.jpg")

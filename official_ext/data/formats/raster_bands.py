@@ -44,6 +44,7 @@ class Header(NamedTuple):
     bands: tuple[Band, ...]
     alpha: int = 0
     alpha_role: str = ""
+    pages: int = 1
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> "Header":
@@ -80,10 +81,11 @@ def header_of(dataset: Any) -> Header:
         facts = zip(dataset.descriptions, dataset.dtypes, dataset.scales, dataset.offsets, dataset.units, strict=True)
         bands = tuple(Band(name or "", dtype, s or 1.0, o, unit or "") for name, dtype, s, o, unit in facts)
         tagged = [each.name == "alpha" for each in dataset.colorinterp]
+        pages = len(dataset.subdatasets) or 1
     found = [at for at, band in enumerate(bands) if at and (tagged[at] or _key(band.name) == "alpha")]
     if not found:
-        return Header(bands)
-    return Header(bands, found[-1] + 1, _alpha_role(dataset, found[-1] + 1, bands[found[-1]].name))
+        return Header(bands, pages=pages)
+    return Header(bands, found[-1] + 1, _alpha_role(dataset, found[-1] + 1, bands[found[-1]].name), pages)
 
 
 def mark_gaps(values: np.ndarray, nodata: float | None = None) -> np.ndarray:
@@ -223,6 +225,8 @@ class BandRule:
         alpha = self._transparency(header, settings)
         indexes = [index for index in range(1, len(header.bands) + 1) if index != alpha]
         changes, doubts = [], []
+        if header.pages > 1:
+            doubts.append(f"only the first of {header.pages} pages is read. If they are bands, save them in one page")
         if settings.bands:
             indexes = _chosen(header, indexes, settings.bands, file)
         own = [header.bands[index - 1] for index in indexes]

@@ -247,7 +247,8 @@ def find_pairs(root: str) -> tuple[pairs.Paired, Sequence[str] | None, Sequence[
     """The pairs that a folder or data YAML has, with their classes' names and values."""
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        return pairs.from_yaml(data), data.class_names, data.codes
+        paired = pairs.from_yaml(data)
+        return (paired, data.class_names, data.codes) if paired.has_masks else None
     found = pairs.find(root) if os.path.isdir(root) else None
     return (found, class_names.find_names(root), ()) if found else None
 

@@ -25,6 +25,7 @@ from official_ext.data.readers import (  # noqa: F401
     labelme,
     masks,
     tfrecords,
+    vectors,
     voc,
     yolo,
 )

@@ -123,6 +123,10 @@ def _other_readings(request: Request, need: _Need) -> str:
     with contextlib.suppress(UserError):
         if request.format != AUTO and (found := _search(_usable(need.readers(), request), request, need)):
             return f"It can be read as {found[0]}: set {_KEY}={found[0].name}, or {AUTO}."
+    with contextlib.suppress(UserError):
+        asks = request.location and need.image_type != "raster"
+        if asks and (found := _search(["vectors"], request, _Need.of([kinds.Mask()], RasterOptions()))):
+            return f"It looks like rasters with polygons, {found[0]}. If it is, use --experiment=fcn_land_cover."
     # Almost any folders pass for classes, so those come last.
     for kind, (job, experiment, _) in reversed(_JOBS.items() if request.location else {}.items()):
         other = _Need.of([kind()])

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 import rasterio
+from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 
@@ -99,6 +100,12 @@ def test_scale_and_offset_tags_bring_scenes_to_one_unit(tmp_path):
     scene(tmp_path, "b", np.float32(BANDS * 1e-4))
     assert "task.unit_tags=apply" in read(tmp_path)[1].problems[0]
     np.testing.assert_allclose(read(tmp_path, unit_tags="apply")[1].examples[1]["image"], BANDS, atol=0.01)
+
+
+def test_further_pages_are_named(tmp_path):
+    page = Image.fromarray(HALVES)
+    page.save(scene(tmp_path), save_all=True, append_images=[page, page])
+    assert "a.tif: only the first of 3 pages" in read(tmp_path)[0].warnings[0]
 
 
 def test_other_units_are_named(tmp_path):
