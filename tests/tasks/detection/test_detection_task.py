@@ -67,7 +67,7 @@ def logits_for(task, labels):
 
 def test_the_truth_through_preprocessing_and_back_scores_1(coco_folder, capsys):
     task, _ = make_task(task__data__path=str(coco_folder), task__model__input_size=[96, 128])
-    sums = {"matches": []}
+    sums = {}
     postprocess = tf.function(task.postprocess)
     for example in task.dataset["validation"].sample(8):
         labels, pixels = task.targets(example), task.preprocess(example["image"][None]).numpy()[0]
@@ -81,7 +81,7 @@ def test_the_truth_through_preprocessing_and_back_scores_1(coco_folder, capsys):
         assert prediction["num_detections"] == (~example["is_crowd"]).sum()
         assert not prediction["detection_boxes"][prediction["num_detections"] :].any()
         for name, rows in task.measure(example, prediction).items():
-            sums[name] += rows
+            sums.setdefault(name, []).extend(rows)
     scores = task.summarize(sums)
     assert [scores[name] for name in ("AP", "AP/red", "AP/green")] == pytest.approx([1, 1, 1])
     assert scores["AP/absent"] is None
