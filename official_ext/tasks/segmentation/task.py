@@ -94,9 +94,12 @@ class SegmentationTask(PixelTask):
 class BinarySegmentationTask(SegmentationTask):
     best_metric = "f1"
     output_kinds = (kinds.Mask(),)
-    inference_keys = ("threshold",)
     is_binary = True
     first_dice_class = 1
+
+    @property
+    def inference_keys(self) -> tuple[str, ...]:
+        return ("threshold",)
 
     def classify_pixels(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         probability = tf.sigmoid(logits[..., 1] - logits[..., 0])
