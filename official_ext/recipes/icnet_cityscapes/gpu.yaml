@@ -24,4 +24,3 @@ trainer:
 runtime:
   mixed_precision_dtype: float16
   enable_xla: true
-  sync_batch_norm: false
