@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 TIMEOUT_S = 300
+TIMED_OUT = "The process timed out"
 _TAIL_LINES, _LONGEST_LINE = 6, 400
 
 # The name of a function in `stages`, and its arguments.
@@ -48,7 +49,7 @@ def started(stages: Sequence[Stage], folder: Path) -> Iterator[Callable[[], list
                 ending = f"The process ended with status {process.wait(TIMEOUT_S)}."
             except subprocess.TimeoutExpired:
                 process.kill()
-                ending = f"The process timed out after {TIMEOUT_S} s."
+                ending = f"{TIMED_OUT} after {TIMEOUT_S} s."
             found = [Outcome(**json.loads(line)) for line in results if line.endswith("\n")]
             output.seek(0)
             found.append(Outcome(error=f"{ending}\n{tail(output.read().decode(errors='replace'))}".strip()))

@@ -89,7 +89,8 @@ def _compare(own: dict[str, Any], reference: dict[str, Any]) -> tuple[bool, str]
 def judge(trial: Trial, outcome: Outcome, reference: Outcome) -> Check:
     if outcome.error:
         known = (fix for pattern, fix in _KNOWN_ERRORS.items() if re.search(pattern, outcome.error, re.IGNORECASE))
-        return Check(trial.name, "failed", outcome.error, next(known, trial.fix))
+        first = "If the machine is busy, try again when it is idle. " * outcome.error.startswith(process.TIMED_OUT)
+        return Check(trial.name, "failed", outcome.error, first + next(known, trial.fix))
     if outcome.value is None:
         return Check(trial.name, "skipped", "It needs what failed above.")
     if trial.stage[0] == "export":

@@ -122,6 +122,7 @@ def test_each_set_of_devices_trains_on_the_same_batch(fake, gpus, batch, replica
             "train with float16 and XLA",
             ["XLA_FLAGS"],
         ),
+        ("train_on_2_GPUs", Outcome(error=process.TIMED_OUT), "train on 2 GPUs", ["failed", "is busy", "P2P"]),
         ("resume", Outcome(1e-7), "resume", ["failed", "1e-07"]),
         ("export", Outcome(error="CUDA_ERROR_OUT_OF_MEMORY"), "export", ["failed", "nvidia-smi"]),
     ],
