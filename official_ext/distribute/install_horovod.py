@@ -123,8 +123,9 @@ def install(force: bool = False) -> None:
         cached = None if force else next(folder.glob("horovod-*.whl"), None)
         wheel = cached or _build_wheel(options, folder, log)
         print(f"Installing {wheel}", flush=True)
-        _run("Removing the old Horovod", [*_PIP, "uninstall", "--yes", "horovod"], log)
-        _run("Installing Horovod", [*_PIP, "install", str(wheel)], log)
+        # Forced, or pip would keep any other build of this version, such as the system's under a venv.
+        _run("Installing Horovod", [*_PIP, "install", "--force-reinstall", "--no-deps", str(wheel)], log)
+        _run("Installing Horovod's dependencies", [*_PIP, "install", str(wheel)], log)
         _run("Loading Horovod", [sys.executable, "-c", _LOAD_CHECK], log)
         # Written last, so that a build which does not load is never taken for a working one.
         files.write_text(_stamp_path(), key)
@@ -138,8 +139,16 @@ def build_options(environ: Mapping[str, str]) -> dict[str, str]:
         options[f"HOROVOD_{part}"] = "1"
     path = environ.get("PATH", os.defpath)
     if "1" not in (options.get("HOROVOD_WITH_MPI"), options.get("HOROVOD_WITHOUT_MPI")):
-        options["HOROVOD_WITH_MPI" if shutil.which("mpicxx", path=path) else "HOROVOD_WITHOUT_MPI"] = "1"
+        options["HOROVOD_WITH_MPI" if _has_mpi(path) else "HOROVOD_WITHOUT_MPI"] = "1"
     return {**nccl_build.choose(environ).options, **options}
+
+
+def _has_mpi(path: str) -> bool:
+    """Debian's openmpi-bin has the compiler's wrapper, but not the headers."""
+    if not (compiler := shutil.which("mpicxx", path=path)):
+        return False
+    probe = subprocess.run([compiler, "-E", "-x", "c++", "-"], input=b"#include <mpi.h>\n", capture_output=True)
+    return probe.returncode == 0
 
 
 def patches_for(options: Mapping[str, str]) -> list[tuple[str, str, str]]:

@@ -36,7 +36,7 @@ GLOO = """
 """
 
 
-def write(path, text=""):
+def write(path, text="#!/bin/sh\n"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(0o755)
@@ -125,6 +125,11 @@ def test_libraries_follow_the_machine_unless_the_user_chooses(tmp_path, machine,
     options = install_horovod.build_options(machine | variables)
     assert install_horovod.describe(options) == libraries
     assert ("HOROVOD_WITH_MPI" in options) != ("HOROVOD_WITHOUT_MPI" in options)
+
+
+def test_mpi_without_its_headers_is_left_out(tmp_path, machine):
+    write(tmp_path / "bin/mpicxx", "#!/bin/sh\nread line; case $line in *mpi.h*) exit 1;; esac")
+    assert install_horovod.describe(install_horovod.build_options(machine)) == "Gloo"
 
 
 def test_pips_nccl_comes_before_the_systems_and_needs_no_link(tmp_path, machine, source):
