@@ -73,8 +73,8 @@ class Job:
         }
 
 
-def kill(command: list[Any], has_begun: Callable[[], bool], delay_s: float) -> bool:
-    """Returns whether the process was still there to be killed."""
+def kill(command: list[Any], has_begun: Callable[[], bool], delay_s: float) -> tuple[bool, int]:
+    """Returns whether the process was still there to be killed, and how many workers died with it."""
     shared_memory = set(os.listdir("/dev/shm"))
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while process.poll() is None and not has_begun():
@@ -92,12 +92,12 @@ def kill(command: list[Any], has_begun: Callable[[], bool], delay_s: float) -> b
         said = process.communicate()[1].decode()
     if process.returncode > 0:
         raise RuntimeError(f"A restart failed:\n{said}")
-    return process.returncode < 0
+    return process.returncode < 0, len(workers)
 
 
-def drill(kills: int, seed: int) -> collections.Counter[str]:
-    """Returns the kills by phase. Raises if a run ends otherwise than the unbroken one."""
-    rng, done = random.Random(seed), collections.Counter[str]()
+def drill(kills: int, seed: int) -> dict[str, Any]:
+    """Counts the kills by phase, and the workers. Raises if a run ends otherwise than the unbroken one."""
+    rng, done, workers = random.Random(seed), collections.Counter[str](), 0
     with tempfile.TemporaryDirectory() as scratch:
         unbroken = Job(Path(scratch), 0)
         harness.run(unbroken.train)
@@ -109,15 +109,17 @@ def drill(kills: int, seed: int) -> collections.Counter[str]:
             for phase, (command, has_begun, most_s) in job.phases().items():
                 if command is job.export:
                     harness.run(job.train)
-                done[phase] += kill(command, has_begun, rng.uniform(0, most_s))
+                was_killed, count = kill(command, has_begun, rng.uniform(0, most_s))
+                done[phase] += was_killed
+                workers += count
             harness.run(job.export)
             if differences := [name for name, value in job.outcome().items() if value != expected[name]]:
                 raise RuntimeError(f"After {dict(done)}, these differ from the unbroken run's: {differences}")
-    return done
+    return {"kills": done, "workers_that_died_too": workers}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50, help="The least number of kills.")
     parser.add_argument("--seed", type=int, default=0)
-    harness.report(kills=drill(**vars(parser.parse_args())), result="every restart ended as the unbroken run")
+    harness.report(**drill(**vars(parser.parse_args())), result="every restart ended as the unbroken run")
