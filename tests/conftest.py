@@ -89,3 +89,19 @@ def tiny_run(session_folder):
         return folder
 
     return get
+
+
+@pytest.fixture(scope="session")
+def detector(session_folder):
+    """Gives a run of one of `tiny.DETECTORS` that has learnt to detect. It too is trained once and shared."""
+    from tests import tiny
+
+    def get(experiment):
+        folder = session_folder / f"detector-{experiment}"
+        with filelock.FileLock(f"{folder}.lock"):
+            if not (folder / "ckpt-120.state.json").exists():
+                settings = {**tiny.LEARNS_TO_DETECT, **tiny.DETECTORS[experiment], **tiny.AVERAGED}
+                assert tiny.train(experiment, folder, **settings).metrics["AP50"] > 0.3
+        return folder
+
+    return get

@@ -1,6 +1,5 @@
 """The promises, for each kind of task: a new kind joins by registering an experiment."""
 
-import functools
 import shutil
 
 import numpy as np
@@ -27,40 +26,11 @@ pytestmark = pytest.mark.parametrize(
     ],
 )
 
-# After four steps a detector finds nothing, and an AP of 0 equals itself whatever is wrong.
-LEARNS_TO_DETECT = {
-    "trainer.optimizer_config.learning_rate.cosine.initial_learning_rate": 0.02,
-    "trainer.train_steps": 120,
-    "trainer.validation_interval": 0,
-    "trainer.checkpoint_interval": 0,
-}
-DETECTORS = {
-    "yolo_custom": {
-        "task.model.backbone.type": "darknet_tiny",
-        "task.model.backbone.width": 16,
-        "task.model.neck_filters": [16, 16, 16],
-        "task.augmentation.mosaic_until": 0.0,
-    },
-    "detect": {"task.model.decoder.filters": 16, "task.model.decoder.fine_filters": 16},
-}
-
-
-@pytest.fixture(scope="module")
-def detector(tmp_path_factory):
-    @functools.cache
-    def get(experiment):
-        run = tmp_path_factory.mktemp("detector")
-        settings = {**LEARNS_TO_DETECT, **DETECTORS[experiment], **tiny.AVERAGED}
-        assert tiny.train(experiment, run, **settings).metrics["AP50"] > 0.3
-        return run
-
-    return get
-
 
 @pytest.fixture
 def scoring_run(experiment, tiny_run, detector):
     """A run whose scores would move if its predictions did."""
-    return (detector if experiment in DETECTORS else tiny_run)(experiment)
+    return (detector if experiment in tiny.DETECTORS else tiny_run)(experiment)
 
 
 def test_a_broken_run_ends_as_an_unbroken_one(experiment, tiny_run, tmp_path, capsys):

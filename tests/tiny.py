@@ -55,6 +55,22 @@ DINOV2 = {
     "task.model.backbone.heads": 2,
     "task.feature_cache.views": 2,
 }
+# After four steps a detector finds nothing, and an AP of 0 equals itself whatever is wrong.
+LEARNS_TO_DETECT = {
+    "trainer.optimizer_config.learning_rate.cosine.initial_learning_rate": 0.02,
+    "trainer.train_steps": 120,
+    "trainer.validation_interval": 0,
+    "trainer.checkpoint_interval": 0,
+}
+DETECTORS = {
+    "yolo_custom": {
+        "task.model.backbone.type": "darknet_tiny",
+        "task.model.backbone.width": 16,
+        "task.model.neck_filters": [16, 16, 16],
+        "task.augmentation.mosaic_until": 0.0,
+    },
+    "detect": {"task.model.decoder.filters": 16, "task.model.decoder.fine_filters": 16},
+}
 # With this, `train` repeats the run that the `tiny_run` fixture gives.
 AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 

@@ -124,6 +124,13 @@ def load_model(
     return _with_overrides(model, as_list(params_override)) if params_override else model
 
 
+def _require_one_threshold(layers: Sequence[Overrides]) -> None:
+    from official_ext.serving import overrides
+
+    if threshold.OWN_KEY in overrides.parse(layers):
+        raise UserError(f"--min_score=best and {threshold.OWN_KEY} both set the threshold. Leave one out.")
+
+
 def _check_options(
     output: files.PathLike, inputs: Paths, min_score: float | str, tile_size: int | None, batch_size: int, stride: int
 ) -> None:
@@ -179,6 +186,8 @@ def predict(
         raise UserError("checkpoint: this model is loaded already. Pass `checkpoint` to `load_model`.")
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
+    if min_score == threshold.BEST and params_override:
+        _require_one_threshold(as_list(params_override))
     sets_min_score = min_score not in (DEFAULT_MIN_SCORE, threshold.BEST)
     model, min_score = threshold.resolve(model.in_tiles(tile_size, batch_size), min_score)
     folder, problems = Path(output).expanduser(), []

@@ -67,11 +67,14 @@ def _of_item(item: Item) -> np.ndarray:
 def _other_items(dataset: Dataset, split: str) -> Iterator[tuple[str, Item]]:
     own, names = dataset.source_name("validation"), set(dataset["validation"].summary.names)
     for name, other in dataset.source.splits.items():
-        if name != own:
-            yield from ((name, item) for item in other.items())
-        elif dataset.validation_origin == "holdout":
-            rest = "validation" if split == "train" else "train"
-            yield from ((rest, item) for item in other.items() if item.name not in names)
+        try:
+            if name != own:
+                yield from ((name, item) for item in other.items())
+            elif dataset.validation_origin == "holdout":
+                rest = "validation" if split == "train" else "train"
+                yield from ((rest, item) for item in other.items() if item.name not in names)
+        except BadFileError as error:
+            logs.log.warning("Not all of the %s split was searched for duplicates: %s", name, error)
 
 
 def find(dataset: Dataset, split: str) -> dict[int, Duplicate]:

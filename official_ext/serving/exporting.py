@@ -18,7 +18,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys
 from official_ext.data import pixel_rule
-from official_ext.serving import checking, formats, graph, placing
+from official_ext.serving import checking, formats, graph, placing, threshold
 from official_ext.training.trained import Trained
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -55,14 +55,28 @@ def _naming_a_full_disk(location: str) -> Iterator[None]:
         raise OSError(code, os.strerror(code), location) from None
 
 
+def _changed_settings(trained: Trained) -> dict[str, Any]:
+    stored = keys.flatten(safe_yaml.read_mapping(trained.run.params))
+    names = (*graph.inference_settings(trained.task), pixel_rule.RANGE_KEY, pixel_rule.BANDS_KEY)
+    values = files.plain({key: keys.lookup(trained.config, key) for key in names})
+    return {key: value for key, value in values.items() if stored.get(key) != value}
+
+
+def _new_threshold(trained: Trained, has_data: bool) -> dict[str, Any]:
+    """The metadata's entries where overrides, such as of the suppression, may have moved the best threshold."""
+    if threshold.KEY not in trained.scores() or not _changed_settings(trained).keys() - {threshold.OWN_KEY}:
+        return {}
+    if not has_data:
+        log.warning("The export's best_threshold is the run's, from before the overrides. --data finds theirs.")
+        return {}
+    log.info("Scoring the validation split with the overrides, for its best threshold.")
+    return threshold.describe(trained.evaluate().metrics)
+
+
 def _write_params(trained: Trained, path: Path) -> None:
     """The run's own file, with what was overridden."""
     document = safe_yaml.read_mapping(trained.run.params)
-    stored = keys.flatten(document)
-    names = (*graph.inference_settings(trained.task), pixel_rule.RANGE_KEY, pixel_rule.BANDS_KEY)
-    values = files.plain({key: keys.lookup(trained.config, key) for key in names})
-    changed = {key: value for key, value in values.items() if stored.get(key) != value}
-    if not changed:
+    if not (changed := _changed_settings(trained)):
         shutil.copyfile(trained.run.params, path)
         return
     for key, value in changed.items():
@@ -87,6 +101,7 @@ def export(
                 raise UserError(f"The {name} format is calibrated on data: pass --data.")
             return map(_without_gaps, trained.task.typical_inputs(count))
 
+        rescored = _new_threshold(trained, has_data)
         served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=calibration)
         if not served.takes_raw_images:
             log.warning("This task has no `serve`: the export is its bare model, and takes preprocessed inputs.")
@@ -95,7 +110,7 @@ def export(
             raise UserError(f"The {name} format wrote no {form.file}. Its `write` must write to the path it is given.")
         runtime = formats.load_runtime(form, folder)
         check = checking.check(trained, served, runtime, form.runtime, has_data, max_score_drop)
-        metadata = graph.describe(trained, served, None if form.any_batch else 1)
+        metadata = graph.describe(trained, served, None if form.any_batch else 1) | rescored
         limits = [] if form.any_batch else ["It takes one image a call; `predict` loops over a batch."]
         if tiler := trained.task.tiler:
             limits.append("It takes tiles of {} x {}; `predict` cuts an image and merges them.".format(*tiler.shape))

@@ -11,18 +11,18 @@ from official_ext.common.logs import log
 from official_ext.serving.predictor import Outputs, Predictor
 
 BEST = "best"
-
-_KEY = "best_threshold"
+# In the scores and in the metadata; and the config key of a model that holds a threshold of its own.
+KEY, OWN_KEY = "best_threshold", "task.threshold"
 
 
 def describe(scores: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of an export's metadata, from its checkpoint's validation scores."""
-    by_class = {name.partition("/")[2]: value for name, value in scores.items() if name.startswith(f"{_KEY}/")}
-    return {_KEY: scores.get(_KEY), "best_class_thresholds": by_class}
+    by_class = {name.partition("/")[2]: value for name, value in scores.items() if name.startswith(f"{KEY}/")}
+    return {KEY: scores.get(KEY), "best_class_thresholds": by_class}
 
 
 def _best_of(model: Predictor) -> float:
-    best = model.metadata.get(_KEY)
+    best = model.metadata.get(KEY)
     if isinstance(best, int | float) and 0 <= best <= 1:
         return float(best)
     if not any(kind.takes_threshold(model.metadata["outputs"]) for kind in model.expected_kinds):
@@ -30,7 +30,7 @@ def _best_of(model: Predictor) -> float:
             "--min_score=best: this model has no threshold. Only detectors, and models of binary masks or of several"
             " labels an image, have one. Leave the flag out."
         )
-    fix = "--min_score" if any(kind.has_scores for kind in model.expected_kinds) else "task.threshold"
+    fix = "--min_score" if any(kind.has_scores for kind in model.expected_kinds) else OWN_KEY
     raise UserError(
         "--min_score=best: no best threshold is stored for this checkpoint. It was not validated, found nothing right,"
         f" or is from an earlier release. `official-ext eval RUN` prints best_threshold: give that number as {fix}."

@@ -140,7 +140,7 @@ def interval(values: np.ndarray) -> list[float] | None:
 
 def as_details(scores: Mapping[str, Any], resampled: Resampled) -> dict[str, Any]:
     """`intervals`, and the `resamples` of the overall scores, packed, for comparing runs later."""
-    intervals, packed = {}, {}
+    intervals, packed = {}, dict[str, str]()
     for name in _to_keep(list(resampled)):
         values, score = resampled[name], scores.get(name)
         # A subclass may have given the name another meaning. A small gap is the resampling's own approximation.

@@ -12,6 +12,8 @@ from official_ext import kinds
 from official_ext.cli import main
 from official_ext.kinds import stored
 from official_ext.serving.predictor import Predictor
+from official_ext.training import remote, trained
+from tests.tasks.test_thresholds import counted
 
 
 def model_giving(kind, outputs, **metadata):
@@ -61,7 +63,25 @@ def test_a_runs_threshold_is_in_eval_its_export_and_predict(tiny_run, photo, tmp
     assert main(["eval", str(run), "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
     assert scores["best_f1"] >= scores["f1"]
+    with pytest.raises(official_ext.UserError, match="both set the threshold"):
+        official_ext.predict(run, photo, tmp_path / "out", min_score="best", params_override="task.threshold=0.3")
     official_ext.export(run, export_dir=tmp_path / "export")
     assert json.loads((tmp_path / "export/metadata.json").read_text())["best_threshold"] == scores["best_threshold"] > 0
     assert main(["predict", str(tmp_path / "export"), str(photo), f"--output={tmp_path}/out", "--min_score=best"]) == 0
     assert f"best threshold, {scores['best_threshold']}" in capsys.readouterr().err
+
+
+def test_a_detectors_export_has_evals_precision_and_recall_at_its_threshold(detector, tmp_path):
+    run, override = detector("detect"), "task.nms.max_detections=1"
+    scores = official_ext.evaluate(run, params_override=override, output=tmp_path / "scored").metrics
+    official_ext.export(run, export_dir=tmp_path / "export", params_override=override)
+    served, model = official_ext.load_model(tmp_path / "export"), trained.load(remote.open_run(run))
+    assert served.metadata["best_threshold"] == scores["best_threshold"] != model.scores()["best_threshold"]
+    model.open_data()
+    images = [(each, served(each["image"])) for each in model.task.dataset["validation"].sample(5)]
+    right, false, missed = sum(counted(images, scores["best_threshold"]).values())
+    assert (scores["precision"], scores["recall"]) == (right / (right + false), right / (right + missed))
+    rows = list(csv.DictReader((tmp_path / "scored/examples.csv").read_text().splitlines()))
+    assert [sum(int(row[name]) for row in rows) for name in ("right", "false", "missed")] == [right, false, missed]
+    page = official_ext.report(run, output=tmp_path / "report.html").read_text()
+    assert f"confidence of <b>{model.scores()['best_threshold']}</b>" in page and "(missed)" in page

@@ -70,7 +70,7 @@ def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
     hits, true, found = sums["counts"]
     precisions: list[float | None] = [None] * len(classes)
     areas, curves = precisions.copy(), {}
-    for label in np.flatnonzero(true):
+    for label in np.flatnonzero(true).tolist():
         precision, recall = _curve(truth[:, label], logits[:, label])
         precisions[label] = float(precision @ np.diff(recall, prepend=0))
         areas[label] = _roc_auc(truth[:, label], logits[:, label])
