@@ -310,7 +310,8 @@ def _convert(value: Any, hint: Any, current: Any, key: str, layer: Layer) -> Any
         for option in sorted(options, key=lambda option: option is str):
             with contextlib.suppress(ValueError):
                 return _convert_scalar(value, option)
-    raise UserError(f"{key}: expected {_describe(hint)}, but found {value!r}.")
+    fix = " Put it in quotes, and it is kept as typed." * (hint is str and isinstance(value, bool | float))
+    raise UserError(f"{key}: expected {_describe(hint)}, but found {value!r}.{fix}")
 
 
 def _convert_scalar(value: Any, kind: Any) -> Any:

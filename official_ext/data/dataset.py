@@ -44,7 +44,7 @@ class DataInfo:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> "DataInfo":
-        stored = {"rules": None, **metadata}
+        stored: dict[str, Any] = {"rules": None, **metadata}
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
 
 

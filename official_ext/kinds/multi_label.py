@@ -58,7 +58,7 @@ class MultiLabel(Kind):
         return {}
 
     def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
-        for label in np.flatnonzero(example["labels"]):
+        for label in np.flatnonzero(example["labels"]).tolist():
             canvas.tag(label)
 
     def draw_outputs(self, canvas: Canvas, outputs: Arrays) -> None:

@@ -176,7 +176,7 @@ def precision_recall(series: Sequence[Series]) -> Chart:
             if each.label:
                 axes.plot(*_table(each.points).T, color=each.color, linewidth=2.2 if each.color == INK else 1.3)
         axes.set(xlim=(0, 1), ylim=(0, 1.02))
-        return _chart("Precision against recall, at IoU 0.5", axes, series)
+        return _chart("Precision against recall", axes, series)
 
 
 def against_confidence(title: str, series: Sequence[Series], mark: float | None) -> Chart:

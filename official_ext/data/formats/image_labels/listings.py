@@ -136,7 +136,7 @@ class _Reading:
             self.warnings.append(f"{cell} is read as one class. If it is several labels, add {MULTI_LABEL}.")
             return cells.NONE
         # Where rows or lists already give an image several labels, a cell needs no dividing to explain the mode.
-        labels = collections.defaultdict(set)
+        labels: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
         for own, row in self._rows():
             labels[own.file.path, row.image].update(row.labels or [row.cell])
         if any(len(names) > 1 for names in labels.values()):
@@ -244,7 +244,8 @@ class _Reading:
             self.warnings += cells.slips(counts)
         present = sorted(set(renaming.values()), key=folders.natural_key)
         classes = self.request.classes or self.found.names or class_names.checked(present, self.request.location)
-        index, splits = class_names.indices(classes), collections.defaultdict(dict[str, list[int]])
+        index = class_names.indices(classes)
+        splits: dict[str, dict[str, list[int]]] = collections.defaultdict(dict)
         messages = functools.cache(lambda name: class_names.unknown(name[:200], index))
         for split, found in self.splits.items():
             for path, image in found.items():
@@ -263,7 +264,7 @@ def source(request: Request, layout: str, found: LabelFiles, listings: Sequence[
     reading.drop_unlabelled()
     classes, labelled = reading.numbered()
     paths = [listing.file.path for listing in listings]
-    problems = collections.defaultdict(list)
+    problems: dict[str | None, list[Problem]] = collections.defaultdict(list)
     for listing in listings:
         problems[listing.file.split if listing.file.split in labelled else ""] += listing.problems
     if not labelled:
