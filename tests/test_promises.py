@@ -21,7 +21,9 @@ def one_experiment_of_each_task():
 pytestmark = pytest.mark.parametrize(
     "experiment",
     [
-        *sorted({*one_experiment_of_each_task(), *tiny.ON_CACHED_FEATURES}),
+        *sorted({*one_experiment_of_each_task(), *tiny.ON_CACHED_FEATURES} - {"detect"}),
+        # These are on cached features too. On whole images, yolo_custom stands for the task of detect.
+        *(name + tiny.IN_TILES for name in ("segment", "detect")),
         pytest.param("own_task", marks=pytest.mark.quick),
     ],
 )
@@ -54,18 +56,26 @@ def test_one_score_at_any_batch_size(scoring_run):
         assert metrics == pytest.approx({name: during_training[name] for name in metrics}, abs=1e-4)
 
 
+def signature_of(export):
+    served = tf.saved_model.load(str(export / "saved_model"))
+
+    def serve(image):
+        outputs = served.signatures["serving_default"](inputs=tf.constant(image[None]))
+        return {name: each.numpy()[0] for name, each in outputs.items()}
+
+    return serve
+
+
 def test_the_saved_model_gets_the_evaluated_score(scoring_run, tmp_path):
     run = scoring_run
     official_ext.export(run, export_dir=tmp_path / "export")
-    served = tf.saved_model.load(str(tmp_path / "export" / "saved_model"))
     model = trained.load(remote.open_run(run))
     model.open_data()
+    # Tiles are cut and merged outside the graph, by what the export's metadata says.
+    serve = (official_ext.load_model if model.task.tiler else signature_of)(tmp_path / "export")
     sums = {"num_examples": 5}
     for example in model.task.dataset["validation"].sample(5):
-        outputs = served.signatures["serving_default"](inputs=tf.constant(example["image"][None]))
-        for name, value in model.task.measure(
-            example, {name: each.numpy()[0] for name, each in outputs.items()}
-        ).items():
+        for name, value in model.task.measure(example, serve(example["image"])).items():
             sums[name] = sums.get(name, [] if isinstance(value, list) else 0) + value
     scores = {name: value for name, value in model.task.summarize(sums).items() if np.isscalar(value)}
     evaluated = model.state["evaluation"]["metrics"]

@@ -71,6 +71,9 @@ DETECTORS = {
     },
     "detect": {"task.model.decoder.filters": 16, "task.model.decoder.fine_filters": 16},
 }
+# `train` takes an experiment's name with this ending.
+IN_TILES = "-in-tiles"
+DETECTORS["detect" + IN_TILES] = DETECTORS["detect"]
 # With this, `train` repeats the run that the `tiny_run` fixture gives.
 AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 
@@ -100,6 +103,8 @@ def settings(experiment, **changes):
 
 def train(experiment, model_dir, options=None, **changes):
     """Trains a tiny run in this process. `options` are further arguments of `official_ext.train`."""
+    if experiment.endswith(IN_TILES):  # Most demo images make four.
+        experiment, changes = experiment.removesuffix(IN_TILES), {"task.tile_size": 96, **changes}
     overrides = settings(experiment, **changes)
     return official_ext.train(experiment, model_dir=model_dir, params_override=overrides, **(options or {}))
 

@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import official_ext
+from official_ext.config import locations
 from official_ext.serving.predictor import Predictor
 from official_ext.tasks import Example, boxes
-from official_ext.training import remote, trained
+from official_ext.training import models, remote, trained
 
 
 def mosaic_of(examples: list[Example], across: int) -> Example:
@@ -68,15 +69,13 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="A folder for this run's raw outputs, to try another merging on.")
     options = parser.parse_args()
 
-    run = trained.load(remote.open_run(options.run), data=options.data)
-    run.open_data()
-    split, count = run.task.fed_examples("validation"), options.across**2
-    split = getattr(split, "images", split)
+    model, run = official_ext.load_model(options.run), remote.open_run(options.run)
+    task = models.make_task(locations.with_data(trained.stored_config(run), options.data))
+    split, count = task.for_stored_run(run.read_metadata()).dataset["validation"], options.across**2
     if len(split) < count * options.mosaics:
         parser.error(f"the validation split has only {len(split)} images")
     examples = [split[index] for index in range(count * options.mosaics)]
     mosaics = [mosaic_of(examples[first : first + count], options.across) for first in range(0, len(examples), count)]
-    model = official_ext.load_model(options.run)
     model = keeping_outputs(model, options.keep) if options.keep else model
     tile_size = options.tile_size or max(max(each["image"].shape[:2]) for each in examples)
     results = {

@@ -71,7 +71,7 @@ def of(trained: Trained) -> Graph:
 
 def inference_settings(task: AnyTask) -> dict[str, Any]:
     """By dotted key, the model's values that can change with no retraining."""
-    starts = tuple(f"task.{key}." for key in (*task.inference_keys, *["tile_overlap"] * bool(task.tiler)))
+    starts = tuple(f"task.{key}." for key in (*task.inference_keys, *["tile_size", "tile_overlap"] * bool(task.tiler)))
     every = keys.flatten(task.task_config.as_dict(), "task.")
     return {key: value for key, value in every.items() if f"{key}.".startswith(starts)}
 

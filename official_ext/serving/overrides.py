@@ -22,6 +22,9 @@ from official_ext.training.run_directory import RunDirectory
 
 Settings = dict[str, Any]
 
+# Tiles are cut outside the graph, so any photograph's model may be given others.
+_TILE_KEYS = ("task.tile_size", "task.tile_overlap")
+
 
 def _value(key: str, given: Any) -> Any:
     return safe_yaml.parse(given.text, key) if isinstance(given, assign.Unparsed) else given
@@ -62,6 +65,7 @@ def load(
         reader = _reader_keys(raster)
         # A SavedModel that takes encoded images holds the pixel rule.
         own = [*graph.inference_settings(task), *(reader if raster is None and task.checks_data else ())]
+        own += _TILE_KEYS if hasattr(config.task, "tile_size") else ()
         for key in (key for key in settings if key not in own):
             if key not in reader:
                 raise _refusal(key, dict.fromkeys([*own, *reader * reads_files]))
@@ -108,11 +112,12 @@ def _require_built_in(metadata: Mapping[str, Any], key: str, value: Any, reader:
 def applied(model: Predictor, settings: Settings) -> Predictor:
     """A loaded model that reads files as the settings say. Any others must be what its graph holds."""
     raster, values = model.metadata["raster"], {key: _value(key, given) for key, given in settings.items()}
-    reader = _reader_keys(raster)
-    for key in (key for key in values if key not in reader):
+    reader, tile_keys = _reader_keys(raster), [key for key in _TILE_KEYS if key in values and raster is None]
+    for key in (key for key in values if key not in (*reader, *tile_keys)):
         _require_built_in(model.metadata, key, values[key], reader)
     if raster is None:
         changed = {"rules": pixel_rule.overridden(model.metadata.get("rules"), *map(values.get, reader))}
+        changed.update({key.removeprefix("task."): values[key] for key in tile_keys})
     else:
         given = {name: _for_reader(name, values[f"task.{name}"]) for name in raster if f"task.{name}" in values}
         changed = {"raster": {**raster, **given}}

@@ -99,7 +99,7 @@ class Predictor:
         if not (type(size) is int and tiling.LEAST_SIZE <= size <= tiling.MOST_SIZE):
             raise UserError(f"{tiling.FLAG}: must be from {tiling.LEAST_SIZE} to {tiling.MOST_SIZE}, not {size!r}.")
         if not (isinstance(overlap, float) and tiling.LEAST_OVERLAP <= overlap <= tiling.MOST_OVERLAP):
-            raise UserError(f"metadata.json: `tile_overlap` cannot be {overlap!r}. Export the run again.")
+            raise UserError(f"task.tile_overlap: must be from {tiling.LEAST_OVERLAP} to {tiling.MOST_OVERLAP}.")
         return tiling.Tiler.of(size, overlap, self.metadata["network_input_size"], self.expected_kinds)
 
     def in_tiles(self, tile_size: int | None = None, batch_size: int = 16) -> "Predictor":

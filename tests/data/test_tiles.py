@@ -88,6 +88,8 @@ def test_each_validation_image_goes_to_one_shard_whole_and_in_order(data, shards
         ("icnet_custom", {"recipe": "gpu"}, [512, 512]),
         ("icnet_custom", {"image_size": 256}, [256, 256]),
         ("segment", {}, [504, 504]),
+        ("yolo_custom", {}, [512, 512]),
+        ("detect", {}, [512, 512]),
     ],
 )
 def test_the_input_follows_the_tiles_unless_it_is_given(experiment, given, expected):

@@ -31,7 +31,7 @@ SHRUNK = {"task.augmentation.scale": [0.5, 1.0]}  # The margin that this leaves 
 TASKS = {
     "icnet_custom": SHRUNK,
     "vgg16_custom": {},
-    "segment": {},  # On cached features.
+    "segment": {"task.tile_size": 96},  # On cached features, with several tiles to merge for each image.
     "detect": {"task.nms.max_detections": 100, "task.nms.min_score": 0.0},
     "fcn_land_cover": {},
     "yolo_custom": {"task.nms.max_detections": 100, "task.nms.min_score": 0.0, "task.model.backbone.type": "resnet"},

@@ -45,6 +45,8 @@ def test_a_large_image_is_warned_of_and_tiles_find_all_of_its_objects(tmp_path):
     assert len(warnings) == 1 and "a.png" in warnings[0] and "--tile_size=64" in warnings[0]
     rows = json.loads((tmp_path / "tiles/predictions.json").read_text())
     assert sorted(row["bbox"] for row in rows) == sorted(truth)
+    official_ext.predict(model, path, tmp_path / "by_key", params_override="task.tile_size=64,task.tile_overlap=0.25")
+    assert json.loads((tmp_path / "by_key/predictions.json").read_text()) == rows
 
 
 def test_the_stored_tile_size_gives_one_mask_for_a_picture_an_array_and_a_scene(tmp_path):
