@@ -20,6 +20,7 @@ BANDS_LEFT_OUT = f"images with more bands than red, green and blue ({BANDS_KEY} 
 
 WIDTH, HEIGHT, _ORIENTATION, SAMPLES = 256, 257, 274, 277
 _BITS, _PHOTOMETRIC, _EXTRA_SAMPLES, _SAMPLE_FORMAT, _NODATA = 258, 262, 338, 339, 42113
+_PLANAR = 284
 _GREY, _RGB = (0, 1), 2
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
 # The bits and formats of one band that Pillow reads whole.
@@ -131,6 +132,13 @@ def is_cut_by_pillow(data: bytes) -> bool:
 
 def has_deep_mode(picture: Image.Image) -> bool:
     return picture.mode == "F" or picture.mode.startswith("I")
+
+
+def has_lost_bands(picture: Image.Image) -> bool:
+    """Of a deep TIFF, Pillow may read only the first band, and it scrambles bands that lie in planes."""
+    tags = getattr(picture, "tag_v2", {})
+    samples = tags.get(SAMPLES, 1)
+    return bool(samples > len(picture.getbands()) or (samples > 1 and tags.get(_PLANAR) == 2))
 
 
 def values_of(picture: Image.Image, data: bytes, name: str) -> np.ndarray | None:

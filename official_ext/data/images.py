@@ -196,15 +196,15 @@ def _as_released(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
     """As the first release read it. What that destroys is noted."""
     if deep_images.has_deep_mode(picture):
         values = np.asarray(picture)[..., None]
-        if not (values.min() >= 0 and values.max() <= (top := pixel_rule.full_scale(values))):
+        top = pixel_rule.full_scale(values)
+        if not (values.min() >= 0 and values.max() <= top):
             raise BadFileError(name, f"has values outside 0 to {top:g}. Set {pixel_rule.RANGE_KEY}, in a new run.")
         pixels = pixel_rule.PixelRule().to_rgb(values)
     else:
         pixels = _colors(picture, name)
     if deep_images.has_deep_mode(picture) or (data and deep_images.is_cut_by_pillow(data)):
         note_correction(pixel_rule.LOST_CONTRAST, int(np.ptp(pixels) < 255 * pixel_rule.LEAST_SPAN))
-        samples = getattr(picture, "tag_v2", {}).get(deep_images.SAMPLES, 1)
-        note_correction(pixel_rule.LOST_BANDS, samples > len(picture.getbands()))
+        note_correction(pixel_rule.LOST_BANDS, deep_images.has_lost_bands(picture))
     if (alpha := transparency.alpha_of(picture)) is not None:
         note_correction(transparency.ERASED, transparency.flatten_drawing(pixels, alpha) is not None)
     return pixels

@@ -22,7 +22,7 @@ _FEW_LEVELS, _MANY_LEVELS = 8, 32
 CLIPPED = f"images with most values outside the pixel range ({RANGE_KEY} sets another)"
 FLATTENED = f"images that are nearly flat in the pixel range ({RANGE_KEY} sets another)"
 LOST_CONTRAST = "images of more than 8 bits that are read as nearly one flat colour"
-LOST_BANDS = "TIFF files of several bands that are read as their first band"
+LOST_BANDS = "TIFF files whose bands are lost or scrambled"
 
 
 def full_scale(values: np.ndarray) -> float:

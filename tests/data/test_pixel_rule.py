@@ -197,6 +197,18 @@ def test_a_released_run_reads_as_it_did_and_is_told_so(tmp_path, data, level, ca
     assert [cause in warning and "0.1.0" in warning for warning in warnings] == [True, True]
 
 
+@pytest.mark.parametrize("case", ["degrees", "signed"])
+def test_a_released_run_still_refuses_values_outside_the_type_s_range(case):
+    with pixel_rule.using(PixelRule(is_released=True)), pytest.raises(BadFileError, match="outside 0 to"):
+        images.decode_image(DEEP[case][0], "a")
+
+
+def test_a_released_run_is_told_of_scrambled_bands():
+    with pixel_rule.using(PixelRule(is_released=True)), collecting_notes() as notes:
+        images.decode_image(DEEP["RGB in planes"][0], "a")
+    assert notes[pixel_rule.LOST_BANDS] == 1
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", ["colour PNG", "three bands", "degrees"])
 def test_damage_gives_an_image_or_a_named_error(case):
