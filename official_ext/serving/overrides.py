@@ -15,6 +15,7 @@ from official_ext.config import assign, keys
 from official_ext.config.overrides import parse_overrides
 from official_ext.data import pixel_rule
 from official_ext.data.formats import raster_bands
+from official_ext.kinds import tiler
 from official_ext.serving import graph
 from official_ext.serving.predictor import Predictor
 from official_ext.training import models, trained
@@ -65,7 +66,8 @@ def load(
         reader = _reader_keys(raster)
         # A SavedModel that takes encoded images holds the pixel rule.
         own = [*graph.inference_settings(task), *(reader if raster is None and task.checks_data else ())]
-        own += _TILE_KEYS if hasattr(config.task, "tile_size") else ()
+        if hasattr(config.task, "tile_size") and task.input_size and not tiler.why_not(task.output_kinds or ()):
+            own += _TILE_KEYS
         for key in (key for key in settings if key not in own):
             if key not in reader:
                 raise _refusal(key, dict.fromkeys([*own, *reader * reads_files]))
