@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import official_ext
 from official_ext import callbacks
+from official_ext.common import files
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import cluster_env
 from official_ext.training import events
@@ -120,7 +121,9 @@ def run_all(folder, strategy, last=None):
         train_on_unprepared_tfds(folder, options)
     if strategy != "mirrored":
         expect_error("other_data", {"task.data.demo_examples": 20 + rank})
-    Path(folder, f"errors-{rank}.json").write_text(json.dumps(errors))
+    files.write_json(Path(folder, f"errors-{rank}.json"), errors)
+    while strategy != "mirrored" and not Path(folder, "errors-1.json").exists():
+        time.sleep(0.05)  # The launcher ends every rank once the chief returns.
     if last:
         last(folder, strategy)
 
