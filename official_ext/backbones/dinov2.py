@@ -48,6 +48,7 @@ class DINOv2Config(BackboneConfig):
     trainable_blocks: int | None = setting(
         None, "Tune only this many of the last blocks; null tunes everything.", minimum=1
     )
+    pooled_blocks: int = setting(1, "A classifier gets the pooled tokens of this many of the last blocks.", minimum=1)
     layer_decay: float = setting(
         0.8, "Each block's learning rate is this share of the next one's.", minimum=0, maximum=1
     )
@@ -114,13 +115,14 @@ class Embedding(tf_keras.layers.Layer):
 class DINOv2(Backbone):
     """Levels 3, 4 and 5 are the patches after a half, three quarters and all of the blocks, all at one stride.
 
-    `pooled` joins the class token to the mean of the patches. All are taken after the final norm.
+    `pooled` joins the class token to the mean of the patches, for each of the `pooled_blocks`, the last block first.
+    All are taken after the final norm.
     """
 
     def __init__(self, settings: DINOv2Config, options: BackboneOptions) -> None:
         super().__init__()
         width, self._depth, heads = settings.dimensions()
-        self._width, self._decay, self._is_pooled = width, settings.layer_decay, options.pooled
+        self._width, self._decay = width, settings.layer_decay
         levels = [level for level in _LEVELS if int(level) <= max(options.last_level, 3, *options.levels)]
         self._taps = tuple((level, math.ceil(_LEVELS[level] * self._depth)) for level in levels)
         self._stride = settings.stride
@@ -130,7 +132,8 @@ class DINOv2(Backbone):
         if settings.trainable_blocks:
             for layer in self._parts()[: -min(settings.trainable_blocks, len(self.blocks))]:
                 layer.trainable = False
-        pooled = {POOLED: FeatureShape(2 * width)} if options.pooled else {}
+        self._pooled_blocks = min(settings.pooled_blocks, len(self.blocks)) if options.pooled else 0
+        pooled = {POOLED: FeatureShape(2 * width * self._pooled_blocks)} if options.pooled else {}
         self.output_shapes = {**dict.fromkeys(levels, FeatureShape(width, settings.stride)), **pooled}
 
     def _parts(self) -> list[tf_keras.layers.Layer]:
@@ -139,14 +142,20 @@ class DINOv2(Backbone):
     def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
         rows, columns = _grid(images.shape[1:3], self._stride)
         count, found = 1 + rows * columns, {}
+        pooled: list[tf.Tensor] = []
         tokens = tf.reshape(self.embedding(images), [-1, self._width])
         for done, block in enumerate(self.blocks, start=1):
             tokens = block(tokens, count=count)
-            for level in (level for level, blocks in self._taps if blocks == done):
+            levels = [level for level, blocks in self._taps if blocks == done]
+            is_pooled = len(self.blocks) - done < self._pooled_blocks
+            if levels or is_pooled:
                 normed = tf.reshape(self.norm(tokens), [-1, count, self._width])
+            for level in levels:
                 found[level] = tf.reshape(normed[:, 1:], [-1, rows, columns, self._width])
-        if self._is_pooled:
-            found[POOLED] = tf.concat([normed[:, 0], tf.reduce_mean(normed[:, 1:], axis=1)], axis=1)
+            if is_pooled:
+                pooled = [normed[:, 0], tf.reduce_mean(normed[:, 1:], axis=1), *pooled]
+        if pooled:
+            found[POOLED] = tf.concat(pooled, axis=1)
         return found
 
     def learning_rate_scale(self, variable: tf.Variable) -> float:
