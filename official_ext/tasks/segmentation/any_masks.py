@@ -14,6 +14,7 @@ from official_ext.data.examples import Examples
 from official_ext.data.formats.label_codes import DEEP_WHITE
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.survey import Survey
+from official_ext.tasks import choosing
 from official_ext.tasks.choosing import Chosen
 from official_ext.tasks.segmentation.config import BINARY_MASKS, AnyMasksTaskConfig
 from official_ext.tasks.segmentation.task import BinarySegmentationTask, SegmentationTask
@@ -65,7 +66,7 @@ class AnyMasksTask(BinarySegmentationTask):
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
         if BINARY_MASKS not in auto.pending(config):
-            return super().choose_settings(config)
+            return choosing.standard(config, self.survey, self.object_sizes, choosing.Needs(views=3))
         rest = [key for key in config.task.auto.keys if key != BINARY_MASKS]
         configs = [length.with_settings(config, {BINARY_MASKS: each, auto.KEYS: rest}) for each in (False, True)]
         tasks = [type(self)(each.task) for each in configs]

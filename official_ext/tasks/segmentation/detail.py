@@ -21,7 +21,7 @@ class DetailConfig(decoders.SegmentationDecoderConfig):
     filters: int = setting(96, "Filters at the backbone's strides.", minimum=1)
     fine_filters: int = setting(32, "Filters at stride 4.", minimum=1)
     feature_dropout: float = setting(
-        0.1, "The share of the merged levels' channels to drop in training.", minimum=0, maximum=0.95
+        0.2, "The share of the merged levels' channels to drop in training.", minimum=0, maximum=0.95
     )
 
 

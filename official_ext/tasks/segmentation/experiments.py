@@ -92,8 +92,8 @@ def segment() -> config.ExperimentConfig:
         "auto": {
             "keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.STEPS, auto.VIEWS],
             "min_side": 308,
-            "megapixels": 70.0,
-            "max_views": 8,
+            "megapixels": 105.0,
+            "max_views": 12,
             "min_steps": 1500,
         },
         "losses": {"dice_weight": 1.0},
