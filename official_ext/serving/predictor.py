@@ -113,7 +113,7 @@ class Predictor:
         return None if self.tiler else shrinking.warning(image.shape, self.expected_kinds, self.metadata)
 
     @overload
-    def __call__(self, image: Input) -> Outputs: ...
+    def __call__(self, image: Input) -> Outputs: ...  # type: ignore[overload-overlap]  # A str is a Sequence too.
 
     @overload
     def __call__(self, image: Sequence[Input]) -> list[Outputs]: ...

@@ -54,7 +54,7 @@ class Evaluation(display.Shown):
     def picture(self) -> display.Picture:
         """The first score that each class has; or, where they have none, the overall ones."""
         classes = set(self.details.get("classes") or ())
-        parts = [(*name.split("/", 1), value) for name, value in self.metrics.items() if "/" in name]
+        parts = [(*name.partition("/")[::2], value) for name, value in self.metrics.items() if "/" in name]
         if own := [part for part in parts if part[0] != "loss" and part[1] in classes]:
             return display.bars(own[0][0], {name: value for kind, name, value in own if kind == own[0][0]})
         return display.bars("scores", {name: self.metrics[name] for name in display.headline(self.metrics)})

@@ -19,7 +19,8 @@ def seconds_of(config: ExperimentConfig, timing: Timing, steps: int, mode: str) 
     trainer, derived = config.trainer, length.derived_settings(length.with_settings(config, {auto.STEPS: steps}))
     validation = derived.get("trainer.validation_interval", trainer.validation_interval)
     checkpoint = derived.get("trainer.checkpoint_interval", trainer.checkpoint_interval)
-    return sum(timing.of_run(range(steps), validation if mode == "train_and_eval" else 0, checkpoint).values())
+    parts = timing.of_run(range(steps), (validation or 0) if mode == "train_and_eval" else 0, checkpoint or 0)
+    return sum(parts.values())
 
 
 def steps_within(config: ExperimentConfig, timing: Timing, seconds: float, mode: str) -> int:

@@ -1,6 +1,5 @@
 """The runs that each process of a test's cluster makes, one after another, so that TensorFlow starts only once."""
 
-import json
 import os
 import shutil
 import signal

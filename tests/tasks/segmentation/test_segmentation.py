@@ -5,6 +5,9 @@ import tensorflow as tf
 from sklearn import metrics as sklearn_metrics
 
 import official_ext
+from official_ext.config.augmentation import AugmentationConfig
+from official_ext.data.mask_pipeline import PhotographPipeline
+from official_ext.data.order import Draw
 from official_ext.losses import LossInputs, PixelLossConfig, pixels
 from official_ext.tasks import confusion
 from official_ext.tasks.pixels.scores import TrainingScores, binary_scores, class_scores
@@ -85,3 +88,16 @@ def test_the_binary_threshold():
     served = task_of("icnet_binary", task__threshold=0.7).postprocess({"logits": logits}, tf.constant([1, 2]))
     np.testing.assert_allclose(served["foreground_probability"], [[[0.6, 0.8]]], atol=1e-6)
     assert served["mask"].numpy().tolist() == [[[0, 1]]]
+
+
+@pytest.mark.parametrize(("size", "turns"), [((6, 6), {1, 2, 3}), ((4, 6), {2})])
+def test_later_views_are_turned_with_their_masks(size, turns):
+    mask = np.arange(size[0] * size[1], dtype=np.int16).reshape(size)
+    example = {"image": np.dstack([mask] * 3).astype(np.uint8), "mask": mask}
+    pipeline = PhotographPipeline(size, AugmentationConfig(flip_horizontal=False), upright_views=2)
+    seen = []
+    for view in range(30):
+        made = pipeline.augment(example, Draw.for_view(view, 0, None))
+        np.testing.assert_array_equal(made["image"][..., 0], made["mask"])
+        seen += [count for count in range(4) if np.array_equal(made["mask"], np.rot90(mask, count))]
+    assert (len(seen), seen[:2], set(seen[2:])) == (30, [0, 0], turns)
