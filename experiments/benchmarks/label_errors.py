@@ -3,6 +3,7 @@
 python experiments/benchmarks/label_errors.py cifar|pets|bccd DATA WORK [--stop_after=corrupt|train]
 
 DATA is CIFAR-10 in class folders, Oxford-IIIT Pet or BCCD. Both splits of the copy in WORK are corrupted.
+A second call goes on from what the first left there.
 """
 
 import argparse

@@ -4,6 +4,7 @@ A disagreement counts as far as it is rare for its class in this split. Where a 
 objects are often left unlabelled, one more such case says little.
 """
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,10 +22,12 @@ _NO_FIT, _FULL_FIT = 0.35, 0.8
 # A detection is sure at this quantile of the scores of its class's right detections.
 _SURE = 0.75
 # A disagreement that this share of a class's boxes have counts by half. Those within _ALIKE of it are the same.
-_RARE, _ALIKE = 0.03, 0.05
+_RARE, _ALIKE = 0.01, 0.05
+# An image's score is one half where its disagreements come to this.
+_HALF_AT = 0.3
 # A disagreement of under _FAINT is no reason, and a detection that is less sure than _DRAWN is not drawn.
 _FAINT, _DRAWN = 0.05, 0.5
-_TOUCHING, _MOST_REASONS = 0.1, 3
+_TOUCHING, _MOST_FINDINGS = 0.1, 50
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -85,13 +88,14 @@ def _gaps(review: BoxReview, sureness: np.ndarray) -> _Gaps:
         ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
         fit = ((ious - _NO_FIT) / (_FULL_FIT - _NO_FIT)).clip(0, 1)
         fit *= review.classes[rows, None] == review.pairs.true_classes
-        support = np.maximum(support, (fit * np.sqrt(sureness[rows, None])).max(axis=0))
         fits[rows] = fit.max(axis=1, initial=0)
+        if len(support):  # A detection vouches for one box only.
+            np.maximum.at(support, fit.argmax(axis=1), fits[rows] * np.sqrt(sureness[rows]))
     return _Gaps(1 - support, sureness * (1 - fits))
 
 
 def _by_rarity(labels: list[np.ndarray], gaps: list[np.ndarray], sizes: np.ndarray) -> list[np.ndarray]:
-    """Each image's gaps, weighed by how few of their class are as wide. `sizes` are the classes' true boxes."""
+    """Each image's gaps, weighed by how few of their class are as wide. `sizes` are what those are a share of."""
     all_labels, all_gaps = np.concatenate(labels), np.concatenate(gaps)
     shares = np.zeros(len(all_gaps))
     for label, own in _by_class(all_labels, all_gaps).items():
@@ -100,55 +104,73 @@ def _by_rarity(labels: list[np.ndarray], gaps: list[np.ndarray], sizes: np.ndarr
     return np.split(all_gaps**2 * _RARE / (_RARE + shares), np.cumsum(list(map(len, gaps)))[:-1])
 
 
-def _nearest(box: np.ndarray, others: np.ndarray, weights: np.ndarray) -> tuple[int | None, float]:
+class _Finding(NamedTuple):
+    """`truth` and `found` are the rows of the true box and of the detection that it is about."""
+
+    sort: str
+    text: str
+    truth: int | None
+    found: int | None
+
+
+def _partner(
+    box: np.ndarray, label: int, others: np.ndarray, labels: np.ndarray, gaps: np.ndarray
+) -> tuple[int | None, float]:
     """Of the other side's disagreeing boxes, the one that most likely shows the same object, and their IoU."""
     ious = box_geometry.iou(box[None], others)[0]
-    merits = ious * weights * (ious >= _TOUCHING) * (weights >= _DRAWN / 2)
+    merits = ious * gaps * (ious >= np.where(labels == label, _TOUCHING, box_pairs.IOU)) * (gaps >= _DRAWN / 2)
     return (int(merits.argmax()), float(ious[merits.argmax()])) if merits.any() else (None, 0)
 
 
-def _explain(
-    review: BoxReview, gaps: _Gaps, truth: int | None, found: int | None, classes: Sequence[str]
-) -> tuple[str, int | None, int | None]:
-    """The reason for doubting a true box or a detection, with both boxes where the other side has one."""
-    if truth is not None:
-        found, iou = _nearest(review.true_boxes[truth], review.boxes, gaps.unlabelled)
-    elif found is not None:
-        truth, iou = _nearest(review.boxes[found], review.true_boxes, gaps.unsupported)
-    label = "" if truth is None else classes[review.pairs.true_classes[truth]]
-    seen = "" if found is None else f"{classes[review.classes[found]]} ({review.scores[found]:.2f})"
-    if truth is not None and found is not None:
-        if review.pairs.true_classes[truth] == review.classes[found]:
-            return f"misplaced box: {label} overlaps the model's box at IoU {iou:.2f}", truth, found
-        if iou >= box_pairs.IOU:
-            return f"wrong class: a box is labelled {label}, but looks like {seen}", truth, found
-    return "", truth, found
+def _explain(review: BoxReview, gaps: _Gaps, place: int, classes: Sequence[str]) -> _Finding:
+    """Why a box is doubted. `place` counts the true boxes, and then the detections."""
+    true_side, found_side = (review.true_boxes, review.pairs.true_classes), (review.boxes, review.classes)
+    truth: int | None
+    found: int | None
+    if place < len(review.true_boxes):
+        truth = place
+        found, iou = _partner(review.true_boxes[truth], true_side[1][truth], *found_side, gaps.unlabelled)
+    else:
+        found = place - len(review.true_boxes)
+        truth, iou = _partner(review.boxes[found], review.classes[found], *true_side, gaps.unsupported)
+    label = "" if truth is None else classes[true_side[1][truth]]
+    if found is None:
+        return _Finding("spurious box", f"the model finds no {label} in it", truth, found)
+    seen = f"{classes[review.classes[found]]} ({review.scores[found]:.2f})"
+    if truth is None:
+        return _Finding("missing box", f"{seen} has no label", truth, found)
+    if true_side[1][truth] == review.classes[found]:
+        return _Finding("misplaced box", f"{label} overlaps the model's box at IoU {iou:.2f}", truth, found)
+    return _Finding("wrong class", f"a box is labelled {label}, but looks like {seen}", truth, found)
+
+
+def _reason(findings: Sequence[_Finding]) -> str:
+    """The first finding of each sort, with a count of the others."""
+    counts = collections.Counter(each.sort for each in findings)
+    texts = {each.sort: each.text for each in reversed(findings)}
+    parts = (f"{sort}: {texts[sort]}" + f", and {count - 1} more" * (count > 1) for sort, count in counts.items())
+    return "; ".join(parts) or NOTHING
+
+
+def _region(review: BoxReview, finding: _Finding) -> list[float]:
+    sides = (review.true_boxes, finding.truth), (review.boxes, finding.found)
+    corners = np.stack([boxes[row] for boxes, row in sides if row is not None])
+    return [*corners[:, :2].min(axis=0).tolist(), *corners[:, 2:].max(axis=0).tolist()]
 
 
 def _suspicion(review: BoxReview, gaps: _Gaps, doubts: _Gaps, sureness: np.ndarray, split: AuditedSplit) -> Suspicion:
-    joined, count = np.concatenate(doubts), len(review.true_boxes)
-    reasons, regions, explained = list[str](), [], set[int | None]()
-    for place in np.argsort(-joined, kind="stable")[: 2 * _MOST_REASONS].tolist():
-        if place in explained or joined[place] < max(_FAINT, joined.max() / 3):
-            continue
-        truth, found = (place, None) if place < count else (None, place - count)
-        reason, own, seen = _explain(review, gaps, truth, found, split.classes)
-        if reason and own is not None and seen is not None:
-            explained |= {own, count + seen}
-            corners = np.stack([review.true_boxes[own], review.boxes[seen]])
-            regions.append([*corners[:, :2].min(axis=0), *corners[:, 2:].max(axis=0)])
-        elif truth is not None:
-            reason = f"spurious box: the model finds no {split.classes[review.pairs.true_classes[truth]]} in it"
-            regions.append(review.true_boxes[truth].tolist())
-        elif found is not None:
-            reason = f"missing box: {split.classes[review.classes[found]]} ({review.scores[found]:.2f}) has no label"
-            regions.append(review.boxes[found].tolist())
-        reasons.append(reason)
+    joined, findings, explained = np.concatenate(doubts), list[_Finding](), set[int | None]()
+    for place in np.argsort(-joined, kind="stable")[:_MOST_FINDINGS].tolist():
+        if place not in explained and joined[place] >= max(_FAINT, joined.max() / 3):
+            findings.append(last := _explain(review, gaps, place, split.classes))
+            explained |= {last.truth, None if last.found is None else len(review.true_boxes) + last.found}
     drawn = sureness >= _DRAWN
+    drawn[[each.found for each in findings if each.found is not None]] = True
     values = review.boxes[drawn], review.classes[drawn], review.scores[drawn]
     outputs = dict(zip(("detection_boxes", "detection_classes", "detection_scores"), values, strict=True))
-    reason = "; ".join(list(dict.fromkeys(reasons))[:_MOST_REASONS]) or NOTHING
-    return Suspicion(float(1 - np.prod(1 - joined)), reason, regions[0] if regions else None, outputs)
+    total = float(np.linalg.norm(joined))  # One clear error outweighs many slight ones.
+    region = _region(review, findings[0]) if findings else None
+    return Suspicion(total / (total + _HALF_AT), _reason(findings), region, outputs)
 
 
 def suspicions(reviews: Sequence[BoxReview], split: AuditedSplit) -> Iterator[Suspicion]:
@@ -158,6 +180,8 @@ def suspicions(reviews: Sequence[BoxReview], split: AuditedSplit) -> Iterator[Su
     gaps = list(map(_gaps, reviews, sureness))
     true_classes = [each.pairs.true_classes for each in reviews]
     sizes = np.bincount(np.concatenate(true_classes), minlength=len(split.classes))
+    # By its boxes alone, a class with dozens an image would drown the others; by the images alone, it would not count.
+    sizes = np.sqrt(sizes * np.minimum(sizes, len(reviews)))
     unsupported = _by_rarity(true_classes, [each.unsupported for each in gaps], sizes)
     unlabelled = _by_rarity([each.classes for each in reviews], [each.unlabelled for each in gaps], sizes)
     for at, each in enumerate(reviews):
