@@ -17,7 +17,7 @@ BINARY_CLASSES = ("background", "foreground")
 
 _COLORS, _FOREGROUND = "mask_colors", "foreground"
 # Raise it whenever a survey would find something else.
-_SURVEY_VERSION = 2
+_SURVEY_VERSION = 3
 _FEW_LEVELS = 8
 
 
@@ -155,7 +155,7 @@ def _binary(request: Request, options: MaskOptions, legend: Legend, survey: Surv
 def _doubts(request: Request, options: MaskOptions, survey: Survey, is_named: bool) -> list[str]:
     """Warnings for values that may be no classes. Where they hardly can be, it raises."""
     where = request.location or "The data"
-    if survey.values == [0, 1, 255] and not survey.white_with_marks:
+    if survey.values == [0, 1, 255] and survey.white_on_black and not survey.white_with_marks:
         classes = [value for value in survey.values if value != options.ignore_label]
         raise UserError(
             f"{where}: some masks have 0 and 1, and others 0 and 255. If both are the foreground, use icnet_binary, or"

@@ -64,6 +64,7 @@ class Survey:
         fewest_marks: The fewest, of the masks that have any.
         count_from_one: Whether they are 1, 2, 3 and so on in every mask, as the numbers of objects are.
         white_alone: Whether some mask has 255 and no other value above 0.
+        white_on_black: Whether some mask has 0 and 255 alone. One of only 255 may be wholly unlabelled.
         white_with_marks: Whether some mask has 255 and another value above 0.
         is_flat: Whether the values under a mask's brightest fill regions, and are no soft edge.
         palettes_differ: An example, in words, of one palette index with two colours, or the reverse.
@@ -77,6 +78,7 @@ class Survey:
     fewest_marks: int = 0
     count_from_one: bool = True
     white_alone: bool = False
+    white_on_black: bool = False
     white_with_marks: bool = False
     is_lossy: bool = False
     is_flat: bool = False
@@ -136,6 +138,7 @@ def take(masks: Iterable[Mask], binary: bool, ignore_label: int | None) -> dict[
                 top = max(value for value in facts.values if value not in (255, ignore_label))
                 survey.count_from_one &= top == marks + (top > 255)
             survey.white_alone |= 255 in facts.values and not marks
+            survey.white_on_black |= facts.values == [0, 255]
             survey.white_with_marks |= 255 in facts.values and marks > 0
             survey.is_lossy |= facts.is_lossy
             between, flat = between + facts.between, flat + facts.flat
