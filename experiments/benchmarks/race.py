@@ -11,16 +11,18 @@ from pathlib import Path
 
 import harness
 
-# Experiment, recipe, score, and the peer's script.
+QUICK_SEGMENT = ["--image_size=140", "--steps=400", "--params_override=task.feature_cache.views=1"]
+# Experiment, its flags, score, and the peer's script.
 RACES = {
-    "pets": ("icnet_pets", "cpu", "mean_iou", "unet.py"),
-    "bccd": ("yolo_custom", "scratch", "AP", "yolo11n.py"),
+    "pets": ("icnet_pets", [], "mean_iou", "unet.py"),
+    "pets_segment": ("segment", QUICK_SEGMENT, "mean_iou", "unet.py"),
+    "bccd": ("yolo_custom", ["--recipe=scratch"], "AP", "yolo11n.py"),
 }
 
 
 def our_curve(race: str, data: str, seed: int, goal: float, keep: Path | None) -> list[tuple[float, float]]:
     """(seconds, score) at each validation, up to the first that reaches the goal."""
-    experiment, recipe, score, _ = RACES[race]
+    experiment, flags, score, _ = RACES[race]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(keep or scratch, f"{race}-{seed}")
 
@@ -28,7 +30,7 @@ def our_curve(race: str, data: str, seed: int, goal: float, keep: Path | None) -
             return [(row["elapsed_s"], row[score]) for row in harness.logged(folder, "validation")]
 
         harness.run_until(
-            harness.train_command(experiment, data, folder, {"task.seed": seed}, f"--recipe={recipe}"),
+            harness.train_command(experiment, data, folder, {"task.seed": seed}, *flags),
             lambda: any(value >= goal for _, value in curve()),
             OFFICIAL_EXT_CACHE_DIR=Path(scratch, "cache"),
         )

@@ -182,7 +182,9 @@ def _validation_remark(dataset: Dataset) -> str:
     if dataset.validation_origin == "test":
         return "There is no validation split, so the test split serves as one."
     if dataset.validation_origin == "holdout":
-        return f"There is no validation or test split, so {len(dataset['validation'])} examples are held out."
+        count = len(dataset["validation"])
+        held = "1 example is" if count == 1 else f"{count} examples are"
+        return f"There is no validation or test split, so {held} held out."
     return ""
 
 

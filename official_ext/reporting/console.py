@@ -66,7 +66,8 @@ class ConsoleProgress:
                 elif step:
                     log.info("Resuming at step %d of %d.", step, total)
                 else:
-                    log.info("%d steps to go, with %s parameters.", total, f"{event.model.count_params():,}")
+                    steps = "1 step" if total == 1 else f"{total} steps"
+                    log.info("%s to go, with %s parameters.", steps, f"{event.model.count_params():,}")
                 self._bar = _bar(total, step)
             case events.Stepped():
                 self._show(event)
