@@ -11,7 +11,8 @@ import pytest
 import official_ext
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = sorted(path for path in ROOT.glob("experiments/*/*.py") if path.parent.name != "benchmarks")
+NO_API = ("benchmarks", "tutorial")
+EXAMPLES = sorted(path for path in ROOT.glob("experiments/*/*.py") if path.parent.name not in NO_API)
 
 
 def listed():

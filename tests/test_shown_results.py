@@ -28,8 +28,8 @@ def test_a_list_gives_each_images_own_outputs_in_order(tmp_path):
 def test_scores_print_short_and_names_stay_text():
     classes = [f"<b>$\\class {number}$" for number in range(500)]
     metrics = {"validation_loss": 2.0, "mean_iou": 0.123456, **{f"iou/{name}": 0.5 for name in classes}}
-    evaluation = official_ext.Evaluation({**metrics, "<i>": None, "num_examples": 7}, {"classes": classes})
-    assert repr(evaluation) == "Evaluation(mean_iou=0.1235, <i>=None, validation_loss=2, num_examples=7)"
+    evaluation = official_ext.Evaluation({**metrics, "<i>": 1, "APs": None, "num_examples": 7}, {"classes": classes})
+    assert repr(evaluation) == "Evaluation(mean_iou=0.1235, <i>=1, validation_loss=2, num_examples=7)"
     page = evaluation._repr_html_()
     assert "<i>" not in page and '<img src="data:image/png' in page and evaluation.picture().height < 600
 

@@ -144,14 +144,16 @@ def _train(
                 config = max_minutes.fit(config, run, cluster, mode, imported, started, minutes).config
                 session.train(config, run, cluster, mode, [], imported, started)
             return TrainResult(str(run), None, {}, is_chief=False)
-        # A timed trial goes through the start of a run, with all that it says of the data.
-        with _as_chief(run, config) as upload, logs.without_repeats() if minutes else contextlib.nullcontext():
+        with _as_chief(run, config) as upload:
             catalog.point_to_successor(config.experiment)
             _log_launch(config.runtime, restart)
             logs.log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
-            config, notes = max_minutes.fit(config, run, cluster, mode, imported, started, minutes)
+            with logs.console_without() as said:
+                config, notes = max_minutes.fit(config, run, cluster, mode, imported, started, minutes)
             listeners = [*standard_listeners(config), _tell_of_saves, callbacks.Dispatcher(listeners)]
-            session.train(config, run, cluster, mode, listeners, imported, started, upload, notes)
+            # A timed trial has gone through the start of a run, with all that it says of the data.
+            with logs.console_without(said):
+                session.train(config, run, cluster, mode, listeners, imported, started, upload, notes)
         return _result(run)
 
 

@@ -49,8 +49,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def headline(metrics: Mapping[str, Any]) -> list[str]:
-    """The names of the first few scores that are not of one class or one term. Losses come last."""
-    names = [name for name in metrics if "/" not in name and name != "num_examples"]
+    """The names of the first few defined scores that are not of one class or one term. Losses come last."""
+    names = [name for name in metrics if "/" not in name and name != "num_examples" and metrics[name] is not None]
     return sorted(names, key=lambda name: "loss" in name)[:_MOST_SCORES]
 
 

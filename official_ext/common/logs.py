@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import IO, TextIO
 
@@ -56,20 +56,19 @@ def console_from(level: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_repeats() -> Iterator[None]:
-    """In this block the console shows each message once."""
+def console_without(hidden: Container[str] = ()) -> Iterator[set[str]]:
+    """In this block the console leaves out those messages. Yields a set that collects all that come."""
     seen: set[str] = set()
 
-    def is_new(record: logging.LogRecord) -> bool:
-        count = len(seen)
-        seen.add(record.getMessage())
-        return len(seen) > count
+    def is_shown(record: logging.LogRecord) -> bool:
+        seen.add(message := record.getMessage())
+        return message not in hidden
 
-    console_handler.addFilter(is_new)
+    console_handler.addFilter(is_shown)
     try:
-        yield
+        yield seen
     finally:
-        console_handler.removeFilter(is_new)
+        console_handler.removeFilter(is_shown)
 
 
 @contextlib.contextmanager

@@ -4,10 +4,11 @@ import os
 import re
 
 _STAMP = rb"(?:\d{4}-\d\d-\d\d [\d:.]+: %b |%b\d{4} [\d:.]+ +\d+ )"
+# Logged as errors on sound machines: with no GPU, with a second library that uses CUDA, or with no AVX-512.
+_HARMLESS = rb"failed call to cuInit|Unable to register cu|use_unbounded_threadpool|oneDNN supports DT_\w+ only"
 _CHATTER = (
     _STAMP % (b"[IW]", b"[IW]") + rb"\S+\.(?:cc|h):\d+\]",
-    # Logged as errors on every machine with no GPU, or with a second library that uses CUDA.
-    _STAMP % (b"E", b"E") + rb".*(?:failed call to cuInit|Unable to register cu|use_unbounded_threadpool)",
+    _STAMP % (b"E", b"E") + rb".*(?:%b)" % _HARMLESS,
     rb"WARNING: All log messages before absl::InitializeLog",
     rb"To enable the following instructions: ",
     rb"INFO: Created TensorFlow Lite ",
