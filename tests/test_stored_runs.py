@@ -8,13 +8,18 @@ import numpy as np
 import pytest
 
 import official_ext
+from official_ext.config import loading
+from official_ext.config.migrations import FORMAT_VERSION
 from tests import tiny
 
 ARCHIVES = sorted((Path(__file__).parent / "fixtures").glob("format_*/*.tar.xz"))
 
 
 def test_there_is_one_for_each_task():
-    assert {path.name.partition("_")[0] for path in ARCHIVES} == {"icnet", "vgg16", "fcn", "yolo"}
+    for version in range(1, FORMAT_VERSION + 1):
+        experiments = [path.name.partition(".")[0] for path in ARCHIVES if path.parent.name == f"format_{version}"]
+        tasks = {type(loading.default_config(name).task).__module__.split(".")[2] for name in experiments}
+        assert tasks == {"classification", "segmentation", "detection", "land_cover"}
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: f"{path.parent.name}/{path.name}")

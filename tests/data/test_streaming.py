@@ -38,7 +38,7 @@ def test_a_label_outside_the_classes_is_named_when_it_is_read(tmp_path, monkeypa
 def test_labels_that_the_sample_misses_are_looked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "STREAM_SAMPLE", 2)
     labelled(tmp_path, "icnet_custom", [255, 1, 255])
-    labelled(tmp_path, "icnet_custom", [0], "val")
+    labelled(tmp_path, "icnet_custom", [0, 1], "val")
     assert findings.examine(open_dataset("icnet_custom", tmp_path, task__train_data__stream=True)).problems == []
     write(tmp_path / "masks/train/1.png", flat(255))
     (problem,) = findings.examine(open_dataset("icnet_custom", tmp_path, task__train_data__stream=True)).problems

@@ -48,7 +48,8 @@ def rows(folder):
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    shown = (ROOT / "docs" / "extending" / "kinds.md").read_text().split("```python\n")[-1].split("```")[0]
+    section = (ROOT / "docs" / "extending" / "kinds.md").read_text().partition("## A kind of your own")[2]
+    shown = section.split("```python\n")[1].split("```")[0]
     assert "def warp" in shown and shown in EXAMPLE.read_text()
 
 

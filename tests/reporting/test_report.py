@@ -147,7 +147,7 @@ def test_every_task_has_a_whole_report(experiment, tiny_run, browse, tmp_path, w
 
 def test_samples_in_one_batch_are_what_is_served(tiny_run):
     model = trained.load(RunDirectory(tiny_run("icnet_custom")))
-    for sample in samples.predict(model.task, model.model, [3, 0]):
+    for sample in samples.predict(model.task, model.model, model.task.dataset["validation"], [3, 0]):
         served = model.task.serve(model.model, tf.constant(sample.example["image"][None]))
         assert np.mean(sample.prediction["mask"] == served["mask"][0].numpy()) > 0.999
 
