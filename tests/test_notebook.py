@@ -48,7 +48,9 @@ def test_the_notebook_goes_round_the_loop_with_no_stray_line(tmp_path, monkeypat
     shown = [output.data for output in outputs if "data" in output]
     assert max(len(each["text/plain"]) for each in shown) < 2000
     pictured = [each["text/plain"] for each in shown if "<img" in each.get("text/html", "")]
-    starts = ["Data", "TrainResult", "", "PredictResult", "Evaluation", "PredictResult"]
+    # So weak a model may give `audit` no suspect to draw.
+    pictured = [text for text in pictured if "with suspect labels" not in text]
+    starts = ["Data", "TrainResult", "PredictResult", "Evaluation", "PredictResult"]
     assert len(pictured) == len(starts) and all(map(str.startswith, pictured, starts))
     (work,) = tmp_path.glob("shapes-*")
     assert len(list((work / "shapes/labels/train").iterdir())) == 110

@@ -1,7 +1,10 @@
 """How a subclass's own methods are told from the inherited ones."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from official_ext.data.pipeline import Pipeline
 
 
 class PipelineMethod:
@@ -16,7 +19,8 @@ class PipelineMethod:
     def __get__(self, task: Any, owner: type | None = None) -> Callable[..., Any]:
         name = self._name
         if task is None:  # As in `SegmentationTask.augment(self, example, draw)`.
-            return lambda self, *args, **kwargs: getattr(self.example_pipeline, name)(*args, **kwargs)
+            with_signature = functools.wraps(getattr(Pipeline, name))
+            return with_signature(lambda self, *args, **kwargs: getattr(self.example_pipeline, name)(*args, **kwargs))
         method: Callable[..., Any] = getattr(task.example_pipeline, name)
         return method
 

@@ -41,7 +41,8 @@ def config_with(metric="", comp="", experiment="own_task"):
 
 def test_an_undeclared_score_is_known_by_its_words_and_never_by_its_class():
     config, info = config_with(), types.SimpleNamespace(classes=["loss", "forest_loss", "terror"])
-    tasks = [types.SimpleNamespace(best_metric=name, info=info) for name in f"{LOWER} {HIGHER}".split()]
+    names = f"{LOWER} {HIGHER}".split()
+    tasks = [types.SimpleNamespace(best_metric=name, info=info, score_directions={}) for name in names]
     assert [
         task.best_metric for task in tasks if stopping.Scoreboard.of(config, task).higher_is_better
     ] == HIGHER.split()

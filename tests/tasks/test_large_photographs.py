@@ -11,7 +11,7 @@ from official_ext.data import batches, images
 from official_ext.data.resizing import SizeLimit, resize_mask
 from official_ext.reporting import samples
 from official_ext.serving import checking, graph
-from official_ext.tasks import PixelTask
+from official_ext.tasks import PixelTask, predictions
 from official_ext.tasks.pixels import upsampling
 from official_ext.training import trained
 from official_ext.training.run_directory import RunDirectory
@@ -60,9 +60,9 @@ def segmenter(tiny_run):
 
 
 def test_samples_are_kept_at_a_size_for_drawing(segmenter, monkeypatch):
-    (whole,) = samples.predict(segmenter.task, segmenter.model, [1])
-    monkeypatch.setattr(samples, "_SIZE_FOR_DRAWING", SizeLimit(40, "longest"))
-    (small,) = samples.predict(segmenter.task, segmenter.model, [1])
+    (whole,) = samples.predict(segmenter.task, segmenter.model, segmenter.task.dataset["validation"], [1])
+    monkeypatch.setattr(predictions, "_SIZE_FOR_DRAWING", SizeLimit(40, "longest"))
+    (small,) = samples.predict(segmenter.task, segmenter.model, segmenter.task.dataset["validation"], [1])
     size = small.example["image"].shape[:2]
     assert max(size) == 40 < max(whole.example["mask"].shape)
     assert small.prediction["mask"].shape == small.example["mask"].shape == size

@@ -39,7 +39,9 @@ def cached(task, model):
     ],
 )
 def test_cached_features_give_the_outputs_of_the_live_model(experiment, stored):
-    task, model = task_and_model(experiment, **CACHED, task__data__demo_examples=8)
+    # A mosaic of stored features is not the features of the mosaic.
+    whole_views = {"task__augmentation__mosaic_until": 0.0} if experiment == "yolo_custom" else {}
+    task, model = task_and_model(experiment, **CACHED, **whole_views, task__data__demo_examples=8)
     task = cached(task, model)
     for split, tolerance in (("train_data", 1e-2), ("validation_data", 1e-5)):
         images, labels = next(iter(task.build_inputs(getattr(task.task_config, split))))
@@ -70,7 +72,7 @@ def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, m
     assert images_run() == 2 * 20 + 5
     assert images_run(task__seed=3, task__losses__label_smoothing=0.2) == 0
     assert images_run(task__feature_cache__views=3) == 20
-    assert images_run(task__augmentation__color=0.5) == 20  # The first view is plain.
+    assert images_run(task__augmentation__color=0.1) == 20  # The first view is plain.
     model.backbone.norm.beta.assign_add(tf.ones([8]))
     assert images_run() == 45
 

@@ -102,7 +102,7 @@ def test_a_validation_that_fails_loses_no_training_and_is_done_on_resume(tmp_pat
     assert steps(unbroken, "validation") == [2, 4, 6] and Checkpoints(unbroken).steps() == [4, 6]
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Evaluator, "score", lambda self, step: 1 / 0)
+        patch.setattr(Evaluator, "score", lambda *_: 1 / 0)
         tiny.train("own_task", broken, **changes)
     assert Checkpoints(broken).steps() == [2]
     with pytest.raises(tiny.CrashError):  # After the row and best/ are written, and before the checkpoint knows.

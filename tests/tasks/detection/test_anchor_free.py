@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import official_ext
 from official_ext import UserError, losses
+from official_ext.data.survey import Survey
 from official_ext.kinds import box_geometry
 from official_ext.tasks import choosing, transfer
 from official_ext.tasks.detection import aligned_loss, anchor_free_head, assign, config, decoding, heads, points
@@ -158,7 +159,7 @@ def test_the_letterbox_has_the_usual_shape_and_room_for_small_objects(upright, b
     labels = {"boxes": np.array([[0, 0, box_side, box_side], [0, 0, 1e-3, 1e-3]]), "is_crowd": np.array([False, True])}
     examples = [{"image": np.empty((*each, 3), np.uint8), **labels} for each in sizes]
     task = models.make_task(settings)
-    vars(task)["survey"] = dataclasses.make_dataclass("Survey", ["examples", "sizes", "count"])(examples, sizes, 400)
+    vars(task)["survey"] = Survey(400, examples, sizes)
     assert task.choose_settings(settings)[choosing.auto.INPUT_SIZE].value == size
 
 
