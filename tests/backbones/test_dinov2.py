@@ -69,3 +69,11 @@ def test_the_last_blocks_are_tuned_at_rates_that_fall_towards_the_input():
 def test_sizes_that_cannot_work_are_refused(keys, message):
     with pytest.raises(UserError, match=message):
         build(**keys)
+
+
+def test_pooled_joins_the_last_blocks_from_the_last():
+    keys = {**TINY, "depth": 4, "pooled_blocks": 2}
+    found = build(options={"pooled": True}, **keys).features(tf.random.stateless_normal([2, 28, 28, 3], [0, 0]))
+    _, last, _, before = np.split(found["pooled"], 4, axis=1)
+    np.testing.assert_allclose(last, np.mean(found["5"], axis=(1, 2)), atol=1e-5)
+    np.testing.assert_allclose(before, np.mean(found["4"], axis=(1, 2)), atol=1e-5)

@@ -54,23 +54,18 @@ def classify() -> config.ExperimentConfig:
     settings = {
         "model": {
             "input_size": [224, 224],
-            "backbone": {"type": "dinov2", "pooled_blocks": 4},
+            "backbone": {"type": "dinov2"},
             "decoder": {"type": "standardised"},
             "dropout": 0.2,
         },
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
-        "auto": {
-            "keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS],
-            "min_side": 168,
-            "max_side": 224,
-            "megapixels": 105.0,
-        },
+        "auto": {"keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "max_side": 224, "megapixels": 50.0},
         "losses": {"class_weights": "balanced"},
-        "augmentation": {"scale": [1.0, 1.5], "shift": 0.05, "rotation": 10.0, "color": 0.5},
+        "augmentation": {"scale": [1.0, 1.5], "shift": 0.05, "rotation": 10.0, "color": 0.2},
         "train_data": {"global_batch_size": 64},
         "validation_data": {"global_batch_size": 32},
     }
-    optimizer = config.cosine_recipe("adamw", 1e-3, weight_decay_rate=0.05)
+    optimizer = config.cosine_recipe("adamw", 2e-3, weight_decay_rate=0.05)
     trainer = config.TrainerConfig(train_steps=500, optimizer_config=optimizer)
     return config.ExperimentConfig(task=ClassificationTaskConfig(settings), trainer=trainer)
