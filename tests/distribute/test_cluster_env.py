@@ -151,6 +151,7 @@ def test_only_horovods_threads_become_batch_threads():
     assert policies_under_horovod(os.SCHED_IDLE) == (os.SCHED_IDLE, os.SCHED_IDLE)
 
 
+@pytest.mark.slow  # It needs Horovod, which `make quick` does not build.
 def test_slurms_variables_become_gloos(environment, monkeypatch):
     monkeypatch.setattr(cluster_env, "is_listening", mock.Mock(return_value=True))
     slurm = {"STEP_TASKS_PER_NODE": "2(x2),1", "STEP_NODELIST": "gpu[07-08,11],big", "JOB_ID": "5", "STEP_ID": "1"}
