@@ -148,7 +148,8 @@ def test_running_out_of_memory_names_what_halves_the_need(batch, parts, replicas
     settings = {"task.train_data.global_batch_size": batch, "trainer.gradient_accumulation_steps": parts}
     config = official_ext.load_config("yolo_custom", params_override=settings)
     with pytest.raises(UserError, match=advice), memory.advice_for_training(config, replicas):
-        run_out_of_memory()
+        # The allocator retries for ten seconds before it fails, so only the next test makes it.
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor with shape[8,64,64]")
     with pytest.raises(tf.errors.ResourceExhaustedError), memory.advice_for_training(config, replicas):
         raise tf.errors.ResourceExhaustedError(None, None, "ckpt-2; No space left on device")
 

@@ -142,6 +142,7 @@ def send_a_sweep(folder, uri, experiment):
         pass
 
 
+@pytest.mark.slow
 def test_a_refusal_gives_its_remedy_and_no_advice_to_try_again(server, tmp_path, monkeypatch, warned):
     monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
     client = mlflow.MlflowClient(server.uri)
@@ -157,6 +158,7 @@ def test_a_refusal_gives_its_remedy_and_no_advice_to_try_again(server, tmp_path,
     assert not any("same command" in each for each in warned)
 
 
+@pytest.mark.slow
 def test_the_scores_of_very_many_classes_are_left_out(server, tmp_path):
     client = mlflow.MlflowClient(server.uri)
     mirror = Mirror(client, Server(server.uri, "classes", 1), tmp_path)

@@ -55,6 +55,7 @@ def test_cached_features_give_the_outputs_of_the_live_model(experiment, stored):
             np.testing.assert_array_equal(blind[0], replayed[0])
 
 
+@pytest.mark.slow
 def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, monkeypatch):
     extract, seen = FrozenBackbone._extract, []
 

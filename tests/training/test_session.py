@@ -90,6 +90,7 @@ def tensorboard_steps(folder):
     return sorted(event.step for event in logged for value in event.summary.value if value.tag == "validation_loss")
 
 
+@pytest.mark.slow
 def test_a_validation_that_fails_loses_no_training_and_is_done_on_resume(tmp_path, monkeypatch):
     # No score improves by 10, so the run stops at step 6 only if each validation counts once.
     changes = {
@@ -120,6 +121,7 @@ def test_a_validation_that_fails_loses_no_training_and_is_done_on_resume(tmp_pat
     assert Checkpoints(broken).steps() == [4, 6] and tensorboard_steps(broken / "validation") == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_path_with_glob_characters_is_a_name(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run("own_task"), tmp_path / "[a]*?" / "run [lr=0.1]")
     assert official_ext.evaluate(run).metrics == official_ext.evaluate(tiny_run("own_task")).metrics
@@ -170,6 +172,7 @@ def test_the_scoreboard():
         board.record(5, {"mm": 1})
 
 
+@pytest.mark.slow
 def test_the_modes(tmp_path):
     tiny.train("own_task", tmp_path / "post", {"mode": "train_and_post_eval"})
     assert steps(tmp_path / "post", "validation") == [4]

@@ -22,13 +22,13 @@ def train(experiment, folder, steps=60, **changes):
     return official_ext.train(experiment, model_dir=folder / "run", params_override=overrides)
 
 
-def export_and_predict(result, folder, metric):
+def export_and_predict(result, folder, metric, tolerance=0.01):
     """Returns the export's outputs for each unseen scene. `predict` writes to folder/out."""
     exported = official_ext.export(result.model_dir)
     score = exported.check.score
     assert (exported.check.inputs, exported.check.num_examples, score["metric"]) == ("validation", 5, metric)
     # The check scores the raw images with our own code, and validation with Model Garden's.
-    assert score["exported"] == pytest.approx(result.metrics[metric], abs=0.01)
+    assert score["exported"] == pytest.approx(result.metrics[metric], abs=tolerance)
     (folder / "photos").mkdir()
     for number in UNSEEN:
         Image.fromarray(scaled_down.scene(number)[0]).save(folder / "photos" / f"{number}.png")
@@ -79,7 +79,8 @@ def test_retinanet(tmp_path, capsys):
     result = train(RETINANET, tmp_path, steps=150)
     assert "creating index" not in capsys.readouterr().out
     assert result.metrics["AP50"] > 0.5
-    for number, outputs in export_and_predict(result, tmp_path, "AP").items():
+    # Its validation rounds the images to bfloat16, which can take one of the five boxes across an IoU threshold.
+    for number, outputs in export_and_predict(result, tmp_path, "AP", tolerance=0.03).items():
         _, _, label, box = scaled_down.scene(number)
         assert outputs["detection_classes"][0] == label
         np.testing.assert_allclose(outputs["detection_boxes"][0], box, atol=0.15)
