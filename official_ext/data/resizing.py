@@ -22,6 +22,14 @@ def resize_image(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return resized.reshape(height, width, *image.shape[2:])
 
 
+def enlarge_bicubic(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Enlarges each side that is shorter than in (height, width), and leaves a longer one as it is."""
+    height, width = max(image.shape[0], size[0]), max(image.shape[1], size[1])
+    if image.shape[:2] == (height, width):
+        return image
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_CUBIC).reshape(height, width, *image.shape[2:])
+
+
 @dataclasses.dataclass(frozen=True)
 class SizeLimit:
     """The most detail that a task's training can use. Larger training images are cached at this size."""

@@ -8,6 +8,8 @@ from official_ext.backbones.config import IMAGENET, Normalisation
 
 RGB_MEAN, RGB_DEVIATION = IMAGENET.mean, IMAGENET.deviation
 
+_CUBIC = -0.75  # OpenCV's, so that training and serving agree.
+
 
 def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
     """Resizes [batch, height, width, channels] to `size`, as float32.
@@ -26,6 +28,32 @@ def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
     rows = tf.reduce_sum(rows, axis=1)
     cells = tf.reduce_sum(tf.reshape(rows, [-1, across, channels]), axis=1)
     return tf.reshape(cells, [images.shape[0] or -1, height, width, channels]) / tf.cast(down * across, tf.float32)
+
+
+def _bicubic(images: tf.Tensor, side: int, axis: int) -> tf.Tensor:
+    """Resamples one axis. TFLite has no bicubic kernel."""
+    length = tf.shape(images)[axis]
+    places = (tf.range(side, dtype=tf.float32) + 0.5) * tf.cast(length, tf.float32) / side - 0.5
+    total = 0.0
+    for offset in range(-1, 3):
+        taps = tf.floor(places) + offset
+        gap = tf.reshape(tf.abs(places - taps), [side, *[1] * (3 - axis)])
+        if offset in (0, 1):
+            weights = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1
+        else:
+            weights = _CUBIC * (((gap - 5) * gap + 8) * gap - 4)
+        total += weights * tf.gather(images, tf.clip_by_value(tf.cast(taps, tf.int32), 0, length - 1), axis=axis)
+    return total
+
+
+def resize_bicubic(images: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
+    """As `resize`, but a side that is too short is enlarged bicubically. Values stay between 0 and 255."""
+    height, width = size[0], size[1]
+    if images.shape[1:3] == [height, width]:
+        return tf.cast(images, tf.float32)
+    shape = tf.shape(images)
+    shrunk = resize(images, [tf.minimum(shape[1], height), tf.minimum(shape[2], width)])
+    return tf.clip_by_value(_bicubic(_bicubic(shrunk, width, axis=2), height, axis=1), 0.0, 255.0)
 
 
 def standardise(images: tf.Tensor, normalisation: Normalisation = IMAGENET) -> tf.Tensor:

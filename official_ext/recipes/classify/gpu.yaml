@@ -2,6 +2,7 @@
 task:
   model:
     backbone: {type: dinov2, model_id: base, layer_decay: 0.75}
+    dropout: 0.2
   freeze_backbone: false
   backbone_learning_rate_scale: 0.04
   auto: {max_side: 336, epochs: 20, min_steps: 600, max_steps: 100000}

@@ -2,6 +2,7 @@
 task:
   model:
     backbone: {type: resnet, model_id: 18, pretrained: imagenet}
+    dropout: 0.2
   freeze_backbone: false
   backbone_learning_rate_scale: 0.2
   auto: {min_side: 128, max_side: 192, side_multiple: 32, epochs: 5, min_steps: 200}

@@ -35,6 +35,9 @@ class ClassifierConfig(NetworkConfig):
         maximum=0.95,
     )
     decoder: ClassificationDecoderConfig = section(ClassificationDecoderConfig)
+    upsampling: str = setting(
+        "bilinear", "How images smaller than `input_size` are enlarged.", choices=("bilinear", "bicubic")
+    )
 
     def default_decoder(self) -> str:
         return "dense" if getattr(self.backbone, "type", None) == "vgg16" else "pooling"

@@ -56,7 +56,8 @@ def classify() -> config.ExperimentConfig:
             "input_size": [224, 224],
             "backbone": {"type": "dinov2"},
             "decoder": {"type": "standardised"},
-            "dropout": 0.2,
+            "dropout": 0.5,
+            "upsampling": "bicubic",
         },
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.

@@ -8,6 +8,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.data import augment
+from official_ext.data.resizing import enlarge_bicubic
 from official_ext.tasks import Draw, Example, Pipeline
 
 
@@ -19,12 +20,13 @@ class ClassificationPipeline(Pipeline):
     augmentation: Any
     num_classes: int
     label_kinds: kinds.Declared = (kinds.Class(),)
+    bicubic: bool = False
     augments_to_one_size = True
     label_key = "label"
 
     def augment(self, example: Example, draw: Draw) -> Example:
         if draw.view == 0:
-            return augment.stretch(example, self.size, self.label_kinds)
+            return augment.stretch(self._enlarged(example), self.size, self.label_kinds)
         alpha = self.augmentation.mixup_alpha
         example = self._view(example, draw)
         if not alpha:
@@ -42,8 +44,11 @@ class ClassificationPipeline(Pipeline):
         shares = example["shares"] if "shares" in example else self._one_hot(example)
         return {self.label_key: example[self.label_key], "shares": shares}
 
+    def _enlarged(self, example: Example) -> Example:
+        return {**example, "image": enlarge_bicubic(example["image"], self.size)} if self.bicubic else example
+
     def _view(self, example: Example, draw: Draw) -> Example:
-        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)
+        return augment.augment(self._enlarged(example), self.size, self.augmentation, draw.rng, self.label_kinds)
 
     def _one_hot(self, example: Example) -> np.ndarray:
         shares = np.zeros(self.num_classes, np.float32)

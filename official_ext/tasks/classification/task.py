@@ -17,7 +17,7 @@ from official_ext.data.examples import Examples
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
-from official_ext.tasks import Example, Loss, Request, Source, Task, bootstrap, confusion, plain_settings
+from official_ext.tasks import Example, Loss, Request, Source, Task, bootstrap, confusion, image_ops, plain_settings
 from official_ext.tasks.classification import config, decoders, model, multi_label  # noqa: F401  (registers the decoders)
 from official_ext.tasks.classification.pipeline import ClassificationPipeline, MultiLabelPipeline
 
@@ -73,7 +73,15 @@ class ClassificationTask(Task):
     def build_pipeline(self) -> ClassificationPipeline:
         size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)
         pipeline = MultiLabelPipeline if self.is_multi_label else ClassificationPipeline
-        return pipeline((size[0], size[1]), settings, len(self.info.classes), self.label_kinds)
+        return pipeline((size[0], size[1]), settings, len(self.info.classes), self.label_kinds, self._is_bicubic)
+
+    @property
+    def _is_bicubic(self) -> bool:
+        return getattr(self.task_config.model, "upsampling", None) == "bicubic"
+
+    def preprocess(self, images: tf.Tensor) -> tf.Tensor:
+        size = self.task_config.model.input_size
+        return super().preprocess(image_ops.resize_bicubic(images, size) if self._is_bicubic else images)
 
     def build_model(self) -> tf_keras.Model:
         classes = len(self.info.classes)

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -50,6 +51,19 @@ def test_balanced_weights_favour_the_rare_class(tmp_path):
     logits = tf.math.log([[0.5, 0.5], [0.75, 0.25]])
     expected = (np.log(2) + 2 * np.log(4)) / 3
     assert float(task.build_losses({"shares": tf.eye(2)}, logits)) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(("upsampling", "flag"), [("bilinear", cv2.INTER_LINEAR), ("bicubic", cv2.INTER_CUBIC)])
+def test_training_and_serving_enlarge_a_small_image_alike(upsampling, flag):
+    still = {"scale": [1.0, 1.0], "shift": 0.0, "rotation": 0.0, "color": 0.0, "flip_horizontal": False}
+    task = task_of(2, task__model__upsampling=upsampling, task__model__input_size=[48, 64], task__augmentation=still)
+    image = np.random.default_rng(0).integers(0, 256, (9, 14, 3), np.uint8)
+    examples = [{"image": image, "label": np.array(0)}]
+    expected = cv2.resize(image, (64, 48), interpolation=flag)
+    for draw in (Draw.for_view(0, 0, examples), Draw.for_view(1, 0, examples)):
+        # Within the margin, where a warp mirrors the image.
+        np.testing.assert_allclose(task.augment(examples[0], draw)["image"][4:-4, 4:-4], expected[4:-4, 4:-4], atol=8)
+    np.testing.assert_allclose(task.preprocess(tf.constant(image[None])), task.preprocess(expected[None]), atol=0.03)
 
 
 def test_mixup_blends_labels_as_it_blends_pixels():
