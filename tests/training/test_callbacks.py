@@ -44,6 +44,7 @@ class Counter(callbacks.Callback):
         self.steps = state
 
 
+@pytest.mark.slow
 def test_a_callback_saves_and_stops_and_the_resume_is_exact(tiny_run, tmp_path, capsys):
     unbroken = tiny_run("own_task")
     callbacks.register_callback("counter")(Counter)

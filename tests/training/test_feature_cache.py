@@ -38,6 +38,7 @@ def cached(task, model):
         ("yolo_custom", {"features/3", "features/4", "features/5"}),
     ],
 )
+@pytest.mark.slow
 def test_cached_features_give_the_outputs_of_the_live_model(experiment, stored):
     # A mosaic of stored features is not the features of the mosaic.
     whole_views = {"task__augmentation__mosaic_until": 0.0} if experiment == "yolo_custom" else {}

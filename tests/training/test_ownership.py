@@ -59,6 +59,7 @@ def test_so_is_one_that_was_put_into_a_run(name, finished):
     assert (finished / name).read_text() == '{"mine": 1}'
 
 
+@pytest.mark.slow
 def test_files_that_are_not_in_the_way_outlive_a_start_and_a_resume(tiny_run, tmp_path):
     # As format 1 left a first attempt that was killed just before its metadata.json.
     put(tmp_path, ".trainer.lock", "metrics.jsonl", text="")

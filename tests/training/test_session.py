@@ -44,6 +44,7 @@ def test_the_run_directory(finished):
     assert (steps(finished, "train"), steps(finished, "validation")) == ([1, 2, 3, 4], [2, 4])
 
 
+@pytest.mark.slow
 def test_params_yaml_alone_repeats_the_run(finished, tmp_path):
     official_ext.train(config_file=finished / "params.yaml", model_dir=tmp_path / "again")
     tiny.assert_same_tensors(finished, tmp_path / "again")
@@ -58,6 +59,7 @@ def test_other_settings_are_refused_with_the_difference(finished):
     assert (finished / "params.yaml").read_text() == before
 
 
+@pytest.mark.slow
 def test_a_finished_run_made_longer_follows_the_longer_schedule(finished):
     official_ext.train(model_dir=finished, params_override="trainer.train_steps=8,trainer.validation_interval=3")
     assert steps(finished, "validation") == [2, 4, 6, 8]
@@ -69,6 +71,7 @@ def test_a_finished_run_made_longer_follows_the_longer_schedule(finished):
 
 
 @pytest.mark.parametrize("suffix", ["data-00000-of-00001", "index", "state.json"])
+@pytest.mark.slow
 def test_a_truncated_newest_checkpoint_falls_back_to_the_one_before(finished, tiny_run, suffix, capsys):
     os.truncate(finished / f"ckpt-4.{suffix}", 40)
     official_ext.train(model_dir=finished)
@@ -77,6 +80,7 @@ def test_a_truncated_newest_checkpoint_falls_back_to_the_one_before(finished, ti
     assert tiny.logged(finished) == tiny.logged(tiny_run("own_task"))
 
 
+@pytest.mark.slow
 def test_a_run_with_only_its_best_checkpoint_goes_on_from_that(finished, tiny_run, capsys):
     for path in finished.glob("ckpt-*"):
         path.unlink()
@@ -154,6 +158,7 @@ def test_no_checkpoint_is_an_error(finished, tmp_path):
                 verb(folder)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
     schedule = {"type": "stepwise", "stepwise": {"boundaries": [1], "values": [1e-3, 3e38]}}
     with pytest.raises(DivergedError, match="step 2 is kept"):
@@ -186,6 +191,7 @@ def test_the_modes(tmp_path):
     assert tiny.train("own_task", run, {"mode": "eval"}).metrics == watched.metrics
 
 
+@pytest.mark.slow
 def test_the_default_and_the_latest_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="no run of own_task"):

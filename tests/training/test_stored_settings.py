@@ -53,6 +53,7 @@ DYNAMIC = "from __gin__ import dynamic_registration\n"
         ("a = (", "cannot be read"),
     ],
 )
+@pytest.mark.slow
 def test_stored_gin_loads_no_code(text, message, finished, marker):
     rewrite(finished, lambda params: params.update(gin=[text]))
     for verb in (official_ext.evaluate, official_ext.export, official_ext.load_model):
