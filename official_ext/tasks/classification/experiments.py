@@ -56,7 +56,7 @@ def classify() -> config.ExperimentConfig:
             "input_size": [224, 224],
             "backbone": {"type": "dinov2"},
             "decoder": {"type": "standardised"},
-            "dropout": 0.5,
+            "dropout": 0.75,  # A linear head on few images needs little else against overfitting.
             "upsampling": "bicubic",
         },
         "freeze_backbone": True,
