@@ -105,4 +105,5 @@ def segment() -> config.ExperimentConfig:
     task_config.override(settings)
     optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
     trainer = config.TrainerConfig(train_steps=1500, optimizer_config=optimizer)
-    return config.ExperimentConfig(task=task_config, trainer=trainer)
+    runtime = config.RuntimeConfig(mixed_precision_dtype="auto")
+    return config.ExperimentConfig(task=task_config, trainer=trainer, runtime=runtime)
