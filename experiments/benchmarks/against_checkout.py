@@ -1,6 +1,7 @@
 """The CPU time and wall time of each default recipe's steps, against those of another checkout of this package.
 
 Both train at once but take turns, so that a change in the machine's speed affects both.
+The other checkout runs in this environment, which must hold its dependencies too.
 """
 
 import argparse

@@ -50,7 +50,8 @@ def untrained_run(network: str, folder: Path, options: argparse.Namespace) -> Pa
 
 def time_export(run: Path, name: str, folder: Path, calls: int) -> dict[str, Any]:
     form, _, quantize = name.partition("-")
-    official_ext.export(run, export_dir=folder, format=form, quantize=quantize or None, max_score_drop=1)
+    quantised: dict[str, Any] = {"quantize": quantize, "max_score_drop": 1} if quantize else {}
+    official_ext.export(run, export_dir=folder, format=form, **quantised)
     model = official_ext.load_model(folder)
     size = model.metadata["network_input_size"] or RASTER_SIZE
     batch = np.random.default_rng(0).integers(0, 256, (1, *size, model.metadata["channels"]))

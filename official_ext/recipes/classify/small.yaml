@@ -10,3 +10,5 @@ task:
   train_data: {global_batch_size: 16}
 trainer:
   warmup_fraction: 0.1
+runtime:
+  mixed_precision_dtype: auto
