@@ -10,6 +10,8 @@ task:
   train_data: {global_batch_size: 8}
 trainer:
   optimizer_config:
+    optimizer:
+      adamw: {weight_decay_rate: 0.05}
     learning_rate:
       cosine: {initial_learning_rate: 1.0e-3}
 runtime:

@@ -10,5 +10,7 @@ task:
   augmentation: {scale: [0.7, 1.5], shift: 0.1, color: 0.3}
 trainer:
   optimizer_config:
+    optimizer:
+      adamw: {weight_decay_rate: 0.05}
     learning_rate:
       cosine: {initial_learning_rate: 3.0e-3}

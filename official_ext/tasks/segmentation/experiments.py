@@ -94,7 +94,7 @@ def segment() -> config.ExperimentConfig:
             "min_side": 308,
             "megapixels": 105.0,
             "max_views": 12,
-            "min_steps": 1500,
+            "min_steps": 2000,
         },
         "losses": {"dice_weight": 1.0},
         "augmentation": {"scale": [0.9, 1.4], "shift": 0.03, "rotation": 10.0, "color": 0.2},
@@ -103,7 +103,8 @@ def segment() -> config.ExperimentConfig:
     }
     task_config = AnyMasksTaskConfig()
     task_config.override(settings)
-    optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
-    trainer = config.TrainerConfig(train_steps=1500, optimizer_config=optimizer)
+    # A strong decay: the decoder sees the same few views many times.
+    optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.5)
+    trainer = config.TrainerConfig(train_steps=2000, optimizer_config=optimizer)
     runtime = config.RuntimeConfig(mixed_precision_dtype="auto")
     return config.ExperimentConfig(task=task_config, trainer=trainer, runtime=runtime)
