@@ -10,22 +10,20 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+from official_ext.common import bicubic
+
 _EPSILON = 1e-6
 _MLP_RATIO = 4
-# PyTorch's; TensorFlow's own bicubic resize has -0.5.
-_CUBIC = -0.75
 
 
 def bicubic_matrix(source: int, target: int) -> np.ndarray:
     """[target, source]: resamples one axis as PyTorch's bicubic interpolation does, without aligned corners."""
     places = (np.arange(target) + 0.5) * source / target - 0.5
     matrix = np.zeros((target, source))
-    for offset in range(-1, 3):
+    for offset in bicubic.OFFSETS:
         taps = np.floor(places).astype(int) + offset
-        gap = np.abs(places - taps)
-        near = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap**2 + 1
-        far = _CUBIC * (((gap - 5) * gap + 8) * gap - 4)
-        np.add.at(matrix, (np.arange(target), taps.clip(0, source - 1)), np.where(gap <= 1, near, far))
+        weights = bicubic.weights(offset, np.abs(places - taps))
+        np.add.at(matrix, (np.arange(target), taps.clip(0, source - 1)), weights)
     return matrix.astype(np.float32)
 
 

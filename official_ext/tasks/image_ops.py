@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from official_ext.backbones.config import IMAGENET, Normalisation
+from official_ext.common import bicubic
 
 RGB_MEAN, RGB_DEVIATION = IMAGENET.mean, IMAGENET.deviation
-
-_CUBIC = -0.75  # OpenCV's, so that training and serving agree.
 
 
 def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
@@ -35,13 +34,10 @@ def _bicubic(images: tf.Tensor, side: int, axis: int) -> tf.Tensor:
     length = tf.shape(images)[axis]
     places = (tf.range(side, dtype=tf.float32) + 0.5) * tf.cast(length, tf.float32) / side - 0.5
     total = 0.0
-    for offset in range(-1, 3):
+    for offset in bicubic.OFFSETS:
         taps = tf.floor(places) + offset
         gap = tf.reshape(tf.abs(places - taps), [side, *[1] * (3 - axis)])
-        if offset in (0, 1):
-            weights = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1
-        else:
-            weights = _CUBIC * (((gap - 5) * gap + 8) * gap - 4)
+        weights = bicubic.weights(offset, gap)
         total += weights * tf.gather(images, tf.clip_by_value(tf.cast(taps, tf.int32), 0, length - 1), axis=axis)
     return total
 
