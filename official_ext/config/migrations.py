@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Document = dict[str, Any]
 
@@ -41,6 +41,7 @@ def _keys_of_other_backbones(document: Document) -> None:
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
     1: [_plain_holdout, _clip_norm_of_zero, _keys_of_other_backbones],
+    2: [],
 }
 
 
