@@ -1,0 +1,1 @@
+"""Which examples belong together, and which split each group goes to."""
