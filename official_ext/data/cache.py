@@ -23,7 +23,7 @@ from official_ext.kinds import Declared
 from official_ext.kinds import stored as stored_kinds
 
 # Raise it whenever a reader or the record format changes what an entry would hold.
-_VERSION = 4
+_VERSION = 5
 
 
 def cache_root(configured: str = "") -> Path:

@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
@@ -163,6 +165,15 @@ class Dataset:
             if isinstance(examples, StreamedExamples):
                 examples.class_count = len(self.classes)
         return self._opened[name]
+
+    def groups(self, name: str) -> np.ndarray:
+        """A group number for each example of a split. Those of one group are not independent."""
+        return np.unique(self[name].summary.identities, return_inverse=True)[1]
+
+    def seen(self, name: str) -> np.ndarray:
+        """For each example of a split, whether the model learned from it or from another of its group."""
+        learned = self["train"].summary.identities if "train" in self.splits else []
+        return np.isin(self[name].summary.identities, learned)
 
     def _open(self, name: str) -> Examples:
         # Only training images are shrunk: a score is taken on the image as an export would get it.

@@ -89,12 +89,12 @@ def _split_findings(dataset: Dataset, names: Sequence[str], classes: list[str]) 
 
 
 def _repeated_images(dataset: Dataset, names: Sequence[str]) -> list[str]:
-    first_seen: dict[int, tuple[str, str]] = {}
+    first_seen: dict[str, tuple[str, str]] = {}
     pairs = []
     for split in names:
         summary = dataset[split].summary
-        for digest, name in zip(summary.digests, summary.names, strict=True):
-            other_split, other = first_seen.setdefault(digest, (split, name))
+        for identity, name in zip(summary.identities, summary.names, strict=True):
+            other_split, other = first_seen.setdefault(identity, (split, name))
             if other_split != split:
                 pairs.append(f"{name} ({split}) = {other} ({other_split})")
     return [f"The same image is in two splits, which flatters the score: {_some(pairs)}"] if pairs else []

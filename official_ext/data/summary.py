@@ -20,7 +20,7 @@ class Facts:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    digest: int
+    identity: str
     class_counts: dict[int, int]
     notes: collections.Counter[str]
     group: str = ""
@@ -30,6 +30,13 @@ class Facts:
 
 def _empty_bands(image: np.ndarray) -> list[int]:
     return np.flatnonzero(~np.isfinite(image).any(axis=(0, 1))).tolist() if image.dtype.kind == "f" else []
+
+
+def identity_of(image: np.ndarray) -> str:
+    """A hash of the decoded image alone. Runs store these, so it must never change."""
+    digest = hashlib.sha256(f"{image.shape} {image.dtype.name}".encode())
+    digest.update(np.ascontiguousarray(image).data)
+    return digest.hexdigest()[:16]
 
 
 def top_label(example: Example, kinds: Declared) -> int:
@@ -48,8 +55,8 @@ def inspect(item: Item, kinds: Declared = None) -> tuple[Example, Facts] | Probl
         return Problem(item.name, fault)
     example = complete_labels(example, kinds)
     image = example["image"]
-    digest = int.from_bytes(hashlib.sha256(np.ascontiguousarray(image).data).digest()[:7], "little")
-    facts = Facts(item.name, image.shape, image.dtype.name, digest, count_labels(example, kinds), notes, item.group)
+    counts = count_labels(example, kinds)
+    facts = Facts(item.name, image.shape, image.dtype.name, identity_of(image), counts, notes, item.group)
     facts.label_unit, facts.empty_bands = counted_unit(example, kinds), _empty_bands(image)
     return example, facts
 
@@ -59,6 +66,7 @@ class Summary:
     """A split's facts. The lists from `names` to `top_labels` have an entry for each example.
 
     Attributes:
+        identities: Each image's `identity_of`, which a new name or label leaves as it is.
         label_unit: What `class_counts` counts, such as `box`; empty for labels that have no classes.
         empty_bands: The bands, counted from 0, that have no finite value in any example.
         groups: The items' groups, once for each run of items that share one.
@@ -71,7 +79,7 @@ class Summary:
     names: list[str] = dataclasses.field(default_factory=list)
     heights: list[int] = dataclasses.field(default_factory=list)
     widths: list[int] = dataclasses.field(default_factory=list)
-    digests: list[int] = dataclasses.field(default_factory=list)
+    identities: list[str] = dataclasses.field(default_factory=list)
     top_labels: list[int] = dataclasses.field(default_factory=list)
     class_counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     notes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -93,7 +101,7 @@ class Summary:
         return f"has {bands} bands, but {self.names[0]} has {self.channels}. Make them agree."
 
     def keep_only(self, indices: Sequence[int]) -> None:
-        for column in ("names", "heights", "widths", "digests", "top_labels"):
+        for column in ("names", "heights", "widths", "identities", "top_labels"):
             values = getattr(self, column)
             setattr(self, column, [values[index] for index in indices])
 
@@ -110,7 +118,7 @@ class Summary:
         self.names.append(facts.name)
         self.heights.append(facts.shape[0])
         self.widths.append(facts.shape[1])
-        self.digests.append(facts.digest)
+        self.identities.append(facts.identity)
         self.top_labels.append(max(facts.class_counts, default=-1))
         self.class_counts.update(facts.class_counts)
         for what, count in facts.notes.items():

@@ -23,7 +23,7 @@ class Tiles(Examples):
         summary = images.summary
         grids = list(map(functools.cache(self._windows), zip(summary.heights, summary.widths, strict=True)))
         counts = np.array(list(map(len, grids)), int)
-        columns: dict[str, Any] = {name: getattr(summary, name) for name in ("names", "digests", "top_labels")}
+        columns: dict[str, Any] = {name: getattr(summary, name) for name in ("names", "identities", "top_labels")}
         columns.update(heights=[grid.size[0] for grid in grids], widths=[grid.size[1] for grid in grids])
         for name, values in columns.items():
             columns[name] = [value for value, count in zip(values, counts, strict=True) for _ in range(count)]

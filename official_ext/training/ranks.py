@@ -33,7 +33,8 @@ _LOCATIONS = (".path", "_path", "_dir", "_file")
 
 def _sample_digest(examples: Examples) -> str:
     """Of a streamed split, whose fingerprint covers only its files' sizes."""
-    digest = hashlib.sha256(repr((examples.summary.digests, sorted(examples.summary.class_counts.items()))).encode())
+    summary = examples.summary
+    digest = hashlib.sha256(repr((summary.identities, sorted(summary.class_counts.items()))).encode())
     for example in examples.sample(_SAMPLED_EXAMPLES):
         for _, value in sorted(example.items()):
             if not (array := np.asarray(value)).dtype.hasobject and array.dtype.kind not in "SU":
