@@ -75,6 +75,10 @@ def default_config(experiment: str) -> schema.ExperimentConfig:
         experiment=experiment,
         _restrictions=made._restrictions,
     )
+    if registered_experiments()[experiment].__module__.startswith(MODEL_GARDEN):
+        # Their defaults count the batches of one public data set, so other data would be scored in part.
+        config.trainer.validation_steps = -1
+        config.task.validation_data.drop_remainder = False
     return config
 
 

@@ -170,7 +170,7 @@ class Predictor:
         else:
             bands = self.scaled(raster_bands.mark_gaps(_as_bands(image), self.metadata["raster"].get("nodata")))
             self._require_band_count(name, bands.shape[2])
-        self.warn_of_range(name, bands)
+        self.check_range(name, bands)
         return bands
 
     @functools.cached_property
@@ -227,9 +227,9 @@ class Predictor:
         scale, offset = self.metadata["raster"].get("scale", 1), self.metadata["raster"].get("offset", 0)
         return bands if (scale, offset) == (1, 0) else bands * np.float32(scale) + np.float32(offset)
 
-    def warn_of_range(self, name: str, bands: np.ndarray) -> None:
-        # Zeros often stand for no data, at the rim of a scene.
-        for warning in ranges.range_warnings(bands[bands != 0], self.metadata["statistics"]):
+    def check_range(self, name: str, bands: np.ndarray) -> None:
+        ranges.require_same_units(name, bands, self.metadata["statistics"])
+        for warning in ranges.range_warnings(bands, self.metadata["statistics"]):
             log.warning("%s: %s", name, warning)
 
 

@@ -175,7 +175,7 @@ def _tile_by_tile(model: Predictor, kind: Mask, read: _Read, tiling: Tiling, sou
     for window, wider in tiling:
         bands, gaps = read(wider)
         if model.takes_rasters and not range_is_checked and np.nan_to_num(bands).any():
-            model.warn_of_range(source, bands)
+            model.check_range(source, bands)
             range_is_checked = True
         top, left = window.top - wider.top, window.left - wider.left
         inner = np.s_[top : top + window.height, left : left + window.width]

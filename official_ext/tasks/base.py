@@ -16,7 +16,7 @@ from official_ext.backbones.factory import check_start, normalisation_of
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
-from official_ext.data import findings, order, packing, readers, scored_split
+from official_ext.data import findings, order, packing, ranges, readers, scored_split
 from official_ext.data.batch_plan import Shard
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples, spread
@@ -296,7 +296,8 @@ class Task(AnyTask):
                 f"{examples.summary.names[0]}: has {examples.summary.channels} bands, but the model was trained"
                 f" on {self.info.channels}. Give it the same bands, in the same order."
             )
-        for warning in self.input_warnings(examples[0]["image"]):
+        ranges.require_same_units(examples.summary.names[0], image := examples[0]["image"], self.info.statistics)
+        for warning in self.input_warnings(image):
             log.warning("%s: %s", examples.summary.names[0], warning)
         return self._copy(dataset=dataset, cached_features=None)
 

@@ -79,14 +79,13 @@ def test_bad_rasters_are_named_and_leave_nothing(model, tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"whole.tif", "whole.overlay.jpg", MANIFEST}
 
 
-def test_other_units_are_warned_of_and_can_be_converted(model, tmp_path):
+def test_other_units_are_refused_and_can_be_converted(model, tmp_path):
     bands = scene(40, 40)
     path = write_raster(tmp_path / "a.tif", np.float32(bands[..., ::-1] - 1024) / 8192)
-    with helpers.warnings_logged() as warnings:
-        official_ext.predict(model, path, tmp_path / "out", tile_size=16)
-        overrides = f"task.scale=8.192e3,task.offset=1024,task.bands={list(range(13, 0, -1))}"
-        official_ext.predict(model, path, tmp_path / "out", params_override=overrides)
-    assert len(warnings) == 1 and "task.scale" in warnings[0]
+    (problem,) = official_ext.predict(model, path, tmp_path / "out", tile_size=16).problems
+    assert "task.scale" in problem.message and not (tmp_path / "out/a.tif").exists()
+    overrides = f"task.scale=8.192e3,task.offset=1024,task.bands={list(range(13, 0, -1))}"
+    assert not official_ext.predict(model, path, tmp_path / "out", params_override=overrides).problems
     np.testing.assert_array_equal(read_raster(tmp_path / "out/a.tif"), model(bands)["mask"])
 
 

@@ -89,9 +89,8 @@ def settings(experiment, folder, steps):
         "task.train_data.seed": 1,
         "task.validation_data.input_path": write_records(folder / "val.tfrecord", range(5)),
         "task.validation_data.global_batch_size": 2,
-        "task.validation_data.drop_remainder": False,
         "runtime.mixed_precision_dtype": None,
-        "trainer": {"train_steps": steps, "validation_steps": -1},
+        "trainer": {"train_steps": steps},
         "trainer.optimizer_config": {
             "optimizer": {"type": "adam"},
             "learning_rate": {"type": "constant", "constant": {"learning_rate": 0.005}},

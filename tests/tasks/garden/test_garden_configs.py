@@ -29,7 +29,13 @@ def test_the_params_file_that_model_garden_saves_loads(experiment, tmp_path):
     theirs = exp_factory.get_exp_config(experiment)
     hyperparams.save_params_dict_to_yaml(theirs, str(tmp_path / "params.yaml"))
     loaded = official_ext.load_config(experiment, config_file=tmp_path / "params.yaml")
-    assert keys.differences(official_ext.load_config(experiment).task, loaded.task) == {}
+    assert keys.differences(theirs.task, loaded.task) == {}
+
+
+@pytest.mark.parametrize("experiment", THEIRS)
+def test_each_scores_the_whole_validation_split_by_default(experiment):
+    config = official_ext.load_config(experiment)
+    assert (config.trainer.validation_steps, config.task.validation_data.drop_remainder) == (-1, False)
 
 
 def test_list_shows_how_to_reach_them(capsys):

@@ -44,8 +44,11 @@ def test_gaps_and_ragged_edges_from_training_to_other_data(tmp_path, capsys):
     with pytest.raises(UserError, match="has 3 bands, but the model was trained on 4"):
         official_ext.evaluate(run, data=tmp_path / "fewer")
     write_scene(tmp_path / "reflectance", "val", images[1] / 10000, mask)
+    with pytest.raises(UserError, match=r"val.*set task\.scale and task\.offset"):
+        official_ext.evaluate(run, data=tmp_path / "reflectance")
+    write_scene(tmp_path / "dark", "val", images[1] / 60, mask)
     capsys.readouterr()
-    official_ext.evaluate(run, data=tmp_path / "reflectance")
+    official_ext.evaluate(run, data=tmp_path / "dark")
     assert "task.scale and task.offset" in capsys.readouterr().err
     scaled = official_ext.evaluate(run, data=tmp_path / "reflectance", params_override="task.scale=10000")
     assert scaled.metrics == pytest.approx(evaluation.metrics, abs=1e-3)
