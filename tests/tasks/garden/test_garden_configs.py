@@ -29,7 +29,9 @@ def test_the_params_file_that_model_garden_saves_loads(experiment, tmp_path):
     theirs = exp_factory.get_exp_config(experiment)
     hyperparams.save_params_dict_to_yaml(theirs, str(tmp_path / "params.yaml"))
     loaded = official_ext.load_config(experiment, config_file=tmp_path / "params.yaml")
-    assert keys.differences(theirs.task, loaded.task) == {}
+    assert loaded.task.validation_data.drop_remainder == theirs.task.validation_data.drop_remainder
+    differences = keys.differences(official_ext.load_config(experiment).task, loaded.task)
+    assert differences.keys() <= {"validation_data.drop_remainder"}
 
 
 @pytest.mark.parametrize("experiment", THEIRS)
