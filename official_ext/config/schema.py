@@ -53,6 +53,12 @@ class DatasetConfig(Config):
     image_bands: list[int] | None = setting(
         None, "The bands of a TIFF, from 1, that are red, green and blue, or one for grey; null goes by their names."
     )
+    missing_labels: str | None = setting(
+        None,
+        "What an image with no label is: `background`, or one to `skip`. Null takes a few for background, and refuses"
+        " many.",
+        choices=("background", "skip"),
+    )
     skip_bad_files: bool = setting(False, "Leave out and count bad files, instead of refusing the data.")
     demo_examples: int = setting(256, "Training examples in `--data=demo`.", minimum=2)
     cache_dir: str = setting("", "The cache; empty for `OFFICIAL_EXT_CACHE_DIR` or the user's cache folder.")

@@ -80,6 +80,7 @@ def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None, r
         survey_limit=STREAM_SAMPLE if task.train_data.stream else None,
         remember=functools.partial(_remember, task.data.cache_dir, task.data.cache_limit_gb),
         parse_once=Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb).parse_once,
+        missing_labels=task.data.missing_labels,
     )
 
 

@@ -198,6 +198,7 @@ class Request:
         rules: The `Source.rules` of the run that the data is read for. They hold in place of a new choice.
         is_released_run: Whether that run began with the first release, which stored no rules.
         survey_limit: How many files to choose a rule from, where the data is too large to read beforehand.
+        missing_labels: `background` or `skip`, where the config says what an image with no label is.
         remember: Called with files, JSON settings and a function, it gives the function's JSON result, from
             the cache while the files and settings are unchanged.
         parse_once: The same for one large file and a `Parsed` result, whose records are then read only as needed.
@@ -217,6 +218,7 @@ class Request:
         default=_compute_now, compare=False, repr=False
     )
     parse_once: ParseOnce = dataclasses.field(default=parse_now, compare=False, repr=False)
+    missing_labels: str | None = None
 
 
 CORRECTED = "corrected: "
