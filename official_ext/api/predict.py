@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from official_ext.common import display, files, plugins
+from official_ext.common import display, files, plugins, safe_yaml
 from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
@@ -19,7 +19,7 @@ from official_ext.serving import inputs as input_files
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
 from official_ext.serving.prelabels import formats as label_formats
-from official_ext.serving.prelabels.data_set import DataSet
+from official_ext.serving.prelabels.data_set import DataSet, require_outside_data
 from official_ext.serving.results import Results
 
 DEFAULT_MIN_SCORE = 0.25
@@ -131,6 +131,19 @@ def _require_one_threshold(layers: Sequence[Overrides]) -> None:
         raise UserError(f"--min_score=best and {threshold.OWN_KEY} both set the threshold. Leave one out.")
 
 
+def _training_data(run_or_export: files.PathLike | Predictor) -> str | None:
+    """The folder that a local run or export names as its data."""
+    if (
+        isinstance(run_or_export, Predictor)
+        or not (params := Path(run_or_export, formats.PARAMS).expanduser()).is_file()
+    ):
+        return None
+    value: Any = safe_yaml.read_mapping(params)
+    for key in ("task", "data", "path"):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) and os.path.isabs(value) else None
+
+
 def _check_options(
     output: files.PathLike, inputs: Paths, min_score: float | str, tile_size: int | None, batch_size: int, stride: int
 ) -> None:
@@ -196,6 +209,9 @@ def predict(
     sources = predicting.with_clips_marked(model, sources)
     has_clips = any(source.is_clip for source in sources)
     target = OutputFolder(folder, overwrite)
+    sources = input_files.beside_earlier(sources, target.manifest.inputs.values())
+    if labels:
+        require_outside_data(folder, _training_data(run_or_export))
     data_set = DataSet(target, model, labels, min_score, sources) if labels else None
     sink = data_set or Results(target, model, min_score, pictures, has_clips)
     predicting.require_no_overwrite(sink, sources)

@@ -10,7 +10,7 @@ import numpy as np
 
 from official_ext.common import logs
 from official_ext.kinds import Kind, Review, outputs
-from official_ext.serving.results import as_text
+from official_ext.serving.tables import as_text
 from official_ext.tasks import thresholds
 from official_ext.tasks.observing import Observed, Observer
 from official_ext.training.evaluator import Evaluation

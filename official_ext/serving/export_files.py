@@ -1,6 +1,6 @@
 """Tells the files that `export` wrote into a folder, local or remote, from the user's.
 
-The proof is `files` in the export's metadata.json: each file's SHA-256, by its relative path.
+An export's manifest is `files` in its metadata.json, so that it travels with the export.
 """
 
 import contextlib
@@ -15,9 +15,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.errors import UserError
-from official_ext.serving import ownership
 from official_ext.serving.formats import METADATA, PARAMS
 
 # While files are swapped one by one, this lists the digests of the old ones and of the new.
@@ -61,7 +60,7 @@ def is_folder(path: str) -> bool:
 
 def digest(path: str) -> str | None:
     if not files.is_remote(path):
-        return ownership.local_digest(Path(path))
+        return manifest.digest_of(Path(path))
     total = hashlib.sha256()
     with gfile.GFile(path, "rb") as file:
         while block := file.read(1 << 24):
@@ -116,11 +115,18 @@ class Contents:
     others: list[str]
 
 
-def _contents(location: str, metadata: dict[str, Any]) -> Contents:
-    journal = _read_mapping(os.path.join(location, JOURNAL))
+def _manifest_of(location: str, metadata: dict[str, Any]) -> manifest.Manifest:
     listed = metadata["files"] if isinstance(metadata.get("files"), dict) else {}
-    trusted = {JOURNAL}
-    if listed.get(METADATA) == _metadata_digest(metadata):
+    found = manifest.Manifest()
+    for name, digests in (*listed.items(), *_read_mapping(os.path.join(location, JOURNAL)).items()):
+        for each in str(digests).split():
+            found.add(name, each)
+    return found
+
+
+def _contents(location: str, metadata: dict[str, Any]) -> Contents:
+    written, trusted = _manifest_of(location, metadata), {JOURNAL}
+    if written.has(METADATA, _metadata_digest(metadata)):
         trusted.add(METADATA)
     elif "files" not in metadata and {"export_format", "holds_preprocessing"} <= metadata.keys():
         trusted.update([METADATA, PARAMS, *_FORMAT_1_MODELS.get(str(metadata["export_format"]), ())])
@@ -128,12 +134,12 @@ def _contents(location: str, metadata: dict[str, Any]) -> Contents:
     # The names come from the folder, never from its metadata, which may be a stranger's.
     for name in listing(location):
         is_trusted = name in trusted or os.path.basename(name) in _LITTER
-        actual = digest(os.path.join(location, name)) if is_trusted or name in listed or name in journal else None
-        if actual and (is_trusted or actual == listed.get(name) or actual in str(journal.get(name)).split()):
+        actual = digest(os.path.join(location, name)) if is_trusted or written.has_name(name) else None
+        if actual and (is_trusted or written.has(name, actual)):
             found.ours[name] = actual
-        elif len(found.others) <= ownership.MOST_NAMED:
+        elif len(found.others) <= manifest.MOST_NAMED:
             found.others.append(name)
-        elif not (metadata or journal):
+        elif not (metadata or exists(os.path.join(location, JOURNAL))):
             break
     return found
 
@@ -155,7 +161,7 @@ def require_replaceable(location: str, overwrite: bool) -> Contents:
         raise UserError(f"--export_dir: {location} cannot be read: {reason}. Check the path.") from None
     if contents.others and not overwrite:
         raise UserError(
-            f"--export_dir: {location} holds {ownership.some_of(contents.others)}, which `export` did not write, or"
+            f"--export_dir: {location} holds {manifest.some_of(contents.others)}, which `export` did not write, or"
             " which changed since. Name a new folder, or pass --overwrite: that replaces the files that have the new"
             " export's names, and keeps the rest."
         )

@@ -3,18 +3,33 @@
 import collections
 import dataclasses
 import glob
+import hashlib
+import itertools
 import os
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.common.manifest import InputRecord
 from official_ext.data import account
 from official_ext.data.formats import folders
 from official_ext.data.source import Problem
 
 OVERLAY = ".overlay"
+# What a frame of a clip is called among pre-labels, after the clip's stem.
+FRAME_ENDING = re.compile(r"_\d{6,}$")
+_SAMPLE_BYTES = 1 << 20
+
+
+def short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def stem_key(stem: str) -> str:
+    return folders.normal(stem).casefold()  # Some disks ignore case.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +46,21 @@ class InputFile:
     name: str
     stem: str
     is_clip: bool = False
+
+    def place(self) -> str:
+        return short_digest(os.fsencode(os.path.realpath(self.path)))
+
+    def content(self) -> str:
+        """A digest of the size, start, middle and end: a video or a scene may have gigabytes."""
+        if not (os.path.isfile(self.path) and os.access(self.path, os.R_OK)):
+            return ""
+        with open(self.path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            starts = (0, size // 2, size - _SAMPLE_BYTES) if size > _SAMPLE_BYTES else (0,)
+            return short_digest(b"%d" % size + b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in starts))
+
+    def record(self, model: str) -> InputRecord:
+        return InputRecord(self.name, self.stem, self.is_clip, self.place(), self.content(), model)
 
 
 def _expand(argument: str, suffixes: Collection[str]) -> tuple[str, list[str]]:
@@ -63,27 +93,71 @@ def _matched(path: str, pattern: str) -> set[str]:
 
 def _stems(names: Sequence[str]) -> list[str]:
     """Each file's own stem; its folders and then its extension join in only where that is needed."""
-
-    def key(stem: str) -> str:
-        return folders.normal(stem).casefold()  # Some disks ignore case.
-
     stems = [Path(name).stem for name in names]
     for longer in (lambda name: os.path.splitext(name)[0], lambda name: name):
-        users = collections.Counter(map(key, stems))
+        users = collections.Counter(map(stem_key, stems))
         stems = [
-            longer(name).replace("/", "_") if users[key(stem)] > 1 else stem
+            longer(name).replace("/", "_") if users[stem_key(stem)] > 1 else stem
             for name, stem in zip(names, stems, strict=True)
         ]
     taken: set[str] = set()
     for place, wanted in enumerate(stems):
-        # File names end at 255 bytes.
-        wanted, number = os.fsencode(wanted)[-230:].decode(errors="ignore").lstrip(".") or "image", 1
-        stem = wanted
-        while taken & {key(stem), key(stem + OVERLAY)}:
-            stem = f"{wanted}-{(number := number + 1)}"
-        taken |= {key(stem), key(stem + OVERLAY)}
-        stems[place] = stem
+        stems[place] = stem = next(each for each in _numbered(wanted) if not taken & _names_of(each))
+        taken |= _names_of(stem)
     return stems
+
+
+def _numbered(stem: str) -> Iterator[str]:
+    stem = os.fsencode(stem)[-230:].decode(errors="ignore").lstrip(".") or "image"  # File names end at 255 bytes.
+    return itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+
+
+def _names_of(stem: str) -> set[str]:
+    return {stem_key(stem), stem_key(stem + OVERLAY)}
+
+
+def _seen_before(sources: Sequence[InputFile], earlier: Collection[InputRecord]) -> dict[InputFile, InputRecord]:
+    """Those that lie where an earlier input did, or else have its file name and its bytes."""
+    by_place = {record.place: record for record in earlier}
+    # A link and its target may both be inputs, and only one of them can keep the name.
+    found = {source: record for source in sources if (record := by_place.pop(source.place(), None))}
+    by_content: dict[str, dict[str, InputRecord]] = collections.defaultdict(dict)
+    for record in by_place.values():
+        by_content[os.path.basename(record.input)][record.content] = record
+    for source in (source for source in sources if source not in found):
+        if (alike := by_content.get(os.path.basename(source.name))) and (record := alike.pop(source.content(), None)):
+            found[source] = record
+    return found
+
+
+def beside_earlier(sources: Sequence[InputFile], earlier: Collection[InputRecord]) -> list[InputFile]:
+    """Names for a folder that has results. The same input keeps its names, and another one never takes them."""
+    if not earlier:
+        return list(sources)
+    same = _seen_before(sources, earlier)
+    names, stems = {each.input for each in earlier}, {name for each in earlier for name in _names_of(each.stem)}
+    clips = {stem_key(each.stem) for each in earlier if each.is_clip}
+    like_frames = {stem_key(FRAME_ENDING.sub("", each.stem)) for each in earlier if FRAME_ENDING.search(each.stem)}
+
+    def is_free(stem: str, is_clip: bool) -> bool:
+        is_like_a_frame = FRAME_ENDING.search(stem) and stem_key(FRAME_ENDING.sub("", stem)) in clips
+        return not (stems & _names_of(stem) or is_like_a_frame or (is_clip and stem_key(stem) in like_frames))
+
+    def renamed(source: InputFile) -> InputFile:
+        # A stranger's manifest must not lead outside the folder.
+        if (record := same.get(source)) and "/" not in record.stem:
+            return dataclasses.replace(source, name=record.input, stem=record.stem)
+        parts, depth = Path(os.path.abspath(source.path)).parts[1:], len(Path(source.name).parts)
+        longer = ("/".join(parts[-count:]) for count in range(depth, len(parts) + 1))
+        numbered = (f"{number}/{source.name}" for number in itertools.count(2))
+        name = next(each for each in itertools.chain(longer, numbered) if each not in names)
+        wanted = source.stem if name == source.name else os.path.splitext(name)[0].replace("/", "_")
+        stem = next(each for each in _numbered(wanted) if is_free(each, source.is_clip))
+        names.add(name)
+        stems.update(_names_of(stem))
+        return dataclasses.replace(source, name=name, stem=stem)
+
+    return [renamed(source) for source in sources]
 
 
 def find(

@@ -1,25 +1,19 @@
-"""The folder that `predict` writes into. It replaces only files that it can prove it wrote.
-
-The proof is a hidden manifest of names and SHA-256 digests. A line is appended before its file is put in
-place, so after a kill at any moment both the old file and the new one are listed.
-"""
+"""The folder that `predict`, `eval` or `audit` writes into. It replaces only the files that its manifest lists."""
 
 import collections
 import contextlib
+import fcntl
 import itertools
-import json
 import os
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.serving import ownership
+from official_ext.common.manifest import MANIFEST
 
-MANIFEST = ".official-ext-results.jsonl"
 # GDAL takes a raster's CRS, statistics, overviews and mask from files with these further endings.
 RASTER_SIDECARS = (".aux.xml", ".ovr", ".msk", ".aux")
 
@@ -28,39 +22,24 @@ def _sidecars(name: str) -> Sequence[str]:
     return RASTER_SIDECARS if name.endswith(".tif") else ()
 
 
-class _Written:
-    """Names with their digests. SQLite moves them to a temporary file as they grow: a video has a mask a frame."""
-
-    def __init__(self) -> None:
-        self._table = sqlite3.connect("")
-        self._table.execute("CREATE TABLE written (entry TEXT PRIMARY KEY, is_new INTEGER) WITHOUT ROWID")
-
-    def add(self, name: str, digest: str, is_new: bool) -> None:
-        self._table.execute("REPLACE INTO written VALUES (?, ?)", (json.dumps([name, digest]), is_new))
-
-    def has(self, name: str, digest: str | None, only_new: bool = False) -> bool:
-        query = "SELECT 1 FROM written WHERE entry = ? AND is_new >= ?"
-        return bool(self._table.execute(query, (json.dumps([name, digest]), only_new)).fetchone())
-
-
 class OutputFolder:
     """Writes files atomically, in it or in its subfolders. `overwrite` replaces files that are not ours too."""
 
     def __init__(self, path: Path, overwrite: bool = False, verb: str = "predict") -> None:
         self.path, self._overwrite, self._verb = path, overwrite, verb
-        self._written = _Written()
+        self.manifest = manifest.Manifest()
         # What killed writers left, by the name that it was meant to get.
         self._leftovers = collections.defaultdict(list)
         for leftover in files.partials(path):
             self._leftovers[leftover.name.removeprefix(files.PARTIAL_PREFIX).partition("-")[2]].append(leftover)
-        manifest = path / MANIFEST
-        if manifest.is_symlink() or (manifest.exists() and not manifest.is_file()):
-            raise UserError(f"--output: {manifest} is not a plain file. Remove it, or choose another folder.")
-        with open(manifest if manifest.exists() else os.devnull, "rb") as lines:
-            for line in lines:
-                with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # A line that was cut short.
-                    entry = json.loads(line)
-                    self._written.add(entry["file"], entry["sha256"], is_new=False)
+        self._read_manifest()
+
+    def _read_manifest(self) -> None:
+        path = self.path / MANIFEST
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            raise UserError(f"--output: {path} is not a plain file. Remove it, or choose another folder.")
+        with open(path if path.exists() else os.devnull, "rb") as lines:
+            self.manifest.read(lines)
 
     @classmethod
     def for_files(cls, verb: str, output: files.PathLike, names: Sequence[str], overwrite: bool) -> "OutputFolder":
@@ -74,8 +53,23 @@ class OutputFolder:
         (folder := cls(path, overwrite, verb)).require_free(names)
         return folder
 
-    def _is_ours(self, name: str) -> bool:
-        return self._written.has(name, ownership.local_digest(self.path / name))
+    def is_ours(self, name: str) -> bool:
+        return self.manifest.has(name, manifest.digest_of(self.path / name))
+
+    @contextlib.contextmanager
+    def reading_own(self, name: str) -> Iterator[IO[str]]:
+        """A text file as we wrote it. One that is missing, changed or someone else's reads as empty."""
+        with open(self.path / name if self.is_ours(name) else os.devnull, encoding="utf-8", newline="") as file:
+            yield file
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """For adding to the tables, which another `predict` may have written since this one began."""
+        with open(self.path / MANIFEST, "ab") as file:
+            with contextlib.suppress(OSError):  # Not every file system can lock.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            self._read_manifest()
+            yield
 
     def files_in(self, subfolder: str) -> Iterator[str]:
         """The names of what lies in a subfolder, at any depth, whoever wrote it."""
@@ -85,33 +79,33 @@ class OutputFolder:
     def remove_stale(self, names: Iterable[str]) -> None:
         """Removes those of the files that were not written this time, as far as they may be replaced."""
         for name in names:
-            digest = ownership.local_digest(self.path / name)
-            if not self._written.has(name, digest, only_new=True) and (self._overwrite or self._is_ours(name)):
-                self._require_plain_folders(name)
+            digest = manifest.digest_of(self.path / name)
+            if not self.manifest.has(name, digest, only_new=True) and (self._overwrite or self.is_ours(name)):
+                self.require_plain_folders(name)
                 (self.path / name).unlink()
 
-    def _require_plain_folders(self, name: str) -> None:
+    def require_plain_folders(self, name: str) -> None:
         for parent in Path(name).parents[:-1]:
             if (path := self.path / parent).is_symlink() or (path.exists() and not path.is_dir()):
                 raise UserError(f"--output: {path} is a link or a file, where results would go. Choose another folder.")
 
     def _in_the_way(self, name: str) -> Iterator[str]:
-        if not self._is_ours(name):
+        if not self.is_ours(name):
             for each in (name, *(name + ending for ending in _sidecars(name))):
-                if os.path.lexists(self.path / each) and (each == name or not self._is_ours(each)):
+                if os.path.lexists(self.path / each) and (each == name or not self.is_ours(each)):
                     yield each
 
     def require_free(self, names: Iterable[str]) -> None:
         """Raises UserError if writing these files would lose something of the user's."""
         found: list[str] = []
         for name in names:
-            self._require_plain_folders(name)
+            self.require_plain_folders(name)
             if (path := self.path / name).is_dir() and not path.is_symlink():
                 raise UserError(f"--output: {path} is a folder, where a result would go. Choose another --output.")
             found += [] if self._overwrite else self._in_the_way(name)
         if found:
             raise UserError(
-                f"--output: {self.path} holds {ownership.some_of(found)}, which `{self._verb}` did not write, or"
+                f"--output: {self.path} holds {manifest.some_of(found)}, which `{self._verb}` did not write, or"
                 " which changed since. Choose another folder, or pass --overwrite to replace such files."
             )
 
@@ -148,27 +142,34 @@ class OutputFolder:
 
     def _place(self, name: str, parts: dict[str, Path]) -> None:
         self.require_free([name])  # The user may have saved a file since the work began.
-        digests = {each: ownership.local_digest(path) or "" for each, path in parts.items()}
+        digests = {each: manifest.digest_of(path) or "" for each, path in parts.items()}
         for each, path in parts.items():
             files.flush_to_disk(path)
             self._record(each, digests[each])
         for sidecar in (name + ending for ending in _sidecars(name)):
             if not os.path.lexists(self.path / sidecar):
                 continue
-            if self._is_ours(sidecar) or (self._overwrite and not (self.path / sidecar).is_dir()):
+            if self.is_ours(sidecar) or (self._overwrite and not (self.path / sidecar).is_dir()):
                 (self.path / sidecar).unlink()
-            elif sidecar in parts or digests[name] != ownership.local_digest(self.path / name):
+            elif sidecar in parts or digests[name] != manifest.digest_of(self.path / name):
                 self._set_aside(self.path / sidecar)
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         for each, path in parts.items():
             os.replace(path, self.path / each)
 
+    def _append(self, line: str) -> None:
+        with open(self.path / MANIFEST, "a", encoding="ascii") as file:
+            file.write(line)
+
     def _record(self, name: str, digest: str) -> None:
-        if not self._written.has(name, digest):
-            with open(self.path / MANIFEST, "a", encoding="ascii") as manifest:
-                # The newline comes first, to end a line that a full disk cut short.
-                manifest.write("\n" + json.dumps({"file": name, "sha256": digest}))
-        self._written.add(name, digest, is_new=True)
+        if not self.manifest.has(name, digest):
+            self._append(manifest.file_line(name, digest))
+        self.manifest.add(name, digest, is_new=True)
+
+    def record_input(self, record: manifest.InputRecord) -> None:
+        if self.manifest.inputs.get(record.input) != record:
+            self._append(manifest.input_line(record))
+            self.manifest.inputs[record.input] = record
 
     @staticmethod
     def _set_aside(sidecar: Path) -> None:

@@ -196,4 +196,5 @@ def predict_files(
                 failures += 1
                 report(error.problem)
             bar.update()
+    sink.complete()
     return Counts(len(sources) - failures, frames)

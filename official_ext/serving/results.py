@@ -1,19 +1,16 @@
 """Writes predictions, each by its kind."""
 
 import contextlib
-import csv
 import functools
 import io
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.kinds import Writer
@@ -25,15 +22,9 @@ from official_ext.serving.inputs import OVERLAY, InputFile
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Outputs, Predictor
 from official_ext.serving.sink import Sink
+from official_ext.serving.tables import Tables
 
 _LONGEST_PICTURE_SIDE = 2048
-_PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
-
-
-def as_text(cell: str) -> str:
-    """A CSV cell that no spreadsheet takes for a formula."""
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula and not _PLAIN_NUMBER.fullmatch(cell) else cell
 
 
 def shrunk(image: np.ndarray) -> np.ndarray:
@@ -50,19 +41,14 @@ def _frames_folder(source: InputFile) -> str:
 
 
 class Results(Sink):
-    """A folder of results. Tables are written row by row, and overlay videos frame by frame."""
+    """A folder of results. Overlay videos are written frame by frame."""
 
     def __init__(
         self, folder: OutputFolder, model: Predictor, min_score: float, pictures: bool, has_clips: bool = False
     ) -> None:
-        super().__init__()
-        self.folder, self.model, self.min_score, self.pictures = folder, model, min_score, pictures
-        self.classes, self.has_clips = model.classes, has_clips
-        self._table: Any = None
-        self._columns: list[str] = []
-        self._list: IO[str] | None = None
-        self._separator = "\n"
-        self._last_added: InputFile | None = None
+        super().__init__(folder, model, min_score)
+        self.classes, self.pictures, self.has_clips = model.classes, pictures, has_clips
+        self.tables = self.enter_context(Tables(folder))
         self._open_video: Callable[[], video.VideoWriter] | None = None
 
     def file_names(self, sources: Sequence[InputFile]) -> Iterator[str]:
@@ -84,10 +70,11 @@ class Results(Sink):
 
     def add(self, source: InputFile, image: np.ndarray, outputs: Outputs, frame: Frame | None = None) -> None:
         kinds = output_kinds.to_write(outputs, self.model.output_kinds)
+        self.note(source)
         writer = _InputWriter(self, source, image.shape[:2], frame)
         for kind in kinds:
             kind.write(writer, outputs)
-        overlay, self._last_added = Overlay(outputs, kinds, are_outputs=True), source
+        overlay = Overlay(outputs, kinds, are_outputs=True)
         if frame is None:
             self.draw(source, image, overlay)
         elif self.pictures and overlay.style and self._open_video:
@@ -106,7 +93,7 @@ class Results(Sink):
             if self.pictures and not self._open_video:
                 log.warning("%s gets no overlay video, which needs: pip install 'official-ext[video]'", source.path)
             yield
-        if self._last_added is source:  # Those of an earlier stride would pass for this model's.
+        if source.name in self.added:  # Those of an earlier stride would pass for this model's.
             self.folder.remove_stale(self._frame_files(source))
 
     def is_scene(self, source: InputFile) -> bool:
@@ -114,6 +101,7 @@ class Results(Sink):
 
     def add_scene(self, source: InputFile, tile_size: int | None) -> None:
         preview = scenes.predict_scene(self.model, source.path, self.folder, f"{source.stem}.tif", tile_size)
+        self.note(source)
         self.draw(source, preview.bands, preview.overlay)
 
     def draw(self, source: InputFile, image: np.ndarray, overlay: Overlay) -> None:
@@ -123,28 +111,8 @@ class Results(Sink):
             Image.fromarray(drawn).save(content := io.BytesIO(), "JPEG", quality=90, subsampling=0)
             self.folder.write(f"{source.stem}{OVERLAY}.jpg", content.getvalue())
 
-    def _open(self, name: str) -> IO[str]:
-        return self.enter_context(self.folder.writing_text(name))
-
-    def add_csv_row(self, cells: Mapping[str, str]) -> None:
-        if self._table is None:
-            self._table, self._columns = csv.writer(self._open("predictions.csv")), list(cells)
-            self._table.writerow(map(as_text, self._columns))
-        if list(cells) != self._columns:
-            raise UserError(
-                f"predictions.csv has the columns {self._columns}, but a kind writes {list(cells)}."
-                " Let one of the kinds write JSON rows."
-            )
-        self._table.writerow(as_text(str(cell)) for cell in cells.values())
-
-    def add_json_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        if self._list is None:
-            self._list = self._open("predictions.json")
-            self._list.write("[")
-            self.callback(self._list.write, "\n]\n")
-        for row in rows:
-            self._list.write(self._separator + json.dumps(files.plain(row), ensure_ascii=False))
-            self._separator = ",\n"
+    def finish(self) -> None:
+        self.tables.write(self.added)
 
 
 class _InputWriter(Writer):
@@ -157,11 +125,11 @@ class _InputWriter(Writer):
         self._suffixes: set[str] = set()
 
     def json_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._results.add_json_rows({**self._place, **row} for row in rows)
+        self._results.tables.add_json_rows("predictions.json", ({**self._place, **row} for row in rows))
 
     def csv_row(self, cells: Mapping[str, str]) -> None:
         frame = {"frame": str(self._place.get("frame", ""))} if self._results.has_clips else {}
-        self._results.add_csv_row({"file_name": str(self._place["file_name"]), **frame, **cells})
+        self._results.tables.add_csv_row("predictions.csv", {"file_name": self._place["file_name"], **frame, **cells})
 
     def file(self, suffix: str, content: bytes) -> str:
         if suffix in self._suffixes:

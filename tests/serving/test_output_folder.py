@@ -1,6 +1,9 @@
 """`predict` replaces only its own files, and a failed write loses nothing."""
 
+import csv
+import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ def detector(shift=0):
         "detection_scores": np.float32([[0.9]]),
         "detection_classes": np.int32([[shift]]),
     }
-    return model_of(lambda _: found)
+    return model_of(lambda images: {name: value.repeat(len(images), 0) for name, value in found.items()})
 
 
 def classifier(shift=0):
@@ -188,3 +191,82 @@ def test_inputs_and_outputs_in_folders_with_brackets(tmp_path):
     for arguments in (folder, f"{folder}/*", f"{folder}/**/*", [folder / "a[0].jpg", folder / "b*.tif"]):
         assert official_ext.predict(segmenter(), arguments, tmp_path / "out [?]", pictures=False).count == 2
         assert sorted(contents(tmp_path / "out [?]")) == [output_folder.MANIFEST, "a[0].png", "b*.tif"]
+
+
+def rows_in(folder):
+    if (folder / "predictions.json").exists():
+        return json.loads((folder / "predictions.json").read_text())
+    with open(folder / "predictions.csv", newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("make", [classifier, detector])
+def test_two_commands_leave_what_one_would(make, tmp_path):
+    images = [save(tmp_path / "in" / name, blocks(9, 9, seed)) for seed, name in enumerate(["=é,.png", "b.png"])]
+    official_ext.predict(make(), tmp_path / "in", tmp_path / "once")
+    for image in (*images, images[1]):
+        official_ext.predict(make(), image, tmp_path / "twice")
+    assert rows_in(tmp_path / "twice") == rows_in(tmp_path / "once") and len(rows_in(tmp_path / "once")) == 2
+    assert contents(tmp_path / "twice").keys() == contents(tmp_path / "once").keys()
+
+
+def test_an_image_replaces_its_own_rows_and_not_a_namesakes(tmp_path):
+    out = tmp_path / "out"
+    for seed, day in enumerate(["monday", "tuesday"]):
+        official_ext.predict(detector(), save(tmp_path / "in" / day / "a.png", blocks(9, 9, seed)), out)
+    assert [row["file_name"] for row in rows_in(out)] == ["a.png", "tuesday/a.png"]
+    assert (out / "a.overlay.jpg").exists() and (out / "tuesday_a.overlay.jpg").exists()
+    moved = shutil.move(tmp_path / "in", tmp_path / "moved")
+    official_ext.predict(detector(1), moved, out)
+    assert [(row["file_name"], row["category"]) for row in rows_in(out)] == [
+        ("a.png", "green"),
+        ("tuesday/a.png", "green"),
+    ]
+    with helpers.warnings_logged() as warnings:
+        official_ext.predict(detector(1), moved / "monday", out, min_score=0.95)
+    assert [row["file_name"] for row in rows_in(out)] == ["tuesday/a.png"]
+    assert "another model or threshold for tuesday/a.png" in warnings[0]
+
+
+def test_a_table_takes_the_columns_of_frames_and_of_another_model(tmp_path):
+    first, second = (Image.fromarray(blocks(9, 9, seed)) for seed in range(2))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=[second])
+    official_ext.predict(classifier(), tmp_path / "a.gif", tmp_path / "out", pictures=False)
+    before = rows_in(tmp_path / "out")
+    other = model_of(lambda images: {"probs": np.float32([[0.2, 0.8]])}, ["no", "yes"])
+    official_ext.predict(other, source(tmp_path, "b.png"), tmp_path / "out")
+    *kept, new = rows_in(tmp_path / "out")
+    assert kept == before and (new["frame"], new["class"], new["class_3"]) == ("", "yes", "")
+
+
+def test_a_killed_command_keeps_the_rows_and_one_that_ends_meanwhile_is_kept(tmp_path):
+    a, b, c = (source(tmp_path, f"{name}.png") for name in "abc")
+    official_ext.predict(classifier(), a, out := tmp_path / "out")
+
+    calls = iter(range(9))
+
+    def killed(images):
+        if next(calls):
+            raise KeyboardInterrupt
+        return helpers.mean_color(images)
+
+    def overtaken(images):
+        official_ext.predict(classifier(), b, out)
+        return helpers.mean_color(images)
+
+    before, model = rows_in(out), classifier()
+    with pytest.raises(KeyboardInterrupt):
+        official_ext.predict(type(model)(killed, model.metadata), [a, b], out, batch_size=1)
+    assert rows_in(out) == before
+    official_ext.predict(type(model)(overtaken, model.metadata), c, out)
+    assert [row["file_name"] for row in rows_in(out)] == ["a.png", "b.png", "c.png"]
+
+
+def test_a_folder_whose_manifest_lists_no_inputs_keeps_its_rows(tmp_path):
+    """As format 2 wrote it."""
+    a, b, c = (source(tmp_path, f"{name}.png") for name in "abc")
+    official_ext.predict(detector(), [a, b], out := tmp_path / "out")
+    lines = (out / output_folder.MANIFEST).read_text().split("\n")
+    (out / output_folder.MANIFEST).write_text("\n".join(line for line in lines if '"sha256"' in line))
+    official_ext.predict(detector(1), [b, c], out)
+    assert [(row["file_name"][0], row["category"][0]) for row in rows_in(out)] == [("a", "r"), ("b", "g"), ("c", "g")]

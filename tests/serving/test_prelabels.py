@@ -12,10 +12,11 @@ from pycocotools import mask as coco_masks
 import official_ext
 from official_ext import kinds
 from official_ext.cli import dispatch
+from official_ext.common.manifest import MANIFEST
 from official_ext.data import readers
 from official_ext.data.formats import detection, segmentation
 from official_ext.data.formats.detection import run_lengths, shapes
-from official_ext.serving.prelabels import regions
+from official_ext.serving.prelabels import data_set, regions
 from tests import tiny
 from tests.data.formats.writers import at, load
 from tests.serving import helpers
@@ -265,3 +266,66 @@ def test_a_runs_labels_score_as_its_own_predictions_and_train(tiny_run, exported
     scores = official_ext.evaluate(tiny_run("icnet_pets"), data=tmp_path / "out", split="train").metrics
     assert scores["accuracy"] > 0.999
     tiny.train("icnet_custom", tmp_path / "again", task__data__path=str(tmp_path / "out"), trainer__train_steps=1)
+
+
+EVERY_LAYOUT = [
+    *((model, form) for model in (DETECTOR, model_of(segment, CLASSES)) for form in FORMATS),
+    (CLASSIFIER, "yolo"),
+    (CLASSIFIER, "label_studio"),
+    (TAGGER, "label_studio"),
+]
+
+
+@pytest.mark.parametrize(("model", "form"), EVERY_LAYOUT)
+def test_two_batches_in_a_folder_are_the_data_set_that_one_would_be(model, form, tmp_path):
+    images = [save(tmp_path / f"in/{name} é.png", blocks(8, 9, seed)) for seed, name in enumerate("abc")]
+    official_ext.predict(model, images, tmp_path / "once", labels=form)
+    with helpers.warnings_logged() as warnings:
+        for batch in (images[:2], images[1:]):
+            official_ext.predict(model, batch, tmp_path / "twice", labels=form)
+    once, twice = (helpers.contents(tmp_path / name) | {MANIFEST: None} for name in ("once", "twice"))
+    assert twice == once and not warnings
+
+
+def test_a_batch_of_other_classes_or_in_another_format_is_refused(tmp_path):
+    a, b = flat(tmp_path / "a.png", 0), flat(tmp_path / "b.png", 9)
+    official_ext.predict(DETECTOR, a, out := tmp_path / "out", labels="yolo")
+    for model, form in ((model_of(detect, CLASSES[::-1]), "yolo"), (DETECTOR, "coco"), (DETECTOR, "voc")):
+        with pytest.raises(official_ext.UserError, match=r"with other classes, for a\.png"):
+            official_ext.predict(model, b, out, labels=form)
+    official_ext.predict(DETECTOR, [a, b], out, labels="coco")
+    assert not (out / "train.txt").exists() and len(read_back(detection.read(at(out)))) == 2
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    ("own", "output"),
+    [
+        (["images/train/a.jpg", "images/val/b.jpg"], ""),
+        (["JPEGImages/a.jpg"], ""),
+        (["cat/a.jpg", "dog/b.jpg"], ""),
+        (["annotations/instances_val2017.json"], ""),
+        (["dataset.yaml"], ""),
+        (["train/images/a.jpg"], "valid"),
+        (["images/train/a.jpg", "images/val/b.jpg"], "images/val/more"),
+    ],
+)
+def test_nothing_is_written_into_a_users_data_set(form, own, output, tmp_path):
+    for name in own:
+        (path := tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("train: ../a\nval: ../b\n")
+    image, before = flat(tmp_path / "new.png", 0), helpers.contents(tmp_path / "mine")
+    with pytest.raises(official_ext.UserError, match="pass for true labels"):
+        official_ext.predict(DETECTOR, image, tmp_path / "mine" / output, labels=form, overwrite=True)
+    assert helpers.contents(tmp_path / "mine") == before
+
+
+def test_a_split_made_from_pre_labels_and_a_models_own_data_are_left_alone(tmp_path):
+    images = [flat(tmp_path / f"{level}.png", level) for level in (0, 9)]
+    official_ext.predict(DETECTOR, images, out := tmp_path / "out", labels="yolo")
+    (out / "images/val").mkdir()
+    shutil.move(out / "images/train/9.png", out / "images/val")
+    with pytest.raises(official_ext.UserError, match=r"images/val/9\.png"):
+        official_ext.predict(DETECTOR, images[0], out, labels="yolo", overwrite=True)
+    with pytest.raises(official_ext.UserError, match="the model's training data"):
+        data_set.require_outside_data(tmp_path / "pets/batch_2", str(tmp_path / "pets"))

@@ -1,5 +1,7 @@
 """COCO JSON, laid out as CVAT's "COCO 1.0"."""
 
+import collections
+import dataclasses
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -10,7 +12,8 @@ import numpy as np
 
 from official_ext.kinds import Annotation
 from official_ext.serving.prelabels import regions
-from official_ext.serving.prelabels.layout import DATA_YAML, Entry, Layout, Picture, pixel_boxes, write_json_list
+from official_ext.serving.prelabels.layout import DATA_YAML, Entry, Layout, Picture, pixel_boxes
+from official_ext.serving.tables import write_json_list
 
 _IMAGES, _ANNOTATIONS = "images/train", "annotations/instances_train.json"
 
@@ -37,6 +40,23 @@ class Coco(Layout):
             # COCO's run lengths go with `iscrowd`.
             found.append((label, {**place, "segmentation": runs, "iscrowd": 1}))
         return found
+
+    def earlier(self) -> Callable[[Picture], Entry | None]:
+        with self.folder.reading_own(_ANNOTATIONS) as file:
+            document = collections.defaultdict(list, json.loads(file.read() or "{}"))
+        labels = {category["id"]: label for label, category in enumerate(document["categories"])}
+        images, kept = {image["file_name"]: image for image in document["images"]}, collections.defaultdict(list)
+        for annotation in document["annotations"]:
+            del annotation["id"]
+            kept[annotation.pop("image_id")].append((labels[annotation.pop("category_id")], annotation))
+
+        def entry(picture: Picture) -> Entry | None:
+            if not (image := images.get(picture.name)):
+                return None
+            sized = dataclasses.replace(picture, height=image["height"], width=image["width"])
+            return Entry(sized, 0, kept[image["id"]])
+
+        return entry
 
     def finish(self, entries: Callable[[], Iterator[Entry]]) -> None:
         ids, numbers = self._ids(), itertools.count(1)

@@ -8,49 +8,76 @@ import os
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from official_ext.common import manifest, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data.formats import class_names, folders
+from official_ext.data.formats import class_names, data_yaml, folders
 from official_ext.data.source import BadFileError
 from official_ext.kinds import outputs as output_kinds
 from official_ext.serving.frames import Frame, frame_name
-from official_ext.serving.inputs import InputFile
+from official_ext.serving.inputs import FRAME_ENDING, InputFile, stem_key
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Outputs, Predictor
 from official_ext.serving.prelabels import formats, pictures
 from official_ext.serving.prelabels.layout import Entry, Picture
-from official_ext.serving.results import as_text
 from official_ext.serving.sink import Sink
+from official_ext.serving.tables import as_stored, as_text
 
 RANKING = "uncertainty.csv"
 _MOST_NAMED = 10
 _LABEL_SUFFIXES = (".txt", ".xml", ".png")
 # Readers take a text file of such a name for the list of classes.
 _RESERVED_STEMS = ("classes", "class_names")
-_FRAME_ENDING = re.compile(r"_\d{6,}$")
-
-
-def _key(stem: str) -> str:
-    return folders.normal(stem).casefold()  # Some disks ignore case.
+# How far above a folder a data set's splits are looked for, as in images/val/day_2/batch.
+_MOST_LEVELS = 4
+_SCORED_SPLITS = ("validation", "test")
 
 
 def _stems(sources: Sequence[InputFile]) -> dict[str, str]:
     """By path, stems that a list can hold on a line, and that no other input's frames have."""
-    clips = {_key(source.stem) for source in sources if source.is_clip}
-    taken, found = {*_RESERVED_STEMS, *(_key(source.stem) for source in sources)}, {}
+    clips = {stem_key(source.stem) for source in sources if source.is_clip}
+    taken, found = {*_RESERVED_STEMS, *(stem_key(source.stem) for source in sources)}, {}
     for source in sources:
         stem = "".join(letter if letter.isprintable() else "_" for letter in source.stem)
         stem = re.sub(r'\\|"|^[ #~]| $', "_", stem)
-        is_like_a_frame = _FRAME_ENDING.search(stem) and _key(_FRAME_ENDING.sub("", stem)) in clips
-        if stem != source.stem or is_like_a_frame or _key(stem) in _RESERVED_STEMS:
-            stem = next(new for number in itertools.count(2) if _key(new := f"{stem}-{number}") not in taken)
-            taken.add(_key(stem))
+        is_like_a_frame = FRAME_ENDING.search(stem) and stem_key(FRAME_ENDING.sub("", stem)) in clips
+        if stem != source.stem or is_like_a_frame or stem_key(stem) in _RESERVED_STEMS:
+            stem = next(new for number in itertools.count(2) if stem_key(new := f"{stem}-{number}") not in taken)
+            taken.add(stem_key(stem))
         found[source.path] = stem
     return found
+
+
+def _split_around(folder: Path) -> Path | None:
+    """The split of a data set that the folder is, lies in, or would become."""
+    for part in (folder, *folder.parents)[:_MOST_LEVELS]:
+        if (own := folders.split_of(part.name)) and part.parent.is_dir() and os.access(part.parent, os.R_OK):
+            for name, path in folders.subfolders(str(part.parent)).items():
+                other = folders.split_of(name)
+                is_a_pair = other not in (None, own) and "train" in (own, other)
+                if is_a_pair and not Path(path, manifest.MANIFEST).exists() and any(folders.walk(path, None)):
+                    return part
+    return None
+
+
+def require_outside_data(folder: Path, training_data: str | None) -> None:
+    """Refuses a place where a data set's reader would take the pre-labels for labels, and score the model on them."""
+    folder = folder.resolve()
+    if split := _split_around(folder):
+        where = f"the {folders.split_of(split.name)} split of the data set in {split.parent}"
+    elif training_data and folder.is_relative_to(Path(training_data).resolve()):
+        where = f"the model's training data, {training_data}"
+    else:
+        return
+    raise UserError(
+        f"--output: {folder} would be part of {where}, where predictions pass for true labels. Choose a folder"
+        " outside it, and add the labels once they are corrected."
+    )
 
 
 class DataSet(Sink):
@@ -63,29 +90,80 @@ class DataSet(Sink):
     def __init__(
         self, folder: OutputFolder, model: Predictor, name: str, min_score: float, sources: Sequence[InputFile]
     ) -> None:
-        super().__init__()
+        super().__init__(folder, model, min_score)
         classes = class_names.checked(model.classes, "--labels")
         if odd := next((each for each in classes if not each.isprintable()), None):
             raise UserError(f"--labels: no format can hold the class name {odd!r}. Rename it in metadata.json.")
         self._kind, layout = formats.choose(name, model, classes)
-        self.folder, self._min_score, self._stems = folder, min_score, _stems(sources)
+        self._sources, self._stems = sources, _stems(sources)
         self._layout = layout(folder, classes, model.metadata.get("class_ids"))
         self._rows = sqlite3.connect("")
         self._rows.execute("CREATE TABLE images (uncertainty REAL, place TEXT, kept TEXT)")
         self._rows.execute("CREATE INDEX ranking ON images (uncertainty DESC)")
-        self._added: set[InputFile] = set()
         self.least_certain: list[str] = []
-        self.push(self._finish)
+        self.callback(self._rows.close)
+        self._require_own_folder()
+        self._require_same_form({as_stored(source.name) for source in sources})
+
+    def _signs_of_a_data_set(self) -> Iterator[str]:
+        """Images that are not ours, and files that make a validation or a test split."""
+        top, written = self.folder.path, self.folder.manifest
+        for path in map(Path, folders.walk(str(top), None) if top.is_dir() else ()):
+            name, suffix = path.relative_to(top).as_posix(), folders.suffix(path.name)
+            if suffix in data_yaml.SUFFIXES and not self.folder.is_ours(name):
+                words = list(map(str, safe_yaml.read_mapping(path))) if path.parent == top else []
+            elif written.has_name(name):
+                continue
+            elif suffix in folders.IMAGE_SUFFIXES:
+                # Moving an image to another class's folder corrects its label.
+                is_moved = path.is_relative_to(top / self._layout.subfolders[0])
+                yield from [] if is_moved and written.has_content(manifest.digest_of(path)) else [name]
+                continue
+            else:
+                words = re.split(r"[^A-Za-z]+", name)
+            yield from [name] if any(folders.split_of(word) in _SCORED_SPLITS for word in words) else []
+
+    def _require_own_folder(self) -> None:
+        """Our lists and data.yaml would hide a data set's own splits, so not even --overwrite writes them there."""
+        for subfolder in self._layout.subfolders:
+            self.folder.require_plain_folders(f"{subfolder}/image")
+        if found := list(itertools.islice(self._signs_of_a_data_set(), manifest.MOST_NAMED + 1)):
+            raise UserError(
+                f"--output: {self.folder.path} holds data of your own ({manifest.some_of(found)}). Pre-labels there"
+                " would hide its splits, and pass for true labels. Choose a new folder, and add the labels to your"
+                " data set once they are corrected."
+            )
+
+    def _earlier_rows(self) -> Iterator[dict[str, str]]:
+        """The ranking in the folder, less the images that were taken away."""
+        with self.folder.reading_own(RANKING) as lines:
+            yield from (row for row in csv.DictReader(lines) if (self.folder.path / row["file_name"]).is_file())
+
+    def _require_same_form(self, replaced: set[str]) -> None:
+        """One data set has one format and one list of classes."""
+        layout, staying = self._layout, [row for row in self._earlier_rows() if row["input"] not in replaced]
+        is_alike = all((self.folder.path / name).exists() for name in layout.lists) and all(
+            row["file_name"].startswith(f"{layout.subfolders[0]}/") for row in staying
+        )
+        # A list that the user has changed is refused in its turn, by name.
+        if staying and not (is_alike and layout.earlier_classes() in ([], list(layout.classes))):
+            names = list(dict.fromkeys(row["input"] for row in staying))
+            raise UserError(
+                f"--output: {self.folder.path} holds pre-labels in another format or with other classes, for"
+                f" {manifest.some_of(names)}. Choose a new folder."
+            )
 
     def _files_of(self, sources: Sequence[InputFile]) -> Iterator[str]:
         """What the folder holds under these inputs' stems, at any depth: a user may have moved an image."""
-        stills, clips = ({_key(self._stems[s.path]) for s in sources if s.is_clip == flag} for flag in (False, True))
+        stills, clips = (
+            {stem_key(self._stems[s.path]) for s in sources if s.is_clip == flag} for flag in (False, True)
+        )
         for subfolder, suffixes in zip(
             self._layout.subfolders, (folders.IMAGE_SUFFIXES, _LABEL_SUFFIXES), strict=False
         ):
             for name in self.folder.files_in(subfolder):
-                stem, suffix = os.path.splitext(_key(os.path.basename(name)))
-                is_a_frame = _FRAME_ENDING.search(stem) and _FRAME_ENDING.sub("", stem) in clips
+                stem, suffix = os.path.splitext(stem_key(os.path.basename(name)))
+                is_a_frame = FRAME_ENDING.search(stem) and FRAME_ENDING.sub("", stem) in clips
                 if suffix in suffixes and (stem in stills or is_a_frame):
                     yield name
 
@@ -96,7 +174,7 @@ class DataSet(Sink):
 
     def add(self, source: InputFile, image: np.ndarray, outputs: Outputs, frame: Frame | None = None) -> None:
         output_kinds.checked(outputs, [self._kind])
-        annotation = self._kind.annotate(outputs, self._min_score)
+        annotation = self._kind.annotate(outputs, self.min_score)
         stem = self._stems[source.path] + (f"_{frame_name(frame.number)}" if frame else "")
         suffix, content = pictures.encoded(image) if frame else pictures.copy_of(source.path, image)
         picture = Picture(f"{self._layout.image_folder(annotation)}/{stem}{suffix}", stem, *image.shape[:2])
@@ -104,11 +182,26 @@ class DataSet(Sink):
             kept = self._layout.add(picture, annotation)
         except ValueError as error:
             raise BadFileError(source.path, f"{error}.") from None
+        self.note(source)
         self.folder.write(picture.path, content)
-        place = json.dumps([dataclasses.astuple(picture), source.name, frame.number if frame else ""])
-        row = (float(np.nan_to_num(annotation.uncertainty, nan=1)), place, json.dumps(kept))
-        self._rows.execute("INSERT INTO images VALUES (?, ?, ?)", row)
-        self._added.add(source)
+        entry = Entry(picture, float(np.nan_to_num(annotation.uncertainty, nan=1)), kept)
+        self._insert(entry, as_text(source.name), frame.number if frame else "")
+
+    def _insert(self, entry: Entry, source: str, frame: int | str) -> None:
+        place = json.dumps([dataclasses.astuple(entry.picture), source, frame])
+        self._rows.execute("INSERT INTO images VALUES (?, ?, ?)", (entry.uncertainty, place, json.dumps(entry.kept)))
+
+    def _keep_earlier(self) -> None:
+        """Adds the images of earlier commands, but for those that were predicted again."""
+        replaced = set(map(as_stored, self.added))
+        stems = {stem_key(entry.picture.stem) for entry, _ in self._ranked()}
+        entry_of = self._layout.earlier()
+        for row in self._earlier_rows():
+            picture = Picture(row["file_name"], Path(row["file_name"]).stem, 0, 0)
+            is_here = picture.path.startswith(f"{self._layout.subfolders[0]}/")
+            is_replaced = row["input"] in replaced or stem_key(picture.stem) in stems
+            if is_here and not is_replaced and (entry := entry_of(picture)):
+                self._insert(entry._replace(uncertainty=float(row["uncertainty"])), row["input"], row["frame"])
 
     def _ranked(self) -> Iterator[tuple[Entry, list[Any]]]:
         """Each entry, with its input and frame."""
@@ -121,21 +214,23 @@ class DataSet(Sink):
         with self.folder.writing_text(RANKING) as file:
             (table := csv.writer(file)).writerow(["file_name", "uncertainty", "input", "frame"])
             for count, (entry, (source, frame)) in enumerate(self._ranked(), 1):
-                table.writerow([entry.picture.path, f"{entry.uncertainty:.6f}", as_text(source), frame])
+                table.writerow([entry.picture.path, f"{entry.uncertainty:.6f}", source, frame])
                 self.least_certain += [entry.picture.path] * (count <= _MOST_NAMED)
         return count
 
-    def _finish(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None and self._added:
-            self._layout.finish(lambda: (entry for entry, _ in self._ranked()))
-            count = self._write_ranking()
-            # Such as an image's copy in the folder of the class that an earlier model gave it.
-            self.folder.remove_stale(self._files_of(list(self._added)))
-            present = self.folder.files_in(self._layout.subfolders[0])
-            if others := sum(folders.suffix(name) in folders.IMAGE_SUFFIXES for name in present) - count:
-                log.warning(
-                    "%s also holds %d earlier images, which no new list names. Give each batch its own --output.",
-                    self.folder.path / self._layout.subfolders[0],
-                    others,
-                )
-        self._rows.close()
+    def finish(self) -> None:
+        self._keep_earlier()
+        self._layout.finish(lambda: (entry for entry, _ in self._ranked()))
+        count = self._write_ranking()
+        # Such as an image's copy in the folder of the class that an earlier model gave it.
+        self.folder.remove_stale(self._files_of([source for source in self._sources if source.name in self.added]))
+        every_list = {name for form in formats.FORMATS.values() for layout in form.values() for name in layout.lists}
+        self.folder.remove_stale(filter(self.folder.is_ours, every_list))  # Those of an earlier format.
+        present = self.folder.files_in(self._layout.subfolders[0])
+        if others := sum(folders.suffix(name) in folders.IMAGE_SUFFIXES for name in present) - count:
+            log.warning(
+                "%s also holds %d earlier images, which no list names: they were moved, or their command was"
+                " interrupted. Predict them again to list them.",
+                self.folder.path / self._layout.subfolders[0],
+                others,
+            )

@@ -11,7 +11,8 @@ from lxml.builder import E
 from official_ext.kinds import Annotation
 from official_ext.kinds.canvas import palette
 from official_ext.serving.prelabels import regions
-from official_ext.serving.prelabels.layout import DATA_YAML, Entry, Layout, Picture, pixel_boxes, write_json_list
+from official_ext.serving.prelabels.layout import DATA_YAML, Entry, Layout, Picture, pixel_boxes
+from official_ext.serving.tables import read_json_list, write_json_list
 
 _TASKS, _CONFIG = "tasks.json", "labeling_config.xml"
 _IMAGE, _CONTROL = "image", "label"
@@ -39,6 +40,16 @@ class _LabelStudio(Layout):
         prediction = {"model_version": "official-ext", "score": round(1 - entry.uncertainty, 6), "result": results}
         data = {_IMAGE: _LOCAL_FILES + urllib.parse.quote(entry.picture.path)}
         return json.dumps({"data": data, "predictions": [prediction]})
+
+    def earlier(self) -> Callable[[Picture], Entry | None]:
+        kept = {}
+        with self.folder.reading_own(_TASKS) as lines:
+            next(lines, None)
+            for task in read_json_list(lines):
+                path = urllib.parse.unquote(task["data"][_IMAGE].removeprefix(_LOCAL_FILES))
+                results = task["predictions"][0]["result"]
+                kept[path] = [{key: value for key, value in result.items() if key != "id"} for result in results]
+        return lambda picture: Entry(picture, 0, kept[picture.path]) if picture.path in kept else None
 
     def finish(self, entries: Callable[[], Iterator[Entry]]) -> None:
         with self.folder.writing_text(_TASKS) as file:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from official_ext.common import safe_yaml
 from official_ext.kinds import Annotation
@@ -52,14 +52,6 @@ def pixel_boxes(annotation: Annotation, picture: Picture) -> Iterator[PixelBox]:
             yield box
 
 
-def write_json_list(file: IO[str], items: Iterable[str]) -> None:
-    """An item on each line."""
-    file.write("[")
-    for place, item in enumerate(items):
-        file.write(f"{',' if place else ''}\n{item}")
-    file.write("\n]")
-
-
 class Layout(abc.ABC):
     """One format, for one form of annotation.
 
@@ -92,6 +84,16 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def finish(self, entries: Callable[[], Iterator[Entry]]) -> None:
         """Writes the lists. `entries` gives the images, the least certain first."""
+
+    def earlier(self) -> Callable[[Picture], Entry | None]:
+        """Reads the lists that are in the folder. The function gives an image's entry, less its uncertainty."""
+        return lambda picture: Entry(picture, 0, None)
+
+    def earlier_classes(self) -> list[str]:
+        """The classes of the pre-labels that are in the folder."""
+        with self.folder.reading_own(DATA_YAML) as file:
+            text = file.read()
+        return list(safe_yaml.parse(text, DATA_YAML)["names"].values()) if text else []
 
     def write_lines(self, name: str, lines: Iterable[str]) -> None:
         with self.folder.writing_text(name) as file:

@@ -34,6 +34,10 @@ class _Voc(Layout):
         others = (index for index in range(1, len(self.classes) + 2) if index != _VOID)
         return np.array([_color(0 if label == background else next(others)) for label in range(len(self.classes))])
 
+    def earlier_classes(self) -> list[str]:
+        with self.folder.reading_own(_LABEL_MAP) as lines:
+            return [line.partition(":")[0] for line in lines]
+
     def finish(self, entries: Callable[[], Iterator[Entry]]) -> None:
         self.write_lines(self.lists[0], (entry.picture.stem for entry in entries()))
         pairs = zip(self.classes, self.colors.tolist(), strict=True)
