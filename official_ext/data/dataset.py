@@ -76,7 +76,6 @@ def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None, r
         reader.options(),
         class_count=task.model.num_classes,
         rules=run.rules if run else None,
-        is_released_run=run is not None and run.rules is None,
         survey_limit=STREAM_SAMPLE if task.train_data.stream else None,
         remember=functools.partial(_remember, task.data.cache_dir, task.data.cache_limit_gb),
         parse_once=Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb).parse_once,
@@ -90,7 +89,7 @@ class Dataset:
     Attributes:
         splits: The splits that can be opened, by name.
         validation_origin: `validation`, `test` or `holdout`; empty if there is nothing to validate on.
-        is_released_run: Whether it is read for a run that began with the first release.
+        stored_rules: Those of the run that it is read for; empty for a new run.
     """
 
     def __init__(
@@ -102,7 +101,7 @@ class Dataset:
         kinds: Declared = None,
         run: DataInfo | None = None,
     ) -> None:
-        self.is_released_run = run is not None and run.rules is None
+        self.stored_rules = (run.rules if run else None) or {}
         self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb, kinds)
         stored = PixelRule.stored_in(run.rules) if run else None
         source = pixel_survey.with_rule(source, task, stored, self._cache.remember)
@@ -143,7 +142,7 @@ class Dataset:
             reader = READERS.get(self.source.format)
             code = code_identity.of(self.source.splits[source_name], reader.part if reader else None)
             # The rules are not in the splits' settings, so that the fingerprints of stored runs still hold.
-            self._codes[source_name] = json.dumps([code, self.source.rules, self.is_released_run], sort_keys=True)
+            self._codes[source_name] = json.dumps([code, self.source.rules], sort_keys=True)
         return self._codes[source_name]
 
     def source_name(self, name: str) -> str:

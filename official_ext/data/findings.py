@@ -12,7 +12,7 @@ from official_ext.common.logs import log
 from official_ext.data import account
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, StreamedExamples
-from official_ext.data.source import DEMO, FIRST_RELEASE, Problem
+from official_ext.data.source import DEMO, READER_RULE, Problem
 
 _MOST_NAMED = 10
 # With fewer validation examples, chance picks the best checkpoint. A mask or boxes say more than one label.
@@ -253,8 +253,8 @@ def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool,
         findings.problems = [problem for problem in findings.problems if problem not in unusable]
     if findings.problems and not skip_bad_files:
         advice = "Fix these files, or leave them out with --params_override=task.data.skip_bad_files=true."
-        if dataset.is_released_run:
-            advice += f"\nThis run began with {FIRST_RELEASE}. If it had these files as they are, it read them wrongly."
+        if more := dataset.stored_rules.get(READER_RULE, {}).get("advice"):
+            advice += f"\n{more}"
         raise UserError(f"{problem_list(findings.problems)}\n{advice}")
     if findings.problems:
         log.warning("Skipping %d bad files. %s", len(findings.problems), problem_list(findings.problems))

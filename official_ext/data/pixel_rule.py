@@ -63,7 +63,7 @@ class PixelRule:
         stored = rules.get(RULE, {}) if isinstance(rules, dict) else None
         if not isinstance(stored, dict):
             raise UserError("Cannot read `rules` in the model's metadata.json. Restore it, or export again.")
-        return cls().with_settings(stored.get("range"), stored.get("bands") or None)
+        return cls(is_released="is_released" in stored).with_settings(stored.get("range"), stored.get("bands") or None)
 
     def with_settings(self, value_range: Any, bands: Any) -> "PixelRule":
         """The settings that are not None replace the rule's own."""
@@ -79,6 +79,8 @@ class PixelRule:
         return PixelRule(chosen, tuple(bands or self.bands))
 
     def to_json(self) -> dict[str, Any]:
+        if self.is_released:
+            return {"is_released": True}
         parts = []
         if self.bands:
             colors = "red, green and blue" if len(self.bands) == 3 else "grey"

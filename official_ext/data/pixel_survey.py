@@ -168,5 +168,5 @@ def with_rule(source: Source, task: config.TaskConfig, stored: PixelRule | None,
         name: dataclasses.replace(split, items=functools.partial(_items, rule, split.items))
         for name, split in source.splits.items()
     }
-    rules = source.rules if rule.is_released else {**source.rules, pixel_rule.RULE: rule.to_json()}
+    rules = {**source.rules, pixel_rule.RULE: rule.to_json()}
     return dataclasses.replace(source, splits=by_rule, rules=rules, warnings=warnings)

@@ -30,6 +30,8 @@ Example = dict[str, np.ndarray]
 SPLITS = ("train", "validation", "test")
 DEMO = "demo"
 FIRST_RELEASE = "official-ext 0.1.0"
+# A stored run's rule for the choice of reader: those that are `passed_over`, and `advice` for when it fails.
+READER_RULE = "reader"
 Rules = Mapping[str, Mapping[str, Any]]
 
 
@@ -196,7 +198,7 @@ class Request:
         format_options: The values of that reader's options.
         class_count: The number of classes, where the config fixes it.
         rules: The `Source.rules` of the run that the data is read for. They hold in place of a new choice.
-        is_released_run: Whether that run began with the first release, which stored no rules.
+        followed: What `follows` has noted.
         survey_limit: How many files to choose a rule from, where the data is too large to read beforehand.
         missing_labels: `background` or `skip`, where the config says what an image with no label is.
         remember: Called with files, JSON settings and a function, it gives the function's JSON result, from
@@ -212,13 +214,22 @@ class Request:
     format_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     class_count: int | None = None
     rules: Rules | None = dataclasses.field(default=None, hash=False)
-    is_released_run: bool = False
+    followed: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     survey_limit: int | None = None
     remember: Callable[[Sequence[str], Any, Callable[[], Any]], Any] = dataclasses.field(
         default=_compute_now, compare=False, repr=False
     )
     parse_once: ParseOnce = dataclasses.field(default=parse_now, compare=False, repr=False)
     missing_labels: str | None = None
+
+    def has_rule(self, name: str) -> bool:
+        return name in (self.rules or {})
+
+    def follows(self, rule: str, detail: str = "") -> bool:
+        """Whether the run has this rule of `migrations.OLD_READINGS`. Ask only where it changes the reading."""
+        if self.has_rule(rule):
+            self.followed[rule] = {"detail": detail}
+        return self.has_rule(rule)
 
 
 CORRECTED = "corrected: "

@@ -209,7 +209,11 @@ class Predictor:
         keys = (field.name for field in dataclasses.fields(raster_bands.BandSettings))
         settings = raster_bands.BandSettings(**{key: given[key] for key in keys if given.get(key) is not None})
         rule = raster_bands.BandRule.stored_in(self.metadata.get("rules"))
-        if rule is None and self.metadata.get("rules") is None and settings.alpha == raster_bands.AUTO:
+        if (
+            rule is None
+            and raster_bands.is_by_position(self.metadata.get("rules"))
+            and settings.alpha == raster_bands.AUTO
+        ):
             reading = raster_bands.as_released(header, settings, name)
         else:
             reading = (rule or raster_bands.BandRule()).reading(header, settings, name, raster_bands.TRAINING)

@@ -16,7 +16,7 @@ from official_ext.backbones.factory import check_start, normalisation_of
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
-from official_ext.data import findings, order, packing, ranges, readers, scored_split
+from official_ext.data import findings, migrations, order, packing, ranges, readers, scored_split
 from official_ext.data.batch_plan import Shard
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples, spread
@@ -267,7 +267,7 @@ class Task(AnyTask):
     def for_stored_run(self, metadata: Mapping[str, Any]) -> Self:
         # Built anew with `info` already there, so that nothing which `__init__` makes can reach for the data.
         task: Any = type(self).__new__(type(self))
-        task.info = task.stored_info = DataInfo.from_metadata(metadata)
+        task.info = task.stored_info = DataInfo.from_metadata(migrations.upgrade(metadata))
         task.__init__(self.task_config, **({"logging_dir": self.logging_dir} if self.logging_dir else {}))
         return task
 

@@ -10,7 +10,7 @@ import official_ext
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
-from official_ext.data import stored_reading
+from official_ext.data import migrations
 from official_ext.data.dataset import Dataset
 from official_ext.data.findings import Findings
 from official_ext.kinds import stored as stored_kinds
@@ -131,7 +131,7 @@ def new_metadata(
 
 
 def check_same_data(run: RunDirectory, metadata: dict[str, Any], dataset: Dataset) -> None:
-    if changed := stored_reading.changes(dataset, metadata, list(metadata["data_fingerprint"])):
+    if changed := migrations.changes(dataset, metadata, list(metadata["data_fingerprint"])):
         raise UserError(
             f"The data has changed since {run} began ({', '.join(changed)}). Put it back to resume, or choose a"
             " new --model_dir (task.init_checkpoint starts that from this run's weights)."
@@ -156,7 +156,7 @@ def note_length(run: RunDirectory, metadata: dict[str, Any], total_steps: int, s
 
 def write(run: RunDirectory, params: str, metadata: dict[str, Any], dataset: Dataset | None) -> None:
     # First, because it proves the rest to be ours. A resumed run is stored in today's format, like its params.yaml.
-    files.write_json(run.metadata, {**metadata, "format_version": saving.FORMAT_VERSION})
+    files.write_json(run.metadata, {**migrations.upgrade(metadata), "format_version": saving.FORMAT_VERSION})
     if dataset and metadata["data"]["holdout"]:
         files.write_text(run.path / HELD_OUT, "".join(f"{name}\n" for name in dataset["validation"].summary.names))
     files.write_text(run.params, params)

@@ -11,7 +11,7 @@ from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import fingerprint, holdout, shrinking, stored_reading
+from official_ext.data import fingerprint, holdout, migrations, shrinking
 from official_ext.data.dataset import Dataset
 from official_ext.data.summary import Summary
 from official_ext.distribute import strategies
@@ -78,7 +78,7 @@ class Trained:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
         self.task = self.task.for_scoring(split, self._is_own_data)
         if self.task.dataset:
-            stored_reading.warn_if_misread(self.task.dataset, self.metadata)
+            migrations.warn_if_misread(self.task.dataset, self.metadata)
             self._warn_of_large_images(self.task.dataset["validation"].summary)
 
     def _warn_of_large_images(self, summary: Summary) -> None:

@@ -11,7 +11,7 @@ from official_ext.data.formats import classification, detection, legends, segmen
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.serving import inputs
 from tests.data.formats.test_mask_rules import BLACK, GREEN, RED, bands, labels, masks_in, read
-from tests.data.formats.writers import at, encode, flat, load, write
+from tests.data.formats.writers import at, encode, flat, load, misread, rules_of_format, write
 
 VOC = (
     "<annotation><object><name>cat</name>"
@@ -47,7 +47,7 @@ def test_images_with_masks_are_read_as_such_and_never_as_classes(tmp_path, pairs
     assert [load(source, split).each("mask") for split in source.splits] == [[bands(0, 1).tolist()] * n for n in counts]
     with pytest.raises(UserError, match=r"--experiment=segment.*\n.*task.data.format=class_folders"):
         classification.read(at(tmp_path))
-    assert "for classes" in classification.read(at(tmp_path, is_released_run=True)).corrections[0]
+    assert misread(classification.read(at(tmp_path, rules=rules_of_format(1))))["layouts_as_classes"]
 
 
 def test_masks_are_told_by_their_pixels_and_not_by_their_folders_name(tmp_path):
@@ -151,7 +151,7 @@ def test_each_splits_masks_are_read_by_its_own_legend(tmp_path, name, texts, mas
     source = segmentation.read(at(tmp_path))
     assert tuple(source.classes) == ("sky", "road")
     assert [load(source, split).examples[0]["mask"][::6, 0].tolist() for split in source.splits] == [[0, 1], [1, 0]]
-    assert "own list" in "".join(segmentation.read(at(tmp_path, is_released_run=True)).corrections)
+    assert "own list" in misread(segmentation.read(at(tmp_path, rules=rules_of_format(1))))["one_legend"]
 
 
 def test_each_splits_list_is_read_by_its_own_classes(tmp_path):
@@ -185,8 +185,8 @@ def test_any_colour_table_reads_back(tmp_path, seed):
 def test_a_colour_table_that_the_first_release_misread(tmp_path):
     write(masks_in(tmp_path, bands(RED, GREEN)) / "class_dict.csv", "name,b,g,r\na,255,0,0\nb,0,255,0\nc,0,0,255")
     assert labels(read(tmp_path)) == [[2, 1]]
-    released = read(tmp_path, is_released_run=True)
-    assert labels(released) == [[0, 1]] and "by its header" in released.corrections[0]
+    released = read(tmp_path, rules=rules_of_format(1))
+    assert labels(released) == [[0, 1]] and "by its header" in misread(released)["one_legend"]
 
 
 def test_a_class_that_is_called_void_is_named(tmp_path):

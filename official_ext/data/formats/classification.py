@@ -186,9 +186,8 @@ def if_classes(
     hold_masks = any(map(_masks_within, paths[:_CLASSES_SEARCHED_FOR_MASKS]))
     if not (hold_masks or _are_a_layouts(filled) or any(mask_folders.among(inside[0]))):
         return from_places(request, places, names, warnings)
-    if request.is_released_run:
-        taken = f"it took the folders {', '.join(filled[:3])} for classes, though they look like those of a layout"
-        return dataclasses.replace(from_places(request, places, names, warnings), corrections=[taken])
+    if request.follows("layouts_as_classes", ", ".join(filled[:3])):
+        return from_places(request, places, names, warnings)
     if request.format == AUTO and not set(filled) <= set(request.classes or names or ()):
         return None
     their_masks = {mask for path in paths for mask in _masks_within(path)} if hold_masks else ()

@@ -43,14 +43,12 @@ class LabelCodes:
         codes: The value of each of `names`. Empty where the values are their indices.
         ignore_label: The value of pixels with no label, unless it is one of `codes`.
         wanted: The classes of the config or the run, which `names` are matched to.
-        corrections: For `Source.corrections`.
     """
 
     names: tuple[str, ...] | None = None
     codes: tuple[int, ...] = ()
     ignore_label: int | None = None
     wanted: tuple[str, ...] | None = None
-    corrections: tuple[str, ...] = ()
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -211,13 +209,12 @@ def find(
     elif stored and own in (None, tuple(stored["names"] or ())):
         # Indices in files with no names are the run's own.
         own, codes = tuple(stored["names"]) if stored["codes"] else own, stored["codes"]
-    elif request.is_released_run:
+    elif request.has_rule("values_as_indices"):
         known = own or request.classes
         is_numbered = list(known or ()) == [str(index) for index in range(len(known or ()))]
         with contextlib.suppress(UserError):
             if found := _found(request, survey(), None if is_numbered else known, ignore_label, white_may_be_a_class):
-                correction = f"it took the mask values {_listed(found)} for class indices, as this run still does"
-                return LabelCodes(own, (), ignore_label, request.classes, (correction,))
+                request.follows("values_as_indices", _listed(found))
     elif codes := _found(request, survey(), own or request.classes, ignore_label, white_may_be_a_class):
         own = own or request.classes or tuple(map(str, codes))
     is_plain = list(codes) == list(range(len(codes)))

@@ -1,7 +1,6 @@
 """Chooses one way to read all of a data set's masks: from the settings, the run, or the masks themselves."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -30,10 +29,9 @@ class Reading:
     class_ids: Sequence[int | str] | None = None
     rules: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
-    corrections: list[str] = dataclasses.field(default_factory=list)
 
     def source(self, layout: str, splits: dict[str, Split], warnings: Sequence[str] = (), **more: Any) -> Source:
-        more |= {"warnings": [*warnings, *self.warnings], "rules": self.rules, "corrections": self.corrections}
+        more |= {"warnings": [*warnings, *self.warnings], "rules": self.rules}
         return Source(layout, splits, self.classes, self.class_ids, **more)
 
 
@@ -129,16 +127,20 @@ def _foreground(survey: Survey, ignore_label: int | None) -> Foreground:
     return Foreground(half, besides_white, "soft")
 
 
+def _lost_by_own_values(rule: Foreground, survey: Survey) -> str:
+    """What goes wrong where each mask is read alone, and not by `rule`."""
+    if rule.form == "objects":
+        return "it cut masks of numbered objects at half, which erased objects"
+    is_lost = rule.ignore_label == 255 and survey.white_alone
+    return "it made the ignore label 255 foreground in masks of only 0 and 255" if is_lost else ""
+
+
 def _binary(request: Request, options: MaskOptions, legend: Legend, survey: Survey) -> Reading:
     reading = Reading(MaskDecoder(options), _classes(request, options, legend.names))
     rule = _foreground(survey, options.ignore_label)
     if options.foreground_from:
         rule = options.given_foreground
-    elif request.is_released_run:
-        if rule.form == "objects":
-            reading.corrections.append("it cut masks of numbered objects at half, which erased objects")
-        if rule.ignore_label == 255 and survey.white_alone:
-            reading.corrections.append("it made the ignore label 255 foreground in masks of only 0 and 255")
+    elif request.follows("foreground_by_mask", _lost_by_own_values(rule, survey)):
         return reading
     elif (stored := (request.rules or {}).get(_FOREGROUND)) and stored["setting"] == options.ignore_label:
         rule = Foreground(stored["least"], stored["ignore_label"], stored["form"])
@@ -179,14 +181,14 @@ def _by_value(request: Request, options: MaskOptions, legend: Legend, survey: Su
         request = dataclasses.replace(request, classes=tuple(_classes(request, options, names) or ()))
     values = survey.levels if by_level else survey.values
     given = options.class_values or legend.codes
-    is_new = not given and request.rules is None and not request.is_released_run
+    is_new = not given and request.rules is None
     warnings = _doubts(request, options, survey, bool(names or request.classes)) if is_new else []
     codes = label_codes.find(request, values.copy, names, given, options.ignore_label, white_may_be_a_class=True)
     if options.binary and len(given) != 2:
         raise UserError(f"A binary task has two classes, but the values {list(given)} are given. Use segment.")
     decoder = MaskDecoder(options, codes.table, codes, by_level=by_level)
     rules = {label_codes.RULE: codes.rule}
-    return Reading(decoder, codes.classes, codes.class_ids, rules, warnings, list(codes.corrections))
+    return Reading(decoder, codes.classes, codes.class_ids, rules, warnings)
 
 
 def choose(
@@ -213,16 +215,17 @@ def choose(
     is_optimised = survey.palettes_differ or (survey.mixes_palettes and len(survey.levels) < len(survey.values))
     by_level = bool(survey.palettes_are_grey and is_optimised and not is_binary)
     differ = survey.palettes_differ if not by_level and not has_codes and not options.foreground_from else ""
-    if differ and not request.is_released_run:
+    if (differ or by_level) and request.follows("palettes_by_index"):
+        differ, by_level = "", False
+    if differ:
         by_index = f"{binary_masks.KEY}=1" if is_binary else f"{label_codes.KEY}={survey.values[:20]}"
         raise UserError(
             f"The masks' palettes differ: {differ}. If the colours are the classes, list them in task.class_colors,"
             f" or as `colors` in a data YAML. If the indices are, set {by_index}."
         )
-    by_values = functools.partial(_by_value, by_level=by_level and not request.is_released_run)
-    reading = (_binary if is_binary else by_values)(request, options, legend, survey)
-    if differ or by_level:
-        reading.corrections.append("it read palette masks by index, though their palettes differ")
+    if is_binary:
+        return _binary(request, options, legend, survey)
+    reading = _by_value(request, options, legend, survey, by_level)
     if reading.decoder.by_level:
         reading.rules["mask_palettes"] = {"description": "palette masks are read by their grey levels"}
     return reading

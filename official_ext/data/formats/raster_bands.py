@@ -11,7 +11,7 @@ import numpy as np
 from official_ext.data.formats import geotiff
 from official_ext.data.source import BadFileError, note, note_correction
 
-RULE = "raster_bands"
+RULE, BY_POSITION = "raster_bands", "bands_by_position"
 AUTO, BAND, TRANSPARENCY, APPLY, IGNORE = "auto", "band", "transparency", "apply", "ignore"
 CHOICES = {"alpha": (AUTO, BAND, TRANSPARENCY), "unit_tags": (AUTO, APPLY, IGNORE)}
 # What a raster is compared with, in messages.
@@ -158,6 +158,11 @@ def _chosen(header: Header, available: Sequence[int], wanted: Sequence[str], fil
             "Correct `bands`, or export the raster again.",
         )
     return list(available)
+
+
+def is_by_position(rules: Mapping[str, Any] | None) -> bool:
+    """Whether a model's rasters are read with no rule. An export of format 1 has no `rules` at all."""
+    return rules is None or BY_POSITION in rules
 
 
 def as_released(header: Header, settings: BandSettings, file: str) -> Reading:

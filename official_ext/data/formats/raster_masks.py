@@ -83,7 +83,6 @@ class MaskFiles:
     nodata_classes: Sequence[int] = ()
     nodata_values: Sequence[int] = ()
     warnings: Sequence[str] = ()
-    corrections: Sequence[str] = ()
     opened: geotiff.OpenRasters = dataclasses.field(default_factory=geotiff.OpenRasters)
 
     @classmethod
@@ -105,13 +104,12 @@ class MaskFiles:
             classes = [value for value in tagged if value in stored["classes"]]
         else:
             classes = [value for value in tagged if _is_a_class(value, plain, known, codes)]
-        corrections = [f"it left out the class {value}, which the masks tag as nodata" for value in classes]
         void = [value for value in tagged if value not in classes]
         values = {*seen["values"], *classes} - set(void)
         # 0 and 255, or 0, 128 and 255, are grey levels. Among more values, 255 is the usual fill.
         found = label_codes.find(request, lambda: values, names, codes, ignore_label, 0 in values and len(values) <= 3)
-        if request.is_released_run:
-            return cls(found, corrections=[*found.corrections, *corrections])
+        if request.follows("nodata_unlabelled", ", ".join(map(str, classes))):
+            return cls(found)
         warnings = [
             f"{path}: the masks' nodata tag is {value}, but that is read as a class ({count:,} pixels)."
             f" If those have no label, set task.ignore_label={value}."

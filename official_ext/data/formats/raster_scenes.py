@@ -66,7 +66,6 @@ class Scenes:
     rule: BandRule | None
     band_count: int
     warnings: Sequence[str] = ()
-    corrections: Sequence[str] = ()
     others: str = raster_bands.OTHER_SCENES
     opened: geotiff.OpenRasters = dataclasses.field(default_factory=geotiff.OpenRasters)
 
@@ -79,6 +78,7 @@ class Scenes:
         stored = BandRule.stored_in(request.rules)
         rule = stored or BandRule.choose([header for _, header, _ in scenes], settings)
         others = raster_bands.TRAINING if stored else raster_bands.OTHER_SCENES
+        is_by_position = request.has_rule(raster_bands.BY_POSITION)
         changes, doubts, plain, counts = [], [], [], collections.Counter[int]()
         for path, header, size in scenes:
             with contextlib.suppress(BadFileError):
@@ -88,11 +88,10 @@ class Scenes:
                 changes += [(path, message) for message in reading.changes]
                 doubts += [(path, message) for message in reading.doubts]
                 plain += [] if reading.conversions else [(path, header.bands[0].dtype, size)]
-                if request.is_released_run and header.alpha and bool(reading.alpha) != _gdal_applies_alpha(header):
+                if is_by_position and header.alpha and bool(reading.alpha) != _gdal_applies_alpha(header):
                     changes.append((path, "alpha marks gaps" if reading.alpha else "the alpha band holds data"))
-        if request.is_released_run:
-            corrections = [f"in a new run, {each.rstrip('.')}" for each in _by_message(changes)]
-            return cls(settings, None, max(counts, key=counts.__getitem__, default=0), corrections=corrections)
+        if request.follows(raster_bands.BY_POSITION, "; ".join(each.rstrip(".") for each in _by_message(changes))):
+            return cls(settings, None, max(counts, key=counts.__getitem__, default=0))
         warnings = _by_message([*changes, *doubts, *_in_other_units(plain)])
         return cls(settings, rule, len(rule.bands), warnings, others=others)
 

@@ -215,7 +215,6 @@ def from_scenes(
         splits=splits,
         warnings=[*described.warnings, *scenes.warnings],
         rules={**scenes.rules, **described.rules},
-        corrections=[*described.corrections, *scenes.corrections],
     )
 
 
@@ -238,7 +237,6 @@ def from_pairs(
         [*found.warnings, *labels.warnings],
         left_out=found.left_out,
         rules=labels.rules,
-        corrections=labels.corrections,
     )
     return from_scenes(request, options, labels, {name: s.pairs for name, s in found.splits.items()}, described)
 

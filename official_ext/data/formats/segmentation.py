@@ -27,7 +27,7 @@ from official_ext.data.formats import (
 from official_ext.data.formats.legends import Legend
 from official_ext.data.formats.mask_rules import Reading
 from official_ext.data.formats.masks import MaskDecoder, MaskOptions
-from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split, note_correction
+from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split
 
 __all__ = ["MaskOptions", "read"]
 
@@ -50,17 +50,11 @@ def _load_page(decoder: MaskDecoder, image: str, mask: str, image_page: int, mas
     return decoder.example(pages[0], f"{image}#{image_page}", pages[1], f"{mask}#{mask_page}")
 
 
-def _load_first_page(decoder: MaskDecoder, image: str, mask: str) -> Example:
-    note_correction("TIFF stacks of which only the first page is read")
-    return decoder.load(image, mask)
-
-
 def _items_of_pair(decoder: MaskDecoder, image: str, mask: str, first_page_only: bool) -> list[Item]:
     pages = stacks.pages(image), stacks.pages(mask)
     if pages == ([0], [0]) or first_page_only:
-        load = decoder.load if pages == ([0], [0]) else functools.partial(_load_first_page, decoder)
         peek = functools.partial(decoder.classes_in, mask)
-        return [Item(image, functools.partial(load, image, mask), peek_classes=peek)]
+        return [Item(image, functools.partial(decoder.load, image, mask), peek_classes=peek)]
     if len(pages[0]) != len(pages[1]):
         raise BadFileError(
             image, f"has {len(pages[0])} pages, but its mask {mask} has {len(pages[1])}. Make them agree."
@@ -80,13 +74,21 @@ def _items(decoder: MaskDecoder, found: Sequence[tuple[str, str]], first_page_on
             yield Item(image, functools.partial(records.fail, error))
 
 
+def _is_stack(path: str) -> bool:
+    with contextlib.suppress(BadFileError):
+        return len(stacks.pages(path)) > 1
+    return True
+
+
 def source_of(
     request: Request, found: pairs.Paired, reading: Reading, left_out: Mapping[str, str] | None = None
 ) -> Source:
     """The examples of paired files. `left_out` has the reasons for files that `found` does not know of."""
+    paths = (path for split in found.splits.values() for path in split.files)
+    first_pages = request.has_rule("first_pages") and any(map(_is_stack, paths)) and request.follows("first_pages")
     splits = {
         name: Split(
-            functools.partial(_items, reading.decoder, split.pairs, request.is_released_run),
+            functools.partial(_items, reading.decoder, split.pairs, first_pages),
             split.files,
             reading.decoder.settings,
         )
@@ -125,11 +127,11 @@ def _by_legends(request: Request, options: MaskOptions, found: pairs.Paired) -> 
     by_split = legends.find(found.root)
     own = {split: by_split.get(split, by_split[""]) for split in found.splits}
     first, *others = dict.fromkeys(own.values()) or [Legend()]
-    if request.is_released_run:
-        source = _by_own_rule(request, options, found, then := legends.as_released(found.root))
-        corrections = ["it did not read each split's masks by that split's own list of classes"] * bool(others)
-        corrections += ["it did not read the colour table by its header"] * bool(then.colors and then != first)
-        return dataclasses.replace(source, corrections=[*source.corrections, *corrections])
+    if request.has_rule("one_legend"):
+        then = legends.as_released(found.root)
+        missed = "the colour table by its header" if then.colors and then != first else ""
+        request.follows("one_legend", "each split's masks by that split's own list of classes" if others else missed)
+        return _by_own_rule(request, options, found, then)
     if not others:
         return _by_own_rule(request, options, found, first)
     names = dict.fromkeys(name for legend in own.values() for name in legend.names or ())

@@ -14,12 +14,11 @@ from official_ext.data.formats import class_names, data_yaml, demo, folders, loc
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.formats.rasters import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
-from official_ext.data.source import DEMO, FIRST_RELEASE, Request, Source, collecting_files
+from official_ext.data.source import DEMO, READER_RULE, BadFileError, Request, Source, Split, collecting_files
 
 _KEY, _CLASS_FOLDERS = "task.data.format", "class_folders"
 # A data set of letters has many.
 _MOST_SPELLINGS = 3
-_RELEASED = ("tfds", "class_folders", "masks", "geotiff", "coco", "voc", "yolo", "tfrecords")
 # For each shipped kind: its job's name, an experiment that does it, and the options of a task that gives none.
 _JOBS: dict[type[kinds.Kind], tuple[str, str, TaskOptions]] = {
     kinds.MultiLabel: ("multi-label classification", "classify with task.multi_label=true", None),
@@ -79,7 +78,7 @@ class _Need:
     def make(self, name: str, request: Request) -> Reader:
         entry = READERS[name]
         options = entry.config(**(request.format_options if name == request.format else {})) if entry.config else None
-        return entry.part(request, options, self.wanted, self.options)
+        return entry.part(dataclasses.replace(request, followed={}), options, self.wanted, self.options)
 
 
 def _readings(names: Iterable[str], request: Request, need: _Need) -> list[_Reading]:
@@ -227,6 +226,21 @@ def _with_settings(source: Source, reading: _Reading) -> Source:
     return dataclasses.replace(source, splits=splits)
 
 
+def _without_empty_splits(source: Source) -> dict[str, Split]:
+    """Tools make the folders of every split, and users leave some empty. Those must not serve for validation."""
+    splits = dict(source.splits)
+    for name in ("validation", "test") if "train" in splits else ():
+        if name not in splits:
+            continue
+        has_images = any(folders.suffix(str(path)) in folders.IMAGE_SUFFIXES for path in splits[name].files)
+        with contextlib.suppress(BadFileError):  # It is named when the split is checked.
+            if not (has_images or source.problems.get(name) or any(splits[name].items())):
+                del splits[name]
+                continue
+        break
+    return splits
+
+
 def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
     reader, wanted = reading.reader, reading.reader.request.classes
     if isinstance(reader.task_options, BoxOptions) and reader.task_options.annotation_file:  # noqa: SIM102
@@ -247,7 +261,14 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
     ]
     warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]
     files = [*source.other_files, *reading.files]
-    source = dataclasses.replace(source, format=reading.name, warnings=[*source.warnings, *warnings], other_files=files)
+    source = dataclasses.replace(
+        source,
+        splits=_without_empty_splits(source),
+        format=reading.name,
+        warnings=[*source.warnings, *warnings],
+        other_files=files,
+        rules={**source.rules, **reader.request.followed},
+    )
     return source if reader.has_own_settings else _with_settings(source, reading)
 
 
@@ -271,25 +292,24 @@ def read(request: Request, label_kinds: kinds.Declared, task_options: TaskOption
     else:
         locations.given(request)
     names = _candidates(request, need)
-    if request.is_released_run:
-        return _read_as_released(names, request, need)
+    if request.has_rule(READER_RULE):
+        return _read_as_stored(names, request, need)
     return _read_best(names, request, need)
 
 
-def _read_as_released(names: Sequence[str], request: Request, need: _Need) -> Source:
-    """A run of the first release keeps its reader, even where one that was added since suits the files better."""
+def _read_as_stored(names: Sequence[str], request: Request, need: _Need) -> Source:
+    """A run keeps its reader, even where one that was added since suits the files better."""
+    rule = (request.rules or {})[READER_RULE]
     try:
-        if not (found := _search([name for name in names if name in _RELEASED], request, need)):
+        if not (found := _search([name for name in names if name not in rule["passed_over"]], request, need)):
             return _read_best(names, request, need)
         source = _read(found[0], found[1:])
     except UserError as error:
-        raise UserError(
-            f"{error}\nThis run began with {FIRST_RELEASE}. If it had these files as they are, it read them wrongly."
-        ) from None
+        raise UserError(f"{error}\n{rule.get('advice', '')}".strip()) from None
     with contextlib.suppress(UserError):
-        if (today := _search(names, request, need)) and today[0].name not in _RELEASED:
-            correction = f"it took them for {found[0].name}, as this run still does, but they are {today[0]}"
-            return dataclasses.replace(source, corrections=[*source.corrections, correction])
+        if (today := _search(names, request, need)) and today[0].name != found[0].name:
+            detail = f"it took them for {found[0].name}, as this run still does, but they are {today[0]}"
+            return dataclasses.replace(source, rules={**source.rules, READER_RULE: {"detail": detail}})
     return source
 
 

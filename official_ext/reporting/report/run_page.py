@@ -10,7 +10,7 @@ from official.core import base_task
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys, loading
-from official_ext.data import stored_reading
+from official_ext.data import migrations
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
 from official_ext.reporting.report import blocks, classes, confidence, curves, gallery, page
@@ -37,7 +37,7 @@ def _restore(history: History, model: tf_keras.Model) -> None:
 
 def _unchanged(history: History, dataset: Dataset | None, split: str) -> Examples:
     assert dataset is not None
-    if stored_reading.changes(dataset, history.metadata, [split]):
+    if migrations.changes(dataset, history.metadata, [split]):
         raise UserError(f"The data's {split} split has changed since the run.")
     return dataset[split]
 

@@ -6,7 +6,7 @@ import pytest
 
 from official_ext.common.errors import UserError
 from official_ext.data.formats import classification, folders
-from tests.data.formats.writers import at, configured, flat, litter, load, write
+from tests.data.formats.writers import at, configured, flat, litter, load, misread, rules_of_format, write
 
 
 def classes(folder, **levels):
@@ -130,7 +130,7 @@ def test_folders_need_neither_tensorflow_nor_rasterio(tmp_path):
 def test_classes_that_are_named_like_splits_or_layouts(tmp_path, names):
     classes(tmp_path, **dict.fromkeys(names, 1))
     source = classification.read(at(tmp_path))
-    assert source.classes == tuple(name.split("/")[0] for name in names) and not source.corrections
+    assert source.classes == tuple(name.split("/")[0] for name in names) and not misread(source)
 
 
 @pytest.mark.parametrize(
@@ -149,8 +149,8 @@ def test_a_layouts_own_folders_are_not_classes(tmp_path, names):
     with pytest.raises(UserError, match="no classification data"):
         classification.read(at(tmp_path))
     assert set(classification.read(at(tmp_path, format="class_folders")).classes) == set(names)
-    released = classification.read(at(tmp_path, is_released_run=True))
-    assert set(released.classes) == set(names) and "for classes" in released.corrections[0]
+    released = classification.read(at(tmp_path, rules=rules_of_format(1)))
+    assert set(released.classes) == set(names) and misread(released)["layouts_as_classes"]
 
 
 @pytest.mark.parametrize("names", [["images"], ["images", "masks"]])

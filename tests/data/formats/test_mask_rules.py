@@ -10,7 +10,7 @@ import official_ext
 from official_ext import UserError, kinds
 from official_ext.data.formats import segmentation, stacks
 from official_ext.data.formats.masks import MaskOptions
-from tests.data.formats.writers import at, encode, flat, load, write, write_records
+from tests.data.formats.writers import at, encode, flat, load, rules_of_format, write, write_records
 
 RED, GREEN, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 0)
 
@@ -41,8 +41,8 @@ def masks_in(root, *masks, yaml=None):
     return root
 
 
-def read(root, classes=None, rules=None, is_released_run=False, **options):
-    request = at(root, classes=classes and tuple(classes), rules=rules, is_released_run=is_released_run)
+def read(root, classes=None, rules=None, **options):
+    request = at(root, classes=classes and tuple(classes), rules=rules)
     return segmentation.read(request, MaskOptions(**options))
 
 
@@ -238,7 +238,7 @@ def test_each_page_of_a_stack_is_an_example(tmp_path, monkeypatch):
     write(tmp_path / "images/a.tif", stack([*photos, photos[0][:4, :4]]))
     write(tmp_path / "masks/a.tif", stack([bands(0, level) for level in (0, 128, 255)]))
     assert load(read(tmp_path)).levels == [0, 1, 2] and labels(read(tmp_path)) == [[0, 0], [0, 1], [0, 2]]
-    assert load(read(tmp_path, is_released_run=True)).levels == [0]
+    assert load(read(tmp_path, rules=rules_of_format(1))).levels == [0]
     write(tmp_path / "masks/a.tif", stack([bands(0, 1)]))
     assert "has 3 pages, but its mask" in load(read(tmp_path)).problems[0]
     monkeypatch.setattr(stacks, "MAX_PAGES", 2)

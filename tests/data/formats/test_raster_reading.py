@@ -13,7 +13,7 @@ from rasterio.enums import ColorInterp
 import official_ext
 from official_ext.data.formats import rasters
 from official_ext.data.formats.rasters import RasterOptions
-from tests.data.formats.writers import at, load, write
+from tests.data.formats.writers import at, load, misread, rules_of_format, write
 from tests.serving import helpers
 
 GRID = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)
@@ -85,9 +85,9 @@ def test_bands_are_matched_by_name_between_scenes_and_at_prediction(tmp_path):
     with helpers.warnings_logged() as warnings:
         model.read(tiff(tmp_path / "unnamed.tif", BANDS))
     assert "by position" in warnings[0]
-    released, loaded = read(tmp_path, {"is_released_run": True})
+    released, loaded = read(tmp_path, {"rules": rules_of_format(1)})
     np.testing.assert_array_equal(loaded.examples[0]["image"], BANDS[..., order])
-    assert "matched by name" in released.corrections[0]
+    assert "matched by name" in misread(released)["bands_by_position"]
 
 
 def test_scale_and_offset_tags_bring_scenes_to_one_unit(tmp_path):

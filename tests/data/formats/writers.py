@@ -7,6 +7,7 @@ import io
 import numpy as np
 from PIL import Image
 
+from official_ext.data import migrations
 from official_ext.data.source import BadFileError, Request, SplitLocation, collecting_notes
 
 LITTER = (".DS_Store", "._a.jpg", "__MACOSX/x/a.jpg", ".ipynb_checkpoints/a-checkpoint.png", "Thumbs.db")
@@ -40,6 +41,18 @@ def litter(folder):
 
 def at(path, **fields):
     return Request(str(path), **fields)
+
+
+def rules_of_format(version):
+    """Those that a stored run of that format is read by."""
+    return migrations.upgrade({"classes": [], "format_version": version, "rules": None if version == 1 else {}})[
+        "rules"
+    ]
+
+
+def misread(source):
+    """The old rules that the source was read by, and their details."""
+    return {name: rule["detail"] for name, rule in source.rules.items() if "detail" in rule}
 
 
 def configured(classes=None, **paths):
