@@ -17,9 +17,12 @@ from official_ext.training import choices, frozen_features, seeds, session, time
 from official_ext.training.estimate import Timing, duration
 from official_ext.training.run_directory import RunDirectory
 
-# Shares of the time: by when further views of the features must be cached, what the trial's steps take, and what
-# is held back because a machine's speed varies.
-_CACHING_SHARE, _TRIAL_SHARE, _RESERVE_SHARE = 0.5, 0.03, 0.05
+# Shares of the time: what the trial's steps take, and what is held back because a machine's speed varies.
+_TRIAL_SHARE, _RESERVE_SHARE = 0.03, 0.05
+# Of the time that is left for caching and training, what further views of the features may take.
+_CACHING_SHARE = 0.6
+# The trial's steps repeat so many images, so that it need not wait for the feature cache.
+_TRIAL_IMAGES = 8
 _LEAST_TRIAL_S, _MOST_TRIAL_S = 2.0, 60.0
 
 
@@ -35,6 +38,14 @@ class _Trial(NamedTuple):
     views: int
 
 
+def _no_time(minutes: float, needed_s: float, caching_s: float = 0.0) -> UserError:
+    caching = f", of which {duration(caching_s)} to cache the backbone's features" if caching_s >= 1 else ""
+    return UserError(
+        f"--max_minutes: {minutes:g} leaves no time to train. Starting, caching and validating take about"
+        f" {needed_s / (1 - _RESERVE_SHARE) / 60:.2g} minutes here{caching}. Raise it, or lower --image_size."
+    )
+
+
 @seeds.preserved()
 def _try(
     config: ExperimentConfig,
@@ -42,27 +53,27 @@ def _try(
     mode: str,
     imports: Sequence[str],
     started: float,
-    seconds: float,
+    minutes: float,
     most_views: int,
 ) -> _Trial:
-    """Times the run's parts. First it caches up to `most_views` views of the features, while there is time."""
+    """Times the run's parts. Then it caches up to `most_views` views of the features, unless there is no time."""
+    seconds = 60 * minutes
     with tempfile.TemporaryDirectory(prefix="official-ext-") as folder:
         run = cluster.from_chief(lambda: RunDirectory(Path(folder)))
         own = listeners.file_listeners() if cluster.is_chief else []
-        prepared = session.prepare(config, run, cluster, mode, own, imports, started)
-        views, reopening_s = frozen_features.cache_more_views(
-            config,
-            prepared.task,
-            prepared.loop.learner,
-            cluster,
-            prepared.caching_s,
-            most_views,
-            deadline=started + _CACHING_SHARE * seconds,
-            validates=mode != "train",
-        )
+        prepared = session.prepare(config, run, cluster, mode, own, imports, started, cached_images=_TRIAL_IMAGES)
         with logs.console_from(logging.WARNING):
             timing = timed_trial.measure(prepared, min(max(_TRIAL_SHARE * seconds, _LEAST_TRIAL_S), _MOST_TRIAL_S))
-        return _Trial(timing.with_more_once(reopening_s), views)
+    if prepared.caching is None:
+        return _Trial(timing, min(most_views, 1))
+    caching_s = frozen_features.seconds_to_store(prepared.caching, cluster)
+    fixed_s = max(cluster.gather(time.monotonic() - started + time_budget.seconds_of(config, timing, 1, mode)))
+    free_s = (1 - _RESERVE_SHARE) * seconds - fixed_s
+    if caching_s > free_s:
+        raise _no_time(minutes, fixed_s + caching_s, caching_s)
+    deadline = time.monotonic() + _CACHING_SHARE * free_s
+    views, reopening_s = frozen_features.store_within(config, prepared.caching, cluster, most_views, deadline)
+    return _Trial(timing.with_more_once(reopening_s), views)
 
 
 def _pick(
@@ -77,17 +88,13 @@ def _pick(
     seconds, most_views = 60 * minutes, chosen.get(auto.VIEWS, 0)
     logs.log.info("Timing a trial, to find the length that fits in --max_minutes=%g.", minutes)
     tried = choices.applied(config, {**chosen, **({auto.VIEWS: 1} if most_views else {})})
-    timing, views = _try(tried, cluster, mode, imports, started, seconds, most_views)
+    timing, views = _try(tried, cluster, mode, imports, started, minutes, most_views)
     gc.collect()  # The trial's model leaves the devices before the run's is built.
     spent = max(cluster.gather(time.monotonic() - started))
     timing = cluster.from_chief(lambda: timing)
     steps = time_budget.steps_within(config, timing, (1 - _RESERVE_SHARE) * seconds - spent, mode)
     if not steps:
-        least = (spent + time_budget.seconds_of(config, timing, 1, mode)) / (1 - _RESERVE_SHARE)
-        raise UserError(
-            f"--max_minutes: {minutes:g} leaves no time to train. Starting, caching and validating take about"
-            f" {least / 60:.2g} minutes here, or less now that the caches are full. Raise it, or lower --image_size."
-        )
+        raise _no_time(minutes, spent + time_budget.seconds_of(config, timing, 1, mode))
     if views < most_views:
         logs.log.info("Chose %s=%d instead: there is no time to cache more.", auto.VIEWS, views)
     reason = f"{duration(spent)} of --max_minutes={minutes:g} are spent, and a step takes {timing.step_s:.3g} s"

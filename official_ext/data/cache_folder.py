@@ -23,6 +23,8 @@ RECORDS, INDEX = "examples.bin", "index.json"
 _NAME = re.compile(r"([0-9a-f]{32})(\.partial)?")
 _INDEX_START = b'{"offsets": [0'
 _EVICTION_STRIDE_BYTES = 1 << 28
+# What reading an entry raises, if it is damaged or gone.
+_UNSOUND = (OSError, ValueError, KeyError, TypeError)
 
 
 def _remove_own_files(folder: Path) -> None:
@@ -91,18 +93,30 @@ class CacheFolder:
             advice: A way round the cache, for when it cannot be written.
         """
         entry = self.path / key
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(*_UNSOUND):
             return self._load(entry, load)
         with contextlib.ExitStack() as stack:
             with self.reporting(advice):
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(self._lock(key))
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            with contextlib.suppress(*_UNSOUND):
                 return self._load(entry, load)
             if (entry / INDEX).exists() or (entry / RECORDS).exists():
                 log.warning("The cache entry %s is damaged; building it again.", entry)
             self._build(entry, build, advice)
             return self._load(entry, load)
+
+    def find(self, key: str, load: Callable[[Path, dict[str, Any]], Any]) -> Any:
+        """As `get`, but None where there is no sound entry."""
+        with contextlib.suppress(*_UNSOUND):
+            return self._load(self.path / key, load)
+        return None
+
+    def indexes(self, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The key and the index of each entry whose key begins so. This does not count as using them."""
+        for entry in self.path.glob(prefix + "?" * (32 - len(prefix))):
+            with contextlib.suppress(*_UNSOUND):
+                yield entry.name, dict(json.loads((entry / INDEX).read_bytes()))
 
     def _lock(self, key: str, timeout: float = -1) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / f"{key}.lock", timeout=timeout)

@@ -1,34 +1,33 @@
 """A frozen backbone's features on disk, and examples that carry them. It needs no TensorFlow.
 
-An entry's key is a hash of the examples themselves, so nothing that changes a pixel or a label can be missed.
+A view is seeded by its example's identity, and its features are keyed by its pixels alone. So a new image costs one
+image, and a corrected label or a moved folder costs no pass of the backbone.
 """
 
-import bisect
 import dataclasses
-import hashlib
-import itertools
+import functools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from official_ext.common.logs import log, progress_bar
 from official_ext.data import records, threads
 from official_ext.data.cache import cache_root
-from official_ext.data.cache_folder import CacheFolder, Writer
-from official_ext.data.examples import CachedExamples, Examples
-from official_ext.data.order import Draw
+from official_ext.data.cache_folder import CacheFolder
+from official_ext.data.examples import Examples, spread
+from official_ext.data.order import Draw, IdentityRing
+from official_ext.data.record_store import Records, RecordStore, key_of
 from official_ext.data.source import Example
-from official_ext.data.summary import Summary
+from official_ext.data.summary import identity_of
 
 # Of the keys under which examples and labels hold features, as in `features/4`.
 PREFIX = "features/"
 
-# A pass over a split is stored in parts, so that a kill loses little and processes can share the work.
-_LEAST_IN_A_PART, _MOST_PARTS = 128, 8
 _FLOAT16_LIMIT = float(np.finfo(np.float16).max)
 _ADVICE = "task.feature_cache.views=0 runs the backbone at every step."
+# An estimate looks for so many images in the cache, and times the backbone on some of the missing ones.
+_LOOKED_FOR, _TIMED = 64, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,46 +37,60 @@ class Extractor:
     Attributes:
         identity: Changes whenever its features would.
         extract: The features of each raw image, in float32, by their keys in an example.
+        is_batched: Whether an image's features depend, in their last bits, on those before it in the call.
     """
 
     identity: str
     extract: Callable[[Iterable[np.ndarray]], Iterator[Example]]
+    is_batched: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Views:
-    """Seeded views of a split: number `view * len(examples) + index`. `task.seed` has no part, so trials share them."""
+    """Seeded views of a split: number `view * len(examples) + index`. `task.seed` has no part, so trials share them.
+
+    Attributes:
+        by_position: Whether an example's index seeds its views, and not its identity.
+    """
 
     examples: Examples
     augment: Callable[[Example, Draw], Example]
+    by_position: bool = False
+
+    @functools.cached_property
+    def _ring(self) -> IdentityRing | None:
+        examples, known = self.examples, self.examples.summary.identities
+        if self.by_position:
+            return None
+        if len(known) == len(examples):
+            return IdentityRing(known)
+        # Of a streamed split only a sample is known.
+        return IdentityRing(threads.in_order(lambda index: identity_of(examples[index]["image"]), range(len(examples))))
 
     def __call__(self, number: int) -> Example:
         view, index = divmod(number, len(self.examples))
-        draw = Draw.for_view(view, index, self.examples)
+        draw = Draw.for_view(view, index, self.examples, self._ring)
         return self.augment(draw.example(index), draw)
 
 
 class StoredExamples(Examples):
-    """The records of several entries as one series, each added to its example in `originals`, if those are given."""
+    """Examples with their features. Where fewer than `count` are stored, as for a timed trial, those repeat."""
 
-    def __init__(self, parts: Sequence[Examples], summary: Summary, originals: Examples | None = None) -> None:
-        self.summary, self._parts, self._originals = summary, parts, originals
-        self._starts = [0, *itertools.accumulate(map(len, parts))]
+    def __init__(self, split: Examples, count: int, examples: Examples | Records, features: Records) -> None:
+        self.summary, self._count, self._examples, self._features = split.summary, count, examples, features
 
     def __len__(self) -> int:
-        return self._starts[-1]
-
-    def _stored(self, index: int) -> Example:
-        part = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[part][index - self._starts[part]]
+        return self._count
 
     def __getitem__(self, index: int) -> Example:
-        return self._stored(index) if self._originals is None else {**self._originals[index], **self._stored(index)}
+        if not 0 <= index < self._count:
+            raise IndexError(index)
+        return {**self._examples[index % len(self._examples)], **self._features[index % len(self._features)]}
 
     def features(self, indices: Sequence[int]) -> Example:
         """Those examples' features, as one batch."""
-        stored = [self._stored(index) for index in indices]
-        return {name: np.stack([each[name] for each in stored]) for name in stored[0] if name.startswith(PREFIX)}
+        stored = [self._features[index % len(self._features)] for index in indices]
+        return {name: np.stack([each[name] for each in stored]) for name in stored[0]}
 
 
 def without_features(example: Example) -> Example:
@@ -103,75 +116,76 @@ class CachedFeatures:
     validation: StoredExamples | None
 
 
-def _load(path: Path, index: dict[str, Any]) -> CachedExamples:
-    offsets = np.array(index["offsets"], np.int64)
-    return CachedExamples(path, np.stack([offsets[:-1], offsets[1:]], axis=1), Summary())
+def _image_key(image: np.ndarray) -> str:
+    return key_of(f"{image.shape} {image.dtype.str}".encode(), np.ascontiguousarray(image).data)
 
 
-def _parts(count: int, passes: int) -> list[range]:
-    size = max(_LEAST_IN_A_PART, -(-count // _MOST_PARTS))
-    series = [range(number * count, (number + 1) * count) for number in range(passes)]
-    return [numbers[start : start + size] for numbers in series for start in range(0, count, size)]
+def _batched_packs(count: int, total: int) -> list[range]:
+    """The calls of the backbone that a run of format 2 made, for `total` views of `count` examples."""
+    size = max(128, -(-count // 8))
+    passes = [range(first, min(first + count, total)) for first in range(0, total, count)]
+    return [numbers[start : start + size] for numbers in passes for start in range(0, len(numbers), size)]
+
+
+def _in_float16(features: Example) -> Example:
+    return {name: each.clip(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).astype("f2") for name, each in features.items()}
 
 
 class FeatureCache:
-    """It shares the data cache's folder, and so its limit.
-
-    Args:
-        rank: Processes on one machine start at different parts, and each finds the others' done.
-    """
+    """It shares the data cache's folder, and so its limit. With a `limit`, a method stores only so many images."""
 
     def __init__(self, folder: str, limit_gb: float, extractor: Extractor, rank: int = 0) -> None:
-        self._folder = CacheFolder(cache_root(folder) / "examples", int(limit_gb * 1e9))
-        self._extractor, self._rank = extractor, rank
+        entries, self._extractor = CacheFolder(cache_root(folder) / "examples", int(limit_gb * 1e9)), extractor
+        self._views = RecordStore(entries, "views", _ADVICE, rank)
+        self._stores = {
+            name: RecordStore(entries, f"{name} features of {extractor.identity}", _ADVICE, rank)
+            for name in ("training", "validation")
+        }
 
-    def for_training(self, views: Views, count: int) -> StoredExamples:
+    def for_training(self, views: Views, count: int, limit: int | None = None) -> StoredExamples:
         """`count` views of each example: the image, its labels, and its features in float16."""
 
-        def record(view: Example, features: Example) -> Example:
-            halves = {name: each.clip(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).astype("f2") for name, each in features.items()}
-            return {**view, **halves}
+        def record(number: int) -> bytes:
+            return records.encode(views(number))
 
-        parts = _parts(len(views.examples), count)
-        return StoredExamples(self._open("training", parts, views, record), views.examples.summary)
+        total = count * len(views.examples)
+        keys = list(threads.in_order(lambda number: key_of(record(number)), range(total)[:limit]))
+        stored = self._views.get(keys, functools.partial(threads.in_order, record))
+        features = self._features("training", stored, len(keys), len(views.examples), _in_float16)
+        return StoredExamples(views.examples, total, stored, features)
 
-    def for_validation(self, examples: Examples) -> StoredExamples:
+    def for_validation(self, examples: Examples, limit: int | None = None) -> StoredExamples:
         """The features stay float32, so that the score is that of the export."""
+        count = len(examples)
+        features = self._features("validation", examples, min(count, limit or count), count, dict)
+        return StoredExamples(examples, count, examples, features)
 
-        def image(index: int) -> Example:
-            return {"image": examples[index]["image"]}
+    def _features(
+        self, name: str, examples: Examples | Records, total: int, per_pass: int, convert: Callable[[Example], Example]
+    ) -> Records:
+        def make(numbers: Sequence[int]) -> Iterator[bytes]:
+            for features in self._extractor.extract(examples[number]["image"] for number in numbers):
+                yield records.encode(convert(features))
+                bar.update()
+            if bar.disable:
+                log.info("Cached the features of %d more of the %d %s images.", len(numbers), total, name)
 
-        entries = self._open("validation", _parts(len(examples), 1), image, lambda _, features: features)
-        return StoredExamples(entries, examples.summary, examples)
-
-    def _open(
-        self,
-        name: str,
-        parts: list[range],
-        example: Callable[[int], Example],
-        record: Callable[[Example, Example], Example],
-    ) -> list[CachedExamples]:
-        def digest(number: int) -> bytes:
-            return hashlib.sha256(records.encode(example(number))).digest()
-
-        def open_part(numbers: range) -> CachedExamples:
-            def build(writer: Writer) -> dict[str, Any]:
-                features = self._extractor.extract(example(number)["image"] for number in numbers)
-                for number, own in zip(numbers, features, strict=True):
-                    writer.append(records.encode(record(example(number), own)))
-                    bar.update()
-                if bar.disable:
-                    log.info("Cached the features of %d more of the %d %s images.", len(numbers), total, name)
-                return {}
-
-            key = hashlib.sha256(f"{name} features of {self._extractor.identity}".encode())
-            key.update(b"".join(threads.in_order(digest, numbers)))
-            before = bar.n
-            entry: CachedExamples = self._folder.get(key.hexdigest()[:32], _load, build, _ADVICE)
-            bar.update(before + len(numbers) - bar.n)
-            return entry
-
-        first, total = self._rank % len(parts), sum(map(len, parts))
+        keys = list(threads.in_order(lambda number: _image_key(examples[number]["image"]), range(total)))
+        packs = _batched_packs(per_pass, total) if self._extractor.is_batched else None
+        for pack in packs or ():
+            whole = key_of("".join(keys[pack.start : pack.stop]).encode())
+            keys[pack.start : pack.stop] = [key_of(f"{whole} {place}".encode()) for place in range(len(pack))]
         with progress_bar(f"Caching {name} features", "image", total=total) as bar:
-            opened = {numbers: open_part(numbers) for numbers in parts[first:] + parts[:first]}
-        return [opened[numbers] for numbers in parts]
+            return self._stores[name].get(keys, make, packs, lambda done: bar.update(done - bar.n))
+
+    def estimate(self, name: str, example: Callable[[int], Example], count: int) -> float:
+        """The seconds that the backbone will take for the new ones among `count` images of a split."""
+        images = list(threads.in_order(lambda number: example(number)["image"], spread(count, _LOOKED_FOR)))
+        keys = list(map(_image_key, images))
+        missing = self._stores[name].missing(keys)
+        new = [image for image, key in zip(images, keys, strict=True) if key in missing]
+        if not new:
+            return 0.0
+        began = time.monotonic()
+        timed = sum(1 for _ in self._extractor.extract(new[:_TIMED]))
+        return (time.monotonic() - began) / timed * count * len(new) / len(images)

@@ -1,11 +1,14 @@
 """A first look at a training split, before the size that it is cached at is known."""
 
 import dataclasses
-import itertools
+import hashlib
+import heapq
+import math
+import os
 import statistics
+from collections.abc import Sequence
 
 from official_ext.data import threads
-from official_ext.data.examples import spread
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Example, Item, Problem, Split
 from official_ext.data.summary import inspect
@@ -15,9 +18,21 @@ _SAMPLE = 48
 _LIMIT = SizeLimit(1024, "longest")
 
 
+def stable_sample(names: Sequence[str], limit: int) -> set[int]:
+    """The indices of up to `limit` items, by a hash of their file names.
+
+    An added file changes at most one of them, and moving files changes none.
+    """
+
+    def rank(index: int) -> bytes:
+        return hashlib.sha256(os.fsencode(os.path.basename(names[index]))).digest()
+
+    return set(heapq.nsmallest(limit, range(len(names)), key=rank))
+
+
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """The size of a split, and an evenly spread sample of it.
+    """The size of a split, and a `stable_sample` of it.
 
     Attributes:
         examples: Those of the sample that could be read, the large ones shrunk.
@@ -31,6 +46,11 @@ class Survey:
     sizes: list[tuple[int, ...]]
     unreadable: int = 0
     unit: str = "image"
+
+    @property
+    def rough_count(self) -> float:
+        """`count`, down to a half power of two, for a choice that should outlast a round of labelling."""
+        return float(2 ** (math.floor(2 * math.log2(self.count)) / 2))
 
     def in_tiles(self, shape: tuple[int, int]) -> "Survey":
         """The split's size in training tiles, as far as the sample shows it."""
@@ -46,9 +66,9 @@ class Survey:
         if split is None:
             return cls(0, [], [])
         try:
-            count = sum(1 for _ in split.items())
-            chosen = set(spread(count, _SAMPLE))
-            sample = itertools.compress(split.items(), (index in chosen for index in itertools.count()))
+            names = [item.name for item in split.items()]
+            count, chosen = len(names), stable_sample(names, _SAMPLE)
+            sample = (item for index, item in enumerate(split.items()) if index in chosen)
             good = list(filter(None, threads.in_order(read, sample)))
         except BadFileError:
             return cls(0, [], [])

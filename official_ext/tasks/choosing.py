@@ -44,7 +44,7 @@ def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float], views: 
         small = max(float(np.quantile(objects, 0.25)), 1e-6)
         sides.append((limits.object_side / small, f"and small objects span {small:.1%} of one"))
     if task.freeze_backbone:
-        affordable = math.sqrt(limits.megapixels * 1e6 / (survey.count * min(views, limits.max_views)))
+        affordable = math.sqrt(limits.megapixels * 1e6 / (survey.rough_count * min(views, limits.max_views)))
         sides.append((affordable, f"but there are {survey.count} of them for task.auto.megapixels"))
     side, reason = min(sides)
     if side <= limits.min_side:

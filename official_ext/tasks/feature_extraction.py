@@ -1,5 +1,6 @@
 """Runs a model's frozen backbone by itself, for the feature cache."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ import tf_keras
 from official_ext import replica
 from official_ext.backbones import Backbone, replay
 from official_ext.common.errors import UserError
+from official_ext.data import threads
 from official_ext.data.feature_cache import PREFIX, Extractor
 from official_ext.data.source import Example
 
@@ -77,18 +79,31 @@ class FrozenBackbone:
         needed = _needed_inputs(traced)
         return [name for name, tensor in zip(shapes, traced.inputs[1:], strict=False) if tensor.op.name in needed]
 
-    def _extract(self, images: Iterable[np.ndarray]) -> Iterator[Example]:
-        inputs = (self._preprocess(tf.constant(image[None])) for image in images)
-        while batch := list(itertools.islice(inputs, self._batch_size)):
-            features = self._features(tf.concat(batch, 0))
-            for values in zip(*(features[name].numpy() for name in self._used), strict=True):
-                yield dict(zip(self._used, values, strict=True))
+    def _extract(self, images: Iterable[np.ndarray], batch_size: int = 1) -> Iterator[Example]:
+        def of_batch(batch: list[np.ndarray]) -> list[Example]:
+            features = self._features(tf.concat([self._preprocess(tf.constant(image[None])) for image in batch], 0))
+            rows = zip(*(features[name].numpy() for name in self._used), strict=True)
+            return [dict(zip(self._used, values, strict=True)) for values in rows]
 
-    def extractor(self) -> Extractor:
-        """Its identity is the weights and the features of a probe image, which show any change of code or settings."""
+        pending = iter(images)
+        batches = iter(lambda: list(itertools.islice(pending, batch_size)), [])
+        # One small image does not keep all the cores busy.
+        is_small = batch_size < self._batch_size
+        return itertools.chain.from_iterable(
+            threads.in_order(of_batch, batches, items_per_job=1) if is_small else map(of_batch, batches)
+        )
+
+    def extractor(self, is_batched: bool = False) -> Extractor:
+        """Its identity is the weights and the features of a probe image, which show any change of code or settings.
+
+        On a CPU, an image's place in a batch changes the last bits of its features. So each image goes through alone,
+        and a cache that was filled in several rounds holds the same bits as one that is made again.
+        """
         digest = hashlib.sha256(repr(self._used).encode())
         probe = np.random.default_rng(0).integers(0, 256, (*_PROBE_SIZE, self._image.shape[2]))
         features = next(self._extract([probe.astype(self._image.dtype.as_numpy_dtype)]))
         for values in [*self._model.backbone.get_weights(), *features.values()]:
             digest.update(np.ascontiguousarray(values).data)
-        return Extractor(digest.hexdigest(), self._extract)
+        is_alone = not (is_batched or tf.config.get_visible_devices("GPU"))
+        extract = self._extract if is_alone else functools.partial(self._extract, batch_size=self._batch_size)
+        return Extractor(digest.hexdigest(), extract, is_batched)

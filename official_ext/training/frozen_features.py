@@ -1,5 +1,6 @@
 """Puts a run on cached features, where its config asks for that and they fit."""
 
+import socket
 import time
 from typing import Any
 
@@ -9,11 +10,12 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, keys
 from official_ext.distribute.cluster import Cluster
+from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
 from official_ext.training import models
 from official_ext.training.learner import Learner
 
-_IS_CACHED = "trains_on_cached_features"
+_IS_CACHED, _SEEDS = "trains_on_cached_features", "views_seeded_by"
 
 
 def _on_one_device(task: AnyTask, learner: Learner, cluster: Cluster) -> tf_keras.Model:
@@ -25,20 +27,23 @@ def _on_one_device(task: AnyTask, learner: Learner, cluster: Cluster) -> tf_kera
     return model
 
 
-def attach(
+def plan(
     config: ExperimentConfig,
     task: AnyTask,
     learner: Learner,
     cluster: Cluster,
     metadata: dict[str, Any],
     validates: bool,
-) -> AnyTask:
-    """The task to train. `metadata` keeps whether the features fitted, because a resume must do as the start did."""
+) -> FeatureCaching | None:
+    """The features to train on, if any. `metadata` keeps the choice, because a resume must do as the start did."""
     if not keys.lookup(config, "task.feature_cache.views") or metadata.get(_IS_CACHED) is False:
-        return task
+        return None
     if not (config.task.init_checkpoint or keys.lookup(config, "task.model.backbone.pretrained")):
         log.warning("The frozen backbone has no pretrained weights. Set task.freeze_backbone=false to train it.")
     caching = task.feature_caching(_on_one_device(task, learner, cluster), validates)
+    # A run that began in format 2 has only the first of the two keys.
+    if metadata.setdefault(_SEEDS, "position" if _IS_CACHED in metadata else "identity") == "position":
+        caching.seed_by_position()
     needed = caching.needed_limit_gb
     fits = all(cluster.gather(needed <= config.task.data.cache_limit_gb))
     if metadata.setdefault(_IS_CACHED, fits) and not fits:
@@ -51,43 +56,42 @@ def attach(
             "The backbone runs at every step, which is much slower: its features need task.data.cache_limit_gb=%.3g.",
             needed,
         )
-        return task
+        return None
     log.info(
         "Training on the frozen backbone's cached features: %d view(s) of each image, %.2g GB.",
         caching.views,
         caching.size_gb,
     )
-    return task.with_features(caching.store(cluster.rank))
+    return caching
 
 
-def cache_more_views(
-    config: ExperimentConfig,
-    task: AnyTask,
-    learner: Learner,
-    cluster: Cluster,
-    view_s: float | None,
-    most: int,
-    deadline: float,
-    validates: bool,
+def _shared(seconds: float, cluster: Cluster) -> float:
+    """The time that work takes when the processes of each machine share it, from each one's estimate for all of it."""
+    hosts = cluster.gather(socket.gethostname())
+    return max(cluster.gather(seconds / hosts.count(socket.gethostname())))
+
+
+def seconds_to_store(caching: FeatureCaching, cluster: Cluster) -> float:
+    """An estimate, from a few images. What the cache already has costs nothing."""
+    return _shared(sum(map(caching.seconds_for_view, range(caching.views))) + caching.seconds_for_validation(), cluster)
+
+
+def store_within(
+    config: ExperimentConfig, caching: FeatureCaching, cluster: Cluster, most: int, deadline: float
 ) -> tuple[int, float]:
-    """Adds views to those that `attach` stored in `view_s` seconds, while each is likely to be done by `deadline`.
+    """Stores the planned views, then adds more, up to `most`, while each is likely to be done by `deadline`.
 
-    Returns their number, up to `most`, and the seconds that a run will take to open them.
+    Returns their number, and the seconds that a run will take to open them.
     """
-    if view_s is None:
-        return keys.lookup(config, "task.feature_cache.views") or 0, 0.0
-    caching = task.feature_caching(_on_one_device(task, learner, cluster), validates)
-
-    def store() -> float:
-        began = time.monotonic()
-        caching.store(cluster.rank)
-        return time.monotonic() - began
-
+    caching.store(cluster.rank)
     while caching.views < most:
+        view_s = _shared(caching.seconds_for_view(caching.views), cluster)
         caching.views += 1
         fits = caching.needed_limit_gb <= config.task.data.cache_limit_gb
         if not all(cluster.gather(fits and time.monotonic() + view_s < deadline)):
             caching.views -= 1
             break
-        view_s = store()
-    return caching.views, store()
+        caching.store(cluster.rank)
+    began = time.monotonic()
+    caching.store(cluster.rank)
+    return caching.views, time.monotonic() - began

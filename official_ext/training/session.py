@@ -11,6 +11,7 @@ from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
 from official_ext.data.findings import Findings
 from official_ext.distribute.cluster import Cluster
+from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
 from official_ext.training import choices, events, frozen_features, models, ownership, ranks, record, seeds
 from official_ext.training.checkpoints import Checkpoints
@@ -86,7 +87,7 @@ class Prepared:
 
     Attributes:
         build_s: The seconds that its model and optimizer took to build.
-        caching_s: Those that its features took to cache; None if it does not train on any.
+        caching: The features that it trains on, if any.
     """
 
     loop: Loop
@@ -94,7 +95,7 @@ class Prepared:
     findings: Findings | None
     steps: range
     build_s: float
-    caching_s: float | None
+    caching: FeatureCaching | None
 
     def start(self) -> None:
         loop, steps = self.loop, self.steps
@@ -139,8 +140,13 @@ def prepare(
     started: float,
     upload: Callable[[], None] = lambda: None,
     notes: Mapping[str, Any] | None = None,
+    cached_images: int | None = None,
 ) -> Prepared:
-    """All that `train` does before the first step. It seeds the global generators."""
+    """All that `train` does before the first step. It seeds the global generators.
+
+    Args:
+        cached_images: For a run that is only timed, how many images of the feature cache stand in for the rest.
+    """
     check_batch_size(config, cluster.replicas)
     chosen = cluster.from_chief(lambda: _chosen_settings(run, config))
     config = choices.applied(config, chosen)
@@ -175,10 +181,11 @@ def prepare(
     record.note_length(run, metadata, total, progress.step)
     if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
-    plain, caching = task, time.monotonic()
+    caching = None
     if progress.step < total or progress.validation_due:
-        task = frozen_features.attach(config, task, learner, cluster, metadata, validates=mode != "train")
-    caching_s = None if task is plain else time.monotonic() - caching
+        caching = frozen_features.plan(config, task, learner, cluster, metadata, validates=mode != "train")
+    if caching:
+        task = task.with_features(caching.store(cluster.rank, cached_images))
     with run.writing("its record"):
         if cluster.is_chief:
             record.write(run, params, metadata, dataset)
@@ -199,4 +206,4 @@ def prepare(
         elapsed=lambda: earlier_s + time.monotonic() - started,
         upload=upload,
     )
-    return Prepared(loop, task, found, range(progress.step, total), build_s, caching_s)
+    return Prepared(loop, task, found, range(progress.step, total), build_s, caching)

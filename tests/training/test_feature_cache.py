@@ -3,18 +3,21 @@ import pickle
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import official_ext
 from official_ext import UserError
 from official_ext.backbones import replay
 from official_ext.data.batch_plan import Shard
+from official_ext.data.order import Draw
 from official_ext.tasks import feeding
 from official_ext.tasks.feature_extraction import FrozenBackbone
-from official_ext.training import models
+from official_ext.training import frozen_features, models
 from tests import tiny
 
 CACHED = {"task__freeze_backbone": True, "task__feature_cache__views": 2}
@@ -56,14 +59,48 @@ def test_cached_features_give_the_outputs_of_the_live_model(experiment, stored):
             np.testing.assert_array_equal(blind[0], replayed[0])
 
 
-@pytest.mark.slow
-def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, monkeypatch):
-    extract, seen = FrozenBackbone._extract, []
+@pytest.fixture
+def seen(monkeypatch):
+    """An entry for each image that a backbone is run on."""
+    extract, images_seen = FrozenBackbone._extract, []
 
-    def counting(self, images):
-        return extract(self, (seen.append(1) or image for image in images))
+    def counting(self, images, **options):
+        return extract(self, (images_seen.append(1) or image for image in images), **options)
 
     monkeypatch.setattr(FrozenBackbone, "_extract", counting)
+    return images_seen
+
+
+def test_a_new_image_costs_one_image_and_the_bits_are_those_of_a_fresh_cache(tmp_path, seen):
+    data, rng = tmp_path / "data", np.random.default_rng(0)
+
+    def add(name):
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (20, 20, 3), np.uint8)).save(data / name)
+
+    def opened(cache):
+        return task_and_model("classify", task__data__path=str(data), task__data__cache_dir=str(tmp_path / cache))
+
+    def stored(cache="cache"):
+        seen.clear()
+        train = cached(opened(cache)[0], model).cached_features.train
+        return len(seen) - 1, [(int(each["label"]), each["features/pooled"].tobytes()) for each in train]
+
+    for number in range(1, 13):
+        add(f"{'train' if number > 2 else 'val'}/{'ab'[number % 2]}/{number}.png")
+    model = opened("cache")[1]
+    assert stored()[0] == 2 * 10 + 2
+    add("train/a/0.png")
+    assert stored()[0] == 2
+    (data / "train/a/4.png").rename(data / "train/b/renamed.png")
+    data = data.rename(tmp_path / "moved")
+    count, examples = stored()
+    assert count == 0 and sum(label for label, _ in examples) == 2 * 6
+    assert stored("fresh") == (2 * 11 + 2, examples)
+
+
+@pytest.mark.slow
+def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, seen):
     _, model = task_and_model("classify")
 
     def images_run(**changes):
@@ -132,3 +169,15 @@ def test_mixed_precision_and_accumulation_train_on_cached_features(tmp_path, cap
 def test_only_a_frozen_backbone_is_cached():
     with pytest.raises(UserError, match="only a frozen backbone"):
         official_ext.load_config("icnet_custom", params_override="task.feature_cache.views=1")
+
+
+@pytest.mark.parametrize("metadata", [{}, {"trains_on_cached_features": True}], ids=["new", "format_2"])
+def test_only_a_run_of_format_2_seeds_its_views_by_position(metadata, monkeypatch):
+    (task, model), is_old = task_and_model("classify"), bool(metadata)
+    monkeypatch.setattr(frozen_features, "_on_one_device", lambda *_: model)
+    config, cluster = types.SimpleNamespace(task=task.task_config), types.SimpleNamespace(gather=lambda each: [each])
+    examples = task.fed_examples("train")
+    by_position = task.augment(examples[3], Draw(np.random.default_rng([2, 1, 3]), 0.0, examples, 1))
+    for _ in ("start", "resume"):
+        stored = frozen_features.plan(config, task, None, cluster, metadata, validates=False).store().train
+        assert np.array_equal(stored[len(examples) + 3]["image"], by_position["image"]) == is_old

@@ -8,7 +8,8 @@ import pytest
 import official_ext
 from official_ext import UserError
 from official_ext.api import max_minutes
-from official_ext.tasks.feature_caching import FeatureCaching
+from official_ext.data import feature_cache
+from official_ext.tasks.feature_extraction import FrozenBackbone
 from official_ext.training import events, frozen_features, time_budget, timed_trial
 from official_ext.training.estimate import Timing
 from tests import tiny
@@ -52,23 +53,27 @@ def test_the_length_is_picked_once_and_the_run_is_that_of_its_steps(trials, tiny
         official_ext.train(model_dir=tmp_path, max_minutes=20)
 
 
-def test_views_are_cached_while_there_is_time_and_too_little_is_refused(tmp_path, monkeypatch):
-    clock, seen = types.SimpleNamespace(now=0.0), []
-    store = FeatureCaching.store
+@pytest.mark.parametrize(("minutes", "views"), [(8, 0), (16, 2)])
+def test_views_are_cached_while_there_is_time_and_too_little_is_refused_before(minutes, views, tmp_path, monkeypatch):
+    clock, extract = types.SimpleNamespace(now=0.0), FrozenBackbone._extract
 
-    def slow_store(self, rank):
-        clock.now += 25 * (self.views not in seen)
-        seen.append(self.views)
-        return store(self, rank)
+    def timed(image):
+        clock.now += 3
+        return image
 
-    monkeypatch.setattr(FeatureCaching, "store", slow_store)
+    monkeypatch.setattr(FrozenBackbone, "_extract", lambda self, images: extract(self, map(timed, images)))
     monkeypatch.setattr(timed_trial, "measure", lambda *_: TIMING)
-    for module in (frozen_features, max_minutes, max_minutes.session):
+    for module in (feature_cache, frozen_features, max_minutes):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
-    # Half of two minutes has room for two of the four views. With one step the run would take 410 s.
-    with pytest.raises(UserError, match=r"2 leaves no time to train.* about 7\.2 minutes"):
-        train("classify", tmp_path, 2, {"started": 0.0}, task__feature_cache__views="auto")
-    assert max(seen) == 2
+    # A view of 40 images takes 120 s, and a run of one step 360.
+    settings = {"task__data__cache_dir": str(tmp_path / "cache"), "task__data__demo_examples": 40}
+    with pytest.raises(tiny.CrashError if views else UserError, match=None if views else "8 leaves no time.* to cache"):
+        options = {"started": 0.0, **tiny.crash_at(events.Started, 0)}
+        train("classify", tmp_path / "run", minutes, options, task__feature_cache__views="auto", **settings)
+    if views:
+        assert json.loads((tmp_path / "run/metadata.json").read_text())["chosen"]["task.feature_cache.views"] == views
+    else:
+        assert clock.now < 120
 
 
 @pytest.mark.parametrize("mode", ["train_and_eval", "train_and_post_eval"])
