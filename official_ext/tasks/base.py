@@ -27,10 +27,12 @@ from official_ext.data.source import Example, Request, Source
 from official_ext.data.survey import Survey
 from official_ext.data.tiles import Tiles
 from official_ext.kinds import undeclared
+from official_ext.kinds.labels import count_labels
 from official_ext.kinds.tiler import Tiler
 from official_ext.tasks import (
     bootstrap,
     choosing,
+    directions,
     feeding,
     hooks,
     image_ops,
@@ -39,15 +41,16 @@ from official_ext.tasks import (
     predictions,
     shrinking,
     steps,
+    thresholds,
     tiled,
     transfer,
 )
 from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
-from official_ext.tasks.tally import Tally
+from official_ext.tasks.tally import Origin, Tally
 
 # Made on first use, each from one task: a copy makes its own.
-_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder", "_tiles")
+_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder", "_tiles", "_origins")
 
 
 class Task(AnyTask):
@@ -146,8 +149,10 @@ class Task(AnyTask):
             yield dict(zip(served, values, strict=True))
 
     def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
-        """Scores for each bootstrap resample. By default `summarize` gives them, unless `measure` gave a list."""
-        return {} if any(isinstance(value, list) for value in sums.values()) else draws.summarized(self.summarize)
+        """Scores for each bootstrap resample. By default `summarize` gives them."""
+        is_higher = functools.partial(directions.higher_is_better, declared=self.score_directions)
+        found = draws.summarized(self.summarize, is_higher)
+        return {name: own for name, own in found.items() if not name.startswith(thresholds.BEST)}
 
     # `measure` and `summarize` give the scores. The rest is shared; first, the data.
 
@@ -370,13 +375,21 @@ class Task(AnyTask):
 
     def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Tally:
         """Scores one step's examples. As in Model Garden, each log is a tuple with a value for each replica."""
-        state = state or Tally(scales=dict(self._layout.scales), assembly=self._assembly())
+        (groups, seen), scales = self._origins, dict(self._layout.scales)
+        state = state or Tally(scales, unseen=Tally(scales) if seen.any() else None, assembly=self._assembly())
         for index, table, example, prediction in self._scored(step_logs, state.assembly):
-            state.add(index, table, measures := self.measure(example, prediction))
+            origin = Origin(int(groups[index]), bool(seen[index]), count_labels(example, self.label_kinds))
+            state.add(index, table, measures := self.measure(example, prediction), origin)
             if self.observer:
                 loss, vector = float(state.loss_of(table)), observing.embedding_of(step_logs, index)
                 self.observer.hear(observing.Observed(index, example, prediction, loss, measures, vector))
         return state
+
+    @functools.cached_property
+    def _origins(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each validation example's group, numbered in the order of their first examples, and whether it was seen."""
+        _, firsts, groups = np.unique(self.dataset.groups("validation"), return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(firsts))[groups], self.dataset.seen("validation")
 
     def _assembly(self) -> tiled.Assembly | None:
         return tiled.Assembly(tiler, self._tiles("validation")) if (tiler := self.tiler) else None
@@ -389,9 +402,7 @@ class Task(AnyTask):
     def reduce_aggregated_logs(self, aggregated_logs: Tally, global_step: Any = None) -> dict[str, Any]:
         if aggregated_logs.assembly and (tile := aggregated_logs.assembly.stand_in):
             aggregated_logs.add(0, tile.losses, self.measure(tile.example, tile.prediction))
-        results = aggregated_logs.loss_results()
-        scores = {"num_examples": results["num_examples"], **self.summarize(aggregated_logs.measures()), **results}
-        return {**aggregated_logs.intervals(scores, self.resample), **scores}
+        return aggregated_logs.results(self.summarize, self.resample, self.info.classes)
 
     @functools.cached_property
     def _compiled_postprocess(self) -> Callable[[Any, tf.Tensor], dict[str, tf.Tensor]]:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,29 +15,61 @@ if TYPE_CHECKING:
     from official_ext.tasks.tiled import Assembly
 
 WORST_EXAMPLES = 8
+# With fewer groups of a class, not even a perfect score shows that the model is right more often than not.
+FEWEST_GROUPS = 6
+
+_OF_UNSEEN = ("intervals", "resamples", "resampling", "groups", "too_few_to_score")
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where an example stands in its split.
+
+    Attributes:
+        is_seen: Whether the model learned from it, or from another of its group.
+        classes: Those that its labels have.
+    """
+
+    group: int
+    is_seen: bool = False
+    classes: Iterable[int] = ()
 
 
 @dataclasses.dataclass
 class Tally:
-    """Rows are kept by example index, so the result does not depend on who scored what, or when."""
+    """Rows are kept by example index, so the result does not depend on who scored what, or when.
+
+    Attributes:
+        groups: Each example's. `class_groups` are each class's first FEWEST_GROUPS.
+        unseen: Where the model has seen some of the examples, the tally of the others.
+    """
 
     scales: dict[str, float] = dataclasses.field(default_factory=dict)
     losses: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     sums: dict[str, Any] = dataclasses.field(default_factory=dict)
     lists: dict[str, dict[int, list[Any]]] = dataclasses.field(default_factory=lambda: collections.defaultdict(dict))
     group_sums: dict[str, bootstrap.GroupSums] = dataclasses.field(default_factory=dict)
+    groups: dict[int, int] = dataclasses.field(default_factory=dict)
+    class_groups: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+    unseen: "Tally | None" = None
     assembly: "Assembly | None" = None  # For a task in tiles, the image that is under way.
 
-    def add(self, index: int, losses: np.ndarray, measures: Mapping[str, Any]) -> None:
-        """Counts one example. `losses` is [terms, 2]: totals and weights."""
-        self.losses[index] = losses.astype(np.float64)
+    def add(self, index: int, losses: np.ndarray, measures: Mapping[str, Any], origin: Origin | None = None) -> None:
+        """Counts one example, by default as a group of its own. `losses` is [terms, 2]: totals and weights."""
+        origin = origin or Origin(index)
+        if self.unseen and not origin.is_seen:
+            self.unseen.add(index, losses, measures, origin)
+        self.losses[index], self.groups[index] = losses.astype(np.float64), origin.group
+        for label in origin.classes:
+            if len(groups := self.class_groups.setdefault(label, set())) < FEWEST_GROUPS:
+                groups.add(origin.group)
         for name, value in measures.items():
             if isinstance(value, list):
                 self.lists[name][index] = value
             else:
                 self._add_to_sum(name, value := _widened(value))
                 own = self.group_sums.setdefault(name, bootstrap.GroupSums(value.shape, sparse.issparse(value)))
-                own.add(int(bootstrap.group_of(index)), value)
+                own.add(int(bootstrap.pool_of(origin.group)), value)
 
     def _add_to_sum(self, name: str, value: Any) -> None:
         self.sums[name] = self.sums.get(name, 0) + value
@@ -45,6 +77,11 @@ class Tally:
     def merge(self, other: "Tally") -> "Tally":
         self.scales.update(other.scales)
         self.losses.update(other.losses)
+        self.groups.update(other.groups)
+        if self.unseen and other.unseen:
+            self.unseen.merge(other.unseen)
+        for label, groups in other.class_groups.items():
+            self.class_groups.setdefault(label, set()).update(groups)
         for name, value in other.sums.items():
             self._add_to_sum(name, value)
         for name, rows in other.lists.items():
@@ -78,16 +115,36 @@ class Tally:
 
     def intervals(self, scores: Mapping[str, Any], resample: Callable[..., bootstrap.Resampled]) -> dict[str, Any]:
         """The details that say how sure `scores` are. `resample` is the task's."""
-        if len(indices := sorted(self.losses)) < 2:
-            return {}
-        draws, table = bootstrap.Resamples(indices, self.group_sums), np.stack([self.losses[at] for at in indices])
+        indices = sorted(self.losses)
+        lists = {name: [rows.get(at, []) for at in indices] for name, rows in self.lists.items()}
+        draws = bootstrap.Resamples([self.groups[at] for at in indices], self.group_sums, lists, scores)
         with np.errstate(all="ignore"):
-            resampled = {"validation_loss": self.loss_of(draws.totals(table))}
+            losses = self.loss_of(draws.totals(np.stack([self.losses[at] for at in indices])))
+            resampled: bootstrap.Resampled = {"validation_loss": losses}
             try:
                 resampled = {**resample(self.measures(), draws), **resampled}
-            except Exception:  # A task of the user's may not be ready for a resample that lacks a class.
+            except Exception:  # A subclass may measure other things than its parent resamples.
                 log.debug("The scores have no intervals.", exc_info=True)
-            return bootstrap.as_details(scores, resampled)
+            return bootstrap.as_details(draws, resampled)
+
+    def results(
+        self, summarize: bootstrap.Summarize, resample: Callable[..., bootstrap.Resampled], classes: Sequence[str]
+    ) -> dict[str, Any]:
+        """The scores with their details; and under `unseen`, those of the examples that the model has not seen."""
+        losses = self.loss_results()
+        scores = {"num_examples": losses["num_examples"], **summarize(self.measures()), **losses}
+        results = {**self.intervals(scores, resample), "groups": {"count": len(set(self.groups.values()))}, **scores}
+        counts = {name: len(self.class_groups.get(label, ())) for label, name in enumerate(classes)}
+        if self.class_groups and (few := {name: count for name, count in counts.items() if count < FEWEST_GROUPS}):
+            results["too_few_to_score"] = few
+        if self.unseen and len(self.unseen.losses) < len(self.losses):
+            own = self.unseen.results(summarize, resample, classes) if self.unseen.losses else {"num_examples": 0}
+            results["unseen"] = {name: value for name, value in own.items() if name in _OF_UNSEEN or _is_score(value)}
+        return results
+
+
+def _is_score(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | np.number)
 
 
 def _widened(value: Any) -> Any:

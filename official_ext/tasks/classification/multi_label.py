@@ -23,6 +23,7 @@ def measure(example: Example, prediction: Example) -> dict[str, Any]:
         # Logits rank as probabilities do, but float32 does not round the sure ones to a tie.
         "rows": [(np.flatnonzero(truth), np.array(prediction["logits"], np.float32))],
         "counts": np.stack([truth & found, truth, found]),
+        "found": [np.flatnonzero(found)],
         "exact": int(np.array_equal(truth, found)),
     }
 
@@ -99,20 +100,47 @@ def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _resampled_precision(truth: np.ndarray, scores: np.ndarray, draws: bootstrap.Resamples) -> np.ndarray:
-    """One class's AP; NaN in a resample that has no image of it."""
+def _resampled_areas(truth: np.ndarray, scores: np.ndarray, draws: bootstrap.Resamples) -> np.ndarray:
+    """[2, resamples]: one class's AP and ROC AUC."""
     levels = np.unique(scores[truth])
     levels = levels[:: -(-len(levels) // _MOST_POINTS)][::-1]
     images, places = np.arange(len(scores)), np.searchsorted(-levels, -scores)
-    hits = draws.running_counts(images[truth], places[truth], len(levels))
-    precisions = hits / np.maximum(draws.running_counts(images, places, len(levels)), 1)
-    return np.asarray((precisions * np.diff(hits, axis=0, prepend=0)).sum(axis=0) / hits[-1])
+    hits, misses = (draws.running_counts(images[own], places[own], len(levels)) for own in (truth, ~truth))
+    above = draws.running_counts(images[~truth], np.searchsorted(-levels, -scores[~truth], "right"), len(levels))
+    gains = np.diff(hits, axis=0, prepend=0) / hits[-1]
+    beaten = 1 - (misses + above) / 2 / draws.totals(~truth)
+    return np.stack([(gains * hits / (hits + misses)).sum(axis=0), (gains * beaten).sum(axis=0)])
 
 
-def resample(sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+def resample(sums: dict[str, Any], classes: Sequence[str], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+    """The best thresholds are held."""
     truth, logits = _tables(sums)
-    hits, true, found = np.array([each.sum(axis=1) for each in draws.sums("counts")]).T
-    exact = np.array(list(draws.sums("exact"))) / draws.totals(np.ones(len(truth)))
-    present = np.flatnonzero(truth.any(axis=0))
-    precisions = np.ma.masked_invalid([_resampled_precision(truth[:, at], logits[:, at], draws) for at in present])
-    return {"mAP": precisions.mean(axis=0).filled(np.nan), **thresholds.ratios(hits, found, true), "exact_match": exact}
+    found, areas = np.zeros_like(truth), np.full((2, 1 + bootstrap.RESAMPLES, len(classes)), np.nan)
+    for image, labels in enumerate(sums["found"]):
+        found[image, labels] = True
+    for label in np.flatnonzero(truth.any(axis=0)):
+        areas[..., label] = _resampled_areas(truth[:, label], logits[:, label], draws)
+    names = [thresholds.BEST, *(f"{thresholds.BEST}/{name}" for name in classes)]
+    cuts, probs = np.array([draws.scores.get(name) for name in names], float), special.expit(logits)
+    true, hits, at_own_cut = truth.astype(np.uint8), truth & found, probs >= cuts[1:]
+    f1 = draws.totals(2 * hits) / draws.totals(true + found)
+    by_class = {
+        "AP": draws.of_classes(areas[0], true),
+        # It is as unsure as the rarer side makes it.
+        "roc_auc": draws.of_classes(areas[1], np.where(truth.mean(axis=0) <= 0.5, true, 1 - true)),
+        "f1": draws.of_classes(f1, true + found),
+        "precision": draws.class_ratios(hits, found),
+        "recall": draws.class_ratios(hits, true),
+        "best_f1": draws.class_ratios(2 * (truth & at_own_cut), true + at_own_cut),
+    }
+    scores: bootstrap.Resampled = {
+        "mAP": by_class["AP"][1],
+        "roc_auc": by_class["roc_auc"][1],
+        "macro_f1": draws.of_classes(np.where(truth.any(axis=0), f1, np.nan), true + found)[1],
+        "exact_match": draws.ratio((truth == found).all(axis=1), np.ones(len(truth))),
+    }
+    for prefix, kept in (("", found), ("best_", probs >= cuts[0])):
+        scores |= draws.precision_recall_f1((truth & kept).sum(axis=1), kept.sum(axis=1), truth.sum(axis=1), prefix)
+    return scores | {
+        f"{score}/{name}": own[at] for score, (own, _) in by_class.items() for at, name in enumerate(classes)
+    }

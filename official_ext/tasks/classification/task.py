@@ -146,8 +146,16 @@ class ClassificationTask(Task):
         }
 
     def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+        classes = self.info.classes
+        # Scores that a subclass adds can only come from its `summarize`.
+        found = {} if type(self).summarize is ClassificationTask.summarize else super().resample(sums, draws)
         if self.is_multi_label:
-            return multi_label.resample(sums, draws)
+            return found | multi_label.resample(sums, classes, draws)
         truth, predicted = np.array(sums["pairs"]).T
-        right, count = draws.totals(np.stack([truth == predicted, np.ones(len(truth))], axis=1)).T
-        return {"accuracy": right / count, "top_5_accuracy": np.array(list(draws.sums("top_5"))) / count}
+        rows, ones, is_right = np.arange(len(truth)), np.ones(len(truth)), truth == predicted
+        hits, true = (bootstrap.table(rows[own], truth[own], (len(rows), len(classes))) for own in (is_right, rows))
+        pools, in_top_5 = draws.pooled("top_5")
+        found["accuracy"] = draws.ratio(is_right, ones)
+        found["top_5_accuracy"] = draws.share(pools.totals(in_top_5) / draws.totals(ones), ones)
+        recalls, _ = draws.class_ratios(hits, true)
+        return found | {f"accuracy/{name}": share for name, share in zip(classes, recalls, strict=True)}

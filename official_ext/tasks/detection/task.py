@@ -31,7 +31,6 @@ from official_ext.tasks import (
     boxes,
     choosing,
     plain_settings,
-    thresholds,
 )
 from official_ext.tasks.boxes import annotations, letterbox, operating_point, resampling
 from official_ext.tasks.detection import anchor_free_head, anchor_head, config, decoding, detail, heads, model  # noqa: F401
@@ -125,5 +124,6 @@ class DetectionTask(Task):
         return scores | (operating_point.scores(sums["pairs"], self.info.classes) if "pairs" in sums else {})
 
     def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
-        at_best = thresholds.ratios(*draws.totals(operating_point.counts_at_best(sums["pairs"])).T)
-        return resampling.average_precisions(sums["matches"], self.info.classes, draws) | at_best
+        classes, counts = self.info.classes, operating_point.counts_at_best(sums["pairs"])
+        found = resampling.coco_scores(sums["matches"], classes, draws) | draws.precision_recall_f1(*counts.T)
+        return found | resampling.class_f1s(sums["pairs"], classes, draws)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from official_ext.tasks import confusion
+from official_ext.tasks import bootstrap, confusion
 
 DIRECTIONS = {
     **dict.fromkeys(("mean_iou", "iou", "accuracy", "f1", "precision", "recall"), "higher"),
@@ -34,6 +34,19 @@ def binary_scores(matrix: np.ndarray) -> dict[str, float | None]:
         "recall": confusion.ratio(hits, hits + misses),
         "error_rate": confusion.ratio(false_alarms + misses, matrix.sum()),
     }
+
+
+def resample(classes: Sequence[str], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+    """`class_scores` and `binary_scores`. A group counts in each by its pixels of that class."""
+    pools, margins = draws.pooled("confusion", confusion.margins)
+    hits, true, predicted = margins.transpose(1, 0, 2)
+    ious, mean = pools.class_ratios(hits, true + predicted - hits)
+    right, labelled = hits.sum(axis=1), true.sum(axis=1)
+    found: bootstrap.Resampled = {"mean_iou": mean, "accuracy": pools.ratio(right, labelled)}
+    if len(classes) == 2:
+        found |= pools.precision_recall_f1(hits[:, 1], predicted[:, 1], true[:, 1])
+        found["error_rate"] = pools.ratio(labelled - right, labelled)
+    return found | {f"iou/{name}": share for name, share in zip(classes, ious, strict=True)}
 
 
 class TrainingScores(tf_keras.metrics.Metric):

@@ -17,7 +17,7 @@ from official_ext.data.mask_pipeline import MaskPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.losses import LossInputs, PixelLossConfig, pixels
 from official_ext.losses.factory import compute_loss, named_terms
-from official_ext.tasks import Example, Loss, Task, confusion
+from official_ext.tasks import Example, Loss, Task, bootstrap, confusion
 from official_ext.tasks.pixels import scores, upsampling
 
 _MOST_CLASSES = 1000
@@ -119,3 +119,7 @@ class PixelTask(Task):
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         return scores.class_scores(sums["confusion"], self.info.classes)
+
+    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+        own = scores.resample(self.info.classes, draws) if draws.keeps("confusion") else {}
+        return super().resample(sums, draws) | own
