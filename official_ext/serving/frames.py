@@ -22,7 +22,7 @@ class Clip:
     """An open file.
 
     Attributes:
-        frames: Every frame that the stride picks, decoded in its turn. It raises BadFileError where the file breaks.
+        frames: Every frame that the stride picks, decoded in its turn. It ends in BadFileError if any was lost.
         rate: How many of those make a second.
         count: How many there are, if the file says.
     """

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import sys
 import weakref
 from fractions import Fraction
@@ -12,6 +13,7 @@ from PIL import Image
 
 import official_ext
 from official_ext.cli import dispatch
+from official_ext.serving import video
 from official_ext.serving.predictor import Predictor
 from tests.serving import helpers
 from tests.serving.helpers import blocks, model_of, save
@@ -186,3 +188,98 @@ def test_without_the_extra_a_video_names_it_and_an_animation_is_predicted(tmp_pa
     monkeypatch.setitem(sys.modules, "av", None)
     result = official_ext.predict(CLASSIFIER, tmp_path, tmp_path / "out")
     assert result.frames == 2 and "official-ext[video]" in result.problems[0].message
+
+
+def write_numbered(path, codec, times=range(100), rate=25):
+    """The top of each frame shows its number, as twice that grey level. Noise below gives the frames some bytes."""
+    noise = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(
+            codec,
+            rate=rate,
+            options={"g": "10", "qmin": "2", "qmax": "40" if codec == "libvpx" else "25" if codec == "h264" else "4"},
+        )
+        stream.width, stream.height, stream.pix_fmt = 96, 64, "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        for number, time in enumerate(times):
+            picture = np.roll(noise, number, axis=1)
+            picture[:32] = 2 * number
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+            frame.pts = time
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+
+
+def numbers_shown(path, out, **options):
+    """By `frame`, the number that the picture shows; and the problems."""
+    model = model_of(lambda images: {"shown": images[:, :8].mean(axis=(1, 2, 3)) / 2})
+    result = official_ext.predict(model, path, out, **options)
+    return {row["frame"]: row["shown"] for row in json.loads((out / "predictions.json").read_text())}, result.problems
+
+
+CODECS = [
+    ("a.mkv", "h264"),
+    ("a.webm", "libvpx"),
+    ("a.avi", "mpeg4"),
+    ("a.avi", "mjpeg"),
+    ("a.avi", "h264"),
+    ("a.mts", "h264"),
+    ("a.flv", "flv"),
+    ("a.flv", "h264"),
+    ("a.mp4", "h264"),
+    ("a.wmv", "wmv2"),
+    ("a.mpg", "mpeg2video"),
+]
+
+
+@pytest.mark.parametrize(("name", "codec"), CODECS)
+def test_frames_after_damage_keep_their_numbers_and_the_lost_are_named(name, codec, tmp_path):
+    write_numbered(path := tmp_path / name, codec)
+    data = bytearray(path.read_bytes())
+    data[len(data) * 2 // 5 : len(data) // 2] = bytes(len(data) // 2 - len(data) * 2 // 5)
+    path.write_bytes(data)
+    shown, (problem,) = numbers_shown(path, tmp_path / "out")
+    assert {0, 20, 80, 99} <= shown.keys() and np.abs(np.subtract(*zip(*shown.items(), strict=True))).max() < 2
+    stretches = re.findall(r"(\d+)(?: to (\d+))?", problem.message)
+    named = {number for first, last in stretches for number in range(int(first), int(last or first) + 1)}
+    assert named == set(range(100)) - shown.keys()
+
+
+@pytest.mark.parametrize(("name", "codec"), CODECS[:-1])
+def test_an_uneven_or_a_slow_rate_is_no_damage(name, codec, tmp_path):
+    for times, rate in (([*range(12), 40, 41, 43, 70, 71], 25), (range(5), 1)):
+        write_numbered(tmp_path / name, codec, times, rate)
+        shown, problems = numbers_shown(tmp_path / name, tmp_path / "out")
+        assert list(shown) == list(range(len(times))) and not problems
+
+
+def pq(light):
+    power = np.asarray(light) ** (2610 / 16384)
+    return ((3424 + 2413 * 32 * power) / (4096 + 2392 * 32 * power)) ** (2523 / 32)
+
+
+@pytest.mark.parametrize("matrix", [8, 10, 14, 13], ids=["YCgCo", "BT.2020-CL", "ICtCp", "chroma-derived"])
+def test_rare_colour_matrices_give_the_true_colour(matrix, tmp_path):
+    """The planes come from the standards' forward equations."""
+    light = np.array([0.2, 0.05, 0.1])
+    red, green, blue = rgb = pq(light) if matrix == 14 else 1.0993 * light**0.45 - 0.0993
+    luma, constant = rgb @ [0.2627, 0.678, 0.0593], 1.0993 * (light @ [0.2627, 0.678, 0.0593]) ** 0.45 - 0.0993
+    long, medium, short = pq(np.array([[1688, 2146, 262], [683, 2951, 462], [99, 309, 3688]]) @ light / 4096)
+    planes = {
+        8: [green / 2 + (red + blue) / 4, green / 2 - (red + blue) / 4, (red - blue) / 2],
+        10: [constant, (blue - constant) / 1.5816, (red - constant) / 0.9936],
+        13: [luma, (blue - luma) / 1.8814, (red - luma) / 1.4746],
+        14: [
+            (long + medium) / 2,
+            (6610 * long - 13613 * medium + 7003 * short) / 4096,
+            (17933 * long - 17390 * medium - 543 * short) / 4096,
+        ],
+    }[matrix]
+    codes = np.rint(np.multiply(planes, [219, 224, 224]) + np.array([16, 128, 128])).astype(np.uint8)
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("h264", rate=1, options={"qp": "0"})
+        stream.width, stream.height, stream.pix_fmt, stream.codec_context.colorspace = 16, 16, "yuv444p", matrix
+        frame = av.VideoFrame.from_ndarray(np.tile(codes[:, None, None], (1, 16, 16)), "yuv444p")
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    with video.open_clip(str(tmp_path / "a.mkv"), 1) as clip:
+        ((_, pixels),) = clip.frames
+    np.testing.assert_allclose(pixels[8, 8], 255 * rgb, atol=2)
