@@ -176,6 +176,14 @@ def unread(folder: str, suffixes: Collection[str], with_labels: bool = False) ->
     return _grouped((path for path in paths if not _NOT_DATA.fullmatch(os.path.basename(path))), {}, "")
 
 
+def has_label_files(folder: str) -> bool:
+    """Whether, among a folder's first files, there is one of a type that holds labels."""
+    paths = itertools.islice(folders.walk(folder, None), _MOST_SEARCHED)
+    return any(
+        folders.suffix(path) in _LABEL_SUFFIXES and not _NOT_DATA.fullmatch(os.path.basename(path)) for path in paths
+    )
+
+
 def _folder(location: str, examples: Collection[str]) -> str | None:
     """`--data` itself. For a data YAML or another file, it is the folder beside it that holds all that is read."""
     if os.path.isdir(location):

@@ -30,7 +30,8 @@ def settle(
     if request.missing_labels == SKIP:
         return dict.fromkeys(unlabelled, f"{lack}, and {KEY} is {SKIP}"), []
     are_few = len(unlabelled) <= max(usual_share * total, _USUAL_COUNT)
-    if are_few or request.missing_labels == BACKGROUND or request.began_before(3):
+    detail = f"{len(unlabelled):,} of {total:,} images with {lack}"
+    if are_few or request.missing_labels == BACKGROUND or request.follows("unlabelled_as_background", detail):
         return {}, []
     message = f"{len(unlabelled):,} of {total:,} images have {lack}, such as {os.path.basename(unlabelled[0])}."
     return dict.fromkeys(unlabelled, lack), [Problem(os.path.dirname(unlabelled[0]), f"{message} {advice()}")]

@@ -10,7 +10,7 @@ from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.data import account
-from official_ext.data.formats import class_names, data_yaml, demo, folders, locations
+from official_ext.data.formats import class_names, data_yaml, demo, folders, locations, missing_labels
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.formats.rasters import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
@@ -135,6 +135,8 @@ def _other_readings(request: Request, need: _Need) -> str:
             if found := _search(names, request, other):
                 if kind is kinds.Class and list(need.wanted) == [kinds.MultiLabel()]:
                     return f"It has one class an image, as {found[0]}. Leave task.multi_label unset."
+                if found[0].name == _CLASS_FOLDERS and account.has_label_files(request.location):
+                    break
                 too = " Its shapes suit segment too." * (kind is kinds.Boxes and _has_shapes(found[0], request))
                 return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}.{too}"
     return ""
@@ -285,6 +287,10 @@ def read(request: Request, label_kinds: kinds.Declared, task_options: TaskOption
             "The task names no labels to read. Give it label_kinds, such as (kinds.Class(),), or read_data."
         )
     need = _Need.of(label_kinds, task_options)
+    if request.missing_labels == missing_labels.BACKGROUND and list(label_kinds) == [kinds.Class()]:
+        raise UserError(
+            f"{missing_labels.KEY}: with one class an image there is no background. Set it to skip or null."
+        )
     if request.location == DEMO:
         return _demo(request, need)
     if request.location:

@@ -50,6 +50,10 @@ def rules_of_format(version):
     ]
 
 
+def of_format(version, path):
+    return at(path, rules=rules_of_format(version))
+
+
 def misread(source):
     """The old rules that the source was read by, and their details."""
     return {name: rule["detail"] for name, rule in source.rules.items() if "detail" in rule}
