@@ -90,4 +90,4 @@ def test_a_split_with_no_examples_is_a_problem(tmp_path):
     pairs(tmp_path / "b", "train/a")
     (tmp_path / "b/images/val").mkdir()
     found = official_ext.check("icnet_custom", data=tmp_path / "b")
-    assert "the validation split has no usable example" in found.problems[0].message
+    assert "too few examples to hold any out" in found.problems[0].message

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -66,6 +66,26 @@ def find_names(*places: str) -> tuple[str, ...] | None:
         if path := folders.child(folder, *_NAME_FILES):
             return checked(read_names(path), path) or None
     return None
+
+
+def without_ignore(names: Sequence[str] | None, classes: Collection[str] | None) -> Sequence[str] | None:
+    """LabelMe's list begins with `__ignore__`, which is -1, so the name after it is that of 0."""
+    return names[1:] if names and names[0] == "__ignore__" and names[0] not in (classes or ()) else names
+
+
+def meaning_unlabelled(names: Collection[str], given: Collection[str]) -> set[str]:
+    """Those that tools give to images with no class. Beside `has_label`, `no_label` is a class."""
+    found = {
+        name for name in names if re.fullmatch(r"_*(no[-_ ]?label|(un|not[-_ ]?)labell?ed)_*|__ignore__", name, re.I)
+    }
+    return set() if any("label" in name.lower() for name in set(names) - found) else found - set(given)
+
+
+def unlabelled_or_class(name: str, names: Collection[str], where: str) -> str:
+    return (
+        f"{where}: without '{name}', which is what tools call images that nobody labelled, fewer than two classes are"
+        f' left. If it is a class, add --params_override="task.data.classes={sorted(names)}". If not, label more.'
+    )
 
 
 def table_by_name(names: Sequence[str] | None, classes: Sequence[str] | None) -> tuple[int | str, ...]:

@@ -35,7 +35,7 @@ _IMAGE_FOLDER = re.compile(f"{_SPLIT}(?:{_IMAGES}){_SPLIT}")
 _LAYOUT_FOLDER = re.compile(f"{_SPLIT}(?:{_IMAGES}|{_MASKS}|jpe?g|png|tiff?|){_SPLIT}|.*imagespart")
 _SPLIT_WORD = re.compile(r"train(?:ing)?|val(?:id(?:ation|ate)?)?|test(?:ing)?|dev|eval")
 _MASK_PATH = re.compile(r"(?<![a-z])(?:masks?|labels?|gt|seg|segmentation)(?![a-z])", re.IGNORECASE)
-_CLASSES_SEARCHED_FOR_MASKS = 8
+_CLASSES_SEARCHED_FOR_MASKS = _MOST_LISTS = 8
 
 
 @dataclasses.dataclass
@@ -79,6 +79,10 @@ def from_places(
 ) -> Source:
     found = {split: _ClassFolders.under(paths, their_masks) for split, paths in places.items()}
     warnings, left_out = list(warnings), dict.fromkeys(their_masks, "masks, which are no examples of a class")
+    given = class_names.indices(request.classes or names or ())
+    left_out |= _take_unlabelled(found, given)
+    for split in found.keys() - {"train"} if "train" in found else ():
+        _sort_by_list(request, found[split], split, places[split], found["train"].images, given)
     if "test" in found and len(found) > 1 and _is_unlabelled(found["test"], found):
         del found["test"]
         warnings.append("The test split is not sorted into the class folders, so it is left out.")
@@ -98,6 +102,67 @@ def from_places(
         if wrong:
             problems[split] = wrong
     return Source("class folders", splits, classes, problems=problems, warnings=warnings, left_out=left_out)
+
+
+def _take_unlabelled(found: Mapping[str, _ClassFolders], given: Collection[str]) -> dict[str, str]:
+    """Removes folders such as CVAT's `no_label`, and gives the reason for each of their images."""
+    present = {name for inside in found.values() for name in inside.images}
+    unlabelled, left_out = class_names.meaning_unlabelled(present, given), {}
+    for inside in found.values():
+        for name in unlabelled & inside.images.keys():
+            if len(present - unlabelled) < 2 and not given:
+                raise UserError(class_names.unlabelled_or_class(name, present, os.path.dirname(inside.images[name][0])))
+            reason = f"'{name}' means not labelled; to make it a class, list it in task.data.classes"
+            left_out |= dict.fromkeys(inside.images.pop(name), reason)
+    return left_out
+
+
+def _listed_classes(path: str, images: Mapping[str, str], classes: Collection[str]) -> dict[str, str]:
+    """The class of each image that a line names with one. `images` has their paths by stem."""
+    found = {}
+    for line in folders.read_lines(path):
+        for separator in "\t,; ":
+            row = [cell.strip(' "') for cell in line.replace("\\", "/").split(separator)]
+            stem = folders.stem(row[0]) if folders.suffix(row[0]) in folders.IMAGE_SUFFIXES else row[0]
+            # ImageNet's own table has the class and then a box in one cell.
+            labels = [name for cell in row[1:2] for name in (cell, cell.partition(" ")[0]) if name in classes]
+            if (image := images.get(stem)) and labels:
+                found[image] = labels[0]
+                break
+    return found
+
+
+def _sort_by_list(
+    request: Request,
+    inside: _ClassFolders,
+    split: str,
+    places: Sequence[str],
+    classes: Collection[str],
+    given: Collection[str],
+) -> None:
+    """Tiny ImageNet's `val/images` is no class: `val_annotations.txt` has the class of each of its images."""
+    known = {name.lower() for name in (*classes, *given)}
+    if not classes or any(name.lower() in known for name in inside.images):
+        return
+    paths = [*inside.loose, *itertools.chain(*inside.images.values())]
+    by_stem = {folders.key_of(path, os.path.dirname(path)): path for path in paths}
+    suffixes, place = (".txt", ".csv", ".tsv"), places[0]
+    beside = folders.files_in(os.path.dirname(place), suffixes) if request.location else []
+    lists = folders.files_in(place, suffixes) + [
+        path for path in beside if folders.split_in(folders.stem(path)) == split
+    ]
+    lists = [path for path in lists if "submission" not in os.path.basename(path).lower()][:_MOST_LISTS]
+    labels = next(filter(None, (_listed_classes(path, by_stem, classes) for path in lists)), {})
+    if labels and len(by_stem) == len(paths) and not (split == "test" and request.follows("test_lists_unread")):
+        inside.images, inside.loose = {}, [path for path in paths if path not in labels]
+        for path in filter(labels.__contains__, paths):
+            inside.images.setdefault(labels[path], []).append(path)
+    elif split == "validation" and inside.images and not given:
+        raise UserError(
+            f"{place}: its folders ({', '.join(list(inside.images)[:3])}) are none of the training classes"
+            f" ({', '.join(list(classes)[:3])}). Sort its images into folders of those names, or put a file beside them"
+            " with a line 'image.jpg,class' for each. If they are classes too, list all in task.data.classes."
+        )
 
 
 def _is_unlabelled(test: _ClassFolders, found: Mapping[str, _ClassFolders]) -> bool:
@@ -204,7 +269,10 @@ def from_folder(request: Request, root: str) -> Source | None:
     inside = folders.subfolders(root)
     # A folder called `train` that holds only images may be a class: the vehicle.
     named = [name for name in inside if folders.split_of(name)]
-    if (_are_splits(named) or "train" in map(str.lower, named)) and any(_has_classes(inside[name]) for name in named):
+    whole = [name for name in inside if folders.is_trainval(name) and named and name not in (request.classes or ())]
+    if (_are_splits(named) or "train" in map(str.lower, named)) and any(
+        _has_classes(inside[name]) for name in named + whole
+    ):
         places = {split: [_unwrapped(path)] for split, path in folders.split_folders(root).items()}
         return if_classes(request, places, None, folders.outside_splits(root))
     filled = [name for name, path in inside.items() if folders.has_images(path)]

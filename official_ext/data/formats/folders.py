@@ -1,5 +1,6 @@
 """Listing users' folders: what is litter, what is an image, and what the splits are called."""
 
+import functools
 import os
 import re
 import unicodedata
@@ -52,6 +53,10 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 
 def suffix(path: str) -> str:
     return os.path.splitext(path)[1].lower()
+
+
+def stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
@@ -130,11 +135,33 @@ def split_of(name: str) -> str | None:
     return next((_SPLIT_WORDS[m[1]] for m in (first, match) if m and m[1] in _SPLIT_WORDS), None)
 
 
+def words(name: str) -> list[str]:
+    """The lower-case words of a name such as `trainLabels` or `train_images2`."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+@functools.lru_cache(4096)
+def split_in(name: str) -> str | None:
+    """The one split that a file's or folder's name speaks of, as `train_labels` and `TestImages` do."""
+    named = {"train" if word == "trainval" else split_of(word) for word in words(name)} - {None}
+    return named.pop() if len(named) == 1 else None
+
+
+def is_trainval(name: str) -> bool:
+    """Whether it names the training and validation images together, which train where nothing else does."""
+    return bool(
+        re.fullmatch(r"train(?:ing)?[-_ +&]?(?:and[-_ ])?val(?:id(?:ation)?)?[-_ ]?(?:\d+|set|data)?", name.lower())
+    )
+
+
 def by_split(named: Iterable[tuple[str, Found]], where: str) -> dict[str, Found]:
     """Those of the named things whose names are splits', in the order of SPLITS."""
     found: dict[str, tuple[str, Found]] = {}
+    named = list(named)
+    # Beside only a test split, `train_val` is no validation split with a prefix.
+    has_test = {split_of(name) for name, _ in named if not is_trainval(name)} - {None} == {"test"}
     for name, value in named:
-        split = split_of(name)
+        split = None if has_test and is_trainval(name) else split_of(name)
         if split in found:
             raise UserError(
                 f"{where}: both '{found[split][0]}' and '{name}' could be the {split} split. "
@@ -142,6 +169,9 @@ def by_split(named: Iterable[tuple[str, Found]], where: str) -> dict[str, Found]
             )
         if split:
             found[split] = name, value
+    whole = [pair for pair in named if is_trainval(pair[0])]
+    if whole and "train" not in found and (found or len(named) == 1):
+        found["train"] = whole[0]
     return {split: found[split][1] for split in SPLITS if split in found}
 
 
@@ -189,7 +219,8 @@ def read_lines(path: str, comment: str = "#") -> list[str]:
 
 def outside_splits(folder: str) -> list[str]:
     """Warnings of the images that lie beside a folder's split folders, and so are in no split."""
-    stray = [path for name, path in subfolders(folder).items() if not split_of(name) and has_images(path)]
+    splits = split_folders(folder).values()
+    stray = [path for path in subfolders(folder).values() if path not in splits and has_images(path)]
     warnings = [f"{path} is not named as a split (train, val, test), so it is not read." for path in stray]
     if loose := files_in(folder, IMAGE_SUFFIXES):
         warnings.append(f"{len(loose)} images are in no split's folder and are not read, such as {loose[0]}.")
@@ -216,7 +247,7 @@ def listed_keys(path: str, known: Collection[str]) -> tuple[list[str], list[Prob
     keys: dict[str, None] = {}
     problems = []
     lines = read_lines(path)
-    if not lines and split_of(os.path.basename(path)[:-4]) != "test":
+    if not lines and split_of(os.path.basename(path)[:-4]) not in ("validation", "test"):
         raise UserError(f"{path}: lists no images. Name one on each line, or remove the file.")
     for line in lines:
         key = next((key for key in _readings(line) if key in known), None)

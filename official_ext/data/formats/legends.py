@@ -27,6 +27,7 @@ _RGB = r"(?P<r>[0-9]{1,3})[\s,;]+(?P<g>[0-9]{1,3})[\s,;]+(?P<b>[0-9]{1,3})"
 # CVAT's `name:r,g,b::` or a table's row; then CamVid's `r g b name`.
 _COLOR_LINES = (rf'"?(?P<name>.+?)"?\s*[:,;\t]\s*{_RGB}(?::.*|[\s,;]*)', rf"{_RGB}\s+(?P<name>.+)")
 _LONGEST_LINE = 1000
+BLACK = (0, 0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,20 @@ class Legend:
     codes: Sequence[int] = ()
     colors: tuple[Color, ...] = ()
     ignore_colors: tuple[Color, ...] = ()
+
+    def with_background(self) -> "Legend":
+        """With the black background that CVAT and Datumaro put first in a colour table that has no black."""
+        if not self.colors or BLACK in self.colors or "background" in (self.names or ()):
+            return self
+        return dataclasses.replace(self, names=("background", *(self.names or ())), colors=(BLACK, *self.colors))
+
+
+def is_cvat_export(root: str) -> bool:
+    """Whether it is laid out as CVAT and Datumaro write VOC's, CamVid's or Cityscapes' masks."""
+    if folders.child(root, "labelmap.txt") and folders.inside(root, "imagesets", "segmentation"):
+        return True
+    has_folders = any(name.lower().endswith(("annot", "gtfine")) for name in folders.subfolders(root))
+    return has_folders and bool(folders.child(root, "label_colors.txt"))
 
 
 def _color(text: str, where: str) -> Color:

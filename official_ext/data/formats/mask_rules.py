@@ -16,8 +16,12 @@ BINARY_CLASSES = ("background", "foreground")
 
 _COLORS, _FOREGROUND = "mask_colors", "foreground"
 # Raise it whenever a survey would find something else.
-_SURVEY_VERSION = 3
+_SURVEY_VERSION = 4
 _FEW_LEVELS = 8
+
+
+class SoftEdgesError(UserError):
+    """Masks that were to be read as classes show one foreground with soft edges."""
 
 
 @dataclasses.dataclass
@@ -42,12 +46,12 @@ def refuse_own_meanings(options: MaskOptions, layout: str) -> None:
         raise UserError(f"{key}: the masks of {layout} have fixed values. Leave it null.")
 
 
-def require_published_values(options: MaskOptions, layout: str) -> None:
+def require_published_values(options: MaskOptions, layout: str, void_value: int | None = None) -> None:
     """For one that has several classes, and fixes which pixels have no label too."""
     refuse_own_meanings(options, layout)
     if options.binary:
         raise UserError(f"{layout} has several classes. Use --experiment=segment or icnet_custom.")
-    if options.colors or options.ignore_color or options.ignore_label not in (None, 255):
+    if options.colors or options.ignore_color or options.ignore_label not in (None, 255, void_value):
         raise UserError(
             f"The masks of {layout} have fixed values. Leave task.class_colors, task.ignore_color and"
             " task.ignore_label at their defaults."
@@ -145,9 +149,9 @@ def _binary(request: Request, options: MaskOptions, legend: Legend, survey: Surv
     elif (stored := (request.rules or {}).get(_FOREGROUND)) and stored["setting"] == options.ignore_label:
         rule = Foreground(stored["least"], stored["ignore_label"], stored["form"])
     elif rule.form == "soft" and survey.is_flat and not survey.is_lossy:
-        reading.warnings.append(
-            f"The masks have regions of the values {survey.values}, and those under {rule.least} are read as"
-            f" background. If that is wrong, set {binary_masks.KEY}, or use an experiment with several classes."
+        raise UserError(
+            f"{request.location or 'The data'}: the masks have regions of the values {survey.values}, so it is unclear"
+            f" which are foreground. Give the least in {binary_masks.KEY}, or use an experiment with several classes."
         )
     reading.decoder = MaskDecoder(options, foreground=rule)
     reading.rules[_FOREGROUND] = {"description": str(rule), **dataclasses.asdict(rule), "setting": options.ignore_label}
@@ -162,6 +166,13 @@ def _doubts(request: Request, options: MaskOptions, survey: Survey, is_named: bo
         raise UserError(
             f"{where}: some masks have 0 and 1, and others 0 and 255. If both are the foreground, use icnet_binary, or"
             f" segment with task.binary_masks=true,task.ignore_label=null. If not, set {label_codes.KEY}={classes}."
+        )
+    is_ramp = survey.values[:1] == [0] and survey.values[-1] == 255 and survey.most_marks >= _FEW_LEVELS
+    if is_ramp and not (survey.is_flat or is_named or request.class_count):
+        raise SoftEdgesError(
+            f"{where}: the masks have {len(survey.values)} grey levels, most of them only along edges, as soft edges"
+            " do. For one foreground, use icnet_binary, or segment with task.binary_masks=true. If they are classes,"
+            f" list them in {label_codes.KEY}."
         )
     if is_named or request.class_count or not survey.count_from_one or survey.most_marks < _FEW_LEVELS:
         return []
@@ -200,6 +211,8 @@ def choose(
     settings: Any = None,
 ) -> Reading:
     """How to read the masks of all splits. `files` hold them, and `settings` is whatever else picks them out."""
+    if not (legend.codes or legend.colors):
+        legend = dataclasses.replace(legend, names=class_names.without_ignore(legend.names, request.classes))
     options, names = _with_colors(request, options, legend)
     has_codes = bool(options.class_values or legend.codes)
     if options.foreground_from and (options.colors or has_codes or not options.binary):

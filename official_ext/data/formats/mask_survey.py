@@ -47,7 +47,7 @@ def _facts(binary: bool, ignore_label: int | None, mask: Mask) -> _Facts | None:
     except BadFileError:  # It is reported with the others, when its split is checked.
         return None
     facts = _Facts(name, mask_values.classes_in(values), _palette(picture), picture.format == "JPEG")
-    if binary and len(facts.values) > 1:
+    if len(facts.values) > (1 if binary else 3):
         between = (values > 0) & (values < facts.values[-1]) & (values != ignore_label)
         facts.between, facts.flat = int(between.sum()), binary_masks.flat_pixels(values, between)
     return facts

@@ -82,6 +82,7 @@ class MaskDecoder:
             read by the options and its own values.
         foreground: The data set's rule for binary masks.
         by_level: Whether a palette mask's values are its grey levels.
+        void_value: A published data set's value for no label, besides the ignore label.
         stray_share: The share of a colour mask that may have other colours. Those pixels have no label.
     """
 
@@ -91,6 +92,7 @@ class MaskDecoder:
     foreground: Foreground | None = None
     by_level: bool = False
     stray_share: float = 0.0
+    void_value: int | None = None
 
     @classmethod
     def by_name(cls, options: MaskOptions, names: Sequence[str] | None, classes: Sequence[str] | None) -> "MaskDecoder":
@@ -105,6 +107,8 @@ class MaskDecoder:
 
     def _by_value(self, picture: Image.Image, name: str) -> np.ndarray:
         values, options = mask_values.numbers(picture, name, self.by_level), self.options
+        if self.void_value is not None:
+            values = np.where(values == self.void_value, UNLABELLED, values)
         if self.codes:
             return self.codes.apply(values, name)
         if options.class_values:  # They are in the order of the run's classes.
@@ -146,6 +150,15 @@ class MaskDecoder:
 
     def classes_in(self, mask_path: str) -> list[int]:
         return classes_in(self.decode(images.read_bytes(mask_path), mask_path))
+
+    def load_blank(self, image_path: str, classes: Sequence[str] | None) -> Example:
+        """An image with no mask: all of the class called background, or else of what black stands for."""
+        image = images.read_image(image_path)
+        named = [index for index, name in enumerate(classes or ()) if name.strip("_").lower() in ("background", "bg")]
+        black = Image.new("RGB" if self.options.colors else "L", (1, 1))
+        label = named[0] if named else self._labels(black, image_path)[0, 0]
+        note("images with no mask, read as all background")
+        return {"image": image, "mask": compact(np.full(image.shape[:2], label))}
 
     def load(self, image_path: str, mask_path: str) -> Example:
         return self.example(images.read_bytes(image_path), image_path, images.read_bytes(mask_path), mask_path)

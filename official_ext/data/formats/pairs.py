@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from official_ext.common.errors import UserError
-from official_ext.data.formats import data_yaml, folders
-from official_ext.data.source import Problem
+from official_ext.data.formats import data_yaml, folders, missing_labels
+from official_ext.data.source import Problem, Request
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir", "photos")
 MASK_FOLDERS: tuple[str, ...] = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt")
@@ -18,19 +18,25 @@ _MASK_WORDS = "masks?|labels?|labelids|labelhand|gt|seg|segmentation|annotation|
 _MASK_AFFIX = re.compile(rf"[-_. ](?:{_MASK_WORDS})$|(?:^|(?<=/))(?:mask|label|gt|seg)[-_]")
 _IMAGE_AFFIX = re.compile(r"[-_.](?:image|img|sat|rgb|volume|s2hand|s1hand)$|(?:^|(?<=/))(?:image|img)[-_]")
 _BESIDE = re.compile(r"[-_.](?:masks?|labels?|gt|seg|segmentation)$", re.IGNORECASE)
+_NO_MASK_FIX = f"Add the mask or remove the image, or set {missing_labels.KEY} to skip or background."
+
+
+class NoMask(Problem):
+    """An image that has no mask."""
 
 
 @dataclasses.dataclass
 class Pairs:
-    """Images with their masks, and those that have none."""
+    """Images with their masks. `blank` are those that have none, and are all background."""
 
     pairs: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
     unused_masks: list[str] = dataclasses.field(default_factory=list)
+    blank: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def files(self) -> list[str]:
-        return [path for pair in self.pairs for path in pair]
+        return [path for pair in self.pairs for path in pair] + self.blank
 
     def extend(self, other: "Pairs") -> None:
         self.pairs += other.pairs
@@ -59,6 +65,21 @@ class Paired:
                 count, first = len(found.unused_masks), found.unused_masks[0]
                 self.warnings.append(f"{count} masks of the {split} split have no image, such as {first}.")
                 self.left_out |= dict.fromkeys(found.unused_masks, "masks with no image")
+
+    def settle_missing_masks(self, request: Request, tool_omits_blank: bool = False) -> None:
+        """Applies `task.data.missing_labels`. CVAT writes no mask for an image with no shape: a few are usual."""
+        for found in self.splits.values():
+            missing = [problem.file for problem in found.problems if isinstance(problem, NoMask)]
+            # Beside a mask with no image, the cause may be a mistyped name.
+            is_usual = tool_omits_blank and not found.unused_masks
+            if not missing or not (
+                request.missing_labels or (is_usual and not request.follows("missing_masks_refused"))
+            ):
+                continue
+            left_out, problems = missing_labels.settle(request, missing, len(missing) + len(found.pairs), "no mask")
+            found.problems = [problem for problem in found.problems if not isinstance(problem, NoMask)] + problems
+            found.blank = [path for path in missing if path not in left_out]
+            self.left_out |= left_out
 
     @property
     def has_masks(self) -> bool:
@@ -89,8 +110,9 @@ def match(images: Iterable[tuple[str, str]], masks: Iterable[tuple[str, str]], w
             or loose.get(_IMAGE_AFFIX.sub("", key.lower(), count=1))
         )
         if not found:
-            message = f"has no mask of the same name in {where}. Add the mask, or remove the image."
-        elif len(found) > 1:
+            result.problems.append(NoMask(path, f"has no mask of the same name in {where}. {_NO_MASK_FIX}"))
+            continue
+        if len(found) > 1:
             message = f"has several masks: {', '.join(found)}. Keep one."
         elif found[0] in owners:
             message = f"shares the mask {found[0]} with {owners[found[0]]}. Rename or remove one of them."
@@ -204,6 +226,12 @@ def find(root: str) -> Paired | None:
         return Paired("<split>_images and <split>_masks", root, splits)
     beside = pair_inside(root)
     return Paired("images beside their masks", root, {"train": beside}) if beside else None
+
+
+def find_default(root: str) -> Paired | None:
+    """CVAT's CamVid export of a task that is in no split."""
+    images, masks = folders.inside(root, "default"), folders.inside(root, "defaultannot")
+    return of_folders(root, images, masks) if images and masks else None
 
 
 def sibling(images: str, names: tuple[str, ...]) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.common.errors import import_extra
-from official_ext.data.formats import geotiff, label_codes, masks, sidecars
+from official_ext.data.formats import class_names, geotiff, label_codes, masks, sidecars
 from official_ext.data.source import UNLABELLED, BadFileError, Request
 
 RULE = "mask_nodata"
@@ -95,6 +95,7 @@ class MaskFiles:
         ignore_label: int | None,
     ) -> "MaskFiles":
         import_extra("rasterio", "raster")
+        names = names if codes else class_names.without_ignore(names, request.classes)
         paths, known = paths[: request.survey_limit], names or request.classes
         seen = request.remember([*paths, *sidecars.of(paths).files], RULE, functools.partial(_survey, paths))
         tagged = {value: facts for value, *facts in seen["nodata"] if value != ignore_label}
@@ -128,7 +129,10 @@ class MaskFiles:
             **({RULE: {"classes": classes}} if classes or self.nodata_values else {}),
         }
 
-    def patches(self, image: Any, image_path: str, path: str, size: int) -> dict[int, Callable[[], np.ndarray]]:
+    def patches(self, image: Any, image_path: str, path: str | None, size: int) -> dict[int, Callable[[], np.ndarray]]:
+        windows = enumerate(geotiff.windows(image.height, image.width, size))
+        if path is None:
+            return {number: functools.partial(self._blank, image_path, window) for number, window in windows}
         with geotiff.open_raster(path) as mask:
             if mask.count != 1:
                 raise BadFileError(path, f"has {mask.count} bands. A mask has one, of class indices.")
@@ -137,8 +141,10 @@ class MaskFiles:
                 raise BadFileError(path, f"the mask is {sizes}. Give them one size.")
             if not on_one_grid(image, mask):
                 raise BadFileError(path, f"covers other ground than {image_path}. Warp it onto that grid.")
-        windows = enumerate(geotiff.windows(image.height, image.width, size))
         return {number: functools.partial(self._labels, path, window) for number, window in windows}
+
+    def _blank(self, image_path: str, window: geotiff.Window) -> np.ndarray:
+        return self.codes.apply(np.zeros((window.height, window.width), np.int32), image_path)
 
     def _labels(self, path: str, window: geotiff.Window) -> np.ndarray:
         mask = self.opened[path]

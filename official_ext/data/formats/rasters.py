@@ -225,6 +225,7 @@ def from_pairs(
     names: Sequence[str] | None,
     codes: Sequence[int] = (),
 ) -> Source:
+    found.settle_missing_masks(request)
     paths = [mask for split in found.splits.values() for _, mask in split.pairs]
     labels = raster_masks.MaskFiles.of(request, paths, names, options.class_values or codes, options.ignore_label)
     settings = {"table": list(labels.codes.table), **({"codes": list(codes)} if codes else {})}
@@ -238,7 +239,8 @@ def from_pairs(
         left_out=found.left_out,
         rules=labels.rules,
     )
-    return from_scenes(request, options, labels, {name: s.pairs for name, s in found.splits.items()}, described)
+    labelled = {name: [*own.pairs, *((image, None) for image in own.blank)] for name, own in found.splits.items()}
+    return from_scenes(request, options, labels, labelled, described)
 
 
 def find_pairs(root: str) -> tuple[pairs.Paired, Sequence[str] | None, Sequence[int]] | None:

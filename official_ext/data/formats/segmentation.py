@@ -12,6 +12,7 @@ from typing import Any
 from official_ext import kinds
 from official_ext.data import images
 from official_ext.data.formats import (
+    class_names,
     data_yaml,
     folders,
     legends,
@@ -19,6 +20,7 @@ from official_ext.data.formats import (
     mask_folders,
     mask_rules,
     mask_survey,
+    mask_values,
     pairs,
     records,
     stacks,
@@ -66,12 +68,14 @@ def _items_of_pair(decoder: MaskDecoder, image: str, mask: str, first_page_only:
     ]
 
 
-def _items(decoder: MaskDecoder, found: Sequence[tuple[str, str]], first_page_only: bool) -> Iterator[Item]:
-    for image, mask in found:
+def _items(reading: Reading, found: pairs.Pairs, first_page_only: bool) -> Iterator[Item]:
+    decoder = reading.decoder
+    for image, mask in found.pairs:
         try:
             yield from _items_of_pair(decoder, image, mask, first_page_only)
         except BadFileError as error:
             yield Item(image, functools.partial(records.fail, error))
+    yield from (Item(image, functools.partial(decoder.load_blank, image, reading.classes)) for image in found.blank)
 
 
 def _is_stack(path: str) -> bool:
@@ -84,11 +88,12 @@ def source_of(
     request: Request, found: pairs.Paired, reading: Reading, left_out: Mapping[str, str] | None = None
 ) -> Source:
     """The examples of paired files. `left_out` has the reasons for files that `found` does not know of."""
+    found.settle_missing_masks(request)
     paths = (path for split in found.splits.values() for path in split.files)
     first_pages = request.has_rule("first_pages") and any(map(_is_stack, paths)) and request.follows("first_pages")
     splits = {
         name: Split(
-            functools.partial(_items, reading.decoder, split.pairs, first_pages),
+            functools.partial(_items, reading, split, first_pages),
             split.files,
             reading.decoder.settings,
         )
@@ -122,8 +127,28 @@ def _listed(layout: str, root: str, images: str, masks: str, lists: str | None) 
     return pairs.Paired(layout, root, pairs.select(everything, chosen, images) if chosen else {"train": everything})
 
 
+def _has_black(path: str) -> bool:
+    with contextlib.suppress(BadFileError):
+        picture = images.open_picture(images.read_bytes(path), path)
+        return picture.mode in ("P", "RGB", "RGBA") and not mask_values.rgb_of(picture).any(axis=2).all()
+    return False
+
+
+def _with_black(request: Request, options: MaskOptions, found: pairs.Paired, legend: Legend) -> Legend:
+    """CVAT paints the background black, and its `label_colors.txt` leaves that out."""
+    if options.colors or options.ignore_color == legends.BLACK or not folders.child(found.root, "label_colors.txt"):
+        return legend
+    whole, paths = legend.with_background(), [mask for split in found.splits.values() for _, mask in split.pairs]
+    paths, has_blank = paths[: request.survey_limit], any(split.blank for split in found.splits.values())
+    is_needed = whole != legend and (
+        has_blank or request.remember(paths, "has black", lambda: any(map(_has_black, paths)))
+    )
+    return whole if is_needed and not request.follows("no_black_background", "label_colors.txt") else legend
+
+
 def _by_legends(request: Request, options: MaskOptions, found: pairs.Paired) -> Source:
     """Reads by the files that labelling tools leave beside the masks. Splits exported apart have one each."""
+    found.settle_missing_masks(request, tool_omits_blank=legends.is_cvat_export(found.root))
     by_split = legends.find(found.root)
     own = {split: by_split.get(split, by_split[""]) for split in found.splits}
     first, *others = dict.fromkeys(own.values()) or [Legend()]
@@ -133,8 +158,10 @@ def _by_legends(request: Request, options: MaskOptions, found: pairs.Paired) -> 
         request.follows("one_legend", "each split's masks by that split's own list of classes" if others else missed)
         return _by_own_rule(request, options, found, then)
     if not others:
-        return _by_own_rule(request, options, found, first)
-    names = dict.fromkeys(name for legend in own.values() for name in legend.names or ())
+        return _by_own_rule(request, options, found, _with_black(request, options, found, first))
+    names = dict.fromkeys(
+        name for legend in own.values() for name in class_names.without_ignore(legend.names, request.classes) or ()
+    )
     request = dataclasses.replace(request, classes=request.classes or tuple(names))
     parts = {
         split: _by_own_rule(request, options, pairs.Paired("", "", {split: found.splits[split]}), legend)
@@ -172,7 +199,7 @@ def from_folder(request: Request, options: MaskOptions, root: str) -> tuple[str,
         lists = folders.inside(root, "imagesets", "segmentation")
         found = _listed("Pascal VOC segmentation", root, photos, masks, lists)
     else:
-        found = pairs.find(root) or mask_folders.find(root)
+        found = pairs.find(root) or mask_folders.find(root) or pairs.find_default(root)
     return (found.layout, functools.partial(_by_legends, request, options, found)) if found else None
 
 

@@ -138,7 +138,7 @@ class CamVid(Reader):
         return splits, mask_rules.Reading(decoder, classes, None, {"camvid": rule})
 
     def read(self) -> Source:
-        mask_rules.require_published_values(self.task_options, "CamVid")
+        mask_rules.require_published_values(self.task_options, "CamVid", None if self._images else _VOID_INDEX)
         splits, reading = self._in_color(self._images) if self._images else self._by_index()
         found = pairs.Paired("CamVid", self.request.location, splits)
         return segmentation.source_of(self.request, found, reading)

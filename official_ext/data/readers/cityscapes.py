@@ -37,6 +37,8 @@ LABEL_IDS = {
 _IMAGE = re.compile(r"(.*)_leftimg8bit", re.IGNORECASE)
 _LABEL = re.compile(r"(.*)_gt(?:fine|coarse)_(\w+)", re.IGNORECASE)
 _SORTS = _BY_LABEL_ID, _BY_TRAIN_ID = "labelids", "labeltrainids"
+# Datumaro numbers "no label" after the 19 training classes.
+_DATUMARO_VOID = 19
 
 
 def _part(root: str, name: str) -> str | None:
@@ -94,16 +96,29 @@ class Cityscapes(Reader):
                 return os.path.basename(first)
         return None
 
-    def _own_classes(self) -> Sequence[str]:
+    def _listed_classes(self) -> Sequence[str]:
         """CVAT exports any classes in this layout, and lists them in the order of their ids."""
         root = self.request.location
         path = os.path.isdir(root) and folders.child(root, "label_colors.txt")
-        names = (legends.read_colors(path).names if path else None) or ()
-        by_name = class_names.indices(names)
-        return () if all(by_name.get(name) == value for name, value in LABEL_IDS.items()) else names
+        legend = legends.read_colors(path) if path else legends.Legend()
+        whole = legend.with_background()
+        if whole != legend and not self.request.follows("no_black_background", "label_colors.txt"):
+            legend = whole
+        return legend.names or ()
 
     def _reading(self, sort: str) -> mask_rules.Reading:
-        if sort == _BY_LABEL_ID and (own := self._own_classes()):
+        own = self._listed_classes() if sort == _BY_LABEL_ID else ()
+        # Datumaro writes the names with no spaces, and calls either sort of file `labelIds`.
+        listed = {name.replace(" ", ""): index for index, name in enumerate(own)}
+        values = [listed.get(name.replace(" ", "")) for name in LABEL_IDS]
+        are_train_ids = values == list(range(_DATUMARO_VOID)) and own[_DATUMARO_VOID:] == ("background",)
+        if are_train_ids or values == list(LABEL_IDS.values()):
+            is_as_published = "traffic light" in own and "traffic sign" in own and not are_train_ids
+            if is_as_published or not self.request.follows("cityscapes_names_by_index"):
+                own, sort = (), _BY_TRAIN_ID if are_train_ids else sort
+        void = None if own else _DATUMARO_VOID if sort == _BY_TRAIN_ID else 0
+        mask_rules.require_published_values(self.task_options, "Cityscapes", void)
+        if own:
             wanted, rule = self.request.classes or own, {"description": "mask values index label_colors.txt"}
             return mask_rules.Reading(
                 MaskDecoder.by_name(MaskOptions(), own, wanted), wanted, None, {"cityscapes": rule}
@@ -117,8 +132,11 @@ class Cityscapes(Reader):
         classes = self.request.classes or names
         table = class_names.table_by_name(names, classes) or tuple(range(len(names)))
         if sort == _BY_TRAIN_ID:
-            rule = {"description": "masks hold training ids (labelTrainIds); 255 has no label"}
-            return mask_rules.Reading(MaskDecoder(MaskOptions(), table), classes, None, {"cityscapes": rule})
+            void = _DATUMARO_VOID if len(names) <= _DATUMARO_VOID else None
+            rule = {"description": f"masks hold training ids; {f'{void} or ' if void else ''}255 has no label"}
+            return mask_rules.Reading(
+                MaskDecoder(MaskOptions(), table, void_value=void), classes, None, {"cityscapes": rule}
+            )
         by_id = dict(zip(LABEL_IDS.values(), table, strict=True))
         decoder = MaskDecoder(MaskOptions(), tuple(by_id.get(value, UNLABELLED) for value in range(max(by_id) + 1)))
         ids = dict(zip(names, LABEL_IDS.values(), strict=True))
@@ -128,7 +146,6 @@ class Cityscapes(Reader):
         return mask_rules.Reading(decoder, classes, class_ids, {"cityscapes": rule})
 
     def read(self) -> Source:
-        mask_rules.require_published_values(self.task_options, "Cityscapes")
         labels = {folder: _label_files(folder) for each in self._found.values() for _, folder in each}
         counts = {sort: sum(len(each.get(sort, ())) for each in labels.values()) for sort in _SORTS}
         sort = max(counts, key=counts.__getitem__)
@@ -140,6 +157,8 @@ class Cityscapes(Reader):
         if len(splits) > 1 and "test" in splits and _is_withheld(splits["test"], reading.decoder):
             left_out = dict.fromkeys(splits.pop("test").files, "the test split, whose labels are not published")
         found = pairs.Paired("Cityscapes", self.request.location, splits)
+        is_export = os.path.isdir(found.root) and legends.is_cvat_export(found.root)
+        found.settle_missing_masks(self.request, is_export and "background" in (reading.classes or ()))
         copies = [path for each in labels.values() for other in each.keys() - {sort} for _, path in each[other]]
         left_out |= dict.fromkeys(copies, "the same labels in other forms")
         return segmentation.source_of(self.request, found, reading, left_out)

@@ -28,4 +28,4 @@ class ClassCsv(ListedClasses):
     def parse(self, file: LabelFile) -> Listing:
         header = self._header(file)
         assert header is not None
-        return columns.read(header, file)
+        return columns.read(header, file, self.request)

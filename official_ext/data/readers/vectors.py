@@ -65,10 +65,19 @@ class Vectors(Reader):
         area, found = next(iter(self._area_files), self.options.area), self._found
         scenes = [path for paths in found.scenes.values() for path in paths]
         parts = [part for path in dict.fromkeys(use.path for use in found.uses) for part in layers.parts_of(path)]
-        settings = [legend.RULE, attribute, area, found.scenes, [(use.split, use.path) for use in found.uses]]
+        settings = [
+            legend.RULE,
+            self._with_points,
+            attribute,
+            area,
+            found.scenes,
+            [(use.split, use.path) for use in found.uses],
+        ]
         files = [*scenes, *sidecars.of(scenes).files, *parts]
         return survey.Survey(
-            **self.request.remember(files, settings, functools.partial(survey.of, found, attribute, area))
+            **self.request.remember(
+                files, settings, functools.partial(survey.of, found, attribute, area, self._with_points)
+            )
         )
 
     def _require_apart(self, seen: survey.Survey) -> None:
@@ -84,9 +93,11 @@ class Vectors(Reader):
 
     def read(self) -> Source:
         import_extra("rasterio", "raster")
+        self._with_points = not self.request.follows("points_unread")
         found, seen, options = self._found, self._survey(), self.task_options
         names = self._yaml.class_names if self._yaml else class_names.find_names(self._root)
         codes = options.class_values or (self._yaml.codes if self._yaml else ())
+        names = names if codes else class_names.without_ignore(names, self.request.classes)
         chosen = legend.choose(self.request, seen, names, codes, options.ignore_label, self.options.background)
         if chosen.background and chosen.is_everywhere:
             self._require_apart(seen)
@@ -124,4 +135,6 @@ class Vectors(Reader):
             ),
             rules={legend.RULE: chosen.rule},
         )
-        return rasters.from_scenes(self.request, options, painting.Painter(chosen), labelled, described)
+        return rasters.from_scenes(
+            self.request, options, painting.Painter(chosen, self._with_points), labelled, described
+        )

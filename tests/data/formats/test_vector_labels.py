@@ -15,7 +15,7 @@ from official_ext.common.errors import UserError
 from official_ext.data import readers
 from official_ext.data.formats import rasters
 from official_ext.data.formats.vectors import layers, painting
-from tests.data.formats.writers import at, load, write
+from tests.data.formats.writers import at, load, rules_of_format, write
 
 UTM, GRID = "EPSG:32633", rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)
 
@@ -236,3 +236,44 @@ def test_the_flood_mask_as_polygons_gives_its_own_counts(tmp_path, shared_data, 
     assert not result.problems and not result.files.left_out
     expected = {str(value): int((values == value).sum()) for value in (0, 1)}
     assert result.splits["train"].class_counts == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["a.geojson", "a.gpkg"])
+def test_a_point_labels_its_pixel(tmp_path, name):
+    scene(tmp_path / "a.tif")
+    places = np.random.default_rng(0).permutation(3600)[:6]
+    points = shapely.points(np.stack([places % 60 + 0.3, places // 60 + 0.7], axis=1))
+    vectors(tmp_path / name, [*points[:4], shapely.multipoints(points[4:])], label=["oak"] * 4 + ["lake"])
+    found = mask(read(tmp_path)).ravel()
+    assert found[places].tolist() == ["oak"] * 4 + ["lake"] * 2 and np.count_nonzero(found) == 6
+    (tmp_path / name).unlink()
+    vectors(tmp_path / name, points, label=["oak"] * 6)
+    with pytest.raises(UserError, match="needs two classes"):
+        read(tmp_path)
+    assert counts(read(tmp_path, background="grass")) == {"grass": 3594, "oak": 6}
+
+
+def test_points_beside_polygons_count_if_they_have_the_class_attribute(tmp_path):
+    scene(tmp_path / "a.tif")
+    vectors(tmp_path / "fields.geojson", TWO, label=["oats", "rye"])
+    vectors(tmp_path / "wells.geojson", [shapely.Point(55.5, 1.5)], depth=[3])
+    vectors(tmp_path / "more.geojson", [shapely.Point(55.5, 5.5)], label=["rye"])
+    assert counts(read(tmp_path)) == {"": 2999, "oats": 200, "rye": 401}
+    assert counts(read(tmp_path, {"rules": rules_of_format(2)}))["rye"] == 400
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "urn:ogc:def:crs,crs:EPSG::32633,crs:EPSG::5773",
+        "EPSG:32633+5773",
+        "urn:ogc:def:crs:EPSG:6.18.3:32633",
+        "http://www.opengis.net/def/crs/EPSG/0/32633",
+    ],
+)
+def test_a_crs_with_heights_is_read_by_its_first_part(tmp_path, name):
+    scene(tmp_path / "a.tif")
+    document = json.loads(vectors(tmp_path / "a.geojson", TWO, UTM, label=["oats", "rye"]).read_text())
+    write(tmp_path / "a.geojson", json.dumps({**document, "crs": {"type": "name", "properties": {"name": name}}}))
+    source = read(tmp_path)
+    assert counts(source) == {"": 3000, "oats": 200, "rye": 400} and not source.warnings

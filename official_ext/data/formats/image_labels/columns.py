@@ -1,5 +1,6 @@
 """Reads a table of images and classes: which column is which, by their names or else by their cells."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -13,6 +14,7 @@ from official_ext.data.formats.image_labels import cells, image_index
 from official_ext.data.formats.image_labels.label_files import LabelFile
 from official_ext.data.formats.image_labels.listings import Entry, Listing
 from official_ext.data.formats.tables import Row, Table
+from official_ext.data.source import Request
 
 LABEL_NAMES = (
     *("label", "labels", "class", "classes", "class_name", "class_names", "label_name", "category", "categories"),
@@ -36,7 +38,7 @@ _NUMBERED = re.compile(r"(label|class|tag|category)\d+")
 _FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True)
 _FLAGS |= dict.fromkeys(["0", "false", "no", "n"], False)
 _SAMPLE = 20
-_FIX = "Name the columns in a data YAML, as in `columns: {image: id, label: breed}`."
+_FIX = "Name the columns in a data YAML, as in `{train: train.csv, columns: {image: id, label: breed}}`."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,10 +150,31 @@ def _one_of_several(table: Table, rows: Sequence[Sequence[str]], places: Sequenc
     return min(places, key=lambda at: all(row[at].isdecimal() for row in rows))
 
 
-def _label_places(header: Header, file: LabelFile, rows: Sequence[Sequence[str]]) -> tuple[list[int], bool]:
+def _refuse_unknown_flags(
+    table: Table, rows: Sequence[Sequence[str]], places: Sequence[int], classes: Sequence[str]
+) -> None:
+    """A spreadsheet writes true and false in its own language, and which is which is not for a reader to guess."""
+    by_words = collections.defaultdict(list)
+    for at in places:
+        by_words[frozenset(row[at] for row in rows if row[at])].append(at)
+    for pair in (words for words in by_words if len(words) == 2 and not words <= set(classes)):
+        own = sorted(at for words, group in by_words.items() if words and words <= pair for at in group)
+        if len(own) > 1 and not _numbered(table, own) and not _flag_places(rows, own):
+            first, second = (word[:80] for word in sorted(pair, reverse=True))
+            raise UserError(
+                f"{table.path}: the columns {_quoted(table, own)} hold '{first}' and '{second}', which are not read as"
+                " yes and no. If each column is a class, replace them with 1 and 0. If one column has the labels,"
+                f" name it in a data YAML: `{{train: {os.path.basename(table.path)}, columns: {{label: NAME}}}}`."
+            )
+
+
+def _label_places(
+    header: Header, file: LabelFile, rows: Sequence[Sequence[str]], classes: Sequence[str]
+) -> tuple[list[int], bool]:
     """The columns of the labels, and whether each is one class's yes or no."""
     table = header.table
     if chosen := table.places(file.columns.get("label", ())):
+        _refuse_unknown_flags(table, rows, chosen, classes)
         return chosen, len(chosen) > 1 and bool(_flag_places(rows, chosen))
     flags, usual = _flag_places(rows, header.others), table.places(LABEL_NAMES)
     if usual:
@@ -162,6 +185,7 @@ def _label_places(header: Header, file: LabelFile, rows: Sequence[Sequence[str]]
         return numbered, False
     if len(header.others) == 1:
         return list(header.others), False
+    _refuse_unknown_flags(table, rows, header.others, classes)
     names = _quoted(table, header.others)
     raise UserError(f"{table.path}: it is not clear which of the columns {names} has the labels. {_FIX}")
 
@@ -216,17 +240,20 @@ def _add(listing: Listing, table: Table, row: Row, entry: Entry) -> None:
     listing.entries.append(entry)
 
 
-def read(header: Header, file: LabelFile) -> Listing:
+def read(header: Header, file: LabelFile, request: Request) -> Listing:
     table, listing = header.table, Listing(file)
     rows = list(table.rows(listing.problems))
     if not rows:
         raise UserError(f"{file.path}: has no usable row below its header. {' '.join(map(str, listing.problems[:1]))}")
     if "split" in table.columns and "split" not in file.columns and not any(_split_in(table, row) for row in rows):
         name = table.names[table.columns["split"]]
+        words = sorted({table.cell(row, "split")[:80] for row in rows} - {""})
+        if tables.key(name) in _SPLIT_FLAGS and words and not request.follows("split_flags_unread", name):
+            raise UserError(f"{file.path}: the column '{name}' holds {str(words[:3])[1:-1]}. Make its cells 1 and 0.")
         listing.warnings.append(f"{file.path}: the column '{name}' does not say train, val or test, and is not used.")
         table = dataclasses.replace(table, columns={"image": table.columns["image"]})
     grid = [row.cells for row in rows]
-    places, are_flags = _label_places(header, file, grid)
+    places, are_flags = _label_places(header, file, grid, request.classes or ())
     unused = [at for at in header.others if at not in places]
     if "label" not in file.columns and (doubtful := unused if are_flags else _flag_places(grid, unused)[1:] and unused):
         listing.warnings.append(f"{file.path}: the columns {_quoted(table, doubtful)} are not read as classes. {_FIX}")

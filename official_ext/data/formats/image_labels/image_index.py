@@ -8,23 +8,13 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 
 from official_ext.data.formats import folders
+from official_ext.data.formats.folders import split_in as split_in
+from official_ext.data.formats.folders import words as words
 from official_ext.data.images import IMAGE_SUFFIXES
 
 # Label Studio puts eight hexadecimal digits before the name of an upload.
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}[-_]")
 _MASK_WORDS = {"mask", "masks", "segmentation", "segmentations", "trimaps", "annotations", "gt", "thumbnails", "thumbs"}
-
-
-def words(name: str) -> list[str]:
-    """The lower-case words of a name such as `trainLabels` or `train_images2`."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-
-
-@functools.lru_cache(4096)
-def split_in(name: str) -> str | None:
-    """The one split that a file's or folder's name speaks of, as `train_labels` and `TestImages` do."""
-    named = {"train" if word == "trainval" else folders.split_of(word) for word in words(name)} - {None}
-    return named.pop() if len(named) == 1 else None
 
 
 def has_image_suffix(name: str) -> bool:

@@ -213,6 +213,31 @@ class _Reading:
             for split in self.splits.values():
                 split.pop(path, None)
 
+    def drop_placeholders(self) -> None:
+        """Leaves out the images whose label, such as `no_label`, says that they have none yet."""
+        present = {name for _, image in self._images() for name in image.names}
+        declared = [*self.names, *(name for listing in self.listings for name in listing.classes)]
+        unlabelled = class_names.meaning_unlabelled(present, declared)
+        if unlabelled and len(present - unlabelled) < 2 and not self.names:
+            raise UserError(class_names.unlabelled_or_class(min(unlabelled), present, self.listings[0].file.path))
+        for split in self.splits.values():
+            for path in [path for path, image in split.items() if image.names and image.names.keys() <= unlabelled]:
+                name = min(split.pop(path).names)
+                self.left_out[path] = f"'{name}' means not labelled; to make it a class, list it in task.data.classes"
+
+    def drop_stray_words(self) -> None:
+        """Among labels that are numbers, a word on fewer images than any number is a slip, such as O for 0."""
+        counts = collections.Counter(name for _, image in self._images() for name in image.names)
+        words = {name for name in counts if cells.whole_number(name) is None}
+        rarest = min((count for name, count in counts.items() if name not in words), default=0)
+        if self.names or len(counts) - len(words) < 2 or sum(counts[name] for name in words) >= rarest:
+            return
+        for split in self.splits.values():
+            for path in [path for path, image in split.items() if words & image.names.keys()]:
+                image = split.pop(path)
+                message = f"the labels are numbers, but this is '{min(words & image.names.keys())[:80]}'"
+                image.listing.add_problem(image.entry, f"{message}. Correct it, or list all in task.data.classes.")
+
     def drop_unlabelled(self) -> None:
         bare = 0
         for name, split in self.splits.items():
@@ -260,6 +285,8 @@ class _Reading:
 def source(request: Request, layout: str, found: LabelFiles, listings: Sequence[Listing], is_multi: bool) -> Source:
     reading = _Reading(request, found, listings, is_multi)
     reading.gather(separator := reading.separator())
+    reading.drop_placeholders()
+    reading.drop_stray_words()
     reading.check_label_counts()
     reading.drop_unlabelled()
     classes, labelled = reading.numbered()

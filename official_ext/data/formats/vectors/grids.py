@@ -50,8 +50,8 @@ class Grid:
         juts_out = ~shapely.contains(outline, polygons)
         polygons[juts_out] = shapely.intersection(polygons[juts_out], outline)
         polygons, parts = shapely.get_parts(polygons, return_index=True)
-        has_area = shapely.area(polygons) > 0
-        polygons, indices = polygons[has_area], indices[parts][has_area]
+        kept = (shapely.area(polygons) > 0) | layer.is_point[indices[parts]]
+        polygons, indices = polygons[kept], indices[parts][kept]
         if len(polygons) and layer.crs and self.crs and layer.crs != self.crs:
             polygons = shapely.segmentize(polygons, outline.length / 4 / _PIECES)
 

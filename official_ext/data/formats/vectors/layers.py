@@ -22,20 +22,21 @@ MAX_FEATURES = 2_000_000
 # GDAL picks a driver by the content, and some of its formats point at other files and hosts.
 _STARTS = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 _PARTS, _INDEXES = (".shx", ".dbf", ".prj", ".cpg"), (".qix", ".sbn", ".sbx", ".qmd", ".qpj", ".qml", ".shp.xml")
-_CRS_CODE = re.compile(r"\b(EPSG|ESRI)\b.*?(\d{4,6})$", re.IGNORECASE)
+# Of a compound CRS, the first part places the points and the second gives their heights.
+_CRS_CODE = re.compile(r"CRS:?84|\b(EPSG|ESRI)\b.*?(?<![\d.])(\d{4,6})(?![\d.])", re.IGNORECASE)
 _LONGITUDE_LATITUDE = "EPSG:4326"
-_POLYGON = shapely.GeometryType.POLYGON
+_POINT, _POLYGON = shapely.GeometryType.POINT, shapely.GeometryType.POLYGON
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One table of features. Each part of a feature is a polygon of its own.
+    """One table of features. Each part of a feature is a polygon, or a point, of its own.
 
     Attributes:
         crs: A rasterio CRS, or None where the file has none.
         owners: The number of each polygon's feature.
         attributes: By name, a value for each feature.
-        others: How many features hold no polygon.
+        others: How many features hold neither.
     """
 
     name: str
@@ -44,6 +45,16 @@ class Layer:
     owners: np.ndarray
     attributes: Mapping[str, Sequence[Any]]
     others: int
+
+    @property
+    def is_point(self) -> np.ndarray:
+        return np.asarray(shapely.get_type_id(self.polygons) == _POINT)
+
+    def only(self, kept: np.ndarray) -> "Layer":
+        lost = len(np.unique(self.owners)) - len(np.unique(self.owners[kept]))
+        return dataclasses.replace(
+            self, polygons=self.polygons[kept], owners=self.owners[kept], others=self.others + lost
+        )
 
     @functools.cached_property
     def tree(self) -> shapely.STRtree:
@@ -72,15 +83,17 @@ def indexes_of(path: str) -> list[str]:
 
 
 def _polygons(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The valid polygons in each geometry, with its number. A ring that crosses itself is cut there."""
+    """The valid polygons and the points in each geometry, with its number. A ring that crosses itself is cut there."""
     parts, owners = shapely.force_2d(geometries), np.arange(len(geometries))
+    # Repairing a polygon with no area may leave a point, which is no sample.
+    is_sample = np.isin(shapely.get_type_id(parts), (_POINT, shapely.GeometryType.MULTIPOINT))
     while (is_broken := (shapely.get_type_id(parts) == _POLYGON) & ~shapely.is_valid(parts)).any() or (
         shapely.get_type_id(parts) > _POLYGON
     ).any():
         parts[is_broken] = shapely.make_valid(parts[is_broken])
         parts, index = shapely.get_parts(parts, return_index=True)
         owners = owners[index]
-    kept = (shapely.get_type_id(parts) == _POLYGON) & ~shapely.is_empty(parts)
+    kept = ((shapely.get_type_id(parts) == _POLYGON) | is_sample[owners]) & ~shapely.is_empty(parts)
     return parts[kept], owners[kept]
 
 
@@ -92,7 +105,12 @@ def _layer(path: str, name: str, crs: Any, geometries: np.ndarray, attributes: M
     polygons, owners = _polygons(geometries)
     if crs and crs.is_geographic and len(polygons) and (np.abs(shapely.total_bounds(polygons)) > [361, 91] * 2).any():
         crs = None  # Scripts often write a scene's own coordinates into GeoJSON, and name no CRS.
-    return Layer(name, crs, polygons, owners, attributes, len(geometries) - len(np.unique(owners)))
+    layer = Layer(name, crs, polygons, owners, attributes, len(geometries) - len(np.unique(owners)))
+    if (is_point := layer.is_point).any() and not is_point.all():
+        # A point inside a polygon of its layer marks that polygon, as a centroid does.
+        inside = shapely.STRtree(polygons[~is_point]).query(polygons, "intersects")[0]
+        return layer.only(~(is_point & np.isin(np.arange(len(polygons)), inside)))
+    return layer
 
 
 def _named_crs(path: str, document: Mapping[str, Any]) -> Any:
@@ -102,11 +120,11 @@ def _named_crs(path: str, document: Mapping[str, Any]) -> Any:
             given = member["properties"]
             member = f"EPSG:{given['code']}" if "code" in given else given["name"]
         code = _CRS_CODE.search(member.strip())
-        if not (code or member.strip().upper().endswith(("CRS84", "CRS:84"))):
+        if not code or "[" in member:
             raise ValueError(f"{member!r} is no EPSG code")
         rasterio = import_extra("rasterio", "raster")
         with rasterio.Env():
-            return rasterio.CRS.from_string(f"{code[1].upper()}:{code[2]}" if code else _LONGITUDE_LATITUDE)
+            return rasterio.CRS.from_string(f"{code[1].upper()}:{code[2]}" if code[1] else _LONGITUDE_LATITUDE)
 
 
 def _geometry(written: Any) -> Any:
@@ -162,6 +180,7 @@ def _read_with_gdal(path: str) -> list[Layer]:
     return found
 
 
-def read(path: str) -> list[Layer]:
+def read(path: str, with_points: bool = True) -> list[Layer]:
     stem = folders.normal(os.path.splitext(os.path.basename(path))[0])
-    return _read_with_gdal(path) if folders.suffix(path) in _STARTS else [_read_geojson(path, stem)]
+    found = _read_with_gdal(path) if folders.suffix(path) in _STARTS else [_read_geojson(path, stem)]
+    return found if with_points else [layer.only(~layer.is_point) for layer in found]

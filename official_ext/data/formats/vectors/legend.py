@@ -112,6 +112,13 @@ def choose(
     is_needed = len(drawn) == 1 or (has_areas and not seen.fills_area)
     bare = _background(background, classes, drawn, bool(given), is_needed) if drawn or background != AUTO else ""
     is_everywhere = len(drawn) == 1 or background != AUTO or not has_areas
+    if seen.has_only_points and background == AUTO and not stored:
+        if len(drawn) == 1:
+            raise UserError(
+                f"{where}: all of the points are '{min(drawn)}', and a model needs two classes. Add points of another,"
+                f" or set {SETTING}background=NAME if every other pixel is of that class."
+            )
+        bare = ""
     if stored and background == AUTO:
         bare, is_everywhere = stored["background"], stored["is_everywhere"]
     if bare and bare not in classes:

@@ -38,7 +38,7 @@ class _Shapes:
         self.has_several_values = len(set(values)) > 1
 
     def paint(self, block: geotiff.Window, backwards: bool = False) -> np.ndarray:
-        """A pixel is in a polygon if its centre is."""
+        """A pixel is in a polygon if its centre is. A point labels the pixel that it lies in."""
         top, left, height, width = block
         found = np.sort(self._tree.query(shapely.box(left, top, left + width, top + height)))[:: -1 if backwards else 1]
         painted = np.full((height, width), _BARE, np.int16)
@@ -53,8 +53,8 @@ class _Shapes:
 class Painter:
     """Paints each scene once, a block at a time, and keeps its patches compressed."""
 
-    def __init__(self, legend: Legend) -> None:
-        self._legend = legend
+    def __init__(self, legend: Legend, with_points: bool) -> None:
+        self._legend, self._with_points = legend, with_points
         self._indices = {
             value: legend.index(name) for value, name in legend.names.items() if name in ("", *legend.classes)
         }
@@ -65,7 +65,7 @@ class Painter:
         name = self._legend.attribute
         return [
             (each, None if name == attributes.NONE else attributes.column(each.attributes, name))
-            for each in layers.read(path)
+            for each in layers.read(path, self._with_points)
         ]
 
     def _shapes(self, grid: Grid, placed: Sequence[Any]) -> tuple[_Shapes, _Shapes]:

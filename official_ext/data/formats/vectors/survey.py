@@ -34,6 +34,7 @@ class Survey:
             an area.
         problems: Each a split, a file and a message.
         fills_area: Whether there is an area, and the polygons leave next to none of it bare.
+        has_only_points: Whether all of the labels are points.
     """
 
     attribute: str = NONE
@@ -42,6 +43,7 @@ class Survey:
     problems: list[Any] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     fills_area: bool = False
+    has_only_points: bool = False
 
 
 class _Scenes:
@@ -106,6 +108,7 @@ class _Pass:
             return
         path, is_area = uses[0].path, _is_area(layer, uses[0], self._area)
         name = finding.subject(layer.name, uses[0].scenes[0] if uses[0].is_own else "") or FOREGROUND
+        layer = layer.only(~layer.is_point) if is_area else layer
         polygons, scenes = self.scenes.under(layer)
         is_used = np.zeros(len(layer.polygons), bool)
         for use in uses:
@@ -117,9 +120,9 @@ class _Pass:
             for scene in use.scenes if is_blank else dict.fromkeys(scenes[counts]):
                 self.result.placed[use.split].setdefault(scene, []).append([path, number, name, is_area])
         features = np.unique(layer.owners[is_used]).tolist()
-        self.remarks["features are points, lines or empty, and are left out (buffer them to use them)"][path] += (
-            layer.others
-        )
+        self.remarks[
+            "features are points that label no pixel, lines or empty, and are left out (buffer lines to use them)"
+        ][path] += layer.others
         if not features and len(layer.polygons) and any(scene in self.scenes.grids for scene in uses[0].scenes):
             self.result.problems.append([uses[0].split, path, _lies_elsewhere(layer, uses[0])])
         elif features:
@@ -160,17 +163,31 @@ class _Pass:
                 yield f"{paths[0]}{more}: {counts.total():,} {remark}."
 
 
-def of(found: finding.Found, attribute: str, area: str) -> dict[str, Any]:
+def _has_classes(layer: layers.Layer, attribute: str) -> bool:
+    return attribute != NONE and attributes.column(layer.attributes, attribute) is not None
+
+
+def of(found: finding.Found, attribute: str, area: str, with_points: bool) -> dict[str, Any]:
     """The fields of a `Survey`. `attribute` and `area` are the reader's options."""
     walk, by_path = _Pass(found, area), collections.defaultdict(list)
     for use in found.uses:
         by_path[use.path].append(use)
+    samples = []
     for path, uses in by_path.items():
         try:
-            for number, layer in enumerate(layers.read(path)):
-                walk.visit(number, layer, uses)
+            for number, layer in enumerate(layers.read(path, with_points)):
+                if len(layer.polygons) and layer.is_point.all():
+                    samples.append((number, layer, uses))
+                else:
+                    walk.visit(number, layer, uses)
         except BadFileError as error:
             walk.result.problems.append([uses[0].split, path, error.problem.message])
+    # Beside polygons, a layer of points is labels only if it has their attribute. Others are towns, say, or wells.
+    drawn = [table for table, _, _ in walk.tables]
+    attribute = attributes.choose(drawn, attribute) if drawn and samples and attribute == AUTO else attribute
+    for number, layer, uses in samples:
+        walk.visit(number, layer if not drawn or _has_classes(layer, attribute) else layer.only(~layer.is_point), uses)
+    walk.result.has_only_points = bool(walk.tables) and not drawn
     walk.count_classes(attribute)
     result = walk.result
     for split, placed in result.placed.items():
