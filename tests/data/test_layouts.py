@@ -179,7 +179,7 @@ def test_any_colour_table_reads_back(tmp_path, seed):
     ][seed % 6]
     rows = [row.format(name=name, r=r, g=g, b=b) for name, (r, g, b) in zip(names, colors, strict=True)]
     write(tmp_path / file, str(random.choice(["\n", "\r\n", "\n\n"])).join([header, *rows]))
-    assert legends.find(str(tmp_path)) == {"": legends.Legend(tuple(names), colors=colors)}
+    assert legends.find(at(tmp_path), str(tmp_path)) == {"": legends.Legend(tuple(names), colors=colors)}
 
 
 def test_a_colour_table_that_the_first_release_misread(tmp_path):

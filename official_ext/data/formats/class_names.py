@@ -2,18 +2,21 @@
 
 import collections
 import re
-from collections.abc import Collection, Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
 from official_ext.common.errors import UserError, suggest
 from official_ext.data.formats import folders
-from official_ext.data.source import UNLABELLED, BadFileError
+from official_ext.data.source import UNLABELLED, BadFileError, Request
 
 MAX_CLASSES = 100_000
 Color = tuple[int, int, int]
 
 _NAME_FILES = ("classes.txt", "class_names.txt", "classes.names", "obj.names", "_darknet.labels")
+_HEADING = re.compile(r"(?i)classes|categories|(?:class|label|category)[ _]?(?:names?|list)|.*:")
+_HEADING_OR_CLASS = re.compile(r"(?i)class|category|labels?|names?")
 
 
 def clean(name: object) -> str:
@@ -46,12 +49,16 @@ def unknown(name: str, classes: Iterable[str]) -> str:
 
 
 def spelling_warnings(classes: Sequence[str]) -> list[str]:
-    """For names that differ only in case."""
+    """For names that differ only in case, in a mark at the end, or in what joins their words."""
     spellings: dict[str, str] = {}
+
+    def plain(name: str) -> str:
+        return re.sub(r"(?<=\w)[.,;]+$", "", re.sub(r"(?<=\w)[-_ ]+(?=\w)", " ", unicodedata.normalize("NFKC", name)))
+
     return [
         f"'{first}' and '{name}' are read as two classes. If they are one, use one spelling."
         for name in classes
-        if (first := spellings.setdefault(name.casefold(), name)) != name
+        if (first := spellings.setdefault(plain(name).casefold(), name)) != name
     ]
 
 
@@ -60,12 +67,34 @@ def read_names(path: str) -> list[str]:
     return folders.read_lines(path, comment="# ")
 
 
-def find_names(*places: str) -> tuple[str, ...] | None:
-    """The names in the first `classes.txt`, or file of that kind, that one of the folders holds."""
-    for folder in places:
-        if path := folders.child(folder, *_NAME_FILES):
-            return checked(read_names(path), path) or None
-    return None
+def names_file(*places: str) -> str | None:
+    """The first `classes.txt`, or file of that kind, that one of the folders holds."""
+    return next(filter(None, (folders.child(folder, *_NAME_FILES) for folder in places)), None)
+
+
+def find_names(
+    request: Request, *places: str, is_used: Callable[[int], bool] = lambda index: False
+) -> tuple[str, ...] | None:
+    """The names in `names_file`, which may have a heading or be one line. `is_used` says if a label has an index."""
+    path = names_file(*places)
+    if not path or not (names := read_names(path)):
+        return None
+    first, meant = names[0], names
+    may_be_a_class = bool(_HEADING_OR_CLASS.fullmatch(first))
+    if clean(first) in (request.classes or ()):
+        return checked(names, path)
+    if len(names) == 1 and len(parts := re.split(r"[,;\t]", first.strip("[] ,;"))) > 1:
+        meant = [part.strip("'\" ") for part in parts]
+    elif len(names) > 1 and (may_be_a_class or _HEADING.fullmatch(first)) and not is_used(len(names) - 1):
+        meant = names[1:]
+    if meant == names or request.follows("names_as_written", path):
+        return checked(names, path)
+    if may_be_a_class and not request.classes:
+        raise UserError(
+            f"{path}: its first line, '{first}', could be a heading or a class. Remove the line if it is a heading."
+            " If it is a class, list all the classes in task.data.classes."
+        )
+    return checked(meant, path)
 
 
 def without_ignore(names: Sequence[str] | None, classes: Collection[str] | None) -> Sequence[str] | None:

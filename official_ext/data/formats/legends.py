@@ -11,7 +11,7 @@ from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders, tables
 from official_ext.data.formats.class_names import Color
 from official_ext.data.formats.image_labels import cells
-from official_ext.data.source import Problem, note_read
+from official_ext.data.source import Problem, Request, note_read
 
 _RELEASED_COLOR_FILES = ("labelmap.txt", "class_dict.csv")
 _COLOR_FILES = (*_RELEASED_COLOR_FILES, "label_colors.txt", "class_dict_seg.csv", "label_class_dict.csv")
@@ -125,28 +125,32 @@ def read_values(path: str) -> Legend:
     return Legend(names, () if values == tuple(range(len(rows))) else values)
 
 
-def _in_folder(folder: str) -> Legend | None:
+def _in_folder(request: Request, folder: str) -> Legend | None:
     if path := folders.child(folder, *_COLOR_FILES):
         return read_colors(path)
     if path := folders.child(folder, "_classes.csv"):
         return read_values(path)
-    names = class_names.find_names(folder)
+    names = class_names.find_names(request, folder)
     if not names and (path := folders.child(folder, "codes.txt")):
         names = class_names.checked(class_names.read_names(path), path)
     return Legend(names) if names else None
 
 
-def find(root: str) -> dict[str, Legend]:
+def find(request: Request, root: str) -> dict[str, Legend]:
     """By split, the legend in its own folder. Under the key "" is the one for the other splits."""
-    own = {split: found for split, path in folders.split_folders(root).items() if (found := _in_folder(path))}
-    return {**own, "": _in_folder(root) or next(iter(own.values()), Legend())}
+    own = {split: found for split, path in folders.split_folders(root).items() if (found := _in_folder(request, path))}
+    return {**own, "": _in_folder(request, root) or next(iter(own.values()), Legend())}
 
 
-def as_released(root: str) -> Legend:
+def as_released(request: Request, root: str) -> Legend:
     """The one legend that the first release took."""
     if path := folders.child(root, *_RELEASED_COLOR_FILES):
         with contextlib.suppress(UserError):
             return _colors_in_lines(path)
         return read_colors(path)
     paths = (folders.child(place, "_classes.csv") for place in (root, *folders.split_folders(root).values()))
-    return read_values(path) if (path := next(filter(None, paths), None)) else Legend(class_names.find_names(root))
+    return (
+        read_values(path)
+        if (path := next(filter(None, paths), None))
+        else Legend(class_names.find_names(request, root))
+    )

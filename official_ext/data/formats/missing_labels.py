@@ -9,12 +9,14 @@ BACKGROUND, SKIP = "background", "skip"
 KEY = "task.data.missing_labels"
 # Data sets add up to a tenth or so of empty images on purpose. In a small split, two may be more than that.
 USUAL_SHARE, _USUAL_COUNT = 0.2, 2
+# A person or a converter lists the images that are meant, unlike a tool, which lists all that were uploaded.
+LISTED_SHARE = 0.5
 
 
-def advice(lack: str = "they hold no objects") -> str:
+def advice() -> str:
     return (
-        f"If {lack}, add --params_override={KEY}={BACKGROUND}. If they are not labelled yet, leave them out"
-        f" with --params_override={KEY}={SKIP}."
+        f"If they show none of the classes, add --params_override={KEY}={BACKGROUND}. If they are not labelled"
+        f" yet, leave them out with --params_override={KEY}={SKIP}."
     )
 
 

@@ -94,12 +94,13 @@ def match(images: Iterable[tuple[str, str]], masks: Iterable[tuple[str, str]], w
     """Pairs (key, path) with (key, path): by the same key, or else without case and words such as `_mask`."""
     images, masks = list(images), list(masks)
     image_keys = {key for key, _ in images}
-    exact, loose = collections.defaultdict(list), collections.defaultdict(list)
+    exact, loose, uploaded = (collections.defaultdict[str, list[str]](list) for _ in range(3))
     for key, path in masks:
         if key in image_keys:
             exact[key].append(path)
         else:
             loose[_MASK_AFFIX.sub("", key.lower(), count=1)].append(path)
+            uploaded[re.sub(r"(?:^|(?<=/))[0-9a-f]{8}(?:-|__)", "", key.lower(), count=1)].append(path)
     result = Pairs()
     owners: dict[str, str] = {}
     for key, path in images:
@@ -108,6 +109,8 @@ def match(images: Iterable[tuple[str, str]], masks: Iterable[tuple[str, str]], w
             or loose.get(key.lower())
             or loose.get(key.lower() + folders.suffix(path))
             or loose.get(_IMAGE_AFFIX.sub("", key.lower(), count=1))
+            # Label Studio adds a prefix to the name of an upload, and replaces its blanks.
+            or uploaded.get(key.lower().replace(" ", "_"))
         )
         if not found:
             result.problems.append(NoMask(path, f"has no mask of the same name in {where}. {_NO_MASK_FIX}"))

@@ -243,14 +243,14 @@ def from_pairs(
     return from_scenes(request, options, labels, labelled, described)
 
 
-def find_pairs(root: str) -> tuple[pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
+def find_pairs(request: Request, root: str) -> tuple[pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
     """The pairs that a folder or data YAML has, with their classes' names and values."""
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
         paired = pairs.from_yaml(data)
         return (paired, data.class_names, data.codes) if paired.has_masks else None
     found = pairs.find(root) if os.path.isdir(root) else None
-    return (found, class_names.find_names(root), ()) if found else None
+    return (found, class_names.find_names(request, root), ()) if found else None
 
 
 def read(request: Request, options: RasterOptions = RasterOptions()) -> Source:

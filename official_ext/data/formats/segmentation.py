@@ -149,11 +149,11 @@ def _with_black(request: Request, options: MaskOptions, found: pairs.Paired, leg
 def _by_legends(request: Request, options: MaskOptions, found: pairs.Paired) -> Source:
     """Reads by the files that labelling tools leave beside the masks. Splits exported apart have one each."""
     found.settle_missing_masks(request, tool_omits_blank=legends.is_cvat_export(found.root))
-    by_split = legends.find(found.root)
+    by_split = legends.find(request, found.root)
     own = {split: by_split.get(split, by_split[""]) for split in found.splits}
     first, *others = dict.fromkeys(own.values()) or [Legend()]
     if request.has_rule("one_legend"):
-        then = legends.as_released(found.root)
+        then = legends.as_released(request, found.root)
         missed = "the colour table by its header" if then.colors and then != first else ""
         request.follows("one_legend", "each split's masks by that split's own list of classes" if others else missed)
         return _by_own_rule(request, options, found, then)

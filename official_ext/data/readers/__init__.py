@@ -26,6 +26,7 @@ from official_ext.data.readers import (  # noqa: F401
     masks,
     tfrecords,
     vectors,
+    via,
     voc,
     yolo,
 )

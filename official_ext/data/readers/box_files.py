@@ -10,8 +10,8 @@ from typing import ClassVar
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
-from official_ext.data.formats import data_yaml, folders, locations, tables
-from official_ext.data.formats.detection import annotation_files, boxes, label_files, sources
+from official_ext.data.formats import class_names, data_yaml, folders, locations, tables
+from official_ext.data.formats.detection import annotation_files, boxes, label_files, painting, sources
 from official_ext.data.readers.base import Reader
 from official_ext.data.source import Source
 
@@ -20,6 +20,10 @@ Entries = Mapping[str, Sequence[data_yaml.Entry]]
 # The shipped readers of mask images have this priority. Masks that a user has made come before their shapes.
 _MASK_IMAGES = -9
 _WHOLE_SPLITS = (".json", ".xml", *tables.SUFFIXES)
+
+
+def _is_empty(entry: data_yaml.Entry) -> bool:
+    return os.path.isdir(entry.images) and not any(folders.walk(entry.images, None))
 
 
 class BoxFiles(Reader):
@@ -50,6 +54,13 @@ class BoxFiles(Reader):
     @property
     def annotation_file(self) -> str:
         return "" if self.for_masks else str(self.task_options.annotation_file)
+
+    @property
+    def unnamed_class(self) -> str:
+        """What objects with no class are called: by the one name that is given, if there is one."""
+        given = self.request.classes or (self.yaml.names if self.yaml else None) or ()
+        names = [name for name in given if not painting.is_background(name)]
+        return class_names.clean(names[0]) if len(names) == 1 else boxes.UNNAMED_CLASS
 
     def rank_among_formats(self) -> float:
         return self.priority
@@ -138,7 +149,7 @@ class AnnotationFiles(BoxFiles):
     def find_in_folder(self, root: str) -> str | None:
         found = {"train": root} if self._is_given(root) else {}
         if os.path.isdir(root):
-            found, self._of_no_split = annotation_files.find(root, self.suffixes, self.accepts)
+            found, self._of_no_split = annotation_files.find(self.request, root, self.suffixes, self.accepts)
         self.places = {split: [(path, None)] for split, path in found.items()}
         return next(iter(self.files), None)
 
@@ -147,22 +158,25 @@ class AnnotationFiles(BoxFiles):
             return (entry.labels, entry.images) if self._is_given(entry.labels) else None
         if not os.path.isdir(entry.images):
             return (entry.images, None) if self._is_given(entry.images) else None
-        inside, _ = annotation_files.find(entry.images, self.suffixes, self.accepts)
+        inside, _ = annotation_files.find(self.request, entry.images, self.suffixes, self.accepts)
         path = inside.get(split) or inside.get("train")
         return (path, None) if path else None
 
     def find_in_entries(self, entries: Entries) -> str | None:
-        places = {split: [self._place(entry, split) for entry in group] for split, group in entries.items()}
+        filled = {
+            split: group for split, group in entries.items() if split == "train" or not all(map(_is_empty, group))
+        }
+        places = {split: [self._place(entry, split) for entry in group] for split, group in filled.items()}
         if not all(place for group in places.values() for place in group):
             return None
         self.places = {split: list(filter(None, group)) for split, group in places.items()}
         return next(iter(self.files), None)
 
     def list_boxes(self) -> boxes.Dataset:
-        found = annotation_files.dataset(self.layout, self.places, self.parse)
+        found = annotation_files.dataset(self.request, self.layout, self.places, self.parse)
         found.left_out |= dict.fromkeys(self._of_no_split, "not named for a split, beside a file for training")
-        if self.options and self.options.box_format != AUTO:
-            found.settings["box_format"] = self.options.box_format
+        options = dataclasses.asdict(self.options) if self.options else {}
+        found.settings |= {key: value for key, value in options.items() if value not in (AUTO, "")}
         if self.yaml:
             found.warnings += self.yaml.warnings
             found.ids = {name: found.ids.get(name) for name in self.yaml.names} if self.yaml.names else found.ids
@@ -221,7 +235,7 @@ class LabelFiles(BoxFiles):
         others = self._other_formats()
         formats = {reader.suffix: reader.label_format() for reader in (self, *others)}
         if not others:
-            return label_files.dataset(self.splits, formats, self.warnings)
+            return label_files.dataset(self.request, self.splits, formats, self.warnings)
         example = others[0].labels[0]
         if (
             not all(each.has_names for each in formats.values())
@@ -239,14 +253,17 @@ class LabelFiles(BoxFiles):
             for split, listing in self.splits.items()
         }
         warning = f"{len(added)} images have their labels in another format than {self.suffix}, such as {example}."
-        found = label_files.dataset(splits, formats, [*self.warnings, f"{warning} They are read too."])
+        found = label_files.dataset(self.request, splits, formats, [*self.warnings, f"{warning} They are read too."])
         found.corrections.append(f"it passed over {len(added)} label files of another format, such as {example}")
         return found
 
     def find_in_folder(self, root: str) -> str | None:
         self.root = root
         is_worth_listing = os.path.isdir(root) and label_files.may_have_labels(root, self.suffix)
-        self.splits, self.warnings = (is_worth_listing and label_files.find(root, self.suffix)) or ({}, [])
+        self.splits, self.warnings = (is_worth_listing and label_files.find(self.request, root, self.suffix)) or (
+            {},
+            [],
+        )
         return self._first_label_file()
 
     def find_in_entries(self, entries: Entries) -> str | None:
@@ -259,7 +276,9 @@ class LabelFiles(BoxFiles):
         self.root = root if os.path.isdir(root) else os.path.dirname(root)
         self.warnings = self.yaml.warnings if self.yaml else []
         self.splits = {
-            split: label_files.joined(label_files.list_place(e.images, self.suffix, e.labels, self.root) for e in group)
+            split: label_files.joined(
+                label_files.list_place(self.request, e.images, self.suffix, e.labels, self.root) for e in group
+            )
             for split, group in entries.items()
         }
         return self._first_label_file()

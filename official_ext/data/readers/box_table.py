@@ -23,4 +23,4 @@ class BoxTable(AnnotationFiles):
         if (table := self._table(path)) is None:
             raise UserError(f"{path}: no columns of boxes were found. Name them under 'columns' in a data YAML.")
         classes = (self.yaml.names if self.yaml else None) or self.request.classes
-        return box_table.parse(table, self.options.box_format, classes)
+        return box_table.parse(self.request, table, self.options.box_format, classes, self.unnamed_class)

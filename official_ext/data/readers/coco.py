@@ -4,6 +4,7 @@ import functools
 
 from official_ext import kinds
 from official_ext.data.formats.detection import annotation_files, box_formats, boxes, coco, label_studio, labelme
+from official_ext.data.readers import via
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import AnnotationFiles, Entries
 
@@ -18,11 +19,11 @@ class Coco(AnnotationFiles):
         return -5 if self.is_placed else -3
 
     def accepts(self, path: str) -> bool:
-        return coco.may_be_coco(path)
+        return coco.may_be_coco(path) and not via.may_be_via(path)
 
     def accepts_given(self, path: str) -> bool:
         return super().accepts_given(path) or not (
-            label_studio.may_be_label_studio(path) or labelme.may_be_labelme(path)
+            label_studio.may_be_label_studio(path) or labelme.may_be_labelme(path) or via.may_be_via(path)
         )
 
     def find_in_entries(self, entries: Entries) -> str | None:
@@ -37,7 +38,9 @@ class Coco(AnnotationFiles):
 
     def parse(self, path: str) -> annotation_files.Document:
         if path not in self._parsed:
-            self._parsed[path] = coco.CocoFile(path, self.options.box_format, self.for_masks, self.request.parse_once)
+            self._parsed[path] = coco.CocoFile(
+                path, self.request, self.options.box_format, self.for_masks, self.unnamed_class
+            )
         return self._parsed[path].document()
 
     def list_boxes(self) -> boxes.Dataset:

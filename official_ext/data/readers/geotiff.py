@@ -16,7 +16,7 @@ class GeoTiffPairs(Reader):
 
     def find(self) -> str | None:
         if self.request.location:
-            found = rasters.find_pairs(self.request.location)
+            found = rasters.find_pairs(self.request, self.request.location)
         else:
             found = (pairs.from_places(places), None, ()) if (places := locations.plain(self.request)) else None
         if found is None:

@@ -20,4 +20,4 @@ class LabelStudio(AnnotationFiles):
         return any(map(label_studio.has_regions, self.files))
 
     def parse(self, path: str) -> annotation_files.Document:
-        return label_studio.parse(path)
+        return label_studio.parse(path, self.unnamed_class)

@@ -6,7 +6,7 @@ from typing import Any
 
 from official_ext.common.errors import UserError, suggest
 from official_ext.data.formats import class_names
-from official_ext.data.formats.detection import documents, label_studio
+from official_ext.data.formats.detection import annotation_files, documents, label_studio
 from official_ext.data.formats.image_labels.image_index import has_image_suffix
 from official_ext.data.formats.image_labels.label_files import LabelFile
 from official_ext.data.formats.image_labels.listings import Entry, Listing
@@ -94,6 +94,8 @@ class LabelStudioChoices(ListedClasses):
         places = {}
         present = {key for task in tasks if isinstance(task, dict) for key, value in task.items() if value}
         only_predicted = present & {"annotations", "completions", "predictions"} == {"predictions"}
+        if only_predicted and file.split not in (None, "train") and not self.request.follows("predictions_as_truth"):
+            raise UserError(annotation_files.scored_on_predictions(file.path, str(file.split)))
         if only_predicted:
             listing.warnings.append(f"{file.path}: no task has an annotation, so the predictions are read as labels.")
         for number, task in enumerate(tasks, 1):

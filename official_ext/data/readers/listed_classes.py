@@ -75,7 +75,7 @@ class ListedClasses(Reader):
         assert self._found is not None
         parsed = [self.parse(file) for file in self._found.files]
         written = (text for listing in parsed for entry in listing.entries for text in (entry.cell, *entry.labels))
-        found = label_files.with_names_file(self._found, not any(map(str.isalpha, "".join(set(written)))))
+        found = label_files.with_names_file(self.request, self._found, not any(map(str.isalpha, "".join(set(written)))))
         return listings.source(self.request, self.layout, found, parsed, self.is_multi_label)
 
     def read(self) -> Source:

@@ -37,7 +37,7 @@ class Vectors(Reader):
 
     def _has_masks(self) -> bool:
         with contextlib.suppress(UserError):
-            return bool((found := rasters.find_pairs(self.request.location)) and found[0].has_masks)
+            return bool((found := rasters.find_pairs(self.request, self.request.location)) and found[0].has_masks)
         return False
 
     def find(self) -> str | None:
@@ -95,7 +95,7 @@ class Vectors(Reader):
         import_extra("rasterio", "raster")
         self._with_points = not self.request.follows("points_unread")
         found, seen, options = self._found, self._survey(), self.task_options
-        names = self._yaml.class_names if self._yaml else class_names.find_names(self._root)
+        names = self._yaml.class_names if self._yaml else class_names.find_names(self.request, self._root)
         codes = options.class_values or (self._yaml.codes if self._yaml else ())
         names = names if codes else class_names.without_ignore(names, self.request.classes)
         chosen = legend.choose(self.request, seen, names, codes, options.ignore_label, self.options.background)

@@ -1,6 +1,7 @@
 """Boxes and polygons in YOLO text files."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 
@@ -49,15 +50,21 @@ class Yolo(LabelFiles):
 
     def label_format(self) -> label_files.Format:
         data, homes = self.yaml, dict.fromkeys(map(os.path.dirname, self.labels))
-        # A labelling tool writes the list for each folder in the order in which its classes were first used.
-        nearest = {home: own for home in homes if (own := class_names.find_names(*self._upwards(home)))}
         declared = data.names if data else None
+        request = dataclasses.replace(self.request, classes=declared or self.request.classes)
+        last_used = functools.cache(functools.partial(yolo.last_class, self.labels))
+        find_names = functools.partial(class_names.find_names, request, is_used=lambda index: last_used() >= index)
+        # A labelling tool writes the list for each folder in the order in which its classes were first used.
+        nearest = {home: own for home in homes if (own := find_names(*self._upwards(home)))}
         numbered = tuple(map(str, range(data.count or 0))) if data else None
-        listed = declared or class_names.find_names(self.root) or next(iter(nearest.values()), None)
+        listed = declared or find_names(self.root) or next(iter(nearest.values()), None)
         names = listed or tuple(self._config_names() or ()) or numbered
         # The start of the list numbers its classes as the whole does.
         differing = {home: own for home, own in nearest.items() if listed and own != listed[: len(own)]}
-        found = yolo.label_format(self.labels, names, {} if declared else differing, self._options)
+        beside = class_names.names_file(self.root, *(place for home in homes for place in self._upwards(home)))
+        origin = data.file if data and (declared or not listed) else beside or "task.data.classes"
+        own_names = {} if declared else differing
+        found = yolo.label_format(self.request, self.labels, names, origin, own_names, self._options, self.for_masks)
         if not differing:
             return found
         home, own = next(iter(differing.items()))

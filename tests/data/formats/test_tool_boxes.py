@@ -11,7 +11,7 @@ from official_ext.common.errors import UserError
 from official_ext.data.formats import detection, tables
 from official_ext.data.formats.detection import cvat, label_studio, labelme
 from tests.data.formats import tool_exports as tools
-from tests.data.formats.tool_exports import HEIGHT, NAMES, WIDTH, image
+from tests.data.formats.tool_exports import HEIGHT, NAMES, WIDTH, image, objects
 from tests.data.formats.writers import at, configured, load, write
 
 WRITERS = {
@@ -25,19 +25,6 @@ WRITERS = {
 }
 BOX = (10, 20, 50, 30)
 CAT = [("cat", *BOX)]
-
-
-def objects(source, split="train"):
-    """Each image's classes and corners, in pixels."""
-    loaded = load(source, split)
-    assert not loaded.problems
-    return [
-        [
-            (source.classes[kind], *np.round(box[[1, 0, 3, 2]].astype(float) * ((WIDTH, HEIGHT) * 2), 3))
-            for kind, box in zip(each["classes"], each["boxes"], strict=True)
-        ]
-        for each in loaded.examples
-    ]
 
 
 def one(root, name, content, **request):
@@ -125,7 +112,8 @@ def test_keypoints_with_no_kpt_shape_are_not_a_polygon(tmp_path, line):
 
 def test_lines_that_could_be_keypoints_or_polygons(tmp_path):
     line = "0 0.8 0.8 0.2 0.2 0.85 0.75"
-    assert "kpt_shape" in one(tmp_path, "a.txt", line, classes=("a",)).warnings[0]
+    with pytest.raises(UserError, match=r"could be a polygon, or a box.*long_lines=polygon"):
+        one(tmp_path, "a.txt", line, classes=("a",))
     for reading, box in {"polygon": (16, 10, 68, 40), "keypoints": (56, 35, 72, 45)}.items():
         source = one(tmp_path, "a.txt", line, classes=("a",), format="yolo", format_options={"long_lines": reading})
         assert objects(source) == [[("a", *box)]] and not source.warnings
@@ -157,7 +145,7 @@ def test_label_files_whose_format_was_switched_midway(tmp_path):
     write(tmp_path / "train/classes.txt", "dog\ncat")
     source = detection.read(at(tmp_path))
     assert objects(source) == [CAT, CAT, [("fox", *BOX)], []] and objects(source, "validation") == [CAT]
-    assert objects(detection.read(at(tmp_path, format="voc"))) == [CAT, [], [], []]
+    assert objects(detection.read(at(tmp_path, format="voc", missing_labels="background"))) == [CAT, [], [], []]
 
 
 CORNERS = [(10, 5, 30, 20), (40, 20, 70, 45), (50, 30, 75, 40)]
@@ -220,7 +208,7 @@ def test_cvat_tracks_give_the_boxes_of_their_frames(tmp_path):
         image(tmp_path / f"images/frame_00000{number}.PNG")
     frames = "".join(CVAT_BOX.replace('label="cat"', "").format(f'frame="{n}" outside="{n}"') for n in range(2))
     write(tmp_path / "annotations.xml", tools.cvat_xml(f'<track id="0" label="cat">{frames}</track>'))
-    assert objects(detection.read(at(tmp_path))) == [CAT, []]
+    assert objects(detection.read(at(tmp_path))) == [CAT]
 
 
 def test_parts_of_one_object_and_shapes_with_no_area(tmp_path):
@@ -342,7 +330,7 @@ def test_an_export_may_be_given_as_a_file_or_as_an_input_path(tmp_path, form):
         ("x.xml", tools.cvat_xml(tools.cvat_image(CVAT_BOX.format("")).replace('"80"', '"90"')), "is 90 x 50"),
         ("a.json", tools.labelme_json([{"label": "cat", "points": [[1, 2, 3]]}]), "not pairs"),
         ("a.json", tools.labelme_json([{"points": TURNED}]), "has no 'label'"),
-        ("x.json", [tools.studio_task([{"value": PERCENT}])], "has no 'label'"),
+        ("x.json", [tools.studio_task([{"value": PERCENT}, OTHER])], "has no 'label'"),
         ("x.json", [tools.studio_task([{**RESULT, "original_width": 50, "original_height": 80}])], "is 50 x 80"),
         ("x.csv", "image,class,xmin,ymin,xmax,ymax\na.jpg,cat,10,20,,30", "line 2 cannot be read"),
         ("x.csv", "image,class,xmin,ymin,xmax,ymax,angle\na.jpg,cat,10,20,50,30,45", "rotated"),

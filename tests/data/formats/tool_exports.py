@@ -9,7 +9,7 @@ import json
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from tests.data.formats.writers import encode, flat, write
+from tests.data.formats.writers import encode, flat, load, write
 
 WIDTH, HEIGHT = 80, 50
 NAMES = ("ant", "bee é", "cat")
@@ -17,6 +17,19 @@ NAMES = ("ant", "bee é", "cat")
 
 def image(path, width=WIDTH, height=HEIGHT):
     return write(path, flat(width=width, height=height))
+
+
+def objects(source, split="train"):
+    """Each image's classes and corners, in pixels."""
+    loaded = load(source, split)
+    assert not loaded.problems, loaded.problems
+    return [
+        [
+            (source.classes[kind], *np.round(box[[1, 0, 3, 2]].astype(float) * ((WIDTH, HEIGHT) * 2), 3))
+            for kind, box in zip(each["classes"], each["boxes"], strict=True)
+        ]
+        for each in loaded.examples
+    ]
 
 
 def _images(folder, truth):

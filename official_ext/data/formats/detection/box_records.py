@@ -11,7 +11,7 @@ from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders, locations, records, tfds
 from official_ext.data.formats.detection import boxes
 from official_ext.data.formats.detection.label_map import read_label_map
-from official_ext.data.source import BadFileError
+from official_ext.data.source import BadFileError, Request
 
 _OBJECT = "image/object/"
 _LABEL, _TEXT = _OBJECT + "class/label", _OBJECT + "class/text"
@@ -93,17 +93,22 @@ def _scan(sets: locations.RecordSets) -> tuple[dict[str, int | None], list[int]]
     return named, sorted(bare)
 
 
-def _name_ids(ids: Sequence[int], classes: Sequence[str] | None, warnings: list[str]) -> dict[int, str]:
+def _name_ids(request: Request, ids: Sequence[int]) -> dict[int, str]:
+    classes = request.classes
     if not classes or all(name.isdecimal() for name in classes):
         return {number: str(number) for number in ids}
     first = int(ids[0] > 0 and ids[-1] >= len(classes))
-    if ids[0] > 0 and not first:
-        warnings.append("No box has the class id 0, yet ids are counted from 0. If they start at 1, add a label map.")
+    if ids[0] > 0 and not first and not request.follows("class_ids_from_0"):
+        raise UserError(
+            f"{request.location or locations.first_path(request)}: the class ids are {ids[0]} to {ids[-1]}, so the"
+            f" {len(classes)} classes could be counted from 0 or from 1. Put a label_map.pbtxt beside the records,"
+            f' with a line for each class such as: item {{ id: 1 name: "{classes[0]}" }}'
+        )
     return {first + index: class_names.clean(name) for index, name in enumerate(classes)}
 
 
 def find_classes(
-    sets: locations.RecordSets, classes: Sequence[str] | None, known: Mapping[int, str], warnings: list[str]
+    request: Request, sets: locations.RecordSets, known: Mapping[int, str]
 ) -> tuple[dict[int, str], dict[str, int | None]]:
     """The name of each class id, and the classes in order with their ids.
 
@@ -122,6 +127,6 @@ def find_classes(
     named, bare = _scan(sets)
     names = {number: name for name, number in named.items() if number is not None}
     if not set(bare) <= set(names):
-        names = {**(known if set(bare) <= set(known) else _name_ids(bare, classes, warnings)), **names}
+        names = {**(known if set(bare) <= set(known) else _name_ids(request, bare)), **names}
     ids = {name: number for number, name in names.items()} | named
     return names, dict(sorted(ids.items(), key=lambda item: (item[1] or 0, folders.natural_key(item[0]))))

@@ -13,10 +13,9 @@ from official_ext.common.errors import UserError
 from official_ext.data.formats import class_names, folders, tables
 from official_ext.data.formats.detection import annotation_files, box_formats, boxes, documents, shapes
 from official_ext.data.formats.text import parse_number
-from official_ext.data.source import BadFileError, Problem
+from official_ext.data.source import BadFileError, Problem, Request
 
 LAYOUT = "CSV of boxes"
-NO_CLASS = "object"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _USUAL = {
     "image": (*tables.IMAGE_NAMES, "frame", "id", "name"),
@@ -52,7 +51,7 @@ _FORMS = (
     (box_formats.SIZES, ("xmin", "ymin", "width", "height")),
 )
 _MISSING = ("", "nan", "na", "n/a", "null", "none", "[]")
-_SAMPLE = 1000
+_SAMPLE, _FEWEST_LIKE_CORNERS = 1000, 10
 _LARGEST_FRACTION = 1.5
 
 
@@ -97,7 +96,7 @@ def _numbers(table: tables.Table, row: tables.Row, roles: Sequence[str]) -> list
 
 
 def _name(table: tables.Table, row: tables.Row) -> str:
-    return class_names.clean(table.cell(row, "label")) if "label" in table.columns else NO_CLASS
+    return class_names.clean(table.cell(row, "label"))
 
 
 def _size(table: tables.Table, row: tables.Row, roles: Sequence[str]) -> tuple[float, float] | None:
@@ -108,12 +107,12 @@ def _size(table: tables.Table, row: tables.Row, roles: Sequence[str]) -> tuple[f
 
 
 def _box(table: tables.Table, row: tables.Row, corners: shapes.Corners, numbered: Mapping[str, str]) -> boxes.Box:
-    if not (name := _name(table, row)):
+    if not (name := numbered.get(written := _name(table, row), written)):
         raise ValueError("the box has no class")
     if (degrees := table.cell(row, "rotation")).lower() not in _MISSING and parse_number(degrees):
         raise ValueError("the box is rotated, about a point that a table does not give. Export the tool's own format")
     is_crowd = table.cell(row, "is_crowd").lower() in ("1", "1.0", "true", "yes")
-    return boxes.Box(numbered.get(name, name), corners, is_crowd)
+    return boxes.Box(name, corners, is_crowd)
 
 
 def _truth(
@@ -137,7 +136,9 @@ def _truth(
     return boxes.Truth(table.path, found, in_fractions, next(iter(sizes), None))
 
 
-def parse(table: tables.Table, box_format: str, classes: Sequence[str] | None) -> annotation_files.Document:
+def parse(
+    request: Request, table: tables.Table, box_format: str, classes: Sequence[str] | None, unnamed_class: str
+) -> annotation_files.Document:
     """Where the table's classes are numbers and `classes` are not, the numbers index them."""
     form = _form(table)
     assert form
@@ -161,9 +162,18 @@ def parse(table: tables.Table, box_format: str, classes: Sequence[str] | None) -
         sizes = [((1, 1) if in_fractions else _size(table, row, roles), values) for row, values in boxed[:_SAMPLE]]
         fractions = [np.divide(values, size * 2).tolist() for size, values in sizes if size]
         box_formats.refuse_if_misplaced(fractions, box_format, table.path, "box_table")
+        may_be_corners = len(numbers) >= _FEWEST_LIKE_CORNERS and (numbers[:, 2:] > numbers[:, :2]).all()
+        if roles == ("bbox",) and may_be_corners and not request.follows("table_boxes_as_sizes"):
+            raise UserError(
+                f"{table.path}: all {len(numbers):,} boxes could be {box_formats.WORDS[box_formats.CORNERS]} or"
+                f" {box_formats.WORDS[box_format]}. Say which with --params_override=task.data.format=box_table,"
+                "task.data.format.box_format=xyxy (or xywh)."
+            )
     names = sorted({_name(table, row) for row, _ in boxed} - {""}, key=folders.natural_key)
     numbered = {}
-    if classes and all(map(str.isdecimal, names)) and not any(map(str.isdecimal, classes)):
+    if boxed and not names:
+        numbered, names = {"": unnamed_class}, [unnamed_class]
+    elif classes and all(map(str.isdecimal, names)) and not any(map(str.isdecimal, classes)):
         numbered = {str(index): class_names.clean(name) for index, name in enumerate(classes)}
         names = list(numbered.values())
     read = functools.partial(_truth, table, roles, box_format, in_fractions, numbered)
@@ -175,11 +185,8 @@ def parse(table: tables.Table, box_format: str, classes: Sequence[str] | None) -
     if "label" not in table.columns:
         unused = [name for place, name in enumerate(table.names) if place not in table.columns.values()]
         hint = f" Is it {' or '.join(unused[:5])}? {_naming(table.path, 'label')}" if unused else ""
-        warnings.append(f"{table.path}: no column of classes was found, so every box is an '{NO_CLASS}'.{hint}")
-    if roles == ("bbox",) and len(numbers) >= 10 and box_format == form[0] and (numbers[:, 2:] > numbers[:, :2]).all():
         warnings.append(
-            f"{table.path}: the boxes are read as {box_formats.WORDS[box_format]}, but all could be corners. If they"
-            " are, set task.data.format=box_table and task.data.format.box_format=xyxy."
+            f"{table.path}: no column of classes was found, so every box has the class '{unnamed_class}'.{hint}"
         )
     ids = dict.fromkeys(class_names.checked(names, table.path))
     return annotation_files.Document(table.path, entries, ids, problems, warnings, lists_only_objects=True)

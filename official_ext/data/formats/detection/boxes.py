@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.data import images
-from official_ext.data.formats import class_names
+from official_ext.data.formats import class_names, missing_labels
 from official_ext.data.source import BadFileError, Example, Problem, note, note_correction
 
 # In pixels: an overhang smaller than this is a rounded decimal, not worth a mention.
@@ -16,6 +16,8 @@ _ROUNDING = 0.01
 _FRACTION_SLACK = 0.5
 # Resizing rounds the sides, which alters the proportions by up to this much.
 _PROPORTION_SLACK = 0.02
+# The one class of data whose objects were given none.
+UNNAMED_CLASS = "object"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -51,16 +53,22 @@ class Truth:
 
 @dataclasses.dataclass
 class Part:
-    """One split of a folder format: each image with what reads its boxes, and the files that they are in."""
+    """One split of a folder format: each image with what reads its boxes, and the files that they are in.
+
+    Attributes:
+        unlabelled: Those of the images that may not have been labelled yet.
+    """
 
     images: list[tuple[str, Callable[[], Truth]]] = dataclasses.field(default_factory=list)
     label_files: list[str] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
+    unlabelled: list[str] = dataclasses.field(default_factory=list)
 
     def extend(self, other: "Part") -> None:
         self.images += other.images
         self.label_files += other.label_files
         self.problems += other.problems
+        self.unlabelled += other.unlabelled
 
 
 @dataclasses.dataclass
@@ -71,6 +79,8 @@ class Dataset:
         ids: The classes in order, each with the user's id if it has one.
         settings: What alters the examples besides the files and the classes.
         left_out: The reason for each file that is not read.
+        lack: What the unlabelled images lack, for messages.
+        usual_share: Up to this share of a split, they are taken for background.
         corrections: As in `Source`.
     """
 
@@ -80,6 +90,8 @@ class Dataset:
     warnings: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    lack: str = "no label file"
+    usual_share: float = missing_labels.USUAL_SHARE
     corrections: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -88,8 +100,8 @@ def no_label_file() -> Truth:
     return Truth("")
 
 
-def not_in_table() -> Truth:
-    note("images with no row in the table, taken to hold no objects")
+def not_listed() -> Truth:
+    note("images that the annotations do not list, taken to hold no objects")
     return Truth("")
 
 

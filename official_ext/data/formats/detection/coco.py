@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.data.formats import class_names, folders
+from official_ext.data.formats import class_names, folders, missing_labels
 from official_ext.data.formats.detection import annotation_files, box_formats, boxes, documents, run_lengths, shapes
-from official_ext.data.source import BadFileError, Parsed, ParseOnce, Problem, parse_now
+from official_ext.data.source import BadFileError, Parsed, Problem, Request, note
 
 LAYOUT = "COCO JSON"
 MAX_BYTES = 1 << 30
 # Raise it whenever `_parse` would give something else, which the cache keeps.
-_PARSER_VERSION = 1
+_PARSER_VERSION = 2
 _IMAGE_KEYS = ("file_name", "coco_url", "width", "height")
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
 _FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
@@ -53,12 +53,24 @@ def _has_box(item: Mapping[str, Any]) -> bool:
     return bool(item.get("bbox")) and item["bbox"] != [0, 0, 0, 0] and not _degrees(item)
 
 
+def _is_crowd(item: Mapping[str, Any]) -> bool:
+    return _FLAGS[_id(item.get("iscrowd")).lower()]
+
+
+def _is_crowd_mask(item: Mapping[str, Any]) -> bool:
+    """Whether it has `iscrowd` and run lengths. CVAT's own attribute `is_crowd` tells a real crowd."""
+    attributes = item.get("attributes")
+    is_meant = isinstance(attributes, dict) and attributes.get("is_crowd") in (True, "true")
+    is_marked = _FLAGS.get(_id(item.get("iscrowd")).lower(), False)
+    return is_marked and isinstance(item.get("segmentation"), dict) and not is_meant
+
+
 def _outline_dropper() -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Outlines are most of a large file. Beyond the sample, those with a box are dropped as it is parsed."""
     seen = itertools.count()
 
     def drop(item: dict[str, Any]) -> dict[str, Any]:
-        if "segmentation" in item and next(seen) >= _SAMPLE and _has_box(item):
+        if "segmentation" in item and next(seen) >= _SAMPLE and _has_box(item) and not _is_crowd_mask(item):
             del item["segmentation"]
         return item
 
@@ -107,6 +119,17 @@ def _proven_format(item: Mapping[str, Any]) -> str | None:
     return None
 
 
+def _habits(annotations: Sequence[Mapping[str, Any]], info: str) -> tuple[bool, float]:
+    """Whether the masks with `iscrowd` are single objects, and the share of images that may well have no annotation."""
+    crowd_masks = sum(map(_is_crowd_mask, annotations))
+    # CVAT marks every mask as a crowd, and lists the images that nobody opened.
+    if any("occluded" in own for item in annotations if isinstance(own := item.get("attributes"), dict)):
+        return crowd_masks > 0, missing_labels.USUAL_SHARE
+    # A real crowd is rare, and lies beside single objects. Roboflow and pre-labels list only finished images.
+    share = 1 if re.search("(?i)roboflow|official-ext", info) else missing_labels.LISTED_SHARE
+    return 2 * crowd_masks > len(annotations), share
+
+
 class CocoFile:
     """A parsed annotation file.
 
@@ -116,19 +139,30 @@ class CocoFile:
         names: The class name for each id, as text.
         box_format: What the numbers of a `bbox` are; AUTO if nothing shows it, and they are then sizes.
         for_masks: Whether `truth` gives the objects' regions, and not their boxes.
+        masks_are_objects: Whether `iscrowd` only says that an object is a mask, and not that it is a crowd.
     """
 
     names: dict[str, str]
-    ids: dict[str, int | str]
+    ids: dict[str, int | str | None]
 
     def __init__(
-        self, path: str, box_format: str = box_formats.AUTO, for_masks: bool = False, parse_once: ParseOnce = parse_now
+        self,
+        path: str,
+        request: Request,
+        box_format: str = box_formats.AUTO,
+        for_masks: bool = False,
+        unnamed_class: str = boxes.UNNAMED_CLASS,
     ) -> None:
         self.path, self.for_masks, self.box_format = path, for_masks, box_format
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
-        whole, self._annotations = parse_once(path, ["coco", _PARSER_VERSION, path, box_format, for_masks], self._parse)
-        self.images, self.names, self.ids, self.box_format, self.warnings, messages = whole
+        settings = ["coco", _PARSER_VERSION, path, box_format, for_masks]
+        whole, self._annotations = request.parse_once(path, settings, self._parse)
+        self.images, self.names, self.ids, self.box_format, self.warnings, messages, habits = whole
+        are_objects, self._usual_share = habits
+        self.masks_are_objects = are_objects and not for_masks and not request.follows("coco_masks_as_crowds")
+        if not self.names and self._annotations:
+            self.names, self.ids = {_id(None): unnamed_class}, {unnamed_class: None}
         self.problems = [Problem(path, message) for message in messages]
 
     def _parse(self) -> Parsed:
@@ -136,19 +170,24 @@ class CocoFile:
         path, for_masks = self.path, self.for_masks
         document = documents.read_json(path, MAX_BYTES, (lambda item: item) if for_masks else _outline_dropper())
         self.images = self._by_id(self._list(document, "images", ("id",)), "images")
-        categories = self._by_id(self._list(document, "categories", ("id", "name")), "categories")
+        listed = self._list(document, "categories", ("id", "name")) if document.get("categories") else []
+        annotations = self._list(document, "annotations", ("image_id", "category_id")[: 1 + bool(listed)])
+        used = {_id(item["category_id"]) for item in annotations if item.get("category_id") is not None}
+        # With no list, the classes are called by their ids. makesense.ai writes no ids where no label was made.
+        listed = listed or [{"id": int(key) if key.isdecimal() else key, "name": key} for key in used]
         by_image = collections.defaultdict(list)
-        for annotation in self._list(document, "annotations", ("image_id", "category_id")):
+        for annotation in annotations:
             by_image[_id(annotation["image_id"])].append(annotation)
         if lost := [key for key in by_image if key not in self.images]:
             message = f"has boxes for {len(lost)} image ids that 'images' lacks, such as {lost[0]}. Remove them."
             self.problems.append(Problem(path, message))
-        self._read_categories(categories, {_id(item["category_id"]) for item in document["annotations"]})
+        self._read_categories(self._by_id(listed, "categories"), used)
         if self.box_format == box_formats.AUTO:
-            self._find_box_format(document["annotations"][:_SAMPLE])
+            self._find_box_format(annotations[:_SAMPLE])
         images = {key: {name: item[name] for name in _IMAGE_KEYS if name in item} for key, item in self.images.items()}
         messages = [problem.message for problem in self.problems]
-        return [images, self.names, self.ids, self.box_format, self.warnings, messages], by_image
+        habits = _habits(annotations, str(document.get("info")))
+        return [images, self.names, self.ids, self.box_format, self.warnings, messages, habits], by_image
 
     def _find_box_format(self, sample: Sequence[Mapping[str, Any]]) -> None:
         votes = collections.Counter(filter(None, map(_proven_format, sample)))
@@ -204,13 +243,15 @@ class CocoFile:
 
     def _box(self, item: Mapping[str, Any]) -> boxes.Box:
         which = f"the annotation {item.get('id', '')} of image {item['image_id']}"
-        name = self.names.get(_id(item["category_id"]))
+        name = self.names.get(_id(item.get("category_id")))
         if name is None:
-            raise BadFileError(self.path, f"{which} has the category {item['category_id']}, which is not listed.")
+            raise BadFileError(self.path, f"{which} has the category {item.get('category_id')}, which is not listed.")
         with documents.reading(self.path, which):
             shape = _region(name, item) if self.for_masks or not _has_box(item) else None
         try:
-            is_crowd = _FLAGS[_id(item.get("iscrowd")).lower()]
+            is_object = self.masks_are_objects and _is_crowd_mask(item)
+            note("masks that are marked as crowds, read as objects", is_object)
+            is_crowd = _is_crowd(item) and not is_object
             area = documents.number(item["area"]) if item.get("area") else None
             if shape is None:
                 corners = box_formats.corners(_four_numbers(item), self.box_format)
@@ -259,9 +300,17 @@ class CocoFile:
 
     def document(self) -> annotation_files.Document:
         entries = [
-            annotation_files.Entry(self.file_name(key), key, functools.partial(self.truth, key)) for key in self.images
+            annotation_files.Entry(
+                self.file_name(key),
+                key,
+                functools.partial(self.truth, key),
+                is_blank=self._usual_share < 1 and key not in self._annotations,
+            )
+            for key in self.images
         ]
-        return annotation_files.Document(self.path, entries, self.ids, self.problems, self.warnings, exact_names=True)
+        return annotation_files.Document(
+            self.path, entries, self.ids, self.problems, self.warnings, exact_names=True, usual_share=self._usual_share
+        )
 
 
 def share_box_format(parsed: Sequence[CocoFile]) -> str:

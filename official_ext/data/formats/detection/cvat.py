@@ -11,7 +11,7 @@ from lxml import etree
 
 from official_ext.data.formats import class_names, folders
 from official_ext.data.formats.detection import annotation_files, boxes, documents, run_lengths, shapes
-from official_ext.data.source import BadFileError
+from official_ext.data.source import BadFileError, Request
 
 LAYOUT = "CVAT XML"
 MAX_BYTES = 256 << 20
@@ -74,7 +74,7 @@ def _attributes(element: etree._Element) -> dict[str, str]:
     return {str(key).lower(): str(value) for key, value in element.attrib.items()}
 
 
-def _images(root: etree._Element, path: str) -> Iterator[tuple[dict[str, str], list[Drawn]]]:
+def images_in(request: Request, root: etree._Element, path: str) -> Iterator[tuple[dict[str, str], list[Drawn]]]:
     """Each image's attributes and shapes. The tracks of a video give those of its frames."""
     for image in root.iterfind("image"):
         if not _attributes(image).get("name"):
@@ -86,8 +86,10 @@ def _images(root: etree._Element, path: str) -> Iterator[tuple[dict[str, str], l
             values = _attributes(track) | _attributes(child)
             with documents.reading(path, f"the <{child.tag}> on line {child.sourceline}"):
                 frame = values.get("subset", ""), values.get("task_id", ""), int(values["frame"])
-            # A track's last shape only marks the frame in which the object has left.
+            # This only ends the track. CVAT adds one after a single frame's shape, on a frame that nobody labelled.
             frames[frame] += [] if values.get("outside") == "1" else [(child.tag, values)]
+    if not all(frames.values()) and not request.follows("cvat_marker_frames"):
+        frames = {frame: drawn for frame, drawn in frames.items() if drawn}
     stated = root.findall("meta//original_size")
     size = {side: stated[0].findtext(side) or "" for side in ("width", "height")} if len(stated) == 1 else {}
     for (subset, _, number), drawn in sorted(frames.items()):
@@ -101,14 +103,19 @@ def _declared(root: etree._Element) -> list[str]:
     return [class_names.clean(item.findtext("name") or "") for item in kept]
 
 
-def parse(path: str) -> annotation_files.Document:
+def read_root(path: str) -> etree._Element:
     root = documents.read_xml(path, MAX_BYTES)
     if root.tag != "annotations":
         raise BadFileError(path, f"not CVAT XML: its root is <{root.tag}>. Export it as 'CVAT for images 1.1'.")
-    entries, used = [], set()
-    for number, (image, drawn) in enumerate(_images(root, path)):
+    return root
+
+
+def parse(request: Request, path: str) -> annotation_files.Document:
+    root, entries, used = read_root(path), [], set()
+    for number, (image, drawn) in enumerate(images_in(request, root, path)):
         name, truth = annotation_files.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
-        entries.append(annotation_files.Entry(name, image.get("id", str(number)), truth, image.get("subset", "")))
+        key, subset = image.get("id", str(number)), image.get("subset", "")
+        entries.append(annotation_files.Entry(name, key, truth, subset, is_blank=not drawn))
         used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in _NO_REGION}
     names = filter(None, dict.fromkeys([*_declared(root), *sorted(used, key=folders.natural_key)]))
     return annotation_files.Document(path, entries, dict.fromkeys(class_names.checked(names, path)))

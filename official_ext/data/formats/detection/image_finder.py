@@ -13,6 +13,12 @@ from official_ext.data.formats import folders, pairs
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(?:-|__)")
 
 
+def loose_names(path: str) -> list[str]:
+    """As `_loose`, with and without an upload's prefix."""
+    name = _loose(urllib.parse.unquote(path))
+    return [name, _UPLOAD_PREFIX.sub("", name)]
+
+
 def _loose(path: str) -> str:
     """A file's name, without what an upload or a table alters: its extension, case, blanks and brackets."""
     name = path.rpartition("/")[2].lower()
@@ -53,8 +59,7 @@ class ImageFinder:
 
     def find_similar(self, file_name: str, split: str) -> list[str]:
         """The images of the likeliest folder, at any depth, whose names differ only as `_loose` allows."""
-        name = _loose(urllib.parse.unquote(file_name))
-        paths = self._by_loose_name.get(name) or self._by_loose_name.get(_UPLOAD_PREFIX.sub("", name), set())
+        paths = next(filter(None, map(self._by_loose_name.get, loose_names(file_name))), set())
         suffix = folders.suffix(file_name)
         if suffix in folders.IMAGE_SUFFIXES:
             paths = {path for path in paths if folders.suffix(path) == suffix}
@@ -66,16 +71,32 @@ class ImageFinder:
         return sorted(filter(is_of_this_split, paths))
 
 
+def find_anywhere(root: str, file_names: Sequence[str], split: str) -> list[list[str]]:
+    """Each name's images, in folders of any name. Of several, those in the folder that has the most of the names."""
+    finder, found = ImageFinder([root]), []
+    for name in file_names:
+        paths = finder.find_similar(name, split)
+        found.append([path for path in paths if folders.normal(path).endswith(f"/{name}")] or paths)
+    counts = collections.Counter(os.path.dirname(path) for paths in found for path in paths)
+    most = [max((counts[os.path.dirname(path)] for path in paths), default=0) for paths in found]
+    return [[p for p in paths if counts[os.path.dirname(p)] == top] for paths, top in zip(found, most, strict=True)]
+
+
 def _split_of(folder_name: str) -> str | None:
     return folders.split_of(re.sub(r"(?i)^(?:images|imgs)[-_ ]|[-_ ](?:images|imgs)$", "", folder_name))
 
 
+def root_of(path: str) -> str:
+    """The folder that holds an annotation file and its images."""
+    here = os.path.dirname(path)
+    is_apart = re.fullmatch(r"(?i)annotations?|labels?|jsons?", os.path.basename(here))
+    return os.path.dirname(here) if is_apart else here
+
+
 def image_folders(path: str, split: str) -> Iterator[str]:
     """Where a file's images may be, the likeliest first."""
-    here = os.path.dirname(path)
-    is_apart = os.path.basename(here).lower() in ("annotations", "annotation", "labels", "json")
     words = re.split(r"[-_. ]", os.path.basename(path).lower())
-    for root in (here, os.path.dirname(here)) if is_apart else (here,):
+    for root in dict.fromkeys((os.path.dirname(path), root_of(path))):
         images = pairs.named_folder(root, (*pairs.IMAGE_FOLDERS, "data"))
         for parent in (images, root) if images else (root,):
             inside = folders.subfolders(parent)

@@ -62,6 +62,21 @@ def _regions(results: Sequence[Mapping[str, Any]]) -> list[Region]:
     return list(merged.values())
 
 
+def _merged(listed: Sequence[Region]) -> list[Region]:
+    """JSON-MIN has no ids. It lists a region under each control, with its classes under only one of them."""
+
+    def place(region: Region) -> str:
+        return repr([region.get(key) for key in (*_GEOMETRY, "y", "width", "height", "radiusX", "radiusY")])
+
+    def rank(region: Region) -> int:
+        return 2 if any(key.endswith("labels") and value for key, value in region.items()) else bool(_labels(region))
+
+    best: dict[str, int] = collections.defaultdict(int)
+    for region in listed:
+        best[place(region)] = max(best[place(region)], rank(region))
+    return [region for region in listed if rank(region) == best[place(region)]]
+
+
 def _labels(region: Region) -> list[str]:
     lists = [value for key, value in region.items() if key.endswith("labels") and value] or [region.get("choices", [])]
     names = (name for value in lists for name in (value if isinstance(value, list) else [value]))
@@ -127,7 +142,7 @@ def _versions(task: Mapping[str, Any], key: str) -> Iterator[Version]:
         lists = [value for value in task.values() if isinstance(value, list)]
         drawn = [item for value in lists for item in value if isinstance(item, dict) and item.keys() & set(_GEOMETRY)]
         if drawn or task.get("annotation_id"):
-            yield (False, str(task.get("updated_at") or "")), drawn
+            yield (False, str(task.get("updated_at") or "")), _merged(drawn)
         return
     for item in task.get(key) or ():
         if isinstance(item, dict) and not item.get("was_cancelled") and not item.get("skipped"):
@@ -135,7 +150,7 @@ def _versions(task: Mapping[str, Any], key: str) -> Iterator[Version]:
             yield rank, _regions(item["result"] or ())
 
 
-def parse(path: str) -> annotation_files.Document:
+def parse(path: str, unnamed_class: str) -> annotation_files.Document:
     tasks = documents.read_json(path, MAX_BYTES)
     if not isinstance(tasks, list) or not all(isinstance(task, dict) for task in tasks):
         raise BadFileError(path, "not Label Studio JSON: it is no list of tasks. Export it as JSON.")
@@ -149,18 +164,22 @@ def parse(path: str) -> annotation_files.Document:
             name = file_name(task.get("data", task))
             versions[name] += _versions(task, key)
             ids[name] = str(task.get("id", number))
-    entries, used = [], set()
-    for name, found in versions.items():
-        if found:
-            regions = max(reversed(found), key=lambda version: version[0])[1]
-            truth = functools.partial(_truth, path, name, regions, len(found))
-            entries.append(annotation_files.Entry(name, ids[name], truth))
-            used |= {label for region in regions if not _without_area(region) for label in _labels(region)}
+    latest = {name: max(reversed(own), key=lambda version: version[0])[1] for name, own in versions.items() if own}
+    drawn = [region for regions in latest.values() for region in regions if not _without_area(region)]
+    if not (used := {label for region in drawn for label in _labels(region)}):
+        # A project whose control is <Rectangle> or <Polygon> alone has no labels.
+        for region in drawn:
+            region["labels"], used = [unnamed_class], {unnamed_class}
+    entries = [
+        annotation_files.Entry(name, ids[name], functools.partial(_truth, path, name, regions, len(versions[name])))
+        for name, regions in latest.items()
+    ]
     warning = f"{path}: no task has an annotation, so the predictions of {len(entries)} are read as their labels."
     return annotation_files.Document(
         path,
         entries,
         dict.fromkeys(class_names.checked(sorted(used, key=folders.natural_key), path)),
         warnings=[warning] * (key == "predictions"),
+        are_predictions=key == "predictions",
         left_out={name: "skipped or not yet annotated in Label Studio" for name in versions if not versions[name]},
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from official_ext.common.errors import UserError
 from official_ext.data import images
-from official_ext.data.formats import class_names, locations, records
+from official_ext.data.formats import class_names, locations, missing_labels, records
 from official_ext.data.formats.detection import box_records, boxes, coco, painting, shapes
 from official_ext.data.formats.masks import MaskOptions
 from official_ext.data.source import Example, Item, Request, Source, Split
@@ -20,7 +20,7 @@ _SAMPLE, _WHOLLY_COVERED = 10, 0.99
 
 def annotations(request: Request, path: str) -> coco.CocoFile | None:
     """The parsed `task.annotation_file`, if there is one."""
-    return coco.CocoFile(os.path.abspath(os.path.expanduser(path)), parse_once=request.parse_once) if path else None
+    return coco.CocoFile(os.path.abspath(os.path.expanduser(path)), request) if path else None
 
 
 def scored_split(splits: Collection[str]) -> str:
@@ -94,11 +94,27 @@ def _annotated(paths: Sequence[str], annotations: coco.CocoFile) -> boxes.Part:
     return part
 
 
+def _settle_unlabelled(request: Request, found: boxes.Dataset) -> None:
+    """Leaves out the images with no label that are no background, and the splits that then have nothing to score."""
+    for split, part in list(found.parts.items()):
+        total = len(part.images)
+        left_out, problems = missing_labels.settle(request, part.unlabelled, total, found.lack, found.usual_share)
+        # Competitions list their test images with no labels.
+        if split == "test" and problems and len(left_out) == total and len(found.parts) > 1:
+            problems = []
+        part.images = [image for image in part.images if image[0] not in left_out]
+        part.problems += problems
+        found.left_out |= left_out
+        if split != "train" and left_out and not (part.images or part.problems):
+            del found.parts[split]
+
+
 def from_parts(request: Request, annotations: coco.CocoFile | None, found: boxes.Dataset) -> Source:
     classes, class_ids = _classes(request, found.ids, annotations)
     if annotations:
         scored = scored_split(found.parts)
         found.parts[scored] = _annotated([path for path, _ in found.parts[scored].images], annotations)
+    _settle_unlabelled(request, found)
     items = functools.partial(_items, load=_load, peek=_classes_in, key=class_names.indices(classes))
     return _source(found, items, {}, classes, class_ids)
 
@@ -116,6 +132,7 @@ def _cover_their_images(found: boxes.Dataset) -> bool:
 
 def masks_from_parts(request: Request, options: MaskOptions, found: boxes.Dataset, are_listed: bool = False) -> Source:
     """`are_listed` says that a data YAML names the classes. If they are all that the masks have, its order holds."""
+    _settle_unlabelled(request, found)
     names = request.classes or (painting.without_ignored(found.ids) if are_listed else ())
     has_background = any(map(painting.is_background, names))
     is_covered = len(names) > 1 and not has_background and _cover_their_images(found)
@@ -136,9 +153,8 @@ def _decode(
 
 
 def from_records(request: Request, annotations: coco.CocoFile | None, sets: locations.RecordSets) -> Source:
-    warnings: list[str] = []
     known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
-    names, ids = box_records.find_classes(sets, request.classes, known, warnings)
+    names, ids = box_records.find_classes(request, sets, known)
     classes, class_ids = _classes(request, ids, annotations)
     index = class_names.indices(classes)
     scored = scored_split(sets) if annotations else None
@@ -148,4 +164,4 @@ def from_records(request: Request, annotations: coco.CocoFile | None, sets: loca
         given = annotations if split == scored else None
         made = found.split(functools.partial(_decode, names, index, given), settings)
         splits[split] = Split(made.items, [*made.files, given.path], made.settings, made.seekable) if given else made
-    return Source(found.layout, splits, classes, class_ids, warnings=warnings)
+    return Source(found.layout, splits, classes, class_ids)

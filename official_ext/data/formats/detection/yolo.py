@@ -14,7 +14,7 @@ from official_ext.common.settings import setting
 from official_ext.data.formats import class_names, folders
 from official_ext.data.formats.detection import box_formats, boxes, label_files, landmarks, shapes
 from official_ext.data.formats.text import as_bad_file, parse_number
-from official_ext.data.source import BadFileError, note, note_correction
+from official_ext.data.source import BadFileError, Request, note, note_correction
 
 LAYOUT = "YOLO text"
 SUFFIX = ".txt"
@@ -61,11 +61,13 @@ class _Parser:
 
     Attributes:
         names: The classes that the numbers stand for.
+        origin: Where they are listed, for messages.
         own_names: The same, for the folders that have another list of their own.
         keypoint_values: How many numbers a line with keypoints has, where they were recognised and not declared.
     """
 
     names: Sequence[str]
+    origin: str
     own_names: Mapping[str, Sequence[str]]
     box_format: str
     has_keypoints: bool
@@ -78,7 +80,11 @@ class _Parser:
             (note_correction if self.keypoint_values else note)("boxes whose keypoints were passed over")
             values = values[:4]
         if kind >= len(names):
-            raise ValueError(f": the class {kind} is outside 0 to {len(names) - 1}. Correct it or name it.")
+            origin = self.origin if names is self.names else "its folder's list of classes"
+            raise ValueError(
+                f": the class {kind} is outside 0 to {len(names) - 1}, which {origin} names. Correct the line, or give"
+                " that one name for each class."
+            )
         if len(values) % 2:
             raise ValueError(
                 f" has {len(values) + 1} columns. A box has 5: remove scores and track ids or, if the rest are"
@@ -109,6 +115,10 @@ def _readable_rows(paths: Iterable[str]) -> Iterator[tuple[int, int, list[float]
             yield from _rows(path)
 
 
+def last_class(paths: Sequence[str]) -> int:
+    return max((row[1] for row in _readable_rows(paths)), default=0)
+
+
 def _sample(paths: Sequence[str]) -> list[list[float]]:
     """The numbers of some lines, from files spread evenly over the data set."""
     spread = paths[:: max(len(paths) // _SAMPLE_FILES, 1)]
@@ -131,24 +141,34 @@ def has_regions(paths: Sequence[str], long_lines: str) -> bool:
 
 
 def label_format(
-    paths: Sequence[str], names: Sequence[str] | None, own_names: Mapping[str, Sequence[str]], options: Options
+    request: Request,
+    paths: Sequence[str],
+    names: Sequence[str] | None,
+    origin: str,
+    own_names: Mapping[str, Sequence[str]],
+    options: Options,
+    for_masks: bool,
 ) -> label_files.Format:
     """Without `names`, the classes are called by their numbers. `own_names` replace them in some folders."""
     warnings = []
     if not (has_names := bool(names)):
         warnings.append("No file names the classes, so they are numbered. Add a data YAML or classes.txt.")
-    names = list(map(class_names.clean, names or range(1 + max((row[1] for row in _readable_rows(paths)), default=0))))
+    names = list(map(class_names.clean, names or range(1 + last_class(paths))))
     sample = _sample(paths)
     long_lines, keypoint_values = list(filter(_is_long, sample)), 0
     reading = landmarks.reading(long_lines) if options.long_lines == box_formats.AUTO else options.long_lines
-    if reading != options.long_lines and reading != landmarks.POLYGON:
+    advice = "--params_override=task.data.format=yolo,task.data.format.long_lines"
+    # Whoever asks for masks has drawn polygons.
+    if reading == landmarks.UNSURE and not for_masks and not request.follows("unsure_lines_as_polygons"):
+        raise UserError(
+            f"{os.path.dirname(paths[0])}: lines of {len(long_lines[0]) + 1} numbers could be a polygon, or a box and"
+            f" its keypoints. Say which with {advice}=polygon (or keypoints), or add kpt_shape to a data YAML."
+        )
+    if reading == landmarks.KEYPOINTS != options.long_lines:
         keypoint_values = len(long_lines[0])
-        as_what = "a box and its keypoints, but they could be a polygon"
-        if reading == landmarks.UNSURE:
-            as_what = "a polygon, but they could be a box and its keypoints"
         warnings.append(
-            f"Lines of {keypoint_values + 1} numbers are read as {as_what}. For keypoints, add kpt_shape to a data"
-            " YAML; for polygons, set task.data.format=yolo and task.data.format.long_lines=polygon."
+            f"Lines of {keypoint_values + 1} numbers are read as a box and its keypoints, since they make no polygon."
+            f" To confirm it, add kpt_shape to a data YAML; to overrule it, add {advice}=polygon."
         )
     box_format = options.box_format
     if box_format == box_formats.AUTO:
@@ -161,6 +181,6 @@ def label_format(
         settings["own_names"] = list(map(list, own_names.values()))
     if box_format != box_formats.CENTRES:
         settings["box_format"] = box_format
-    parser = _Parser(names, own_names, box_format, reading == landmarks.KEYPOINTS, keypoint_values)
+    parser = _Parser(names, origin, own_names, box_format, reading == landmarks.KEYPOINTS, keypoint_values)
     every_name = dict.fromkeys(itertools.chain(names, *own_names.values()))
     return label_files.Format(LAYOUT, parser, class_names.indices(list(every_name)), warnings, settings, has_names)

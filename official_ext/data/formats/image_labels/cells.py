@@ -13,7 +13,6 @@ from official_ext.data.formats import class_names
 NONE = "none"
 SEPARATORS = ("|", ";", ",", " ")
 _MOST_COMPARED = 2000
-_MOST_WARNINGS = 3
 _LONGEST_LIST = 1 << 16
 # What pandas and spreadsheets write where they have no value. `None` and `NA` may be classes.
 _NO_VALUE = re.compile(r"nan|n/a|<na>|null|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
@@ -44,16 +43,11 @@ def whole_number(cell: str) -> str | None:
 
 
 def slips(counts: Mapping[str, int]) -> list[str]:
-    """Warnings of labels that look mistyped, from the number of images that have each."""
-    warnings, seen = [], dict[str, str]()
-    for name in sorted(counts, key=lambda name: -counts[name]):
-        first = seen.setdefault(unicodedata.normalize("NFKC", name).rstrip(".,").replace("_", " "), name)
-        if first != name:
-            warnings.append(f"'{first}' and '{name}' are read as two classes. If they are one, use one spelling.")
+    """A warning of a word among numbers, from the number of images that have each label."""
     words = [name for name in counts if whole_number(name) is None]
     if words and 2 * sum(counts[name] for name in words) < sum(counts.values()) and len(words) < 3:
-        warnings.append(f"The labels are numbers, but for '{words[0][:80]}', which is read as a class too.")
-    return warnings[:_MOST_WARNINGS]
+        return [f"The labels are numbers, but for '{words[0][:80]}', which is read as a class too."]
+    return []
 
 
 def listed(cell: str) -> list[str] | None:

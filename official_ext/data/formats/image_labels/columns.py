@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from official_ext.common.errors import UserError
-from official_ext.data.formats import tables
+from official_ext.data.formats import missing_labels, tables
 from official_ext.data.formats.image_labels import cells, image_index
 from official_ext.data.formats.image_labels.label_files import LabelFile
 from official_ext.data.formats.image_labels.listings import Entry, Listing
@@ -270,6 +270,8 @@ def read(header: Header, file: LabelFile, request: Request) -> Listing:
             listing.warnings.append(f"{file.path}: some images have several annotations. The last of each is read.")
         # A task with no annotation is not one with no class.
         rows = [row for row in latest if row.cells[table.places(["annotation_id"])[0]]]
+    else:
+        listing.usual_blank_share = missing_labels.LISTED_SHARE
     for row in rows:
         entry, written = Entry(f"line {row.line}", table.cell(row, "image")), [row.cells[at] for at in places]
         if len(places) > 1:

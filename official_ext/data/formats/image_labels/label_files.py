@@ -164,12 +164,13 @@ def find(request: Request, suffixes: Collection[str], accepts: Accepts) -> Label
     return found if found.files else None
 
 
-def with_names_file(found: LabelFiles, are_numbers: bool) -> LabelFiles:
+def with_names_file(request: Request, found: LabelFiles, are_numbers: bool) -> LabelFiles:
     """Where the labels are numbers, a `classes.txt` beside them gives their names."""
     if found.names or not are_numbers:
         return found
     nearest = {
-        file.path: class_names.find_names(os.path.dirname(file.path), *file.index.places) for file in found.files
+        file.path: class_names.find_names(request, os.path.dirname(file.path), *file.index.places)
+        for file in found.files
     }
     lists = {path: own for path, own in nearest.items() if own}
     names = class_names.indices(list(dict.fromkeys(name for own in lists.values() for name in own)))

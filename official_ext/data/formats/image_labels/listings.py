@@ -13,7 +13,7 @@ import numpy as np
 
 from official_ext.common.errors import UserError
 from official_ext.data import images
-from official_ext.data.formats import class_names, folders
+from official_ext.data.formats import class_names, folders, missing_labels
 from official_ext.data.formats.image_labels import cells
 from official_ext.data.formats.image_labels.label_files import LabelFile, LabelFiles
 from official_ext.data.source import SPLITS, Example, Item, Problem, Request, Source, Split
@@ -51,6 +51,7 @@ class Listing:
         are_tags: Whether the name of its column says that a cell has several labels.
         remark: How it was read, for the description of the layout.
         unlabelled: The images that nobody has looked at, which are not those that have no class.
+        usual_blank_share: Where rows with no label may not be filled in yet, the share of them that needs no setting.
     """
 
     file: LabelFile
@@ -59,6 +60,7 @@ class Listing:
     are_tags: bool = False
     remark: str = ""
     unlabelled: list[str] = dataclasses.field(default_factory=list)
+    usual_blank_share: float | None = None
     problems: list[Problem] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -238,16 +240,39 @@ class _Reading:
                 message = f"the labels are numbers, but this is '{min(words & image.names.keys())[:80]}'"
                 image.listing.add_problem(image.entry, f"{message}. Correct it, or list all in task.data.classes.")
 
+    def _add_unlisted(self) -> None:
+        """The images that lie among the listed ones, as having none of the classes."""
+        for split in self.splits.values():
+            for home, image in {os.path.dirname(path): image for path, image in split.items()}.items():
+                for path in folders.files_in(home, folders.IMAGE_SUFFIXES):
+                    if not any(path in other for other in self.splits.values()):
+                        split[path] = _Image(image.listing, image.entry)
+                        self.left_out.pop(path, None)
+
+    def _settle_blank(self, split: dict[str, _Image]) -> None:
+        blank = [path for path, image in split.items() if not image.names and image.listing.usual_blank_share]
+        if blank:
+            listing = split[blank[0]].listing
+            share = listing.usual_blank_share or 0
+            left_out, problems = missing_labels.settle(self.request, blank, len(split), "no label", share)
+            listing.problems += problems
+            self.left_out |= left_out
+            for path in left_out:
+                del split[path]
+
     def drop_unlabelled(self) -> None:
         bare = 0
+        if self.is_multi and self.request.missing_labels == missing_labels.BACKGROUND:
+            self._add_unlisted()
         for name, split in self.splits.items():
             paths = [path for path, image in split.items() if not image.names]
             if self.is_multi and (name != "test" or len(paths) < len(split)):
-                bare += len(paths)
+                self._settle_blank(split)
+                bare += sum(path in split for path in paths)
                 continue
             for path in paths:
                 self.left_out[path] = f"no label in {os.path.basename(split.pop(path).listing.file.path)}"
-        if bare:
+        if bare and not self.request.missing_labels:
             self.warnings.append(f"Images with no label are read as having none of the classes: {bare:,}.")
 
     def _renaming(self, present: set[str]) -> dict[str, str]:
