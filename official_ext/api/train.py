@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from official_ext.common import display, files
 from official_ext.common.arguments import MODES, ImageSize, OverrideLayers, Paths
@@ -20,6 +20,9 @@ from official_ext.distribute import cluster_env, restarts
 from official_ext.training import callbacks, events
 from official_ext.training.estimate import Estimate
 
+if TYPE_CHECKING:
+    from official_ext.training.evaluator import Evaluation
+
 _HERE = "official_ext.api.train_here"
 
 
@@ -28,6 +31,7 @@ class TrainResult(display.Shown):
     """Where a run is, and its best validation: `step` and `metrics` are None and empty if it has had none.
 
     They are also so in every process of a cluster but its chief, and after a dry run, which alone has an `estimate`.
+    `evaluation` is that validation whole, with its intervals and the scores of the unseen examples.
     """
 
     model_dir: str
@@ -35,12 +39,14 @@ class TrainResult(display.Shown):
     metrics: dict[str, Any]
     is_chief: bool = True
     estimate: Estimate | None = None
+    evaluation: Evaluation | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         if self.estimate:
             return repr(self.estimate)
         best = [] if self.step is None else [f"step={self.step}"]
-        return f"TrainResult({', '.join([repr(self.model_dir), *best, *display.scores(self.metrics)])})"
+        unseen = [f"unseen={self.evaluation.unseen!r}"] if self.evaluation and self.evaluation.unseen else []
+        return f"TrainResult({', '.join([repr(self.model_dir), *best, *display.scores(self.metrics), *unseen])})"
 
     def picture(self) -> display.Picture:
         """The run's losses and scores over its steps."""

@@ -19,6 +19,7 @@ from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
 from official_ext.reporting.mlflow.server import tracking_uri
 from official_ext.reporting.report import writer
+from official_ext.reporting.report.history import History
 from official_ext.tasks import catalog
 from official_ext.training import (
     callbacks,
@@ -33,6 +34,7 @@ from official_ext.training import (
     watching,
 )
 from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.evaluator import Evaluation
 from official_ext.training.run_directory import RunDirectory
 
 
@@ -42,7 +44,8 @@ def _result(run: RunDirectory) -> TrainResult:
     if not rows:
         return TrainResult(str(run), None, {})
     metrics = {name: value for name, value in rows[-1].items() if name not in ("step", "split", "elapsed_s")}
-    return TrainResult(str(run), rows[-1]["step"], metrics)
+    evaluation = Evaluation(metrics, History.read(run).details)
+    return TrainResult(str(run), rows[-1]["step"], metrics, evaluation=evaluation)
 
 
 def _locate(model_dir: str | None, experiment: str) -> RunDirectory:
@@ -220,7 +223,7 @@ def run(
             overrides = [*as_list(call["params_override"]), *([{"gin": list(config.gin)}] if config.gin else [])]
             overrides += [short_flags.settings(config, *flag) for flag in short_flags.given(call).items()]
             scored = evaluate(str(run), data=call["data"], config_file=call["config_file"], params_override=overrides)
-            return TrainResult(str(run), None, scored.metrics)
+            return TrainResult(str(run), None, scored.metrics, evaluation=scored)
         _watch(run, config, listeners)
         return _result(run)
     if missing := check.missing_setting(config):

@@ -41,13 +41,8 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     with shared.only_results_on_stdout():
         evaluation = official_ext.evaluate(location, **shared.keywords(flags))
     if flags.json:
-        shared.print_json(evaluation.metrics)
+        shared.print_json(evaluation.summary())
         return 0
-    shown = dict(sorted(evaluation.metrics_to_show().items(), key=lambda pair: "/" in pair[0]))
-    shared.print_scores(shown, evaluation.intervals)
-    if evaluation.intervals:
-        print("  In brackets: the 95% interval, by a bootstrap over the examples.")
-    if len(shown) < len(evaluation.metrics):
-        print(f"  --json gives the {len(evaluation.metrics) - len(shown):,} scores of single classes too.")
+    shared.print_scores(evaluation)
     _print_matrix(evaluation.details)
     return 0

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from absl import flags as absl_flags
 
 from official_ext.common import files, logs
 from official_ext.common.errors import UserError
+
+if TYPE_CHECKING:
+    from official_ext.training.evaluator import Evaluation
 
 Flags: TypeAlias = absl_flags.FlagValues
 
@@ -87,13 +90,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(files.plain(value)))
 
 
-def print_scores(metrics: Mapping[str, Any], intervals: Mapping[str, Sequence[float]] | None = None) -> None:
-    from official_ext.reporting.console import format_score
+def print_scores(evaluation: "Evaluation") -> None:
+    from official_ext.reporting.console import score_lines
 
-    width = max(map(len, metrics), default=0)
-    for name, value in metrics.items():
-        ends = " to ".join(map(format_score, (intervals or {}).get(name, ())))
-        print(f"  {name:<{width}}  {format_score(value)}" + (f"  ({ends})" if ends else ""))
+    print("\n".join(score_lines(evaluation)))
+    if left_out := len(evaluation.metrics) - len(evaluation.metrics_to_show()):
+        print(f"  `eval --json` gives the {left_out:,} scores of single classes too.")
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

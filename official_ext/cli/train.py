@@ -45,7 +45,8 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
         return 0
     if result.step is not None:
         print(f"Best validation, at step {result.step}:")
-    shared.print_scores(result.metrics)
+    if result.evaluation:
+        shared.print_scores(result.evaluation)
     imports = [f"--import={name}" for name in flags["import"].value]
     print(
         f"The run is in {result.model_dir}. Next: {shlex.join(['official-ext', 'export', result.model_dir, *imports])}"

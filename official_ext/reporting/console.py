@@ -2,21 +2,82 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from official_ext.common import display
 from official_ext.common.logs import log, progress_bar
 from official_ext.config import schema
+from official_ext.tasks.tally import FEWEST_GROUPS
 from official_ext.training import events
 
+if TYPE_CHECKING:
+    from official_ext.training.evaluator import Evaluation
+
 _PLAIN_LINE_EVERY_S = 10
-_MOST_SCORES_IN_A_LINE = 6
+_MOST_SCORES_IN_A_LINE, _MOST_CLASSES_NAMED = 6, 8
 _HARMFUL_WAIT_SHARE, _LEAST_SECONDS_WAITED = 0.1, 5
 
 
 def format_score(value: Any) -> str:
     return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _cell(evaluation: "Evaluation", name: str) -> str:
+    if name not in evaluation.metrics:
+        return ""
+    ends = " to ".join(map(format_score, evaluation.intervals.get(name, ())))
+    parts = (
+        format_score(evaluation.metrics[name]),
+        ends and f"({ends})",
+        "too few to score" * evaluation.is_too_few(name),
+    )
+    return "  ".join(filter(None, parts))
+
+
+def notes(evaluation: "Evaluation") -> list[str]:
+    """What a reader must know before trusting the scores."""
+    lines, count = [], evaluation.metrics.get("num_examples", 0)
+    if unseen := evaluation.unseen:
+        if left := unseen.metrics["num_examples"]:
+            lines.append(
+                f"The model learned from {count - left:,} of the {count:,} examples, or from others of their groups."
+                f" Expect the scores of the other {left:,}, the unseen ones, on new data."
+            )
+        else:
+            lines.append(
+                "The model learned from every one of these examples, or from others of their groups,"
+                " so the scores say nothing of new data."
+            )
+    if few := evaluation.too_few_to_score:
+        named = [f"{name} ({number})" for name, number in list(few.items())[:_MOST_CLASSES_NAMED]]
+        more = f" and {len(few) - len(named):,} more" * (len(few) > len(named))
+        lines.append(
+            f"Too few to be scored, with under {FEWEST_GROUPS} independent examples: {', '.join(named)}{more}."
+            " Label more of each."
+        )
+    return lines
+
+
+def interval_note(evaluation: "Evaluation") -> str:
+    """What the intervals rest on."""
+    groups, count = evaluation.details.get("groups", {}).get("count"), evaluation.metrics.get("num_examples")
+    if groups in (None, count):
+        return "over the examples"
+    return f"over the {groups:,} group{'s' * (groups > 1)} that the {count:,} examples form"
+
+
+def score_lines(evaluation: "Evaluation") -> list[str]:
+    """The scores with their intervals, those of single classes last, beside those of the unseen examples."""
+    names, unseen = sorted(evaluation.metrics_to_show(), key=lambda name: "/" in name), evaluation.unseen
+    columns = [evaluation, unseen] if unseen and unseen.metrics["num_examples"] else [evaluation]
+    rows = [["", "all examples", "unseen examples"]] if len(columns) > 1 else []
+    rows += [[name, *(_cell(each, name) for each in columns)] for name in names]
+    lines = display.table(rows).splitlines()
+    if evaluation.intervals:
+        lines.append(f"In brackets: the 95% confidence interval, {interval_note(evaluation)}.")
+    return [f"  {line}" for line in (*lines, *map(display.printable, notes(evaluation)))]
 
 
 def _headline(metrics: Mapping[str, Any], first: str) -> str:
@@ -76,6 +137,9 @@ class ConsoleProgress:
                 self._count_wait(event)
             case events.Validated(step=step, evaluation=evaluation):
                 scores, count = _headline(evaluation.metrics, event.metric), evaluation.metrics["num_examples"]
+                if (unseen := evaluation.unseen) and event.metric in unseen.metrics:
+                    own = format_score(unseen.metrics[event.metric])
+                    scores += f"; on the {unseen.metrics['num_examples']} unseen, {event.metric} {own}"
                 log.info("Step %d, %d validation examples: %s%s", step, count, scores, " (best)" * event.is_best)
             case events.Ended():
                 if self._bar is not None:

@@ -25,7 +25,7 @@ class Evaluation(display.Shown):
     """The result of scoring a model.
 
     Attributes:
-        metrics: Numbers by name, None where undefined: what `eval --json` prints.
+        metrics: Numbers by name, None where undefined.
         details: The rest, as JSON, such as `confusion_matrix` and `worst_examples`.
     """
 
@@ -40,23 +40,46 @@ class Evaluation(display.Shown):
 
     @property
     def intervals(self) -> dict[str, list[float]]:
-        """By score, the low and high end of its 95% bootstrap interval over the examples."""
+        """By score, the low and high end of its 95% confidence interval."""
         return dict(self.details.get("intervals", {}))
+
+    @property
+    def too_few_to_score(self) -> dict[str, int]:
+        """The classes whose scores say next to nothing, each with its number of independent examples."""
+        return dict(self.details.get("too_few_to_score", {}))
+
+    @property
+    def unseen(self) -> "Evaluation | None":
+        """The scores without the examples that the model learned from, and their copies. None if there are none."""
+        return Evaluation.of(self.details["unseen"]) if "unseen" in self.details else None
+
+    def is_too_few(self, name: str) -> bool:
+        """Whether a score, such as `iou/road`, is that of one of those classes."""
+        kind, _, owner = name.partition("/")
+        return kind != "loss" and owner in self.details.get("too_few_to_score", ())
+
+    def summary(self) -> dict[str, Any]:
+        """What `eval --json` prints: the scores, and what is needed to read them."""
+        notes = {name: self.details[name] for name in ("intervals", "too_few_to_score") if name in self.details}
+        return {**self.metrics, **notes, **({"unseen": unseen.summary()} if (unseen := self.unseen) else {})}
 
     def as_dict(self) -> dict[str, Any]:
         """What `eval --output` writes as scores.json. The packed resamples serve only to compare runs."""
-        return {**self.metrics, **{name: value for name, value in self.details.items() if name != "resamples"}}
+        details = {name: value for name, value in self.details.items() if name not in ("resamples", "resampling")}
+        return {**self.metrics, **details, **self.summary()}
 
     def __repr__(self) -> str:
-        count = f"num_examples={self.metrics.get('num_examples')}"
-        return f"Evaluation({', '.join([*display.scores(self.metrics), count])})"
+        parts = [*display.scores(self.metrics), f"num_examples={self.metrics.get('num_examples')}"]
+        return f"Evaluation({', '.join([*parts, *([f'unseen={unseen!r}'] if (unseen := self.unseen) else [])])})"
 
     def picture(self) -> display.Picture:
         """The first score that each class has; or, where they have none, the overall ones."""
         classes = set(self.details.get("classes") or ())
         parts = [(*name.partition("/")[::2], value) for name, value in self.metrics.items() if "/" in name]
         if own := [part for part in parts if part[0] != "loss" and part[1] in classes]:
-            return display.bars(own[0][0], {name: value for kind, name, value in own if kind == own[0][0]})
+            few = self.too_few_to_score
+            values = {name + " (too few)" * (name in few): value for kind, name, value in own if kind == own[0][0]}
+            return display.bars(own[0][0], values)
         return display.bars("scores", {name: self.metrics[name] for name in display.headline(self.metrics)})
 
     def metrics_to_show(self) -> dict[str, Any]:

@@ -45,17 +45,21 @@ def class_table(history: History) -> dict[str, Any] | None:
         return {"count": count, "share": count / total, "bar": count / most}
 
     colors, first = dict(zip(classes, charts.colors(len(classes)), strict=True)), next(iter(scores), "")
+    few = history.evaluation.too_few_to_score
     is_higher = directions.higher_is_better(first, history.score_directions)
     rows = [
         {
             "name": name,
             "color": colors[name],
             "counts": [balance(split, name) for split in counts],
-            "scores": [by_class.get(name) for by_class in scores.values()],
+            "scores": [
+                (by_class.get(name), history.intervals.get(f"{kind}/{name}")) for kind, by_class in scores.items()
+            ],
+            "is_too_few": name in few,
         }
         for name in listed_classes(classes, scores.get(first, {}), is_higher)
     ]
-    return {"splits": list(counts), "kinds": list(scores), "rows": rows, "count": len(classes)}
+    return {"splits": list(counts), "kinds": list(scores), "rows": rows, "count": len(classes), "first": first}
 
 
 def confusion_section(history: History) -> dict[str, Any] | None:
@@ -95,11 +99,13 @@ def precision_recall_chart(history: History) -> Chart | None:
         return None
     ranked = sorted(defined, key=lambda name: -defined[name].mean())
     named = ranked if len(ranked) <= MOST_COLOURED else ranked[:3] + ranked[-3:]
+    few = history.evaluation.too_few_to_score
     palette = dict(zip(history.classes, charts.colors(len(history.classes)), strict=True))
 
     def series(name: str, color: str, values: np.ndarray, is_named: bool = True) -> Series:
         points = list(zip(np.linspace(0, 1, len(values)).tolist(), values.tolist(), strict=True))
-        return Series(f"{name} {values.mean():.3f}" if is_named else "", color, points)
+        label = f"{name} {values.mean():.3f}" + " (too few to score)" * (name in few)
+        return Series(label if is_named else "", color, points)
 
     drawn = [series(name, palette.get(name, charts.BLUE), defined[name], name in named) for name in ranked]
     if len(ranked) > 1:

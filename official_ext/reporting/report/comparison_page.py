@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from official_ext.reporting import console
 from official_ext.reporting.report import charts, page
 from official_ext.reporting.report.charts import Chart, Series
 from official_ext.reporting.report.classes import listed_classes
@@ -54,16 +55,22 @@ def _validation_data(run: History) -> str | None:
 
 
 def differences(runs: Sequence[History], labels: Sequence[str], name: str) -> list[dict[str, Any]]:
-    """Each other run's score less the best run's, with the interval of that difference where both runs kept one."""
-    scored = [(run, label) for run, label in zip(runs, labels, strict=True) if run.scores.get(name) is not None]
-    scored.sort(key=lambda pair: pair[0].scores[name], reverse=_is_higher(name, runs))
+    """Each other run's score less the best run's, with the interval of that difference where both runs kept one.
+
+    A run that has seen some of its validation examples is judged by the others, or learning by heart would win.
+    """
+    found = [(run.unseen or run.evaluation, run, label) for run, label in zip(runs, labels, strict=True)]
+    scored = [each for each in found if each[0].metrics.get(name) is not None]
+    scored.sort(key=lambda each: each[0].metrics[name], reverse=_is_higher(name, runs))
     rows = []
-    for run, label in scored[1:]:
-        best, best_label = scored[0]
-        examples = [(_validation_data(each), each.scores.get("num_examples")) for each in (run, best)]
-        is_paired = examples[0] == examples[1] and examples[0][0] is not None
-        ends = bootstrap.difference(run.details, best.details, name, is_paired)
-        row = {"name": name, "run": label, "best": best_label, "value": run.scores[name] - best.scores[name]}
+    for own, run, label in scored[1:]:
+        best, best_run, best_label = scored[0]
+        is_same = _validation_data(run) is not None and _validation_data(run) == _validation_data(best_run)
+        is_same = is_same and own.metrics.get("num_examples") == best.metrics.get("num_examples")
+        is_paired = is_same and bootstrap.can_pair(own.details, best.details)
+        ends = bootstrap.difference(own.details, best.details, name, is_paired)
+        title = name + ", on unseen examples" * bool(run.unseen or best_run.unseen)
+        row = {"name": title, "run": label, "best": best_label, "value": own.metrics[name] - best.metrics[name]}
         rows.append({**row, "ends": ends, "is_paired": is_paired, "is_within": bool(ends and ends[0] <= 0 <= ends[1])})
     return rows
 
@@ -102,6 +109,9 @@ def render(runs: Sequence[History]) -> str:
         winners={name: _winner(name, [scores.get(name) for scores in overall], runs) for name in columns},
         is_same_data=len(fingerprints) == 1,
         differences=[row for name in mains for row in differences(runs, labels, name)],
+        caveats=[
+            (label, note) for run, label in zip(runs, labels, strict=True) for note in console.notes(run.evaluation)
+        ],
         settings=differing_settings(runs),
         curves=_curves(runs, labels, colors, names),
         **_class_tables(runs),

@@ -10,6 +10,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.config import keys, saving
 from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.evaluator import Evaluation
 from official_ext.training.run_directory import OUTCOME, RunDirectory
 
 Points = list[tuple[float, float | None]]
@@ -102,10 +103,20 @@ class History:
     def details(self) -> dict[str, Any]:
         return dict(self.best.get("evaluation", {}).get("details", {}))
 
-    @property
+    @functools.cached_property
     def intervals(self) -> dict[str, list[float]]:
         """By score. Empty for a run from before they were kept."""
         return dict(self.details.get("intervals", {}))
+
+    @functools.cached_property
+    def evaluation(self) -> Evaluation:
+        return Evaluation(self.scores, self.details)
+
+    @functools.cached_property
+    def unseen(self) -> Evaluation | None:
+        """The best validation's, where some of its examples were seen and some were not."""
+        unseen = self.evaluation.unseen
+        return unseen if unseen and unseen.metrics["num_examples"] else None
 
     @functools.cached_property
     def _class_names(self) -> frozenset[str]:

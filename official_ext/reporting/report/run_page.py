@@ -13,6 +13,7 @@ from official_ext.config import keys, loading
 from official_ext.data import migrations
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
+from official_ext.reporting import console
 from official_ext.reporting.report import blocks, classes, confidence, curves, gallery, page
 from official_ext.reporting.report.history import History
 from official_ext.tasks.garden.adapter import adapt
@@ -95,6 +96,8 @@ def render(
         "run",
         run=history,
         scores=history.overall_scores(),
+        interval_note=console.interval_note(history.evaluation),
+        caveats=console.notes(history.evaluation),
         speed=statistics.median(speeds) if speeds else None,
         last_loss=losses[-1][1] if losses else None,
         curves=curves.run_curves(history),
