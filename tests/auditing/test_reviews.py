@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import special
 from sklearn import linear_model
 from sklearn import metrics as sklearn_metrics
 
@@ -46,7 +47,37 @@ def test_without_embeddings_or_images_enough_the_model_alone_judges():
     pairs = [({"label": label}, {"probs": np.array([0.7, 0.2, 0.1])}) for label in range(3)]
     for embeddings in (None, np.eye(3)):
         found, _ = judged(kinds.Class(), pairs, embeddings=embeddings)
-        assert [each.score for each in found] == pytest.approx([0.25, 0.75, 0.8])
+        assert found[0].score < 0.5 < found[1].score < found[2].score
+
+
+@pytest.mark.parametrize("boldness", [1, 0.1])
+def test_a_plain_wrong_class_outranks_two_classes_that_are_often_confused(boldness):
+    rng, truth = np.random.default_rng(0), np.arange(300) % 3
+    logits = (
+        np.array([[4, 2.5, -2], [2.5, 4, -2], [0, 0, 4]])[truth]
+        + rng.normal(0, [1.5, 1.5, 0.3], (300, 3)) * (truth < 2)[:, None]
+    )
+    labels, wrong = truth.copy(), [2, 5, 8, 11, 14]
+    labels[wrong] = 0
+    pairs = [
+        ({"label": label}, {"probs": own})
+        for label, own in zip(labels, special.softmax(boldness * logits, 1), strict=True)
+    ]
+    found, order = judged(kinds.Class(), pairs)
+    assert sorted(order[:5]) == wrong and found[order[4]].score > 0.5
+
+
+def test_a_wrong_label_outranks_one_that_is_often_left_out():
+    rng = np.random.default_rng(0)
+    truth = rng.random((200, 3)) < 0.4
+    labels = truth & ((rng.random((200, 3)) < 0.7) | [False, True, True])
+    labels[wrong := np.flatnonzero(~truth[:, 2])[:3], 2] = True
+    probs = np.where(truth, [0.99, 0.9, 0.9], 0.1)
+    _, order = judged(
+        kinds.MultiLabel(),
+        [({"labels": has}, {"probs": own, "labels": own > 0.5}) for has, own in zip(labels, probs, strict=True)],
+    )
+    assert sorted(order[:3]) == wrong.tolist()
 
 
 def test_a_missing_and_a_wrong_label_among_several():
@@ -83,6 +114,25 @@ def test_a_wrong_region_outranks_ragged_edges_and_unlabelled_pixels():
     assert kinds.Mask().review(*pairs[6]).cells(CLASSES, None) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("boldness", [5, 0.3])
+def test_one_object_of_the_wrong_class_outranks_objects_that_are_often_left_unpainted(boldness):
+    rng, pairs, wrong = np.random.default_rng(0), [], [1, 2, 3, 4]
+    for image in range(40):
+        predicted = np.zeros((120, 160), np.int16)
+        for place in range(12):
+            top, left = 40 * (place // 4), 40 * (place % 4)
+            predicted[top + 5 : top + 25, left + 5 : left + 25] = 1 + place % 2
+        mask = np.roll(predicted, rng.integers(-2, 3, 2), (0, 1))
+        if image in wrong:
+            mask[:40, :40] *= 2
+        elif rng.random() < 0.3:
+            mask[40:] *= mask[40:] != 1
+        pairs.append(({"mask": mask}, {"mask": predicted, "logits": boldness * np.eye(3)[predicted]}))
+    found, order = judged(kinds.Mask(), pairs)
+    assert sorted(order[:4]) == wrong and found[order[3]].score > 0.5
+    assert found[1].reason == "wrong region: 2% of the image is labelled c, but looks like b"
+
+
 def box_image(rng):
     corners = np.array([[0.1, 0.1], [0.1, 0.6], [0.6, 0.1]]) + rng.uniform(0, 0.05, (3, 2))
     boxes = np.hstack([corners, corners + 0.2])
@@ -115,6 +165,37 @@ def test_each_sort_of_box_error_outranks_the_models_usual_mistakes():
     ]
     assert [each.reason[: len(start)] for each, start in zip(found, starts, strict=False)] == starts
     assert found[3].region == [0.4, 0.4, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(("boldness", "learnt"), [(1, 0), (0.15, 0), (1, 0.45)])
+def test_like_wrong_classes_do_not_hide_each_other_among_loose_and_unlabelled_boxes(boldness, learnt):
+    """`learnt` is the score that training on a wrong label has given it."""
+    rng, pairs, wrong = np.random.default_rng(0), [], list(range(8))
+    corners = np.mgrid[:4, :4].reshape(2, -1).T / 4
+    boxes, classes = np.hstack([corners + 0.03, corners + 0.2]), np.array([1, 2] + [0] * 14)
+    for image in range(100):
+        kept, labels = (rng.random(16) < 0.75) | (classes > 0), np.where(classes == 1, 1 + (image in wrong), classes)
+        drawn = boxes + rng.normal(0, 0.02, (16, 4)) * (classes != 1)[:, None]
+        example = {"image": np.zeros((9, 9, 3)), "boxes": drawn[kept], "classes": labels[kept]}
+        scores = np.append(rng.uniform(0.6, 0.95, 16) * (rng.random(16) > 0.03 * (classes != 1)), 0)
+        if image in wrong:
+            scores[[0, -1]] = 0.7 - learnt / 3, learnt
+        outputs = np.vstack([boxes, boxes[0]]), np.append(classes, 2), boldness * scores
+        pairs.append(
+            (example, dict(zip(("detection_boxes", "detection_classes", "detection_scores"), outputs, strict=True)))
+        )
+    found, order = judged(kinds.Boxes(), pairs, is_training=learnt > 0)
+    assert sorted(order[:8]) == wrong and found[order[7]].score > 0.5
+    assert all(found[each].reason.startswith("wrong class: a box is labelled c, but looks like b") for each in wrong)
+
+
+def test_a_class_that_the_model_never_learnt_is_not_called_wrong_throughout():
+    rng = np.random.default_rng(0)
+    pairs = [box_image(rng) for _ in range(60)]
+    for image, (example, outputs) in enumerate(pairs):
+        example["classes"][2] = 2 * (image < 12)
+        outputs["detection_classes"][2], outputs["detection_scores"][2] = 0, 0.8
+    assert max(each.score for each in judged(kinds.Boxes(), pairs)[0]) < 0.5
 
 
 def test_a_split_with_no_box_and_no_detection():

@@ -1,7 +1,8 @@
 """Reviews of boxes.
 
 A disagreement counts as far as it is rare for its class in this split. Where a model often misses a class, or its
-objects are often left unlabelled, one more such case says little.
+objects are often left unlabelled, one more such case says little. A box on which the model sees another class is
+judged apart from those: that is evidence against the label, where they only lack evidence for it.
 """
 
 import collections
@@ -13,7 +14,7 @@ import numpy as np
 
 from official_ext.kinds import box_geometry, box_pairs
 from official_ext.kinds.fields import Arrays
-from official_ext.kinds.reviews.base import NOTHING, AuditedSplit, Review, Suspicion
+from official_ext.kinds.reviews.base import CLEAR, NOTHING, AuditedSplit, Objects, Review, Suspicion, wrong_classes
 
 _LEAST_SCORE, _DEFAULT_THRESHOLD = 0.02, 0.25
 _ROWS_AT_ONCE = 128
@@ -94,6 +95,24 @@ def _gaps(review: BoxReview, sureness: np.ndarray) -> _Gaps:
     return _Gaps(1 - support, sureness * (1 - fits))
 
 
+def _objects(review: BoxReview) -> tuple[Objects, np.ndarray]:
+    """What the model sees in each true box, and the row of the best detection of another class there."""
+    labels = review.pairs.true_classes
+    scores, rivals, rival_scores, places = (np.zeros(len(labels), dtype) for dtype in (float, int, float, int))
+    for start in range(0, len(review.boxes) if len(labels) else 0, _ROWS_AT_ONCE):
+        rows = np.arange(len(review.boxes))[start : start + _ROWS_AT_ONCE]
+        ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
+        own = (ious >= box_pairs.IOU) & (review.classes[rows, None] == labels)
+        scores = np.maximum(scores, (own * review.scores[rows, None]).max(axis=0))
+        # A detection that has a label of its own, as a rider on a horse has, says nothing of the others.
+        is_rival = (ious >= box_pairs.IOU) & (ious == ious.max(axis=1, keepdims=True)) & ~own.any(axis=1, keepdims=True)
+        found = is_rival * review.scores[rows, None]
+        is_better = found.max(axis=0) > rival_scores
+        places[is_better] = rows[found.argmax(axis=0)[is_better]]
+        rivals[is_better], rival_scores[is_better] = review.classes[places[is_better]], review.scores[places[is_better]]
+    return Objects(labels, scores, rivals, rival_scores), places
+
+
 def _by_rarity(labels: list[np.ndarray], gaps: list[np.ndarray], sizes: np.ndarray) -> list[np.ndarray]:
     """Each image's gaps, weighed by how few of their class are as wide. `sizes` are what those are a share of."""
     all_labels, all_gaps = np.concatenate(labels), np.concatenate(gaps)
@@ -122,12 +141,14 @@ def _partner(
     return (int(merits.argmax()), float(ious[merits.argmax()])) if merits.any() else (None, 0)
 
 
-def _explain(review: BoxReview, gaps: _Gaps, place: int, classes: Sequence[str]) -> _Finding:
+def _explain(review: BoxReview, gaps: _Gaps, place: int, rivals: dict[int, int], classes: Sequence[str]) -> _Finding:
     """Why a box is doubted. `place` counts the true boxes, and then the detections."""
     true_side, found_side = (review.true_boxes, review.pairs.true_classes), (review.boxes, review.classes)
     truth: int | None
     found: int | None
-    if place < len(review.true_boxes):
+    if place in rivals:
+        truth, found, iou = place, rivals[place], 1.0
+    elif place < len(review.true_boxes):
         truth = place
         found, iou = _partner(review.true_boxes[truth], true_side[1][truth], *found_side, gaps.unlabelled)
     else:
@@ -158,11 +179,14 @@ def _region(review: BoxReview, finding: _Finding) -> list[float]:
     return [*corners[:, :2].min(axis=0).tolist(), *corners[:, 2:].max(axis=0).tolist()]
 
 
-def _suspicion(review: BoxReview, gaps: _Gaps, doubts: _Gaps, sureness: np.ndarray, split: AuditedSplit) -> Suspicion:
+def _suspicion(
+    review: BoxReview, gaps: _Gaps, doubts: _Gaps, rivals: dict[int, int], sureness: np.ndarray, split: AuditedSplit
+) -> Suspicion:
+    """`rivals` are the detections that dispute a true box's class, by its row."""
     joined, findings, explained = np.concatenate(doubts), list[_Finding](), set[int | None]()
     for place in np.argsort(-joined, kind="stable")[:_MOST_FINDINGS].tolist():
         if place not in explained and joined[place] >= max(_FAINT, joined.max() / 3):
-            findings.append(last := _explain(review, gaps, place, split.classes))
+            findings.append(last := _explain(review, gaps, place, rivals, split.classes))
             explained |= {last.truth, None if last.found is None else len(review.true_boxes) + last.found}
     drawn = sureness >= _DRAWN
     drawn[[each.found for each in findings if each.found is not None]] = True
@@ -184,5 +208,9 @@ def suspicions(reviews: Sequence[BoxReview], split: AuditedSplit) -> Iterator[Su
     sizes = np.sqrt(sizes * np.minimum(sizes, len(reviews)))
     unsupported = _by_rarity(true_classes, [each.unsupported for each in gaps], sizes)
     unlabelled = _by_rarity([each.classes for each in reviews], [each.unlabelled for each in gaps], sizes)
-    for at, each in enumerate(reviews):
-        yield _suspicion(each, gaps[at], _Gaps(unsupported[at], unlabelled[at]), sureness[at], split)
+    objects, places = zip(*map(_objects, reviews), strict=True)
+    for at, (each, strengths) in enumerate(zip(reviews, wrong_classes(objects, split.is_training), strict=True)):
+        wrong = _HALF_AT * (strengths / CLEAR) ** 3
+        rivals = {row: int(places[at][row]) for row in np.flatnonzero(wrong > unsupported[at]).tolist()}
+        doubts = _Gaps(np.maximum(wrong, unsupported[at]), unlabelled[at])
+        yield _suspicion(each, gaps[at], doubts, rivals, sureness[at], split)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.kinds.reviews import second_opinion
-from official_ext.kinds.reviews.base import NOTHING, AuditedSplit, Review, Suspicion
+from official_ext.kinds.reviews.base import NOTHING, AuditedSplit, Review, Suspicion, discount, reliability
 
 # The model's share of the opinion. On its training split it says something only where it still disagrees.
 _SHARES_IF_UNSEEN, _SHARE_IF_TRAINED = (0.2, 0.5, 0.8, 1.0), 0.1
@@ -77,20 +77,33 @@ def _opinions(
 
 
 def of_one_class(reviews: Sequence[ClassReview], split: AuditedSplit) -> Iterator[Suspicion]:
-    """The score is the likeliest other class's lead over the label, from 0 to 1."""
-    for review, probs in zip(reviews, _opinions(reviews, split, True), strict=True):
-        label = int(review.labels[0])
-        rival = int(np.where(np.arange(len(probs)) == label, -1, probs).argmax())
-        own, other = (f"{split.classes[each]} ({probs[each]:.0%})" for each in (label, rival))
-        reason = f"wrong class: labelled {own}, but it looks like {other}" if probs[rival] > probs[label] else NOTHING
-        yield Suspicion(float(1 + probs[rival] - probs[label]) / 2, reason, outputs={"probs": probs})
+    """The score is over one half where another class leads the label: by more, the more the model is believed."""
+    opinions, labels = list(_opinions(reviews, split, True)), np.array([each.labels[0] for each in reviews])
+    pairs = zip(labels, opinions, strict=True)
+    rivals = np.array([np.where(np.arange(len(probs)) == label, -1, probs).argmax() for label, probs in pairs])
+    own, other = (np.array([probs[at] for probs, at in zip(opinions, each, strict=True)]) for each in (labels, rivals))
+    # Of the two alone, so that a label is no more excused when the model wavers between two other classes.
+    leads = (other - own) / np.maximum(other + own, 1e-9)
+    # Against the usual lead, so that a timid model is read as a bold one is.
+    firmness = np.tanh(np.abs(leads) / max(np.median(np.abs(leads)), 1e-9))
+    believed = reliability(labels, np.where(leads > 0, rivals, labels), firmness)
+    scores = (1 + np.where(leads > 0, firmness * believed, leads)) / 2
+    for label, rival, probs, score in zip(labels, rivals, opinions, scores.tolist(), strict=True):
+        named, seen = (f"{split.classes[each]} ({probs[each]:.0%})" for each in (label, rival))
+        reason = f"wrong class: labelled {named}, but it looks like {seen}" if probs[rival] > probs[label] else NOTHING
+        yield Suspicion(score, reason, outputs={"probs": probs})
 
 
 def of_several(reviews: Sequence[MultiLabelReview], split: AuditedSplit) -> Iterator[Suspicion]:
-    """The score is the largest gap between a label and its probability."""
-    for review, probs in zip(reviews, _opinions(reviews, split, False), strict=True):
-        has = np.isin(np.arange(len(probs)), review.labels)
-        gaps = np.abs(has - probs)
+    """The score is the largest gap between a label and its probability. Past one half, it counts as it is believed."""
+    opinions = np.stack(list(_opinions(reviews, split, False)))
+    table = np.array([np.isin(np.arange(opinions.shape[1]), each.labels) for each in reviews])
+    all_gaps = np.abs(table - opinions)
+    for has, probs, gaps in zip(table.T, opinions.T, all_gaps.T, strict=True):
+        # Nearly every image lacks a class, so only the images that have it, or seem to, show what is usual for it.
+        usual = np.mean(gaps[has | (probs > 0.5)] > 0.5) if (gaps > 0.5).any() else 0
+        gaps[gaps > 0.5] = 0.5 + (gaps[gaps > 0.5] - 0.5) * discount(usual)
+    for has, probs, gaps in zip(table, opinions, all_gaps, strict=True):
         reasons = [
             f"{'wrong class: labelled' if has[label] else 'missing class:'} {split.classes[label]} ({probs[label]:.0%})"
             for label in np.argsort(-gaps, kind="stable")[:3]

@@ -1,4 +1,7 @@
-"""Reviews of masks: the regions where a sure prediction differs from the label, away from the edges of both."""
+"""Reviews of masks: the regions where a sure prediction differs from the label, away from the edges of both.
+
+A whole object that the model takes for another class is judged by itself too, however small a part of its class it is.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -8,7 +11,16 @@ import cv2
 import numpy as np
 
 from official_ext.kinds.fields import Arrays
-from official_ext.kinds.reviews.base import NOTHING, AuditedSplit, Review, Suspicion
+from official_ext.kinds.reviews.base import (
+    CLEAR,
+    NOTHING,
+    AuditedSplit,
+    Objects,
+    Review,
+    Suspicion,
+    discount,
+    wrong_classes,
+)
 
 _SIDE = 192
 # Edges may be this share of the image's side apart.
@@ -18,6 +30,9 @@ _LEAST_AREA = 0.03
 # The excess share of a class that is in dispute at a score of one half.
 _HALF_AT = 0.1
 _USUAL = 0.5
+# An object is a connected region of one label. It counts in full from this share of the image, and not at all under
+# a quarter of that.
+_FULL_OBJECT, _MOST_OBJECTS = 0.002, 200
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -27,12 +42,17 @@ class MaskReview(Review):
     Attributes:
         labels, disputed: The classes that are labelled or predicted, and the share of each one's area in dispute.
         largest: The largest disputed region: its label, its predicted class and its share of the image.
+        objects, places: The largest objects; and of each, its region and then its share of the image.
+        lead: How far the model's class is usually ahead of the next.
     """
 
     accuracy: float | None
     mean_iou: float | None
     labels: np.ndarray
     disputed: np.ndarray
+    objects: Objects
+    places: np.ndarray
+    lead: float
     largest: tuple[int, int, float] | None = None
     region: Sequence[float] | None = None
 
@@ -53,17 +73,38 @@ def _scores(truth: np.ndarray, predicted: np.ndarray) -> tuple[float | None, flo
     return float(hits.sum() / labelled), float((hits[total > 0] / (total - hits)[total > 0]).mean())
 
 
-def _sureness(outputs: Arrays, grid: Any, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """How far the predicted class's probability is ahead of the label's. Without logits to spare, it is 1."""
+def _leads(outputs: Arrays, grid: Any, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """How far the predicted class's probability is ahead of the label's, or where it is right, of the next class's.
+
+    Without logits to spare, it is 1.
+    """
     count, size = max(int(truth.max()), int(predicted.max())) + 1, outputs["mask"].shape
     # A large image's logits may be made only when they are read.
     if not isinstance(outputs, dict) or (logits := outputs.get("logits")) is None:
         return np.ones(truth.shape)
-    if logits.shape[:-1] != size or logits.shape[-1] < count:
+    if logits.shape[:-1] != size or logits.shape[-1] < max(count, 2):
         return np.ones(truth.shape)
     powers = np.exp(logits[grid] - logits[grid].max(axis=-1, keepdims=True))
     own, guess = (np.take_along_axis(powers, each.clip(0)[..., None], -1)[..., 0] for each in (truth, predicted))
+    own = np.where(truth == predicted, np.partition(powers, -2, axis=-1)[..., -2], own)
     return np.asarray(np.nan_to_num((guess - own) / powers.sum(axis=-1)).clip(0))
+
+
+def _objects(truth: np.ndarray, predicted: np.ndarray, leads: np.ndarray) -> tuple[Objects, np.ndarray]:
+    """A class's score in an object is its lead, averaged over the object, with 0 where it is not predicted."""
+    rows = []
+    for label in np.unique(truth[truth >= 0]).tolist():
+        _, parts, facts, _ = cv2.connectedComponentsWithStats((truth == label).astype(np.uint8))
+        for part in np.flatnonzero(facts[1:, -1] >= _FULL_OBJECT / 4 * truth.size) + 1:
+            left, top, width, height, area = facts[part].tolist()
+            window = slice(top, top + height), slice(left, left + width)
+            inside = (parts[window] == part) & (predicted[window] >= 0)
+            scores = np.bincount(predicted[window][inside], leads[window][inside], label + 1) / area
+            own, scores[label] = scores[label], 0
+            region = np.array([top, left, top + height, left + width]) / (truth.shape * 2)
+            rows.append([label, own, scores.argmax(), scores.max(), *region, area / truth.size])
+    table = np.array(sorted(rows, key=lambda row: -row[-1])[:_MOST_OBJECTS], np.float32).reshape(-1, 9)
+    return Objects(table[:, 0].astype(int), table[:, 1], table[:, 2].astype(int), table[:, 3]), table[:, 4:]
 
 
 def _largest(truth: np.ndarray, predicted: np.ndarray, doubt: np.ndarray) -> tuple[tuple[int, int, float], list[float]]:
@@ -89,24 +130,46 @@ def review(example: Arrays, outputs: Arrays) -> MaskReview:
     for label in labels:
         for one, other in ((truth, predicted), (predicted, truth)):
             is_alone |= (one == label) & (cv2.dilate(((other == label) | ~is_known).astype(np.uint8), reach) == 0)
-    doubt = (is_alone & is_known) * _sureness(outputs, grid, truth, predicted)
+    leads = _leads(outputs, grid, truth, predicted)
+    doubt = (is_alone & is_known) * leads
     areas = [is_known & ((truth == label) | (predicted == label)) for label in labels]
     disputed = np.array([doubt[area].sum() / (area.sum() + _LEAST_AREA * truth.size) for area in areas])
     largest = _largest(truth, predicted, doubt) if doubt.any() else (None, None)
-    return MaskReview(*_scores(example["mask"], outputs["mask"]), labels, disputed, *largest)
+    objects = _objects(truth, predicted, np.where(truth == predicted, leads, doubt))
+    scores = _scores(example["mask"], outputs["mask"])
+    return MaskReview(*scores, labels, disputed, *objects, float(np.median(leads)), *largest)
+
+
+def _excesses(reviews: Sequence[MaskReview]) -> list[float]:
+    """For each image, how much more a class is in dispute there than it usually is, as far as that is rare."""
+    labels, disputed = (np.concatenate([getattr(each, name) for each in reviews]) for name in ("labels", "disputed"))
+    # A timid model is read as a bold one is.
+    disputed = (disputed / max(float(np.median([each.lead for each in reviews])), 0.01)).clip(max=1)
+    found = np.zeros(len(labels))
+    for label in np.unique(labels):
+        own = disputed[rows := labels == label]
+        # Zeros are added, so that a class of a few images cannot set its own standard.
+        usual = np.sort(np.append(own, [0, 0]))
+        alike = len(usual) - 1 - np.searchsorted(usual, own / 2)
+        found[rows] = (own - np.quantile(usual, _USUAL)) * discount(alike / len(usual))
+    parts = np.split(found, np.cumsum([len(each.labels) for each in reviews])[:-1])
+    return [float(each.max(initial=0)) for each in parts]
 
 
 def suspicions(reviews: Sequence[MaskReview], split: AuditedSplit) -> Iterator[Suspicion]:
-    """An image is suspect as far as a class is more in dispute there than it usually is."""
-    labels, disputed = (np.concatenate([getattr(each, name) for each in reviews]) for name in ("labels", "disputed"))
-    # Zeros are added, so that a class of a few images cannot set its own standard.
-    usual = {label: np.quantile(np.append(disputed[labels == label], [0, 0]), _USUAL) for label in np.unique(labels)}
-    for each in reviews:
-        excess = float(np.max(each.disputed - [usual[label] for label in each.labels], initial=0))
-        score, reason = excess / (excess + _HALF_AT), NOTHING
-        if each.largest and score >= 0.1:
-            label, predicted, share = each.largest
+    """An image is suspect if an object of it has the wrong class, or a class is more in dispute than usual."""
+    by_image = wrong_classes([each.objects for each in reviews], split.is_training)
+    for each, excess, strengths in zip(reviews, _excesses(reviews), by_image, strict=True):
+        wrong = _HALF_AT * (strengths * (each.places[:, -1] / _FULL_OBJECT).clip(max=1) / CLEAR) ** 3
+        finding, region = each.largest, each.region
+        if wrong.max(initial=0) > min(excess, _HALF_AT):
+            *region, area = each.places[at := wrong.argmax()].tolist()
+            finding = each.objects.labels[at], each.objects.rivals[at], area
+        total = excess + float(wrong.max(initial=0))
+        score, reason = total / (total + _HALF_AT), NOTHING
+        if finding and score >= 0.1:
+            label, predicted, share = finding
             size = f"{share:.0%}" if share >= 0.01 else "under 1%"
             own, other = split.classes[label], split.classes[predicted]
             reason = f"wrong region: {size} of the image is labelled {own}, but looks like {other}"
-        yield Suspicion(score, reason, None if reason == NOTHING else each.region)
+        yield Suspicion(score, reason, None if reason == NOTHING else region)
