@@ -13,14 +13,14 @@ from official_ext.reporting import sweep_summary
 from official_ext.reporting.report import comparison_page, run_page, sweep_page, writer
 from official_ext.reporting.report.history import History
 from official_ext.tasks import catalog
-from official_ext.training import remote, trained
+from official_ext.training import remote, stored_settings, trained
 from official_ext.training.run_directory import RunDirectory
 
 
 def _of_run(run: RunDirectory, data: files.PathLike | None) -> str:
     history = History.read(run)
     try:
-        config = trained.stored_config(run)
+        config = trained.stored_config(run, unused=[stored_settings.LOSS])
         built = trained.Trained.build(run, locations.with_data(config, data and os.fspath(data)))
     except UserError as error:
         note = f"Left out: the pictures and the model's diagram. {error}"

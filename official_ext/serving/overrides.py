@@ -18,13 +18,14 @@ from official_ext.data.formats import raster_bands
 from official_ext.kinds import tiler
 from official_ext.serving import graph
 from official_ext.serving.predictor import Predictor
-from official_ext.training import models, trained
+from official_ext.training import models, stored_settings, trained
 from official_ext.training.run_directory import RunDirectory
 
 Settings = dict[str, Any]
 
 # Tiles are cut outside the graph, so any photograph's model may be given others.
 _TILE_KEYS = ("task.tile_size", "task.tile_overlap")
+_UNUSED = (stored_settings.LOSS, stored_settings.READER)
 
 
 def _value(key: str, given: Any) -> Any:
@@ -60,7 +61,7 @@ def load(
     """A run's model with those of the settings that are in its graph. A wrong key is refused before it is built."""
     own: list[str] = []
     if settings:
-        config = trained.stored_config(run)
+        config = trained.stored_config(run, unused=_UNUSED)
         task = models.make_task(config, str(run.path)).for_stored_run(run.read_metadata())
         raster = graph.reader_settings(task)
         reader = _reader_keys(raster)
@@ -76,7 +77,8 @@ def load(
                     f"--params_override: an export takes values and reads no file, so it cannot honour {key}."
                     " Give that to `predict`."
                 )
-    return trained.load(run, checkpoint, data, [{key: value for key, value in settings.items() if key in own}])
+    in_graph = {key: value for key, value in settings.items() if key in own}
+    return trained.load(run, checkpoint, data, [in_graph], unused=_UNUSED)
 
 
 def _is_valid(name: str, value: Any) -> bool:

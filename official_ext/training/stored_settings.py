@@ -1,9 +1,10 @@
 """A run may be a stranger's. Its params.yaml decides the model, but not what this machine imports, deletes or calls."""
 
 import contextlib
+import functools
 import hashlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from official_ext.common import files, plugins, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig, keys, loading, saving, stored_gin
+from official_ext.config import Choice, ExperimentConfig, keys, loading, saving, stored_gin
 from official_ext.config.overrides import parse_overrides
 from official_ext.data.cache import cache_root
 from official_ext.training.run_directory import RunDirectory
+
+# Parts that the model itself does not use, so that it can be served without their plug-ins.
+LOSS, READER = "task.losses", "task.data.format"
 
 _MLFLOW = "tracking.mlflow"
 _CACHE_KEYS = ("task.data.cache_dir", "task.data.cache_limit_gb")
@@ -44,6 +48,27 @@ def experiment_of(run: RunDirectory) -> str:
         flags = shlex.join(f"--import={name}" for name in run.read_metadata().get("imports", ())) or "--import"
         raise UserError(f"{run}: its experiment '{experiment}' is not registered. Pass {flags}")
     return experiment
+
+
+def absent_parts(run: RunDirectory, blocks: Collection[str]) -> dict[str, str]:
+    """For those blocks whose part is not registered here, its name."""
+    if not blocks:
+        return {}
+    defaults, stored = loading.default_config(experiment_of(run)), keys.flatten(loading.read_file(run.params).values)
+    absent = {}
+    for key in blocks:
+        block, name = keys.lookup(defaults, key), stored.get(f"{key}.type")
+        if isinstance(block, Choice) and isinstance(name, str) and name != block.type and name not in block.registry:
+            absent[key] = name
+    return absent
+
+
+def without(run: RunDirectory, blocks: Collection[str]) -> loading.Settings:
+    """The run's settings, with those blocks left at the experiment's defaults."""
+    settings = loading.read_file(run.params)
+    for *parents, name in (key.split(".") for key in blocks):
+        functools.reduce(lambda block, parent: block.get(parent, {}), parents, dict(settings.values)).pop(name, None)
+    return settings
 
 
 def given_keys(config_files: Sequence[files.PathLike], overrides: Sequence[Overrides]) -> set[str]:

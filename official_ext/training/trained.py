@@ -1,7 +1,7 @@
 """A run's model with the weights that were scored, for `eval`, `export`, `predict` and the report."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tf_keras
@@ -24,11 +24,19 @@ from official_ext.training.run_directory import HELD_OUT, RunDirectory
 
 
 def stored_config(
-    run: RunDirectory, config_files: Sequence[files.PathLike] = (), overrides: Sequence[Overrides] = ()
+    run: RunDirectory,
+    config_files: Sequence[files.PathLike] = (),
+    overrides: Sequence[Overrides] = (),
+    unused: Collection[str] = (),
 ) -> ExperimentConfig:
-    """The run's config, with further layers on top. It names no code to import, and no cache but this machine's."""
+    """The run's config, with further layers on top. It names no code to import, and no cache but this machine's.
+
+    Args:
+        unused: Blocks, such as `stored_settings.LOSS`, whose plug-ins the caller can do without.
+    """
+    stored = stored_settings.without(run, stored_settings.absent_parts(run, unused))
     resets = stored_settings.resets(run, config_files, overrides)
-    config = loading.build_config(None, [run.params, *config_files], [resets, *overrides])
+    config = loading.build_config(None, [stored, *config_files], [resets, *overrides])
     stored_settings.check_gin(run, config, config_files, overrides)
     return config
 
@@ -40,6 +48,7 @@ class Trained:
     Attributes:
         which: `best`, `last` or `chosen`: how the checkpoint of `step` was picked.
         state: The trainer's state at that checkpoint; the best one's holds its `evaluation`.
+        absent_reader: The name of the run's reader, if its plug-in is not here.
     """
 
     run: RunDirectory
@@ -51,6 +60,7 @@ class Trained:
     step: int = 0
     which: str = ""
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    absent_reader: str | None = None
 
     @classmethod
     def build(cls, run: RunDirectory, config: ExperimentConfig) -> "Trained":
@@ -76,6 +86,8 @@ class Trained:
 
     def open_data(self, split: str | None = None) -> None:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
+        if self.absent_reader:  # Another reader might find the files, and read them otherwise.
+            raise UserError(f"Its reader '{self.absent_reader}' is not registered. Pass --import with its file.")
         self.task = self.task.for_scoring(split, self._is_own_data)
         if self.task.dataset:
             migrations.warn_if_misread(self.task.dataset, self.metadata)
@@ -123,12 +135,13 @@ def load(
     data: files.PathLike | None = None,
     overrides: Sequence[Overrides] = (),
     config_files: Sequence[files.PathLike] = (),
+    unused: Collection[str] = (),
 ) -> Trained:
-    """Restores `best`, `last` or a step; by default the best where there is one."""
+    """Restores `best`, `last` or a step; by default the best where there is one. See `stored_config` for `unused`."""
     last, best = Checkpoints(run.path), Checkpoints(run.best)
     if not (last.steps() or best.steps()):
         raise UserError(f"{run} has no checkpoint. Train it first: official-ext train --model_dir={run}")
-    config = locations.with_data(stored_config(run, config_files, overrides), data)
+    config = locations.with_data(stored_config(run, config_files, overrides, unused), data)
     choice = str(checkpoint if checkpoint is not None else "best" if best.steps() else "last")
     holders = {str(step): folder for folder in (best, last) for step in folder.steps()}
     named = {name: folder for name, folder in (("best", best), ("last", last)) if folder.steps()}
@@ -137,6 +150,7 @@ def load(
             f"--checkpoint: {run} has no checkpoint '{choice}'. Choose from: {', '.join([*named, *holders])}."
         )
     trained = Trained.build(run, config)
+    trained.absent_reader = stored_settings.absent_parts(run, unused).get(stored_settings.READER)
     try:
         if choice == "last":
             last.restore_newest(lambda step: trained.restore(last, step, choice))

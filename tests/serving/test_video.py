@@ -238,7 +238,10 @@ def test_frames_after_damage_keep_their_numbers_and_the_lost_are_named(name, cod
     data[len(data) * 2 // 5 : len(data) // 2] = bytes(len(data) // 2 - len(data) * 2 // 5)
     path.write_bytes(data)
     shown, (problem,) = numbers_shown(path, tmp_path / "out")
-    assert {0, 20, 80, 99} <= shown.keys() and np.abs(np.subtract(*zip(*shown.items(), strict=True))).max() < 2
+    wrong = [number for number, seen in shown.items() if abs(seen - number) >= 2]
+    # AVI does not say in which order B-frames are shown, so the last frame before the loss may be a later one.
+    assert {0, 20, 80, 99} <= shown.keys() and all(number + 1 not in shown for number in wrong)
+    assert not wrong or (name, codec) == ("a.avi", "h264")
     stretches = re.findall(r"(\d+)(?: to (\d+))?", problem.message)
     named = {number for first, last in stretches for number in range(int(first), int(last or first) + 1)}
     assert named == set(range(100)) - shown.keys()
