@@ -5,6 +5,7 @@ from official_ext.common import files
 from official_ext.common.arguments import ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError
 from official_ext.common.quiet import quietly
+from official_ext.config import auto
 from official_ext.data import findings
 from official_ext.training import choices, models
 
@@ -40,9 +41,12 @@ def check(
         data=data,
         imports=imports,
     )
-    task = models.make_task(choices.settled(config))
+    chosen = choices.with_reasons(config)
+    task = models.make_task(choices.applied(config, {key: each.value for key, each in chosen.items()}))
     if task.dataset is None:
         raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
     warnings, found = task.size_warnings(), findings.examine(task.dataset)
     found.warnings += warnings
+    if (tiles := chosen.get(auto.TILE_SIZE)) and tiles.value:
+        found.warnings.append(choices.describe(auto.TILE_SIZE, tiles))
     return found

@@ -9,6 +9,11 @@ from official_ext.config.keys import lookup
 
 KEYS = "task.auto.keys"
 INPUT_SIZE, STEPS, VIEWS = "task.model.input_size", "trainer.train_steps", "task.feature_cache.views"
+TILE_SIZE = "task.tile_size"
+MAX_DETECTIONS, CANDIDATES, MAX_BOXES = "task.nms.max_detections", "task.nms.candidates", "task.model.head.max_boxes"
+ACROSS_CLASSES, OVERLAPPING_CLASSES = "task.nms.across_classes", "task.nms.overlapping_classes"
+FROM_BOXES = (MAX_DETECTIONS, CANDIDATES, MAX_BOXES, ACROSS_CLASSES, OVERLAPPING_CLASSES)
+SINCE_FORMAT_3 = (TILE_SIZE, *FROM_BOXES)
 
 # The choices that each limit bears on.
 _LIMITED = {
@@ -39,7 +44,8 @@ class AutoConfig(Config):
 def pending(config: Any) -> dict[str, Any]:
     """The keys that are still to be chosen, with the values that stand in for them."""
     block = lookup(config, "task.auto")
-    return {key: lookup(config, key) for key in block.keys} if isinstance(block, AutoConfig) else {}
+    values = {key: lookup(config, key) for key in block.keys} if isinstance(block, AutoConfig) else {}
+    return {key: value for key, value in values.items() if key != MAX_BOXES or value}  # Not every head has it.
 
 
 def idle_limit(config: Any, name: str) -> str | None:
@@ -49,16 +55,19 @@ def idle_limit(config: Any, name: str) -> str | None:
     return f"task.auto.{name} has no effect while {keys[-1]} is not in {KEYS}." if is_idle else None
 
 
-def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any]) -> None:
+def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any], is_recipe: bool = False) -> None:
     """Takes the keys that a layer set off the list. `before` is `pending` as it was before the layer.
 
     A whole config, as `official-ext config` prints it, has both the list and the stand-ins: those stay on it.
+    A user who gives the input size gets whole images at that size, unless they ask for tiles too.
     """
 
     def is_given(key: str) -> bool:
         if key == STEPS and config.trainer.train_steps is None:
             return True
+        if key == TILE_SIZE and (config.task.tile_size or (is_given(INPUT_SIZE) and not is_recipe)):
+            return True
         return key in assigned and (KEYS not in assigned or (key in before and lookup(config, key) != before[key]))
 
-    if keys := pending(config):
-        config.task.auto.keys = [key for key in keys if not is_given(key)]
+    if pending(config):
+        config.task.auto.keys = [key for key in config.task.auto.keys if not is_given(key)]

@@ -55,7 +55,7 @@ def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[
             if auto.KEYS not in assigned and (warning := auto.idle_limit(config, name)):
                 warnings[key] = warning
         elif key == tiles.OVERLAP and tiles.SIZE not in assigned and not lookup(config, tiles.SIZE):
-            warnings[key] = f"{key} has no effect until {tiles.SIZE} or --tile_size is given."
+            warnings[key] = f"{key} has no effect until {tiles.SIZE} or --tile_size is given, or tiles are chosen."
         elif has_no_effect(block, name) and getattr(block, name) != getattr(type(block), name, None):
             warnings[key] = f"{key} is a Model Garden key that has no effect here."
     return warnings

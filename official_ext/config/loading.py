@@ -18,6 +18,7 @@ from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
 
 MODEL_GARDEN = "official.vision"
+_RECIPE = "recipe "
 
 
 class Settings(NamedTuple):
@@ -103,7 +104,7 @@ def _with_recipe(settings: Settings, experiment: str, including: tuple[str, ...]
     if given is not None:
         owner, _, name = str(given.text if isinstance(given, Unparsed) else given).rpartition("/")
         owner = owner or str(values.get("experiment") or experiment)
-        origin = f"recipe {owner}/{name}"
+        origin = f"{_RECIPE}{owner}/{name}"
         with Layer(settings.origin).naming_errors():
             if origin in including:
                 raise UserError(f"the {origin} builds on itself. Remove a `recipe` key.")
@@ -122,7 +123,7 @@ def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
         raise UserError(layer.named("sets both trainer.train_steps and trainer.epochs; keep one."))
     if given:
         setattr(config.trainer, (lengths - given).pop(), None)
-    auto.keep_given(config, layer.assigned, to_choose)
+    auto.keep_given(config, layer.assigned, to_choose, is_recipe=settings.origin.startswith(_RECIPE))
     return layer
 
 

@@ -38,9 +38,15 @@ def _keys_of_other_backbones(document: Document) -> None:
         backbone.pop(key, None)
 
 
+def _nothing_to_choose(document: Document) -> None:
+    """Format 1 chose no key from the data. Its experiments now list some, such as the tile size."""
+    if "holdout_fraction" in block_at(document, "task.data"):
+        document["task"].setdefault("auto", {}).setdefault("keys", [])
+
+
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
-    1: [_plain_holdout, _clip_norm_of_zero, _keys_of_other_backbones],
+    1: [_plain_holdout, _clip_norm_of_zero, _keys_of_other_backbones, _nothing_to_choose],
     2: [],
 }
 

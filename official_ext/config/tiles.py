@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from official_ext.config import auto, schema
 
-SIZE, OVERLAP = "task.tile_size", "task.tile_overlap"
+SIZE, OVERLAP = auto.TILE_SIZE, "task.tile_overlap"
 
 
 def input_size(task: schema.TaskConfig) -> list[int]:

@@ -7,6 +7,7 @@ _CORNERS = np.array([[1, 3, 1, 3], [0, 0, 2, 2]])
 _NEAREST_DEPTH = 0.05
 # Lets a whole box count as fully visible, despite rounding.
 _VISIBILITY_SLACK = 1e-4
+_ROWS_AT_ONCE = 128
 
 
 def moved(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -39,3 +40,14 @@ def iou(boxes: np.ndarray, others: np.ndarray, is_crowd: np.ndarray | bool = Fal
     shared, own = sides.clip(0).prod(axis=2), areas(boxes)[:, None]
     union = np.where(is_crowd, own, own + areas(others) - shared)
     return np.asarray(shared / np.where(union > 0, union, 1))
+
+
+def overlapping(boxes: np.ndarray, threshold: float) -> np.ndarray:
+    """[pairs, 2]: the rows of each two boxes whose IoU is above `threshold`, the lower row first."""
+    pairs, from_top = [np.zeros((0, 2), int)], np.argsort(boxes[:, 0])
+    for start in range(0, len(boxes), _ROWS_AT_ONCE):  # In strips, since a photograph in tiles may have thousands.
+        own = from_top[start : start + _ROWS_AT_ONCE]
+        near = np.flatnonzero((boxes[:, 2] > boxes[own, 0].min()) & (boxes[:, 0] < boxes[own, 2].max()))
+        rows, columns = np.nonzero((iou(boxes[own], boxes[near]) > threshold) & (own[:, None] < near))
+        pairs.append(np.stack([own[rows], near[columns]], axis=1))
+    return np.concatenate(pairs)

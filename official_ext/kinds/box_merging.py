@@ -5,14 +5,18 @@ Boxes are held as top, left, -bottom and -right in the image's pixels, so that o
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from official_ext.kinds import box_matching
+from official_ext.kinds import box_geometry, box_matching
 from official_ext.kinds.fields import Arrays
 from official_ext.kinds.windows import TileMerger, Windows
+
+# Suppression across classes: a box whose IoU with a stronger one of a rival class is above this keeps that share of
+# its score. It falls under any threshold, but unlike a dropped box it still counts in AP when it was the right one.
+RIVALS_IOU, RIVALS_SHARE = 0.6, 0.05
 
 _INWARDS = np.array([1, 1, -1, -1])
 # A box that ends within this share of a tile's side from its edge may go on beyond it.
@@ -134,16 +138,32 @@ def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndar
 
 
 class BoxMerger(TileMerger):
-    """The result has a row for each object, best first, with no limit on their number."""
+    """The result has a row for each object, best first, with no limit on their number.
 
-    def __init__(self, windows: Windows) -> None:
+    `overlapping_classes` is as in `Boxes`.
+    """
+
+    def __init__(self, windows: Windows, overlapping_classes: Sequence[Sequence[int]] | None = None) -> None:
         super().__init__(windows)
+        self._overlapping = None if overlapping_classes is None else set(map(frozenset, overlapping_classes))
         corners = np.array(list(itertools.product(windows.tops, windows.lefts)))
         self._frames = np.concatenate([corners, corners + windows.size], axis=1) * _INWARDS
         self._parts: list[_Found] = []
 
+    def _shares(self, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """How much of its score each detection keeps beside its rivals."""
+        shares, order = np.ones(len(scores), scores.dtype), np.argsort(-scores, kind="stable")
+        if self._overlapping is not None:
+            pairs = order[box_geometry.overlapping(boxes[order], RIVALS_IOU)]
+            pairs = pairs[classes[pairs[:, 0]] != classes[pairs[:, 1]]]
+            are_rivals = [frozenset(pair) not in self._overlapping for pair in classes[pairs].tolist()]
+            shares[pairs[np.array(are_rivals, bool), 1]] = RIVALS_SHARE
+        return shares
+
     def add(self, number: int, outputs: Arrays) -> None:
         fractions, scores, classes = box_matching.detections(outputs)
+        # Tiles may disagree on an object's class, so the contest is undone here and held again on the merged boxes.
+        scores = (scores / self._shares(fractions, scores, classes)).clip(max=scores.max(initial=0))
         frame, sides = self._frames[number], np.tile(self.windows.size, 2)
         boxes = (fractions.astype(np.float64).clip(0, 1) * sides + np.tile(frame[:2], 2)) * _INWARDS
         image_goes_on = frame > np.array([0, 0, *self.windows.image_size]) * _INWARDS
@@ -156,6 +176,7 @@ class BoxMerger(TileMerger):
         boxes, scores = _fused(found, groups, self.windows)
         classes = np.zeros(len(scores), found.classes.dtype)
         classes[groups] = found.classes
+        scores = scores * self._shares(np.abs(boxes), scores, classes)
         order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)]
         return {
             "detection_boxes": (np.abs(boxes[order]) / np.tile(self.windows.image_size, 2)).astype(np.float32),

@@ -53,6 +53,8 @@ class Boxes(Kind):
     Attributes:
         min_visibility: `warp` drops a box with less of its area in view.
         per_box: Further labels with a row for each box, such as a track's id. They are dropped with it.
+        overlapping_classes: For outputs that are suppressed across classes, the pairs that are exempt. None for
+            those that are suppressed within each class only.
     """
 
     style = "marks"
@@ -62,6 +64,7 @@ class Boxes(Kind):
 
     min_visibility: float = 0.25
     per_box: Sequence[str] = ()
+    overlapping_classes: Sequence[Sequence[int]] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "per_box", (self.per_box,) if isinstance(self.per_box, str) else tuple(self.per_box))
@@ -143,7 +146,7 @@ class Boxes(Kind):
         writer.json_rows(rows())
 
     def tile_merger(self, windows: Windows) -> TileMerger:
-        return BoxMerger(windows)
+        return BoxMerger(windows, self.overlapping_classes)
 
     def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
         """Every detection's doubt counts, by its score squared: many faint ones must not drown a few doubtful ones."""

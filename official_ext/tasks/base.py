@@ -221,7 +221,7 @@ class Task(AnyTask):
         return self.build_pipeline()
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, choosing.Chosen]:
-        return choosing.standard(config, self.survey, self.object_sizes)
+        return choosing.for_task(self, config)[0]
 
     @functools.cached_property
     def survey(self) -> Survey:

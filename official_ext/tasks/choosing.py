@@ -1,21 +1,28 @@
-"""The rules by which a run's input size, length and cached views follow from its data."""
+"""The rules by which a run's input size, tiles, length and cached views follow from its data."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, TaskConfig, auto, tiles
+from official_ext.config import ExperimentConfig, TaskConfig, auto, length, tiles
 from official_ext.data.source import Example
 from official_ext.data.survey import Survey
+from official_ext.kinds import tiler
+from official_ext.tasks import shrinking
+
+if TYPE_CHECKING:
+    from official_ext.tasks.base import Task
 
 _MOST_ASPECT = 4.0
 
 
 class Chosen(NamedTuple):
-    """A key's value, and the reason to show for it."""
+    """A key's value, and the reason to show for it. A value that is the usual one needs none."""
 
     value: Any
     reason: str
@@ -112,3 +119,38 @@ def standard(
         draws = steps * task.train_data.global_batch_size if steps else (config.trainer.epochs or 0) * survey.count
         chosen[auto.VIEWS] = views(task, survey.count, size, draws)
     return chosen
+
+
+def _with(task: Task, config: ExperimentConfig, chosen: dict[str, Chosen]) -> tuple[Task, ExperimentConfig]:
+    """The task and the config once those keys are settled."""
+    rest = [key for key in config.task.auto.keys if key not in chosen]
+    config = length.with_settings(config, {**{key: each.value for key, each in chosen.items()}, auto.KEYS: rest})
+    is_same = (task.task_config.model.input_size, task.task_config.tile_size) == (
+        config.task.model.input_size,
+        config.task.tile_size,
+    )
+    return task if is_same else type(task)(config.task), config
+
+
+def _tile_size(task: Task, config: ExperimentConfig) -> Chosen:
+    if shrinking.can_tile(task) and shrinking.needs_whole_masks(task):
+        task = _with(task, config, {auto.TILE_SIZE: Chosen(tiler.MOST_SIZE, "")})[0]  # With tiles, none is shrunk.
+    if not (shrinking.can_tile(task) and (small := shrinking.small_classes(task))):
+        return Chosen(None, "")
+    return Chosen(shrinking.tile_size(task, small), f"without tiles, {shrinking.describe(task, small)}")
+
+
+def for_task(task: Task, config: ExperimentConfig, needs: Needs = _USUAL) -> tuple[dict[str, Chosen], Task]:
+    """`standard`, and tiles where a class needs them; and a task that reads the data as the run will."""
+    wanted = auto.pending(config).keys()
+    has_standard_keys = wanted & {auto.INPUT_SIZE, auto.STEPS, auto.VIEWS}
+    chosen = standard(config, task.survey, task.object_sizes, needs) if has_standard_keys else {}
+    if not wanted & {auto.TILE_SIZE, *auto.FROM_BOXES}:
+        return chosen, task
+    task, config = _with(task, config, {key: each for key, each in chosen.items() if key == auto.INPUT_SIZE})
+    if auto.TILE_SIZE in wanted:
+        chosen[auto.TILE_SIZE] = size = _tile_size(task, config)
+        if size.value:  # The length and the views then follow the number of tiles.
+            task, config = _with(task, config, {auto.TILE_SIZE: size})
+            chosen |= standard(config, task.survey, task.object_sizes, needs)
+    return chosen, task

@@ -1,52 +1,168 @@
-"""Warns where the model's input is too small for a split's images or objects."""
+"""Finds the classes that the model's input shrinks to a few pixels, and the tiles in which they would be seen."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from official_ext import kinds
+from official_ext.data.examples import STREAM_SAMPLE, Examples, StreamedExamples, spread
+from official_ext.data.source import BadFileError, Example
 from official_ext.kinds import tiler
 
 if TYPE_CHECKING:
     from official_ext.tasks.base import Task
 
-# Pairs of a factor of shrinking, and the input pixels that a quarter of the objects must then span.
-_LIMITS = ((2, 8), (4, 16))
+# Tiles gain too little on images that are shrunk less.
+_LEAST_FACTOR = 1.5
+# A class is too small if this share of its objects is. Fewer objects than this may be slips of the labelling.
+_SHARE, _LEAST_OBJECTS = 0.25, 3
+# Tiles are as large as leaves the small objects this many times the least span.
+_HEADROOM = 2
 _MOST_FOR_UNKNOWN_OBJECTS = 4
-_MOST_FOR_TILES = 1.25
+_MOST_NAMED = 3
+
+Spans = tuple[np.ndarray, np.ndarray]
 
 
-def _factor(image_size: tuple[int, ...], input_size: tuple[int, int]) -> float:
-    return math.sqrt(math.prod(image_size[:2]) / math.prod(input_size))
+def with_sizes(examples: Examples) -> Iterator[tuple[Example, tuple[int, int]]]:
+    """Every example, or a streamed split's sample, with its height and width before the cache shrank it."""
+    sizes = zip(examples.summary.heights, examples.summary.widths, strict=True)
+    for index in spread(len(examples), STREAM_SAMPLE if isinstance(examples, StreamedExamples) else len(examples)):
+        try:
+            example = examples.mapped(index)
+        except BadFileError:  # Checking the data names it.
+            continue
+        yield example, next(sizes, example["image"].shape[:2])
+
+
+def thicknesses(mask: np.ndarray) -> Spans:
+    """The classes that have an outline, and the thickness of each: for a strip, twice its area over its outline."""
+    across, down = mask[:, 1:] != mask[:, :-1], mask[1:] != mask[:-1]
+    beside_edges = np.concatenate([mask[:, 1:][across], mask[:, :-1][across], mask[1:][down], mask[:-1][down]])
+    outlines = np.bincount(beside_edges[beside_edges >= 0])
+    classes = np.flatnonzero(outlines)
+    return classes, 2 * np.bincount(mask[mask >= 0])[classes] / outlines[classes]
+
+
+def _of_mask(example: Example, size: Sequence[int]) -> Spans:
+    classes, spans = thicknesses(example["mask"])
+    return classes, spans * math.sqrt(math.prod(size) / example["mask"].size)
+
+
+def _of_boxes(example: Example, size: Sequence[int]) -> Spans:
+    """The square root of a box's area; for a thin one, twice its shorter side."""
+    sides = (example["boxes"][:, 2:] - example["boxes"][:, :2]) * size
+    is_object = ~example["is_crowd"].astype(bool) & (sides > 0).all(axis=1)
+    return example["classes"][is_object], np.minimum(np.sqrt(sides.prod(axis=1)), 2 * sides.min(axis=1))[is_object]
+
+
+class _Rule(NamedTuple):
+    """How a kind's objects are measured, the input pixels that they need, and whether its images keep their shape."""
+
+    spans: Callable[[Example, Sequence[int]], Spans]
+    least_span: float
+    letterbox: bool
+
+
+# A box needs a cell of the finest level. A spot's thickness is half its width.
+_RULES = {kinds.Boxes: _Rule(_of_boxes, 8, True), kinds.Mask: _Rule(_of_mask, 3, False)}
+
+
+def _rule_of(task: Task) -> _Rule | None:
+    return next(
+        (rule for kind, rule in _RULES.items() for own in task.label_kinds or () if isinstance(own, kind)), None
+    )
+
+
+class SmallClass(NamedTuple):
+    """A quarter of its objects span at most `shrunk` pixels of the input, and `whole` of their images."""
+
+    name: str
+    shrunk: float
+    whole: float
+
+
+def _factors(task: Task, letterbox: bool, sizes: np.ndarray) -> np.ndarray:
+    """How many times each of the images [n, 2], or its tiles, are shrunk to the input."""
+    ratios = (np.minimum(sizes, task.tiler.shape) if task.tiler else sizes) / np.array(task.input_size)
+    return np.asarray(ratios.max(axis=1) if letterbox else np.sqrt(ratios.prod(axis=1)))
+
+
+def _image_sizes(task: Task) -> np.ndarray:
+    summary = task.dataset["train"].summary
+    return np.array([summary.heights, summary.widths], float).T
+
+
+def can_tile(task: Task) -> bool:
+    is_plain = task.packs_inputs and task.merges_scores and not tiler.why_not(task.output_kinds or ())
+    return bool(is_plain and task.input_size and "train" in task.dataset.splits)
+
+
+def small_classes(task: Task, least_objects: int = _LEAST_OBJECTS) -> list[SmallClass]:
+    """Over the whole training split, which this decodes. The smallest comes first."""
+    rule = _rule_of(task)
+    if not rule or not (_factors(task, rule.letterbox, _image_sizes(task)) >= _LEAST_FACTOR).any():
+        return []
+    found = [(*rule.spans(example, size), size) for example, size in with_sizes(task.dataset["train"])]
+    classes, spans = (np.concatenate([each[column] for each in found]) for column in (0, 1))
+    factors = _factors(task, rule.letterbox, np.array([size for *_, size in found], float))
+    factors = factors.repeat([len(each[0]) for each in found])
+    is_lost = (spans / factors < rule.least_span) & (factors >= _LEAST_FACTOR)
+    names, small = task.dataset.source.classes or task.task_config.data.classes or (), []
+    for label in np.unique(classes[is_lost]).tolist():
+        own = classes == label
+        if np.count_nonzero(is_lost & own) >= max(_SHARE * np.count_nonzero(own), least_objects):
+            shrunk = float(np.quantile((spans / factors)[own], _SHARE, method="lower"))
+            name = names[label] if label < len(names) else str(label)
+            small.append(SmallClass(name, shrunk, float(np.median(spans[is_lost & own]))))
+    return sorted(small, key=lambda each: each.shrunk)
+
+
+def needs_whole_masks(task: Task) -> bool:
+    """Whether the masks, which the cache has shrunk, hint at things too thin to be measured there."""
+    rule, examples = _rule_of(task), task.dataset["train"]
+    if rule is not _RULES[kinds.Mask] or not (_factors(task, False, _image_sizes(task)) >= _LEAST_FACTOR).any():
+        return False
+    unseen = set(examples.summary.class_counts)
+    for example, _ in with_sizes(examples):
+        if not (unseen := unseen - kinds.Mask().count(example).keys()):
+            return bool(small_classes(task, least_objects=1))
+    return True
+
+
+def describe(task: Task, small: Sequence[SmallClass]) -> str:
+    assert task.input_size
+    named = ", ".join(f"{each.shrunk:.1f} pixels or fewer for '{each.name}'" for each in small[:_MOST_NAMED])
+    rest = f", and {len(small) - _MOST_NAMED} more classes" * (len(small) > _MOST_NAMED)
+    size = "{} x {}".format(*task.input_size)
+    return f"the input of {size} leaves a quarter of a class's objects shrunk to {named}{rest}"
+
+
+def tile_size(task: Task, small: Sequence[SmallClass]) -> int:
+    """The largest tile that shows those classes well. It is never smaller than the input, which would add no detail."""
+    rule = _rule_of(task)
+    assert rule and task.input_size
+    factor = max(min(each.whole for each in small) / (_HEADROOM * rule.least_span), 1)
+    return min(max(round(factor * max(task.input_size)), tiler.LEAST_SIZE), tiler.MOST_SIZE)
 
 
 def warnings(task: Task) -> list[str]:
-    """For the training split, which this decodes."""
-    size, tiles = task.input_size, task.tiler
-    if not size or "train" not in task.dataset.splits:
+    """For a run whose input size or tiles were given, so that it could not choose them."""
+    if not can_tile(task):
         return []
-    model = f"the model's input of {size[0]} x {size[1]}"
-    if tiles:
-        factor = _factor(tiles.shape, size)
-        advice = f"Tiles are shrunk {factor:.1f} times to {model}. For full resolution, leave the input size out."
-        return [advice] if factor > _MOST_FOR_TILES else []
-    summary = task.dataset["train"].summary
-    factors = [_factor(each, size) for each in zip(summary.heights, summary.widths, strict=True)]
+    if small := small_classes(task):
+        fix = f"Pass --tile_size={tile_size(task, small)} to train and predict on tiles that show them."
+        return [f"Small objects are lost: {describe(task, small)}. {fix}"]
+    if _rule_of(task) or not len(sizes := _image_sizes(task)):
+        return []
     # Large images may be the fewer.
-    if not factors or (factor := float(np.quantile(factors, 0.75, method="lower"))) < _LIMITS[0][0]:
+    if (factor := float(np.quantile(_factors(task, False, sizes), 0.75, method="lower"))) < _MOST_FOR_UNKNOWN_OBJECTS:
         return []
-    if tiler.why_not(task.output_kinds or ()):
-        return []
-    shrunk = f"A quarter of the images or more are shrunk at least {factor:.1f} times to {model}"
-    fix = "Pass --tile_size=512, or another size, to train and predict on tiles at full resolution."
-    spans = [
-        span / _factor(each["image"].shape, size) for each in task.survey.examples for span in task.object_sizes(each)
+    return [
+        f"A quarter of the images or more are shrunk at least {factor:.1f} times to the model's input, so small objects"
+        " are lost. Pass --tile_size=512, or another size, to train and predict on tiles at full resolution."
     ]
-    if not spans:
-        return [f"{shrunk}, so small objects are lost. {fix}"] if factor >= _MOST_FOR_UNKNOWN_OBJECTS else []
-    small = float(np.quantile(spans, 0.25))
-    if any(factor >= least_factor and small < least_span for least_factor, least_span in _LIMITS):
-        return [f"{shrunk}, where a quarter of the objects span {small:.1f} pixels or fewer. {fix}"]
-    return []

@@ -65,10 +65,11 @@ class Curve:
 
     def best(self) -> float | None:
         """The threshold with the highest F1. None where no prediction is right."""
-        if not self.right.any():
+        right = np.where(self.scores >= self.floor, self.right, 0)
+        if not right.any():
             return None
-        place = int(np.argmax(self.right / (self.kept + self.to_find)))
-        return _between(float(np.append(self.scores, self.floor)[place + 1]), float(self.scores[place]))
+        place = int(np.argmax(right / (self.kept + self.to_find)))
+        return _between(max(float(np.append(self.scores, 0)[place + 1]), self.floor), float(self.scores[place]))
 
 
 def histogram(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

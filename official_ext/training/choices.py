@@ -6,6 +6,7 @@ from typing import Any
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, check, keys, length, loading
+from official_ext.tasks.choosing import Chosen
 from official_ext.training import models, precision
 from official_ext.training.run_directory import RunDirectory
 
@@ -14,17 +15,27 @@ def _wanted(config: ExperimentConfig) -> list[str]:
     return [*auto.pending(config), *([precision.KEY] if config.runtime.mixed_precision_dtype == precision.AUTO else [])]
 
 
-def for_new_run(config: ExperimentConfig) -> dict[str, Any]:
-    """The values of the keys that are still to be chosen. It logs each, with the reason."""
+def describe(key: str, chosen: Chosen) -> str:
+    value = json.dumps(chosen.value, separators=(",", ":")).strip('"')
+    return f"Chose {key}={value}: {chosen.reason}."
+
+
+def with_reasons(config: ExperimentConfig) -> dict[str, Chosen]:
+    """The values of the keys that are still to be chosen. It logs each that has a reason."""
     wanted = _wanted(config)
     chosen = models.make_task(config).choose_settings(config) if auto.pending(config) else {}
     if precision.KEY in wanted:
         chosen[precision.KEY] = precision.choose(config.runtime)
     if unknown := set(wanted) - chosen.keys():
         raise UserError(f"{auto.KEYS}: this task cannot choose {min(unknown)}. Take it off the list.")
-    for key, (value, reason) in chosen.items():
-        log.info("Chose %s=%s: %s.", key, json.dumps(value, separators=(",", ":")).strip('"'), reason)
-    return {key: each.value for key, each in chosen.items()}
+    for key, each in chosen.items():
+        if each.reason:
+            log.info("%s", describe(key, each))
+    return chosen
+
+
+def for_new_run(config: ExperimentConfig) -> dict[str, Any]:
+    return {key: each.value for key, each in with_reasons(config).items()}
 
 
 def of_run(config: ExperimentConfig, run: RunDirectory) -> dict[str, Any]:

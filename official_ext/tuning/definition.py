@@ -4,7 +4,7 @@ from typing import Any
 
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, keys, loading, locations, saving
+from official_ext.config import ExperimentConfig, auto, keys, loading, locations, saving
 from official_ext.tuning.plan import DIRECTION_KEY, METRIC_KEY, Plan, quiet
 
 Definition = dict[str, Any]
@@ -24,6 +24,8 @@ _MOST_SHOWN = 20
 
 def _settings(config: ExperimentConfig) -> Definition:
     settings = keys.flatten(safe_yaml.parse(saving.to_yaml(config), "config"))
+    if auto.KEYS in settings:  # `Layers.continuing` holds the trials to the same of these.
+        settings[auto.KEYS] = [key for key in settings[auto.KEYS] if key not in auto.SINCE_FORMAT_3]
     return {key: value for key, value in settings.items() if not key.startswith(_MAY_CHANGE)}
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig, check, keys, loading, locations, migrations, saving
+from official_ext.config import ExperimentConfig, auto, check, keys, loading, locations, migrations, saving
 from official_ext.distribute import rendezvous
 from official_ext.tasks import directions
 from official_ext.tasks.interface import AnyTask
@@ -53,15 +53,19 @@ class Layers:
         return dataclasses.replace(self, overrides=[*self.overrides, loading.Settings("", settings)], data=data)
 
     def continuing(self, trial_config: Path | None) -> "Layers":
-        """With the hold-out of the trials that have run: those of format 1 did not stratify it."""
+        """As the trials that have run: those of format 1 did not stratify their hold-out, and chose fewer keys."""
         if trial_config is None:
             return self
         stored = saving.as_settings(safe_yaml.read_mapping(trial_config), str(trial_config))
-        if migrations.block_at(stored, "task.data").get("holdout_stratify") is not False:
-            return self
         with quiet():
-            is_open = keys.lookup(self.build(), "task.data.holdout_stratify") is None
-        return self.plus({"task.data.holdout_stratify": False}) if is_open else self
+            base, kept = self.build(), dict[str, Any]()
+        is_plain = migrations.block_at(stored, "task.data").get("holdout_stratify") is False
+        if is_plain and keys.lookup(base, "task.data.holdout_stratify") is None:
+            kept["task.data.holdout_stratify"] = False
+        newer = set(auto.SINCE_FORMAT_3) - set(migrations.block_at(stored, "task.auto").get("keys", ()))
+        if newer & set(listed := keys.lookup(base, auto.KEYS) or ()):
+            kept[auto.KEYS] = [key for key in listed if key not in newer]
+        return self.plus(kept) if kept else self
 
     def build(self) -> ExperimentConfig:
         """The config that `train` would build from the same flags."""

@@ -107,7 +107,7 @@ def test_check_warns_of_shrinking_unless_there_are_tiles(data):
         return [each for each in official_ext.check("icnet_custom", data=data, **flags).warnings if "shrunk" in each]
 
     (whole,), (in_tiles,) = warnings(image_size=32), warnings(image_size=32, tile_size=64)
-    assert "--tile_size" in whole and "Tiles are shrunk 2.0 times" in in_tiles
+    assert "--tile_size=32" in whole and "--tile_size=32" in in_tiles
     assert warnings(image_size=128) == warnings(tile_size=32) == []
 
 

@@ -22,6 +22,7 @@ class Matches:
     Attributes:
         classes, scores: [detections].
         ranks: [detections], each one's place among those of its image and class, from 0, over its tiles' number.
+            Those that count beyond COCO's limit share the last place within it.
         outcomes: [detections, AREA_RANGES, IOU_THRESHOLDS] of RIGHT, WRONG or IGNORED.
         true_classes: [true boxes].
         counted: [true boxes, AREA_RANGES], whether it is to be found: in that range, and not a crowd.
@@ -63,6 +64,7 @@ def match(example: Example, prediction: Example, tiles: int = 1) -> Matches:
     """The best detection takes the free true box that it overlaps most, then the next does, and so on.
 
     A box that is counted goes before one that is not. A crowd may be taken any number of times.
+    As in COCO, 100 detections of a class count, unless the image has more objects than that: then all do.
 
     Args:
         example: `image`, `boxes` in fractions, `classes`, `is_crowd` and `area` in square pixels.
@@ -73,8 +75,10 @@ def match(example: Example, prediction: Example, tiles: int = 1) -> Matches:
     scores, classes = prediction["detection_scores"][:count], prediction["detection_classes"][:count]
     order = np.lexsort((-scores, classes))
     ranks = (np.arange(count) - np.searchsorted(classes[order], classes[order])) // tiles
-    order, ranks = order[ranks < MOST_OF_A_CLASS], ranks[ranks < MOST_OF_A_CLASS]
-    boxes, is_crowd = prediction["detection_boxes"][order] * to_pixels, example["is_crowd"].astype(bool)
+    is_crowd = example["is_crowd"].astype(bool)
+    if np.count_nonzero(~is_crowd) <= MOST_OF_A_CLASS:  # A fuller image could not be scored within COCO's limit.
+        order, ranks = order[ranks < MOST_OF_A_CLASS], ranks[ranks < MOST_OF_A_CLASS]
+    boxes, ranks = prediction["detection_boxes"][order] * to_pixels, ranks.clip(max=MOST_OF_A_CLASS - 1)
     counted = _in_range(example["area"]) & ~is_crowd[:, None]
 
     unmatched = np.where(_in_range(box_geometry.areas(boxes)), WRONG, IGNORED).astype(np.int8)

@@ -1,10 +1,15 @@
 """From scored boxes to detections, with only the ops that ONNX and TFLite have too."""
 
 import dataclasses
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from official_ext.config import Config, setting
+from official_ext.kinds import box_merging
+
+MOST_ROWS = 10_000
 
 _TINY = 1e-20
 _VOTE_RAMP = 0.1
@@ -12,7 +17,7 @@ _VOTE_RAMP = 0.1
 
 @dataclasses.dataclass
 class SuppressionConfig(Config):
-    """Class-wise non-maximum suppression, in scoring and in exports."""
+    """Non-maximum suppression, in scoring and in exports."""
 
     min_score: float = setting(0.001, "Detections that score less are left out.", minimum=0, maximum=1)
     iou_threshold: float = setting(0.5, "Of two boxes that overlap more, the weaker goes.", minimum=0, maximum=1)
@@ -20,11 +25,28 @@ class SuppressionConfig(Config):
         0.55, "A kept box becomes the weighted mean of those that overlap it more; null is off.", minimum=0, maximum=1
     )
     candidates: int = setting(3000, "The best pairs of box and class that enter suppression.", minimum=1)
-    max_detections: int = setting(100, "Rows in each image's outputs.", minimum=1, maximum=10000)
+    max_detections: int = setting(100, "Rows in each image's outputs.", minimum=1, maximum=MOST_ROWS)
+    across_classes: bool = setting(
+        False, "A box that lies on a stronger one of another class keeps a twentieth of its score."
+    )
+    overlapping_classes: list[list[int]] = setting([], "Pairs of class indices that `across_classes` leaves alone.")
+
+    def _set(self, name: str, value: Any) -> None:
+        if name == "overlapping_classes":  # Model Garden's setter takes no list of lists.
+            vars(self)[name] = value
+        else:
+            super()._set(name, value)
 
 
 def _shared_length(some: list[tf.Tensor], others: list[tf.Tensor], axis: int) -> tf.Tensor:
     return tf.nn.relu(tf.minimum(some[axis + 2], others[axis + 2]) - tf.maximum(some[axis], others[axis]))
+
+
+def _iou(boxes: tf.Tensor, other_boxes: tf.Tensor) -> tf.Tensor:
+    some, others = tf.split(boxes, 4, axis=1), tf.split(tf.transpose(other_boxes), 4, axis=0)
+    shared = _shared_length(some, others, 0) * _shared_length(some, others, 1)
+    areas = [(bottom - top) * (right - left) for top, left, bottom, right in (some, others)]
+    return shared / (areas[0] + areas[1] - shared + _TINY)
 
 
 def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.Tensor, threshold: float) -> tf.Tensor:
@@ -33,14 +55,32 @@ def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.T
     A vote grows from nothing at the threshold, so that a rounding error cannot make a box jump.
     """
     own = tf.gather(boxes, chosen)
-    some, others = tf.split(own, 4, axis=1), tf.split(tf.transpose(boxes), 4, axis=0)
-    shared = _shared_length(some, others, 0) * _shared_length(some, others, 1)
-    areas = [(bottom - top) * (right - left) for top, left, bottom, right in (some, others)]
-    iou = shared / (areas[0] + areas[1] - shared + _TINY)
     alike = tf.cast(tf.equal(tf.gather(classes, chosen)[:, None], classes[None]), tf.float32)
-    votes = tf.minimum(tf.nn.relu(iou - threshold), _VOTE_RAMP) * alike * tf.square(scores)[None]
+    votes = tf.minimum(tf.nn.relu(_iou(own, boxes) - threshold), _VOTE_RAMP) * alike * tf.square(scores)[None]
     mean = (tf.matmul(votes, boxes) + _TINY * own) / (tf.reduce_sum(votes, axis=1, keepdims=True) + _TINY)
     return tf.minimum(mean, 1.0)
+
+
+def _across_classes(found: dict[str, tf.Tensor], num_classes: int, config: SuppressionConfig) -> dict[str, tf.Tensor]:
+    """As `box_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so."""
+    boxes, scores, classes = (found[f"detection_{name}"] for name in ("boxes", "scores", "classes"))
+    are_rivals = tf.not_equal(classes[:, None], classes[None])
+    if config.overlapping_classes:
+        table = np.ones((num_classes, num_classes), np.float32)
+        for one, other in (pair for pair in config.overlapping_classes if max(pair) < num_classes):
+            table[one, other] = table[other, one] = 0
+        are_rivals &= tf.gather(table.ravel(), classes[:, None] * num_classes + classes[None]) > 0
+    rows = tf.range(config.max_detections)
+    beaten_by = are_rivals & (rows[None] < rows[:, None]) & (_iou(boxes, boxes) > box_merging.RIVALS_IOU)
+    is_beaten = tf.reduce_max(tf.cast(beaten_by, tf.float32), axis=1)
+    scores, order = tf.math.top_k(scores * (1 - (1 - box_merging.RIVALS_SHARE) * is_beaten), config.max_detections)
+    real = tf.cast(scores > config.min_score, tf.int32)
+    return {
+        "detection_boxes": tf.gather(boxes, order) * tf.cast(real, tf.float32)[:, None],
+        "detection_scores": scores * tf.cast(real, tf.float32),
+        "detection_classes": tf.gather(classes, order) * real,
+        "num_detections": tf.reduce_sum(real),
+    }
 
 
 def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
@@ -63,12 +103,13 @@ def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) ->
     chosen = tf.reshape(chosen, [config.max_detections]) * real
     threshold = config.vote_threshold
     kept = tf.gather(boxes, chosen) if threshold is None else _voted(boxes, scores, classes, chosen, threshold)
-    return {
+    found = {
         "detection_boxes": kept * tf.cast(real, tf.float32)[:, None],
         "detection_scores": tf.gather(scores, chosen) * tf.cast(real, tf.float32),
         "detection_classes": tf.gather(classes, chosen) * real,
         "num_detections": tf.reduce_sum(real),
     }
+    return _across_classes(found, num_classes, config) if config.across_classes else found
 
 
 def suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:

@@ -181,6 +181,8 @@ def check(settings: DetectionTaskConfig) -> None:
         nearest = [round(side / stride) * stride for side in model.input_size[:2]]
         raise UserError(f"task.model.input_size: each side must be a multiple of {stride}, such as {nearest}.")
     model.check_keys()
+    if any(len(pair) != 2 or min(pair) < 0 for pair in settings.nms.overlapping_classes):
+        raise UserError("task.nms.overlapping_classes: give pairs of class indices, such as [[0, 2], [1, 2]].")
     count = len(LEVELS) * model.anchors_per_level
     if model.anchors is not None and (
         len(model.anchors) != count or any(len(anchor) != 2 or min(anchor) <= 0 for anchor in model.anchors)

@@ -1,5 +1,6 @@
 """Detection of boxes in photographs."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -31,9 +32,10 @@ from official_ext.tasks import (
     boxes,
     choosing,
     plain_settings,
+    thresholds,
 )
-from official_ext.tasks.boxes import annotations, letterbox, operating_point, resampling
-from official_ext.tasks.detection import anchor_free_head, anchor_head, config, decoding, detail, heads, model  # noqa: F401
+from official_ext.tasks.boxes import letterbox, operating_point, resampling
+from official_ext.tasks.detection import anchor_free_head, anchor_head, config, decoding, detail, heads, limits, model  # noqa: F401
 from official_ext.tasks.detection.grid import LEVELS
 from official_ext.tasks.detection.pipeline import YoloPipeline
 
@@ -41,7 +43,8 @@ from official_ext.tasks.detection.pipeline import YoloPipeline
 @task_factory.register_task_cls(config.DetectionTaskConfig)
 class DetectionTask(Task):
     best_metric = "AP"
-    label_kinds = output_kinds = (kinds.Boxes(),)
+    label_kinds: kinds.Declared = (kinds.Boxes(),)
+    output_kinds: kinds.Declared = (kinds.Boxes(),)
     inference_keys = ("nms",)
     score_directions = dict.fromkeys(boxes.SCORE_NAMES, "higher") | {"unassigned_boxes": "lower"}
 
@@ -49,6 +52,12 @@ class DetectionTask(Task):
         config.check(params)
         super().__init__(params, *args, **kwargs)
         self._size = tuple(params.model.input_size[:2])
+        if params.nms.across_classes and self.output_kinds:  # Merging tiles then works across classes too.
+            pairs = {"overlapping_classes": params.nms.overlapping_classes}
+            self.output_kinds = tuple(
+                dataclasses.replace(kind, **pairs) if isinstance(kind, kinds.Boxes) else kind
+                for kind in self.output_kinds
+            )
 
     def read_data(self, request: Request) -> Source:
         return formats.read(request, annotation_file=self.task_config.annotation_file)
@@ -62,7 +71,8 @@ class DetectionTask(Task):
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
         # Mosaics vary the stored features at each step, so detail is worth more than a second view.
-        return choosing.standard(config, self.survey, self.object_sizes, choosing.Needs(letterbox=True, views=1))
+        chosen, task = choosing.for_task(self, config, choosing.Needs(letterbox=True, views=1))
+        return chosen | limits.choose(task, config)
 
     @functools.cached_property
     def _head(self) -> heads.DetectionHead:
@@ -115,15 +125,17 @@ class DetectionTask(Task):
         return {
             "matches": [boxes.match(example, prediction, self.num_tiles(example))],
             "pairs": [box_pairs.pair(example, prediction)],
-            "truth": [annotations.truth_of(example)],
-            "detections": [annotations.detections_of(example, prediction)],
         }
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         scores = boxes.coco_scores(sums["matches"], self.info.classes)
-        return scores | (operating_point.scores(sums["pairs"], self.info.classes) if "pairs" in sums else {})
+        return scores | (
+            operating_point.scores(sums["pairs"], self.info.classes, self.task_config.nms.across_classes)
+            if "pairs" in sums
+            else {}
+        )
 
     def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
-        classes, counts = self.info.classes, operating_point.counts_at_best(sums["pairs"])
+        classes, counts = self.info.classes, operating_point.counts_at(sums["pairs"], draws.scores.get(thresholds.BEST))
         found = resampling.coco_scores(sums["matches"], classes, draws) | draws.precision_recall_f1(*counts.T)
         return found | resampling.class_f1s(sums["pairs"], classes, draws)

@@ -66,7 +66,7 @@ class AnyMasksTask(BinarySegmentationTask):
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
         if BINARY_MASKS not in auto.pending(config):
-            return choosing.standard(config, self.survey, self.object_sizes, choosing.Needs(views=3))
+            return choosing.for_task(self, config, choosing.Needs(views=3))[0]
         rest = [key for key in config.task.auto.keys if key != BINARY_MASKS]
         configs = [length.with_settings(config, {BINARY_MASKS: each, auto.KEYS: rest}) for each in (False, True)]
         tasks = [type(self)(each.task) for each in configs]

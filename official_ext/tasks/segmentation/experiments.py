@@ -71,13 +71,16 @@ def icnet_cityscapes() -> config.ExperimentConfig:
 @exp_factory.register_config_factory("icnet_custom")
 def icnet_custom() -> config.ExperimentConfig:
     """ICNet on your own images and masks."""
-    return _icnet(SegmentationTaskConfig(), steps=800)
+    experiment = _icnet(SegmentationTaskConfig(), steps=800)
+    experiment.task.auto.keys = [auto.TILE_SIZE]
+    return experiment
 
 
 @exp_factory.register_config_factory("icnet_binary")
 def icnet_binary() -> config.ExperimentConfig:
     """ICNet on your own images and masks of one foreground class."""
     experiment = _icnet(BinaryTaskConfig(), steps=800)
+    experiment.task.auto.keys = [auto.TILE_SIZE]
     experiment.task.augmentation.override({"flip_vertical": True, "quarter_turns": True})
     return experiment
 
@@ -90,7 +93,7 @@ def segment() -> config.ExperimentConfig:
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
         "auto": {
-            "keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.STEPS, auto.VIEWS],
+            "keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS],
             "min_side": 308,
             "megapixels": 105.0,
             "max_views": 12,

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import tf_keras
 from official.core import task_factory
@@ -17,7 +16,7 @@ from official_ext.data.formats import segmentation as formats
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Example, Request, Source, plain_settings, thresholds
+from official_ext.tasks import Example, Request, Source, plain_settings, shrinking, thresholds
 from official_ext.tasks.pixels import scores
 from official_ext.tasks.pixels.task import PixelTask
 from official_ext.tasks.segmentation import config
@@ -58,13 +57,7 @@ class SegmentationTask(PixelTask):
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
 
     def object_sizes(self, example: Example) -> list[float]:
-        """The thickness of each class's regions: for a strip, twice its area over its outline."""
-        mask = example["mask"]
-        across, down = mask[:, 1:] != mask[:, :-1], mask[1:] != mask[:-1]
-        beside_edges = np.concatenate([mask[:, 1:][across], mask[:, :-1][across], mask[1:][down], mask[:-1][down]])
-        outlines = np.bincount(beside_edges[beside_edges >= 0])
-        classes = np.flatnonzero(outlines)
-        return list((2 * np.bincount(mask[mask >= 0])[classes] / outlines[classes]).tolist())
+        return list(shrinking.thicknesses(example["mask"])[1].tolist())
 
     def fit(self, examples: Examples) -> dict[str, Any]:
         statistics, classes = super().fit(examples), self.dataset.classes

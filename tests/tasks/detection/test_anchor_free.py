@@ -154,7 +154,7 @@ def test_a_checkpoints_classes_are_matched_by_name(tiny_run):
     ("upright", "box_side", "size"), [(7, 0.05, [640, 480]), (5, 0.05, [544, 544]), (0, 0.3, [384, 512])]
 )
 def test_the_letterbox_has_the_usual_shape_and_room_for_small_objects(upright, box_side, size):
-    settings = official_ext.load_config("detect")
+    settings = official_ext.load_config("detect", params_override={"task.auto.keys": [choosing.auto.INPUT_SIZE]})
     sizes = [(640, 480)] * upright + [(480, 640)] * (10 - upright)
     labels = {"boxes": np.array([[0, 0, box_side, box_side], [0, 0, 1e-3, 1e-3]]), "is_crowd": np.array([False, True])}
     examples = [{"image": np.empty((*each, 3), np.uint8), **labels} for each in sizes]

@@ -174,22 +174,3 @@ def test_smooth_activations_run_in_a_compiled_graph(activation):
     images = tf.random.stateless_normal([2, 8, 8, 3], [0, 0]) * 3
     found = tf.function(layer)(images)
     np.testing.assert_allclose(found, tf_keras.activations.get(activation)(layer.norm(layer.conv(images))), atol=1e-5)
-
-
-def test_a_subclass_finds_each_images_boxes_in_the_sums():
-    example = {
-        "image": np.zeros((100, 200, 3), np.uint8),
-        "boxes": np.array([[0.25, 0.25, 0.5, 0.75]], np.float32),
-        "classes": np.array([1]),
-        "is_crowd": np.array([False]),
-        "area": np.array([2500], np.float32),
-    }
-    prediction = {
-        "detection_boxes": np.array([[0, 0, 0.5, 0.5], [0, 0, 0, 0]], np.float32),
-        "detection_scores": np.array([0.5, 0], np.float32),
-        "detection_classes": np.array([2, 0]),
-        "num_detections": np.array(1),
-    }
-    sums = make_task()[0].measure(example, prediction)
-    assert sums["truth"][0]["bbox"].tolist() == [[50, 25, 100, 25]]
-    assert sums["detections"][0]["bbox"].tolist() == [[0, 0, 100, 50]]
