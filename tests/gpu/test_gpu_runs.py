@@ -10,6 +10,7 @@ import tensorflow as tf
 import official_ext
 from official_ext import UserError, callbacks, replica
 from official_ext.config import RuntimeConfig, length
+from official_ext.diagnosis import machine
 from official_ext.distribute import devices
 from official_ext.losses import pixels
 from official_ext.replica import norm
@@ -45,6 +46,28 @@ def test_a_gpu_that_does_not_suit_the_build_or_the_precision_is_named_once(capab
     claim(capability, mixed_precision_dtype=dtype)
     warnings = re.findall("warning: .*", capsys.readouterr().err)
     assert [bool(re.search(warning, each)) for each in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("capability", "cudnn", "is_named"),
+    [
+        ((7, 0), "9.11.0.98", True),
+        ((6, 1), "9.29.0.1", True),
+        ((7, 0), "9.10.2.21", False),
+        ((7, 5), "9.29.0.1", False),
+    ],
+)
+def test_a_cudnn_without_code_for_the_gpu_is_named_by_a_run_and_by_doctor(
+    capability, cudnn, is_named, tmp_path, monkeypatch, capsys
+):
+    (package := tmp_path / f"nvidia_cudnn_cu12-{cudnn}.dist-info").mkdir()
+    (package / "METADATA").write_text(f"Name: nvidia-cudnn-cu12\nVersion: {cudnn}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    claim(capability)
+    gpus = [{"device_name": "Card", "compute_capability": capability}]
+    checks = machine.check_devices({"cuda": "12.5", "cudnn": "9", "built_for": ["sm_60", "sm_90"], "gpus": gpus}, 1)
+    for said in (capsys.readouterr().err, " ".join(f"{check.detail} {check.fix}" for check in checks)):
+        assert bool(re.search(f"cuDNN {cudnn} has code only.*nvidia-cudnn-cu12<9.11", said)) == is_named
 
 
 def test_determinism_turns_xla_off_and_says_so(capsys):
