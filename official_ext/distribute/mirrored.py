@@ -1,5 +1,7 @@
 """One process: a single device, all of the machine's GPUs, or several logical CPU devices."""
 
+import functools
+
 import tensorflow as tf
 
 from official_ext import replica
@@ -7,6 +9,16 @@ from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
 from official_ext.distribute import devices
 from official_ext.distribute.cluster import Cluster
+
+
+@functools.cache
+def _collective_strategy(*names: str) -> tf.distribute.Strategy:
+    """One for all of a process's runs: a second would number its all-reduces from the start, which aborts them."""
+    return tf.distribute.MirroredStrategy(list(names))
+
+
+def _cpu_strategy(*names: str) -> tf.distribute.Strategy:
+    return tf.distribute.MirroredStrategy(list(names), tf.distribute.ReductionToOneDevice())
 
 
 def connect(runtime: RuntimeConfig) -> Cluster:
@@ -22,7 +34,7 @@ def connect(runtime: RuntimeConfig) -> Cluster:
     if count == 1:
         return Cluster(tf.distribute.get_strategy(), collectives, devices.describe(gpus))
     if gpus:
-        strategy = tf.distribute.MirroredStrategy([f"/gpu:{index}" for index in range(count)])
+        strategy = _collective_strategy(*(f"/gpu:{index}" for index in range(count)))
     else:
-        strategy = tf.distribute.MirroredStrategy(devices.logical_cpus(count), tf.distribute.ReductionToOneDevice())
+        strategy = _cpu_strategy(*devices.logical_cpus(count))
     return Cluster(strategy, collectives, f"{devices.describe(gpus)}, as {count} mirrored replicas")

@@ -14,7 +14,7 @@ import official_ext
 from official_ext import callbacks
 from official_ext.common import files
 from official_ext.common.errors import ReportedError
-from official_ext.distribute import cluster_env
+from official_ext.distribute import cluster_env, mirrored
 from official_ext.training import events
 from tests import tiny
 from tests.distribute import small_tasks
@@ -50,6 +50,7 @@ SMALL = {
     "new_optimizer": {"trainer.optimizer_config.optimizer.type": "sgd_experimental"},
 }
 COMPARED = [*TASKS, *SMALL, "test_garden_way"]
+AS_ON_GPUS = ("accumulation", "one_example", "float16")
 LONG = {"trainer.train_steps": 8, "trainer.checkpoint_interval": 2, "trainer.validation_interval": 4, **EMA}
 
 
@@ -127,6 +128,15 @@ def run_all(folder, strategy, last=None):
         last(folder, strategy)
 
 
+def train_as_on_gpus(folder):
+    """Several runs in one process, with the strategy that GPUs get. Notes which all-reduce that has."""
+    with mock.patch.object(mirrored, "_cpu_strategy", mirrored._collective_strategy):
+        for name in AS_ON_GPUS:
+            train(folder, name, strategy="mirrored", workers=2)
+    chosen = mirrored._collective_strategy("/cpu:0", "/cpu:1").extended._get_cross_device_ops(tf.constant(0.0))
+    files.write_json(folder / "chosen.json", type(chosen).__name__)
+
+
 def train_on_unprepared_tfds(folder, options):
     from tests.distribute import toy_tfds
 
@@ -157,3 +167,4 @@ def run_all_and_die(folder, strategy):
 
 if __name__ == "__main__":
     run_all(sys.argv[1], "mirrored")
+    train_as_on_gpus(Path(sys.argv[1], "collective"))

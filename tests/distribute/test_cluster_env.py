@@ -175,6 +175,7 @@ def four_gpus():
     fake.config.experimental.get_device_details.return_value = {"device_name": "Mock"}
     with mock.patch.object(devices, "tf", fake), mock.patch.object(mirrored, "tf", fake):
         yield fake
+    mirrored._collective_strategy.cache_clear()
 
 
 @pytest.mark.parametrize(("settings", "count"), [({}, 4), ({"num_gpus": 3}, 3), ({"workers": 2}, 2)])

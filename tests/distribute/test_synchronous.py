@@ -124,6 +124,12 @@ def test_weights_and_scores_match_one_device(two_replicas, one_device, name):
     assert found == [pytest.approx(row, rel=tolerance * 10, abs=1e-6) for row in expected]
 
 
+@pytest.mark.parametrize("name", cases.AS_ON_GPUS)
+def test_the_all_reduce_of_gpus_matches_one_device(mirrored, one_device, name):
+    assert json.loads((mirrored / "collective/chosen.json").read_text()) == "CollectiveAllReduce"
+    assert_same_state(mirrored / "collective" / name, one_device / name, 5e-3 if name == "float16" else 1e-4, "model")
+
+
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(two_replicas):
     status, message = errors(two_replicas)["signalled"]
     assert (status, message[:38]) == (143, "Stopped by SIGTERM and saved at step 3")
