@@ -1,31 +1,16 @@
-"""Finds images that are also in another split: as they are, or resized, re-encoded, brightened, mirrored or turned.
+"""Finds the images of a split that are also in another one, as they are or as changed copies."""
 
-An image is described by the coarse frequencies of its brightness, which those changes keep, or only swap and negate.
-"""
-
-import concurrent.futures
 import dataclasses
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-import cv2
 import numpy as np
 
 from official_ext.auditing.reviewing import as_csv
 from official_ext.common import logs
+from official_ext.data import threads
 from official_ext.data.dataset import Dataset
 from official_ext.data.source import BadFileError, Item
-
-LEAST_SIMILARITY = 0.85
-
-_SIDE, _FREQUENCIES = 32, 12
-_BLOCK, _THREADS = 256, 4
-# Less detail than this share of the brightness is a blank image, and those are all alike.
-_LEAST_CONTRAST = 2e-3
-_ORDERS = np.arange(_FREQUENCIES)
-# Nearly all of a photograph's energy is in its lowest frequencies. These weights even that out.
-_WEIGHTS = np.hypot(_ORDERS[:, None], _ORDERS)
-_MIRROR = (-1.0) ** _ORDERS
+from official_ext.data.splits import likeness
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,27 +26,11 @@ class Duplicate:
         return f"near-duplicate of {self.item.name} in the {self.split} split" + ", mirrored or turned" * self.is_turned
 
 
-def describe(image: np.ndarray) -> np.ndarray:
-    """[frequencies, frequencies] of length 1; zeros for a blank image."""
-    step = max(1, min(image.shape[:2]) // (8 * _SIDE))
-    grey = np.nan_to_num(image[::step, ::step], posinf=0, neginf=0).mean(axis=2, dtype=np.float32)
-    spectrum = cv2.dct(cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA))[:_FREQUENCIES, :_FREQUENCIES]
-    length = np.linalg.norm(weighted := spectrum * _WEIGHTS)
-    is_blank = not length > _LEAST_CONTRAST * abs(spectrum[0, 0])
-    return np.asarray(weighted * 0 if is_blank else weighted / length, np.float32)
-
-
-def _turns(spectra: np.ndarray) -> Iterator[np.ndarray]:
-    """The descriptions of the images in each of the eight ways to lay them, flattened; first as they are."""
-    for own, rows, columns in itertools.product((spectra, spectra.swapaxes(1, 2)), (1, _MIRROR[:, None]), (1, _MIRROR)):
-        yield (own * rows * columns).astype(np.float32).reshape(len(spectra), -1)
-
-
-def _of_item(item: Item) -> np.ndarray:
+def _signature(item: Item) -> np.ndarray:
     try:
-        return describe(item.load()["image"])
+        return likeness.signature(item.load()["image"])
     except BadFileError:  # `check` names those. They cannot leak.
-        return np.zeros(_WEIGHTS.shape, np.float32)
+        return np.zeros(likeness.SIZE, np.uint8)
 
 
 def _other_items(dataset: Dataset, split: str) -> Iterator[tuple[str, Item]]:
@@ -79,23 +48,22 @@ def _other_items(dataset: Dataset, split: str) -> Iterator[tuple[str, Item]]:
 
 def find(dataset: Dataset, split: str) -> dict[int, Duplicate]:
     """By index in the scored split, the most similar image of the data's other splits, where it is near enough."""
-    others, found = _other_items(dataset, split), dict[int, Duplicate]()
-    if (first := next(others, None)) is None:
+    if not (others := list(_other_items(dataset, split))):
         return {}
-    examples, others = dataset["validation"], itertools.chain([first], others)
-    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool, logs.progress_bar("Comparing", "image") as bar:
-        own = np.stack(list(pool.map(lambda index: describe(examples[index]["image"]).ravel(), range(len(examples)))))
-        best = np.full(len(own), LEAST_SIMILARITY)
-        while block := list(itertools.islice(others, _BLOCK)):
-            for turn, spectra in enumerate(_turns(np.stack(list(pool.map(_of_item, [item for _, item in block]))))):
-                similarities = own @ spectra.T
-                # A symmetric image is not to count as mirrored by a rounding error.
-                for index in np.flatnonzero(similarities.max(axis=1) > best + 1e-4).tolist():
-                    name, item = block[place := similarities[index].argmax()]
-                    best[index] = similarities[index, place]
-                    found[index] = Duplicate(item, name, min(float(best[index]), 1), turn > 0)
-            bar.update(len(block))
-    return found
+    examples, signatures = dataset["validation"], np.zeros((len(others), likeness.SIZE), np.uint8)
+    own = np.stack([likeness.signature(examples[index]["image"]) for index in range(len(examples))])
+    with logs.progress_bar("Comparing", "image") as bar:
+        for index, signature in enumerate(threads.in_order(_signature, (item for _, item in others))):
+            signatures[index] = signature
+            bar.update()
+    # The most similar comes last, and replaces the others.
+    pairs = np.sort(likeness.copies(own, signatures), order="similarity")[
+        ["first", "second", "similarity", "is_turned"]
+    ]
+    return {
+        index: Duplicate(others[other][1], others[other][0], similarity, is_turned)
+        for index, other, similarity, is_turned in pairs.tolist()
+    }
 
 
 def closest_first(found: Mapping[int, Duplicate]) -> list[tuple[int, Duplicate]]:

@@ -29,16 +29,6 @@ def photograph(seed):
     return cv2.resize(blocks, (120, 90), interpolation=cv2.INTER_CUBIC)
 
 
-def test_a_description_outlasts_the_usual_changes_and_tells_pictures_apart():
-    image = photograph(0)
-    compressed = cv2.imdecode(cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 30])[1], cv2.IMREAD_COLOR)
-    same = [compressed, cv2.resize(image, (50, 50)), image // 2 + 60, image[1:-1, 2:], image[:, ::-1], np.rot90(image)]
-    others = [*map(photograph, range(1, 50)), np.full_like(image, 7), np.full((5, 5, 13), np.nan, np.float32)]
-    turns = np.vstack(list(duplicates._turns(duplicates.describe(image)[None])))
-    found = [(turns @ duplicates.describe(each).ravel()).max() > duplicates.LEAST_SIMILARITY for each in same + others]
-    assert found == [True] * len(same) + [False] * len(others)
-
-
 @pytest.fixture
 def classified(tiny_run, tmp_path, monkeypatch):
     """A classifier, and data in the working directory whose first test image is a mirrored training image."""

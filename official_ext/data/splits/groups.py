@@ -114,24 +114,38 @@ class _Grouping:
             yield f"{len(members):,} images are in {groups} {cause}, such as {one} and {other}."
 
 
-def _named_copies(names: dict[int, naming.Name], grouping: _Grouping) -> list[list[int]]:
-    """Tools make about as many copies of each picture, so a stem with many more is one that pictures share by chance."""
+def _is_confirmed(family: list[int], pictures: np.ndarray) -> bool:
+    """`pictures` numbers the examples that likeness alone would join."""
+    return bool(np.unique_counts(pictures[family]).counts.max() > len(family) / 2)
+
+
+def _plausible(families: dict[tuple[str, str], list[int]], grouping: _Grouping) -> Iterator[list[int]]:
+    """Of files by folder and stem. Tools make about as many copies of each picture, so many more share it by chance."""
+    sizes = _by_key((folder, len(family)) for (folder, _), family in families.items())
+    usual = {folder: np.percentile(own, 75, method="lower") for folder, own in sizes.items()}
+    for (folder, stem), family in families.items():
+        is_usual = 1 < len(family) <= min(1.5 * usual[folder], _MOST_COPIES)
+        if is_usual and not naming.is_generic(stem) and not grouping.is_too_large(family):
+            yield family
+
+
+def _named_copies(names: dict[int, naming.Name], pictures: np.ndarray, grouping: _Grouping) -> Iterator[list[int]]:
+    exported = _by_key(((name.folder, name.exported), index) for index, name in names.items() if name.exported)
+    families = list(_plausible(exported, grouping))
+    # Two sets that were merged before the export also have each name twice.
+    twins = [_is_confirmed(family, pictures) for family in families if len(family) == 2]
+    yield from (family for family in families if len(family) > 2 or 3 * sum(twins) >= len(twins))
+
+    def has_an_original(stem: str, family: list[int]) -> bool:
+        # `black_rot_12` is no rotated copy of `black`.
+        return any(map(str.isdigit, stem)) or not all(names[index].is_changed for index in family)
+
     by_stem = _by_key(((name.folder, name.stem), index) for index, name in names.items())
-    families = [family for family in by_stem.values() if any(names[index].is_copy for index in family)]
-    usual = {
-        folder: np.percentile(sizes, 75, method="lower")
-        for folder, sizes in _by_key((names[family[0]].folder, len(family)) for family in families).items()
-    }
-
-    def is_trusted(family: list[int]) -> bool:
-        name = names[family[0]]
-        is_plausible = name.is_specific or (not name.is_generic and len(family) <= 1.5 * usual[name.folder])
-        return is_plausible and len(family) <= _MOST_COPIES and not grouping.is_too_large(family)
-
-    return [family for family in families if len(family) > 1 and is_trusted(family)]
+    changed = {key: family for key, family in by_stem.items() if any(names[index].is_changed for index in family)}
+    yield from _plausible({key: own for key, own in changed.items() if has_an_original(key[1], own)}, grouping)
 
 
-def _counted_copies(names: dict[int, naming.Name], pairs: np.ndarray, grouping: _Grouping) -> list[list[int]]:
+def _counted_copies(names: dict[int, naming.Name], pictures: np.ndarray, grouping: _Grouping) -> list[list[int]]:
     """Files such as `a_1` and `a_2`, if likeness has confirmed most of that kind. It misses some strong changes."""
     by_stem = _by_key(((name.folder, name.without_counter()), index) for index, name in names.items())
     families = [
@@ -139,23 +153,21 @@ def _counted_copies(names: dict[int, naming.Name], pairs: np.ndarray, grouping: 
         for family in by_stem.values()
         if len({names[index].stem for index in family}) > 1 and not grouping.is_too_large(family)
     ]
-    copies = pairs[pairs["is_copy"]]
-    pictures = _components(len(grouping.numbers), copies["first"], copies["second"])
-    confirmed = [len(family) for family in families if np.unique_counts(pictures[family])[1].max() > len(family) / 2]
-    if len(confirmed) < max(5, 0.7 * len(families)):
+    confirmed = [len(family) for family in families if _is_confirmed(family, pictures)]
+    if len(confirmed) < max(5, 0.6 * len(families)):
         return []
     most = np.median(confirmed)
     return [family for family in families if len(family) <= most]
 
 
 def _wholes(names: dict[int, naming.Name], read: Callable[[naming.Name], naming.Part | None]) -> Iterator[_Whole]:
-    """The videos or scenes that the names speak of. One may be sorted into several folders, if no place is in two."""
+    """The videos or scenes that the names speak of. One may lie in several folders, if few places are in two."""
     parts = {index: part for index, name in names.items() if (part := read(name))}
     for members in _by_key(((part.whole, len(part.place)), index) for index, part in parts.items()).values():
         in_folders = {(names[index].folder, parts[index].place) for index in members}
-        is_one = len(in_folders) == len({place for _, place in in_folders})
+        is_one = len(in_folders) < 1.1 * len({place for _, place in in_folders})
         for own in [members] if is_one else _by_key((names[index].folder, index) for index in members).values():
-            own.sort(key=lambda index: (parts[index].place, names[index].is_copy))
+            own.sort(key=lambda index: (parts[index].place, names[index].is_changed))
             if parts[own[0]].place != parts[own[-1]].place:
                 yield _Whole(np.array(own), np.array([parts[index].place for index in own]))
 
@@ -214,7 +226,7 @@ def _numbered_clips(series: list[_Whole], signatures: np.ndarray, pairs: np.ndar
 
 def _unordered_clip(members: np.ndarray, signatures: np.ndarray) -> _Whole | None:
     """Puts look-alikes in order if they are frames: the shortest tree through those is a long path, and else a bush."""
-    if not 2 * _SHORTEST_CLIP <= len(members):
+    if len(members) < 2 * _SHORTEST_CLIP:
         return None
     members = np.array(sorted(members, key=lambda index: signatures[index].tobytes()))
     sample = likeness.layouts(signatures[members[:: math.ceil(len(members) / _MOST_UNORDERED)]])
@@ -269,13 +281,15 @@ def _join_found(grouping: _Grouping, names: dict[int, naming.Name], signatures: 
         taken = {index for whole in wholes for index in whole.members.tolist()}
         return {index: name for index, name in names.items() if index not in taken}
 
-    grouping.join(_NAMED, _named_copies(names, grouping))
+    copies = pairs[pairs["is_copy"]]
+    pictures = _components(len(signatures), copies["first"], copies["second"])
+    grouping.join(_NAMED, _named_copies(names, pictures, grouping))
     clips = list(_wholes(names, naming.Name.frame))
     scenes = list(_wholes(without(clips), naming.Name.patch))
     scenes += [each for each in _wholes(without(clips + scenes), naming.Name.grid_cell) if _is_tiling(each, signatures)]
     clips += _numbered_clips(list(_wholes(without(clips + scenes), naming.Name.numbered)), signatures, pairs)
     rest = without(clips + scenes)
-    grouping.join(_NAMED, _counted_copies(rest, pairs, grouping))
+    grouping.join(_NAMED, _counted_copies(rest, pictures, grouping))
 
     loose = pairs[np.isin(pairs["first"], list(rest)) & np.isin(pairs["second"], list(rest))]
     chains = grouping.too_large(grouping.joined(loose["first"], loose["second"]))

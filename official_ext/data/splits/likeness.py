@@ -169,7 +169,7 @@ def _blobs(levels: np.ndarray) -> tuple[np.ndarray, ...]:
     # A crop changes what lies near the border.
     room = (_MIDDLE - np.maximum(np.abs(y - _MIDDLE), np.abs(x - _MIDDLE))) / _radius(level)
     kept = np.flatnonzero(room > 0.6)
-    kept = kept[best_of_each(image[kept], (peak * np.minimum(room, 1.2) ** 2)[kept], _KEYPOINTS)]
+    kept = kept[_best_of_each(image[kept], (peak * np.minimum(room, 1.2) ** 2)[kept], _KEYPOINTS)]
     return image[kept], level[kept], y[kept], x[kept]
 
 
@@ -177,7 +177,7 @@ def _radius(level: np.ndarray) -> np.ndarray:
     return np.asarray(_RADIUS_IN_SIGMAS * _SIGMAS[0] * (_SIGMAS[1] / _SIGMAS[0]) ** (level + 0.5))
 
 
-def best_of_each(owners: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:
+def _best_of_each(owners: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:
     """The positions of each owner's `count` highest scores, by owner."""
     order = np.lexsort((-scores, owners))
     return order[np.arange(len(order)) - np.searchsorted(owners[order], owners[order]) < count]
@@ -280,11 +280,11 @@ def _proposals(points: _Keypoints, own: np.ndarray, other: np.ndarray, coarse: n
     found = found[(found["score"] > 0.5) & (inside.mean(axis=1) > _LEAST_OVERLAP)]
 
     pair = np.unique(found["first"].astype(np.int64) * len(coarse) + found["second"], return_inverse=True)[1]
-    best = found[best_of_each(pair, found["score"], 1)]
+    best = found[_best_of_each(pair, found["score"], 1)]
     # Each further keypoint that leads to the same image speaks for it.
     best["score"] += 0.1 * np.log2(np.bincount(pair))
     best = best[best["score"] > 0.7]
-    return best[best_of_each(best["first"], best["score"], _CANDIDATES)]
+    return best[_best_of_each(best["first"], best["score"], _CANDIDATES)]
 
 
 def _aligned(pictures: np.ndarray, proposal: np.void) -> np.ndarray | None:
@@ -410,7 +410,7 @@ def _candidates(signatures: np.ndarray, is_query: np.ndarray, is_target: np.ndar
     blocks = np.split(codes, np.searchsorted(codes, ends[:-1] * ends[-1]))
     found = np.concatenate([_proposals(points, *np.divmod(block, max(1, ends[-1])), coarse) for block in blocks])
     low, high = np.sort([found["first"], found["second"]], axis=0).astype(np.int64)
-    return np.asarray(found[best_of_each(low * len(signatures) + high, found["score"], 1)])
+    return np.asarray(found[_best_of_each(low * len(signatures) + high, found["score"], 1)])
 
 
 # Two images that look alike once aligned. `is_copy` says that they are one picture, and `stands_out` that this is
@@ -435,7 +435,7 @@ def _look_alikes(signatures: np.ndarray, is_query: np.ndarray, is_target: np.nda
     pairs, evidence = (each[pairs["similarity"] > 0.5] for each in (pairs, evidence))
 
     images, distances = np.r_[pairs["first"], pairs["second"]], np.tile(1 - pairs["similarity"], 2)
-    nearest = best_of_each(images, -distances, _CROWD)
+    nearest = _best_of_each(images, -distances, _CROWD)
     # The distance of the look-alike that completes an image's crowd; infinite if it has none.
     crowd = np.zeros(len(signatures))
     np.maximum.at(crowd, images[nearest], distances[nearest])

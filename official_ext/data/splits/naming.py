@@ -13,39 +13,44 @@ _CHANGES = (
 )
 
 
-def _compiled(*patterns: str) -> tuple[re.Pattern[str], ...]:
-    return tuple(re.compile(pattern, re.IGNORECASE) for pattern in patterns)
+def _pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text, re.IGNORECASE)
 
 
-(_EXTENSION, _ROBOFLOW, _GENERIC, _COUNTER, _LAST_NUMBER) = _compiled(
-    rf"(?:[._](?:{_IMAGE}))+$|\.np[yz]$",
-    r"\.rf\.[0-9a-z]{6,}$",
-    # What cameras, browsers and scripts call any picture.
-    r"(?:ima?ge?s?|pic(?:ture)?|photo|download|untitled|unnamed|screenshot|maxresdefault|frame|sample|\W|_)*",
-    r"(.+?)(?: ?\(\d{1,3}\)|[-_ ](?:\d{1,3}|[a-z]))",
-    r"(.*?)(?<!\d)(\d{1,15})(\D*)",
+def _patterns(*texts: str) -> tuple[re.Pattern[str], ...]:
+    return tuple(map(_pattern, texts))
+
+
+_EXTENSION = _pattern(rf"(?:[._](?:{_IMAGE}))+$|\.np[yz]$")
+# What cameras, browsers and scripts call any picture.
+_GENERIC = _pattern(
+    r"(?:ima?ge?s?|pic(?:ture)?|photo|download|untitled|unnamed|screenshot|maxresdefault|frame|sample|\W|_)*"
 )
-# Each gives the name of the original.
-_COPIES = _compiled(
-    r".*?_original_(.+)_[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",  # Augmentor
+_COUNTER = _pattern(r"(.+?)(?: ?\(\d{1,3}\)|[-_ ](?:\d{1,3}|[a-z]))")
+_LAST_NUMBER = _pattern(r"(.*?)(?<!\d)(\d{1,15})(\D*)")
+
+# Each gives the name of the original. The first are Roboflow's and Augmentor's.
+_EXPORTS = _patterns(r"(.*)\.rf\.[0-9a-z]{6,}", r".*?_original_(.+)_[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_COPIES = _patterns(
     rf"(.+?)[-_ .]+\(?(?:{_CHANGES})(?:[-_ ]{{0,2}}\(?\d{{1,4}})?\)?",
-    rf"(?:copy(?: \(\d+\))? of |aug(?:mented)?[-_]?\d{{1,3}}[-_](?=\D)|(?:{_CHANGES})\d{{0,3}}[-_])(.+)",
+    rf"(?:copy(?: \(\d+\))? of |aug(?:mented)?[-_]\d{{1,3}}[-_](?=\D)|(?:{_CHANGES})\d{{0,3}}[-_])(.+)",
 )
 # Each gives the name of the whole, and then the place in it.
-_FRAMES = _compiled(
+_FRAMES = _patterns(
     rf"(.*[._-](?:{_VIDEO}))[-_#.]+(?:t[-=]|f|frame[-_]?)?(\d{{1,15}})",
     r"((?:.*[\W_\d])?)(?:frame|frm)[-_ ]?(\d{1,15})",
     r"(.*(?<![a-z])(?:video|vid|clip|seq(?:uence)?)[-_]?\d+)[-_]+(?:f|img)?[-_]?(\d{1,15})",
 )
-_PATCHES = _compiled(
-    r"(.*?)[-_](?:r|row|y)[-_]?(\d{1,7})[-_]?(?:c|col|x)[-_]?(\d{1,7})(?:[-_][wh]\d+)*",
-    r"(.*?)[-_](?:c|col|x)[-_]?(\d{1,7})[-_]?(?:r|row|y)[-_]?(\d{1,7})(?:[-_][wh]\d+)*",
+_PATCHES = _patterns(
+    r"(.*?)(?:^|[-_])(?:r|row|y)[-_]?(\d{1,7})[-_]?(?:c|col|x)[-_]?(\d{1,7})(?:[-_][wh]\d+)*",
+    r"(.*?)(?:^|[-_])(?:c|col|x)[-_]?(\d{1,7})[-_]?(?:r|row|y)[-_]?(\d{1,7})(?:[-_][wh]\d+)*",
     r"(.+?)__(?:[\d.]+__)?(\d{1,7})___(\d{1,7})",  # DOTA's kit
     r"(.*?)[-_]?(?<![a-z])(?:tile|patch|chip|slice|crop)[-_]?(\d{1,7})[-_](\d{1,7})",
     # After a plain word, as in `floor_tile_12`, this is only a class and a number.
     r"(.*\d.*?)[-_](?:tile|patch|chip|slice|crop)[-_]?(\d{1,7})",
 )
-_GRIDS = _compiled(r"(.+?)(?:_\d+)?_(\d{1,7})_(\d{1,7})_\d+_\d+", r"(.+)[-_](\d{1,7})[-_](\d{1,7})")
+_CORNERS = _pattern(r"(.+)_(\d{1,7})_(\d{1,7})_(\d{1,7})_(\d{1,7})")  # SAHI
+_GRIDS = _patterns(r"(.+)[-_](\d{1,7})[-_](\d{1,7})")
 
 
 class Part(NamedTuple):
@@ -54,21 +59,18 @@ class Part(NamedTuple):
 
 
 class Name(NamedTuple):
-    """`stem` is that of the original, and `is_copy` says that a tool's marks were taken off it."""
+    """A file's name, without its extension.
+
+    Attributes:
+        exported: The name without the marks of a tool that exports augmented copies; None if it has none.
+        stem: The name without those, and without words such as `_flip` and ` - Copy`.
+        is_changed: Whether it had such words.
+    """
 
     folder: str
+    exported: str | None
     stem: str
-    is_copy: bool
-
-    @property
-    def is_generic(self) -> bool:
-        """Whether unrelated pictures are likely to share the stem."""
-        return bool(_GENERIC.fullmatch(self.stem))
-
-    @property
-    def is_specific(self) -> bool:
-        """Whether they are unlikely to."""
-        return len(re.findall(r"\d", self.stem)) >= 4
+    is_changed: bool
 
     def frame(self) -> Part | None:
         """The video and the frame's number."""
@@ -80,6 +82,10 @@ class Name(NamedTuple):
 
     def grid_cell(self) -> Part | None:
         """As `patch`, where only trailing numbers suggest it."""
+        if found := _CORNERS.fullmatch(self.stem):
+            left, top, right, bottom = map(int, found.groups()[1:])
+            if min(right - left, bottom - top) >= 32:
+                return Part(found[1], (left, top))
         return self._part(_GRIDS)
 
     def numbered(self) -> Part | None:
@@ -93,16 +99,27 @@ class Name(NamedTuple):
         return found[1] if found else self.stem
 
     def _part(self, patterns: tuple[re.Pattern[str], ...]) -> Part | None:
-        found = next(filter(None, (pattern.fullmatch(self.stem) for pattern in patterns)), None)
+        found = _first_match(patterns, self.stem)
         return Part(found[1].rstrip("-_ ."), tuple(map(int, found.groups()[1:]))) if found else None
+
+
+def _first_match(patterns: tuple[re.Pattern[str], ...], text: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.fullmatch(text) for pattern in patterns)), None)
+
+
+def _stripped(patterns: tuple[re.Pattern[str], ...], stem: str) -> str:
+    while found := _first_match(patterns, stem):
+        stem = _EXTENSION.sub("", found[1])
+    return stem
 
 
 def parse(path: str) -> Name:
     folder, _, name = path.rpartition("/")
-    stem, marks = _ROBOFLOW.subn("", _EXTENSION.sub("", name))
-    while True:
-        stem, more = _ROBOFLOW.subn("", _EXTENSION.sub("", stem))
-        found = next(filter(None, (pattern.fullmatch(stem) for pattern in _COPIES)), None)
-        if not found and not more:
-            return Name(folder, stem, marks > 0)
-        stem, marks = found[1] if found else stem, marks + 1
+    exported = _stripped(_EXPORTS, name := _EXTENSION.sub("", name))
+    stem = _stripped(_EXPORTS + _COPIES, exported)
+    return Name(folder, None if exported == name else exported, stem, stem != exported)
+
+
+def is_generic(stem: str) -> bool:
+    """Whether unrelated pictures are likely to share the stem."""
+    return bool(_GENERIC.fullmatch(stem))
