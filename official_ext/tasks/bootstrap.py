@@ -322,7 +322,9 @@ def interval(score: Share | np.ndarray, groups: float) -> list[float] | None:
     if score.by_class:
         lows, highs = score.by_class
         low, high = min(low, np.quantile(lows, _TAIL)), max(high, np.quantile(highs, 1 - _TAIL))
-    return [max(round(float(low), 9), 0.0), min(float(high), 1.0)]
+    # A score such as AP comes out high on few examples, and its resamples as much higher again.
+    bias = 2 * float(np.nanmean(values[1:]) - values[0])
+    return [max(round(float(low) - max(bias, 0), 9), 0.0), min(float(high) - min(bias, 0), 1.0)]
 
 
 def as_details(draws: Resamples, resampled: Resampled) -> dict[str, Any]:

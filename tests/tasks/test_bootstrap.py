@@ -164,13 +164,6 @@ def average_precisions(rng, grouping, level):
     return groups, score(np.arange(len(groups)), bootstrap.Resamples(groups % 2)).values[0], score
 
 
-def errors(rng, grouping, level):
-    """A score with no upper bound, and a long tail."""
-    groups, chances = population(rng, grouping, level, 0.1)
-    sizes = rng.exponential(10 * (1 - chances))
-    return groups, sizes.mean(), lambda rows, draws: draws.totals(sizes[rows]) / draws.totals(np.ones(len(rows)))
-
-
 @pytest.mark.parametrize("grouping", ["none", "equal", "unequal"])
 @pytest.mark.parametrize("count", [6, 30, 300])
 @pytest.mark.parametrize("scores", [accuracies, mean_ious, average_precisions])
