@@ -11,8 +11,7 @@ from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.quiet import quietly
-from official_ext.data import images
-from official_ext.data.formats import geotiff
+from official_ext.data import images, raster_io
 from official_ext.data.source import Problem
 from official_ext.serving import formats, predicting, predictor, threshold, tiling, video
 from official_ext.serving import inputs as input_files
@@ -204,7 +203,7 @@ def predict(
     sets_min_score = min_score not in (DEFAULT_MIN_SCORE, threshold.BEST)
     model, min_score = threshold.resolve(model.in_tiles(tile_size, batch_size), min_score)
     folder, problems = Path(output).expanduser(), []
-    suffixes = geotiff.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
+    suffixes = raster_io.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
     sources = predicting.with_clips_marked(model, sources)
     has_clips = any(source.is_clip for source in sources)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from official_ext.common.errors import UserError
-from official_ext.data.formats import folders
+from official_ext.data import folders
 from official_ext.data.images import IMAGE_SUFFIXES
 from official_ext.data.source import Problem, Source
 

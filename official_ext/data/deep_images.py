@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, TiffImagePlugin
 
 from official_ext.common.errors import UserError, import_extra
-from official_ext.data.formats import geotiff
+from official_ext.data import raster_io
 from official_ext.data.pixel_rule import BANDS_KEY
 from official_ext.data.source import BadFileError, note
 
@@ -99,7 +99,7 @@ def read_tiff(data: bytes, name: str, bands: tuple[int, ...]) -> np.ndarray:
         raise BadFileError(name, f"a TIFF of several bands or of more than 8 bits. {error}") from None
     try:
         with rasterio.MemoryFile(data) as file:
-            with geotiff.without_place_warnings():
+            with raster_io.without_place_warnings():
                 dataset = file.open(driver="GTiff")
             with dataset:
                 values = dataset.read(color_bands(dataset, bands, name)).transpose(1, 2, 0)

@@ -12,9 +12,8 @@ import numpy as np
 
 from official_ext import config
 from official_ext.common.reader_registry import READERS
-from official_ext.data import deep_images, images, pixel_rule, threads
+from official_ext.data import deep_images, folders, images, pixel_rule, threads
 from official_ext.data.examples import spread
-from official_ext.data.formats import folders
 from official_ext.data.pixel_rule import BANDS_KEY, RANGE_KEY, PixelRule
 from official_ext.data.source import BadFileError, Example, Item, Source, Split
 

@@ -8,8 +8,7 @@ from fractions import Fraction
 
 from PIL import Image
 
-from official_ext.data import images
-from official_ext.data.formats import folders
+from official_ext.data import folders, images
 from official_ext.data.source import BadFileError
 from official_ext.serving.frames import Clip, Frame, broken_at, picked
 

@@ -14,8 +14,7 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.manifest import InputRecord
-from official_ext.data import account
-from official_ext.data.formats import folders
+from official_ext.data import account, folders
 from official_ext.data.source import Problem
 
 OVERLAY = ".overlay"

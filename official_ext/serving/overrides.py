@@ -14,7 +14,7 @@ from official_ext.common.errors import UserError
 from official_ext.config import assign, keys
 from official_ext.config.overrides import parse_overrides
 from official_ext.data import pixel_rule
-from official_ext.data.formats import raster_bands
+from official_ext.data.readers.parsers import raster_bands
 from official_ext.kinds import tiler
 from official_ext.serving import graph
 from official_ext.serving.predictor import Predictor

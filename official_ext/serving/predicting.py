@@ -11,7 +11,7 @@ import numpy as np
 
 from official_ext.common import logs
 from official_ext.common.errors import UserError
-from official_ext.data.formats import folders
+from official_ext.data import folders
 from official_ext.data.source import BadFileError, Problem
 from official_ext.serving import animations, scenes, video
 from official_ext.serving.frames import Clip, Frame

@@ -17,9 +17,9 @@ from PIL import Image
 from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import images, pixel_rule, ranges, resizing, shrinking
-from official_ext.data.formats import geotiff, raster_bands
+from official_ext.data import images, pixel_rule, ranges, raster_io, resizing, shrinking
 from official_ext.data.pixel_rule import PixelRule
+from official_ext.data.readers.parsers import raster_bands
 from official_ext.data.source import CORRECTED, FIRST_RELEASE, BadFileError, collecting_notes
 from official_ext.kinds import Declared, Kind, Mask, outputs, stored
 from official_ext.kinds import tiler as tiling
@@ -165,7 +165,7 @@ class Predictor:
         if not self.takes_rasters:
             return self._read_photograph(image, name)
         if is_path:
-            with geotiff.open_raster(name) as dataset:
+            with raster_io.open_raster(name) as dataset:
                 bands = self.scaled(self.band_reading(dataset, name).read(dataset))
         else:
             bands = self.scaled(raster_bands.mark_gaps(_as_bands(image), self.metadata["raster"].get("nodata")))

@@ -11,9 +11,9 @@ import numpy as np
 
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError, import_extra
-from official_ext.data import deep_images
-from official_ext.data.formats import folders, geotiff, raster_bands
-from official_ext.data.formats.geotiff import Window
+from official_ext.data import deep_images, folders, raster_io
+from official_ext.data.raster_io import Window
+from official_ext.data.readers.parsers import raster_bands
 from official_ext.data.source import UNLABELLED, BadFileError
 from official_ext.kinds import Mask, Windows
 from official_ext.kinds.mask import class_colors, pixel_values
@@ -98,13 +98,13 @@ def _output(folder: OutputFolder, name: str, dataset: Any, model: Predictor) -> 
     layout = {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK, "compress": "deflate", "bigtiff": "if_safer"}
     with folder.writing(name) as partial:
         try:
-            with geotiff.open_with(partial, "w", "GTiff", nodata=nodata, **profile, **place, **layout) as output:
+            with raster_io.open_with(partial, "w", "GTiff", nodata=nodata, **profile, **place, **layout) as output:
                 output.write_colormap(1, colors)
                 output.set_band_description(1, "class")
                 output.update_tags(1, **{f"class_{code}": each for code, each in zip(colors, classes, strict=True)})
                 yield (writer := _Writer(output, codes))
             # GDAL writes its cached blocks, and a CRS that needs a sidecar, at close, where rasterio raises nothing.
-            with geotiff.open_with(partial, "r", "GTiff") as written:
+            with raster_io.open_with(partial, "r", "GTiff") as written:
                 has_crs = bool(written.crs or written.gcps[1])
                 if has_crs < bool(place["crs"]) or not writer.is_stored_in(written):
                     raise errors.RasterioIOError("it does not read back as written")
@@ -143,7 +143,7 @@ def _reader(model: Predictor, dataset: Any, source: str) -> _Read:
         raise BadFileError(source, "has an orientation tag that turns it off its grid. Save it without the tag.")
 
     def pixels(window: Window) -> tuple[np.ndarray, Any]:
-        stored, (top, left, height, width) = geotiff.read_masked(dataset, window, indexes, alpha), window
+        stored, (top, left, height, width) = raster_io.read_masked(dataset, window, indexes, alpha), window
         values = rule.to_rgb(stored) if whole is None else whole[top : top + height, left : left + width]
         return np.ascontiguousarray(values), (np.ma.getmaskarray(stored) | np.isnan(stored.data)).all(axis=2)
 
@@ -161,11 +161,11 @@ def is_scene(model: Predictor, path: str) -> bool:
     has_masks = model.mask_kind is not None
     if model.takes_rasters:
         return has_masks
-    if folders.suffix(path) not in geotiff.SUFFIXES or not importlib.util.find_spec("rasterio"):
+    if folders.suffix(path) not in raster_io.SUFFIXES or not importlib.util.find_spec("rasterio"):
         return False
     try:
-        with geotiff.open_raster(path) as dataset:
-            return has_masks and geotiff.is_placed(dataset)
+        with raster_io.open_raster(path) as dataset:
+            return has_masks and raster_io.is_placed(dataset)
     except BadFileError:
         return False  # It may be a picture with the wrong extension.
 
@@ -199,7 +199,7 @@ def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str
     """The scene is never held whole. Raises BadFileError about `source`."""
     rasterio, kind = import_extra("rasterio", "raster"), model.mask_kind
     assert kind is not None
-    with geotiff.open_raster(source) as dataset:
+    with raster_io.open_raster(source) as dataset:
         read = _reader(model, dataset, source)
         if model.tiler and model.metadata["network_input_size"]:
             windows = model.tiler.windows(dataset.shape)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from official_ext.data.formats.geotiff import Window, windows
+from official_ext.data.raster_io import Window, windows
 
 DEFAULT_TILE_SIZE = 512
 MAX_TILE_SIZE = 8192

@@ -5,7 +5,7 @@ import numpy as np
 import official_ext
 from official_ext.training import models
 from tests import tiny
-from tests.data.formats.writers import flat, write
+from tests.data.readers.writers import flat, write
 
 
 def open_dataset(experiment, data, **changes):

@@ -5,7 +5,7 @@ import numpy as np
 import rasterio
 from PIL import Image
 
-from tests.data.formats.writers import encode
+from tests.data.readers.writers import encode
 
 # Each level from 7,350 to 7,469, eight times.
 THERMAL = np.random.default_rng(0).permutation(np.arange(960) // 8 + 7350).reshape(24, 40).astype(np.uint16)

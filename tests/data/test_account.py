@@ -10,7 +10,7 @@ import official_ext
 from official_ext import cli
 from official_ext.data import account
 from official_ext.data.source import Source, Split
-from tests.data.formats.writers import LITTER, encode, flat, litter, write
+from tests.data.readers.writers import LITTER, encode, flat, litter, write
 
 
 def pairs(root, *names):

@@ -10,7 +10,7 @@ from PIL import Image
 import official_ext
 from official_ext import UserError, cli
 from tests import tiny
-from tests.data.formats.writers import write
+from tests.data.readers.writers import write
 
 
 def write_pairs(root, split, masks):

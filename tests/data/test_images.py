@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from official_ext.data import images
 from official_ext.data.source import BadFileError, collecting_notes
-from tests.data.formats.writers import encode, write
+from tests.data.readers.writers import encode, write
 
 RED = Image.new("RGB", (8, 6), (255, 0, 0))
 NOISE = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)

@@ -10,7 +10,7 @@ from PIL import Image
 
 import official_ext
 from official_ext.data import parsed_files
-from official_ext.data.formats.detection import documents
+from official_ext.data.readers.parsers import json_xml
 from official_ext.training import models
 
 COUNT = 6
@@ -40,9 +40,9 @@ def opened(tmp_path, monkeypatch):
     for number in range(COUNT):
         Image.new("RGB", (40, 20)).save(tmp_path / "data" / f"{number}.png")
     write(tmp_path / "data", 4)
-    source.parses, read = [], documents.read_json
+    source.parses, read = [], json_xml.read_json
     monkeypatch.setattr(parsed_files, "LEAST_BYTES", 1000)
-    monkeypatch.setattr(documents, "read_json", lambda *given: source.parses.append(given) or read(*given))
+    monkeypatch.setattr(json_xml, "read_json", lambda *given: source.parses.append(given) or read(*given))
     return source
 
 

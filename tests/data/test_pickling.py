@@ -13,7 +13,7 @@ from official_ext import UserError
 from official_ext.data.cache import Cache
 from official_ext.data.source import BadFileError
 from tests.data.datasets import class_folders, open_dataset
-from tests.data.formats.writers import flat, write, write_records
+from tests.data.readers.writers import flat, write, write_records
 from tests.data.test_cache import Folder
 from tests.data.test_scenes import scene, write_scene
 

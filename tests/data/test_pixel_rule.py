@@ -16,8 +16,8 @@ from official_ext.data.source import BadFileError, collecting_notes
 from official_ext.training import models
 from tests import tiny
 from tests.data.datasets import open_dataset
-from tests.data.formats.writers import encode, flat, write, write_records
 from tests.data.pictures import DRAWINGS, STROKES, THERMAL, drawing, geotiff, png16
+from tests.data.readers.writers import encode, flat, write, write_records
 from tests.serving import helpers
 
 COLORS = np.dstack([THERMAL, THERMAL[::-1], THERMAL[:, ::-1]])

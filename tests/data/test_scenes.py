@@ -7,7 +7,7 @@ import rasterio
 import official_ext
 from official_ext.data import fingerprint
 from tests.data.datasets import open_dataset
-from tests.data.formats.writers import write
+from tests.data.readers.writers import write
 
 PLACE = {"driver": "GTiff", "crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0)}
 

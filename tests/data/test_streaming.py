@@ -9,7 +9,7 @@ import official_ext
 from official_ext import UserError
 from official_ext.data import examples, findings
 from tests.data.datasets import open_dataset
-from tests.data.formats.writers import flat, write, write_records
+from tests.data.readers.writers import flat, write, write_records
 
 
 def labelled(root, experiment, labels, split="train"):

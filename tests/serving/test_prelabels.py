@@ -14,11 +14,10 @@ from official_ext import kinds
 from official_ext.cli import dispatch
 from official_ext.common.manifest import MANIFEST
 from official_ext.data import readers
-from official_ext.data.formats import detection, segmentation
-from official_ext.data.formats.detection import run_lengths, shapes
+from official_ext.data.readers.detection import run_lengths, shapes
 from official_ext.serving.prelabels import data_set, regions
 from tests import tiny
-from tests.data.formats.writers import at, load
+from tests.data.readers.writers import at, load, read_boxes, read_masks
 from tests.serving import helpers
 from tests.serving.helpers import blocks, model_of, save
 
@@ -78,7 +77,7 @@ def test_boxes_read_back_the_same_whatever_the_names_and_orientation(form, tmp_p
     turned = Image.fromarray(np.vstack([np.full((16, 48, 3), level, np.uint8) for level in (0, 230)]))
     (tmp_path / "in/turned.jpg").write_bytes(helpers.encoded(turned, "JPEG", orientation=6))
     result = official_ext.predict(DETECTOR, tmp_path / "in", tmp_path / "out", labels=form)
-    source = detection.read(at(tmp_path / "out"))
+    source = read_boxes(at(tmp_path / "out"))
     assert (source.format, list(source.classes)) == (form, CLASSES)
     found = read_back(source)
     order = ["y_a.png", "_1 é+50%_-2.png", "turned.jpg", "x_a.png", "classes-2.png"]
@@ -109,7 +108,7 @@ def test_masks_read_back_pixel_for_pixel(form, classes, tmp_path):
     official_ext.predict(model_of(segment, classes), tmp_path / "in", tmp_path / "out", labels=form)
     expected = {name: segment(image[None])["mask"][0] for name, image in images.items()}
     for given in (None, classes):
-        source = segmentation.read(at(tmp_path / "out", classes=given))
+        source = read_masks(at(tmp_path / "out", classes=given))
         assert list(source.classes) == classes
         np.testing.assert_equal({name: example["mask"] for name, example in read_back(source).items()}, expected)
     assert [row["input"] for row in ranking(tmp_path / "out")] == ["faint.png", "smooth.png", "ringed.png"]
@@ -294,7 +293,7 @@ def test_a_batch_of_other_classes_or_in_another_format_is_refused(tmp_path):
         with pytest.raises(official_ext.UserError, match=r"with other classes, for a\.png"):
             official_ext.predict(model, b, out, labels=form)
     official_ext.predict(DETECTOR, [a, b], out, labels="coco")
-    assert not (out / "train.txt").exists() and len(read_back(detection.read(at(out)))) == 2
+    assert not (out / "train.txt").exists() and len(read_back(read_boxes(at(out)))) == 2
 
 
 @pytest.mark.parametrize("form", FORMATS)

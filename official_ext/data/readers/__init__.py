@@ -3,11 +3,14 @@
 Importing it does not import TensorFlow.
 """
 
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from official_ext.common.files import PathLike
 from official_ext.common.settings import setting
-from official_ext.data.formats.detection.boxes import Box
-from official_ext.data.formats.masks import MaskOptions
-from official_ext.data.formats.rasters import RasterOptions
-from official_ext.data.images import read_image
+from official_ext.data.images import read_bytes, read_image
 
 # Importing a shipped reader registers it.
 from official_ext.data.readers import (  # noqa: F401
@@ -31,8 +34,13 @@ from official_ext.data.readers import (  # noqa: F401
     yolo,
 )
 from official_ext.data.readers.base import BoxOptions, Reader, register
-from official_ext.data.readers.choosing import read
-from official_ext.data.readers.loading import ClassIndex, box_example, class_example, mask_example
+from official_ext.data.readers.detection import boxes as box_labels
+from official_ext.data.readers.detection.boxes import Box
+from official_ext.data.readers.format_detection import read
+from official_ext.data.readers.parsers import class_names
+from official_ext.data.readers.parsers.class_names import ClassIndex
+from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
+from official_ext.data.readers.parsers.raster_patches import RasterOptions
 from official_ext.data.source import BadFileError, Example, Item, Problem, Request, Source, Split, note
 
 __all__ = [
@@ -58,3 +66,26 @@ __all__ = [
     "register",
     "setting",
 ]
+
+
+def class_example(image: PathLike, name: str, classes: ClassIndex) -> Example:
+    label = classes.of(name, image)
+    return {"image": read_image(image), "label": np.array(label, np.int64)}
+
+
+def box_example(
+    image: PathLike, boxes: Sequence[Box], classes: ClassIndex, file: PathLike, in_fractions: bool = False
+) -> Example:
+    """Corners are pixels of the upright image, unless `in_fractions`. Errors name `file`, where the boxes are."""
+    cleaned = [Box(class_names.clean(box.name), box.corners, box.is_crowd, box.area) for box in boxes]
+    truth = box_labels.Truth(os.fspath(file), cleaned, in_fractions)
+    return box_labels.example(read_bytes(image), os.fspath(image), truth, classes.by_name)
+
+
+def mask_example(
+    image: PathLike, mask: PathLike, options: MaskOptions, names: Sequence[str] = (), classes: ClassIndex | None = None
+) -> Example:
+    """`options` are the reader's `task_options`. Mask values that index `names` are mapped to `classes`."""
+    # The config's colours are in the order of the run's classes.
+    decoder = MaskDecoder.by_name(options, names, classes.names if classes and not options.colors else None)
+    return decoder.load(os.fspath(image), os.fspath(mask))

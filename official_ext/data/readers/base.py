@@ -7,10 +7,10 @@ from typing import Any, ClassVar, TypeVar
 
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
-from official_ext.data.formats import class_names
-from official_ext.data.formats.masks import MaskOptions
-from official_ext.data.formats.rasters import RasterOptions
-from official_ext.data.readers.loading import ClassIndex
+from official_ext.data.readers.parsers import class_names
+from official_ext.data.readers.parsers.class_names import ClassIndex
+from official_ext.data.readers.parsers.mask_decoder import MaskOptions
+from official_ext.data.readers.parsers.raster_patches import RasterOptions
 from official_ext.data.source import Request, Source
 from official_ext.kinds import Kind
 

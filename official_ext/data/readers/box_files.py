@@ -10,9 +10,10 @@ from typing import ClassVar
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
-from official_ext.data.formats import class_names, data_yaml, folders, locations, tables
-from official_ext.data.formats.detection import annotation_files, boxes, label_files, painting, sources
+from official_ext.data import folders
 from official_ext.data.readers.base import Reader
+from official_ext.data.readers.detection import annotation_files, boxes, label_files, painting, sources
+from official_ext.data.readers.parsers import class_names, data_yaml, input_paths, tables
 from official_ext.data.source import Source
 
 Entries = Mapping[str, Sequence[data_yaml.Entry]]
@@ -76,7 +77,7 @@ class BoxFiles(Reader):
     @functools.cached_property
     def _unlabelled(self) -> dict[str, list[str]]:
         """The config's folders of images whose boxes all come from the annotation file."""
-        places = {} if self.request.location else locations.plain(self.request)
+        places = {} if self.request.location else input_paths.plain(self.request)
         scored = sources.scored_split(places) if places and self.annotation_file else None
         return {split: paths for split, paths in places.items() if split == scored and all(map(os.path.isdir, paths))}
 
@@ -97,7 +98,7 @@ class BoxFiles(Reader):
             return self.find_in_entries(self.yaml.splits)
         if self.request.location:
             return self.find_in_folder(self.request.location)
-        if not (places := locations.plain(self.request)):
+        if not (places := input_paths.plain(self.request)):
             return None
         labelled = {split: paths for split, paths in places.items() if split not in self._unlabelled}
         return self.find_in_entries({split: list(map(data_yaml.Entry, paths)) for split, paths in labelled.items()})

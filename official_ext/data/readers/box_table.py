@@ -1,10 +1,10 @@
 """Boxes in a CSV file."""
 
 from official_ext.common.errors import UserError
-from official_ext.data.formats import tables
-from official_ext.data.formats.detection import annotation_files, box_formats, box_table
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import AnnotationFiles
+from official_ext.data.readers.detection import annotation_files, box_formats, box_table
+from official_ext.data.readers.parsers import tables
 
 
 @register("box_table", box_formats.Options)

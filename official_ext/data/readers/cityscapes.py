@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.data.formats import class_names, data_yaml, folders, legends, mask_rules, pairs, segmentation
-from official_ext.data.formats.masks import MaskDecoder, MaskOptions
+from official_ext.data import folders
+from official_ext.data.readers import masks
 from official_ext.data.readers.base import Reader, register
+from official_ext.data.readers.parsers import class_names, data_yaml, file_pairs, legends, mask_rules
+from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.source import UNLABELLED, BadFileError, Source
 
 # In the order of the training ids, each with its label id. The other ids up to 33 are not scored.
@@ -56,7 +58,7 @@ def _label_files(folder: str) -> dict[str, list[tuple[str, str]]]:
 
 
 def _frames(folder: str) -> list[tuple[str, str]]:
-    return [(match[1] if (match := _IMAGE.fullmatch(key)) else key, path) for key, path in pairs.keyed(folder)]
+    return [(match[1] if (match := _IMAGE.fullmatch(key)) else key, path) for key, path in file_pairs.keyed(folder)]
 
 
 @register("cityscapes")
@@ -80,8 +82,10 @@ class Cityscapes(Reader):
         if not os.path.isdir(root):
             return {}
         images = _part(root, "leftimg8bit") or folders.inside(root, "imgsfine", "leftimg8bit")
-        images = images or pairs.named_folder(root, pairs.IMAGE_FOLDERS)
-        labels = _part(root, "gtfine") or _part(root, "gtcoarse") or pairs.named_folder(root, pairs.MASK_FOLDERS)
+        images = images or file_pairs.named_folder(root, file_pairs.IMAGE_FOLDERS)
+        labels = (
+            _part(root, "gtfine") or _part(root, "gtcoarse") or file_pairs.named_folder(root, file_pairs.MASK_FOLDERS)
+        )
         if not (images and labels):
             return {}
         self._names, labelled = None, folders.split_folders(labels)
@@ -149,22 +153,22 @@ class Cityscapes(Reader):
         labels = {folder: _label_files(folder) for each in self._found.values() for _, folder in each}
         counts = {sort: sum(len(each.get(sort, ())) for each in labels.values()) for sort in _SORTS}
         sort = max(counts, key=counts.__getitem__)
-        reading, splits = self._reading(sort), {split: pairs.Pairs() for split in self._found}
+        reading, splits = self._reading(sort), {split: file_pairs.Pairs() for split in self._found}
         for split, places in self._found.items():
             for images, folder in places:
-                splits[split].extend(pairs.match(_frames(images), labels[folder].get(sort, ()), folder))
+                splits[split].extend(file_pairs.match(_frames(images), labels[folder].get(sort, ()), folder))
         left_out = {}
         if len(splits) > 1 and "test" in splits and _is_withheld(splits["test"], reading.decoder):
             left_out = dict.fromkeys(splits.pop("test").files, "the test split, whose labels are not published")
-        found = pairs.Paired("Cityscapes", self.request.location, splits)
+        found = file_pairs.Paired("Cityscapes", self.request.location, splits)
         is_export = os.path.isdir(found.root) and legends.is_cvat_export(found.root)
         found.settle_missing_masks(self.request, is_export and "background" in (reading.classes or ()))
         copies = [path for each in labels.values() for other in each.keys() - {sort} for _, path in each[other]]
         left_out |= dict.fromkeys(copies, "the same labels in other forms")
-        return segmentation.source_of(self.request, found, reading, left_out)
+        return masks.source_from_pairs(self.request, found, reading, left_out)
 
 
-def _is_withheld(test: pairs.Pairs, decoder: MaskDecoder) -> bool:
+def _is_withheld(test: file_pairs.Pairs, decoder: MaskDecoder) -> bool:
     """The published test masks show only the car's bonnet and the border."""
     try:
         return all(decoder.classes_in(mask) == [UNLABELLED] for _, mask in test.pairs[:3]) and bool(test.pairs)

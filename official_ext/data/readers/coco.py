@@ -3,10 +3,10 @@
 import functools
 
 from official_ext import kinds
-from official_ext.data.formats.detection import annotation_files, box_formats, boxes, coco, label_studio, labelme
 from official_ext.data.readers import via
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import AnnotationFiles, Entries
+from official_ext.data.readers.detection import annotation_files, box_formats, boxes, coco, label_studio, labelme
 
 
 @register("coco", box_formats.Options)

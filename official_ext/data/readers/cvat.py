@@ -3,13 +3,14 @@
 import os
 
 from official_ext import kinds
-from official_ext.data.formats import folders, missing_labels
-from official_ext.data.formats.detection import annotation_files, cvat, documents
-from official_ext.data.formats.image_labels import listings
-from official_ext.data.formats.image_labels.label_files import LabelFile
+from official_ext.data import folders
+from official_ext.data.readers import class_files
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import AnnotationFiles
-from official_ext.data.readers.listed_classes import ListedClasses
+from official_ext.data.readers.class_files import ListedClasses
+from official_ext.data.readers.detection import annotation_files, cvat
+from official_ext.data.readers.parsers import json_xml, missing_labels
+from official_ext.data.readers.parsers.label_file_search import LabelFile
 
 _TAG = rb"(?i)<tag\s"
 
@@ -37,8 +38,8 @@ class Cvat(AnnotationFiles):
 
 
 def _has_only_tags(path: str) -> bool:
-    has_shapes = documents.holds(path, rb"(?i)<(?:box|polygon|mask|ellipse)\s", cvat.MAX_BYTES)
-    return not has_shapes and documents.holds(path, _TAG, cvat.MAX_BYTES)
+    has_shapes = json_xml.holds(path, rb"(?i)<(?:box|polygon|mask|ellipse)\s", cvat.MAX_BYTES)
+    return not has_shapes and json_xml.holds(path, _TAG, cvat.MAX_BYTES)
 
 
 @register("cvat_tags")
@@ -50,13 +51,13 @@ class CvatTags(ListedClasses):
     priority = -5.1
 
     def accepts(self, file: LabelFile) -> bool:
-        return cvat.may_be_cvat(file.path) and documents.holds(file.path, _TAG, cvat.MAX_BYTES)
+        return cvat.may_be_cvat(file.path) and json_xml.holds(file.path, _TAG, cvat.MAX_BYTES)
 
-    def parse(self, file: LabelFile) -> listings.Listing:
+    def parse(self, file: LabelFile) -> class_files.Listing:
         root = cvat.read_root(file.path)
         labels = root.iterfind("meta//labels/label")
         declared = [item.findtext("name") or "" for item in labels if item.findtext("type") == "tag"]
-        listing = listings.Listing(
+        listing = class_files.Listing(
             file, classes=list(filter(None, declared)), usual_blank_share=missing_labels.USUAL_SHARE
         )
         for image, drawn in cvat.images_in(self.request, root, file.path):
@@ -66,6 +67,6 @@ class CvatTags(ListedClasses):
             if subset and file.index.find(f"{subset}/{name}", os.path.dirname(file.path)):
                 name = f"{subset}/{name}"
             listing.entries.append(
-                listings.Entry(f"image {image.get('id', name)}", name, tags, "", folders.split_of(subset))
+                class_files.Entry(f"image {image.get('id', name)}", name, tags, "", folders.split_of(subset))
             )
         return listing

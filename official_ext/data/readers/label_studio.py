@@ -1,9 +1,9 @@
 """Boxes, polygons, ellipses and brush masks in Label Studio's JSON."""
 
 from official_ext import kinds
-from official_ext.data.formats.detection import annotation_files, label_studio
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import AnnotationFiles
+from official_ext.data.readers.detection import annotation_files, label_studio
 
 
 @register("label_studio")

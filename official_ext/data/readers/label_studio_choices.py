@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from official_ext.common.errors import UserError, suggest
-from official_ext.data.formats import class_names
-from official_ext.data.formats.detection import annotation_files, documents, label_studio
-from official_ext.data.formats.image_labels.image_index import has_image_suffix
-from official_ext.data.formats.image_labels.label_files import LabelFile
-from official_ext.data.formats.image_labels.listings import Entry, Listing
 from official_ext.data.readers.base import register
-from official_ext.data.readers.listed_classes import ListedClasses
+from official_ext.data.readers.class_files import Entry, ListedClasses, Listing
+from official_ext.data.readers.detection import annotation_files, label_studio
+from official_ext.data.readers.parsers import class_names, json_xml
+from official_ext.data.readers.parsers.label_file_search import LabelFile, has_image_suffix
 from official_ext.data.source import BadFileError
 
 _NOT_ANSWERS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time"}
@@ -84,12 +82,12 @@ class LabelStudioChoices(ListedClasses):
     def accepts(self, file: LabelFile) -> bool:
         if not label_studio.may_be_label_studio(file.path):
             return False
-        text = documents.head(file.path, label_studio.MAX_BYTES)
+        text = json_xml.head(file.path, label_studio.MAX_BYTES)
         has_choices = re.search(rb'"(?:choices|taxonomy)"\s*:', text)
         return bool(has_choices or (b'"annotation_id"' in text and b'"original_width"' not in text))
 
     def parse(self, file: LabelFile) -> Listing:
-        listing, tasks = Listing(file), documents.read_json(file.path, label_studio.MAX_BYTES)
+        listing, tasks = Listing(file), json_xml.read_json(file.path, label_studio.MAX_BYTES)
         versions: dict[str, list[tuple[tuple[bool, str], Answers]]] = {}
         places = {}
         present = {key for task in tasks if isinstance(task, dict) for key, value in task.items() if value}
@@ -100,7 +98,7 @@ class LabelStudioChoices(ListedClasses):
             listing.warnings.append(f"{file.path}: no task has an annotation, so the predictions are read as labels.")
         for number, task in enumerate(tasks, 1):
             try:
-                with documents.reading(file.path, f"task number {number}"):
+                with json_xml.reading(file.path, f"task number {number}"):
                     name = label_studio.file_name(task.get("data", task))
                     versions.setdefault(name, []).extend(_annotations(task, only_predicted))
                     places[name] = f"the task {task.get('id', number)}"

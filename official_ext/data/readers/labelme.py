@@ -4,9 +4,9 @@ import functools
 import os
 
 from official_ext import kinds
-from official_ext.data.formats.detection import label_files, labelme
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import LabelFiles
+from official_ext.data.readers.detection import label_files, labelme
 
 
 @register("labelme")

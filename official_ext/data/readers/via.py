@@ -14,13 +14,14 @@ import numpy as np
 from official_ext import kinds
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.settings import setting
-from official_ext.data.formats import class_names, folders, missing_labels, tables
-from official_ext.data.formats.detection import annotation_files, boxes, documents, shapes
-from official_ext.data.formats.image_labels import listings
-from official_ext.data.formats.image_labels.label_files import LabelFile
+from official_ext.data import folders
+from official_ext.data.readers import class_files
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import AnnotationFiles
-from official_ext.data.readers.listed_classes import ListedClasses
+from official_ext.data.readers.class_files import ListedClasses
+from official_ext.data.readers.detection import annotation_files, boxes, shapes
+from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, tables
+from official_ext.data.readers.parsers.label_file_search import LabelFile
 from official_ext.data.source import BadFileError, Problem
 
 MAX_BYTES = 256 << 20
@@ -61,7 +62,7 @@ class _Image:
 
 
 def may_be_via(path: str) -> bool:
-    head = documents.head(path)
+    head = json_xml.head(path)
     if folders.suffix(path) != ".json":
         return b"region_shape_attributes" in head.lower()
     is_via_2 = re.search(rb'"(?:_via_img_metadata|_via_settings|shape_attributes|file_attributes)"\s*:', head)
@@ -123,7 +124,7 @@ def _table(path: str, problems: list[Problem]) -> Iterator[tuple[str, _Image]]:
     if (table := tables.find(path, _COLUMNS, _COLUMNS)) is None:
         raise BadFileError(path, f"not VIA's CSV: it needs the columns {', '.join(_COLUMNS)}. Export it again.")
     for row in table.rows(problems):
-        with documents.reading(path, f"line {row.line}"):
+        with json_xml.reading(path, f"line {row.line}"):
             own, geometry, written = (json.loads(table.cell(row, role) or "{}") for role in list(_COLUMNS)[1:])
             regions = [(dict(geometry), _attributes(written, {}))] if geometry else []
             yield table.cell(row, "filename"), _Image(_attributes(own, {}), regions)
@@ -131,8 +132,8 @@ def _table(path: str, problems: list[Problem]) -> Iterator[tuple[str, _Image]]:
 
 def _images(path: str, problems: list[Problem]) -> dict[str, _Image]:
     if folders.suffix(path) == ".json":
-        document = documents.read_json(path, MAX_BYTES)
-        with documents.reading(path, "its list of images"):
+        document = json_xml.read_json(path, MAX_BYTES)
+        with json_xml.reading(path, "its list of images"):
             parts = list(_via_3(document) if "metadata" in document and "view" in document else _via_2(document))
     else:
         parts = list(_table(path, problems))
@@ -170,7 +171,7 @@ def _has_area(geometry: Mapping[str, Any]) -> bool:
 
 def _shape(name: str, geometry: Mapping[str, Any]) -> shapes.Shape:
     def pair(across: str, down: str) -> shapes.Point:
-        return documents.number(geometry[across]), documents.number(geometry[down])
+        return json_xml.number(geometry[across]), json_xml.number(geometry[down])
 
     match geometry["name"]:
         case "rect":
@@ -181,7 +182,7 @@ def _shape(name: str, geometry: Mapping[str, Any]) -> shapes.Shape:
         case "circle":
             return shapes.ellipse(name, pair("cx", "cy"), pair("r", "r"))
         case "ellipse":
-            degrees = math.degrees(documents.number(geometry.get("theta") or 0))
+            degrees = math.degrees(json_xml.number(geometry.get("theta") or 0))
             return shapes.ellipse(name, pair("cx", "cy"), pair("rx", "ry"), degrees)
         case "polygon" | "polyline":
             return shapes.polygons(name, [_points(geometry)])
@@ -191,7 +192,7 @@ def _shape(name: str, geometry: Mapping[str, Any]) -> shapes.Shape:
 def _truth(path: str, image: str, attribute: str, regions: Sequence[tuple[dict[str, Any], list[str]]]) -> boxes.Truth:
     found = []
     for number, (geometry, names) in enumerate(regions, 1):
-        with documents.reading(path, f"region {number} of {image}"):
+        with json_xml.reading(path, f"region {number} of {image}"):
             if not _has_area(geometry):
                 shapes.note_no_region(geometry["name"])
             elif not names:
@@ -212,7 +213,7 @@ class Via(AnnotationFiles):
         return may_be_via(path)
 
     def _has(self, pattern: bytes) -> bool:
-        return any(documents.holds(path, pattern, MAX_BYTES) for path in self.files)
+        return any(json_xml.holds(path, pattern, MAX_BYTES) for path in self.files)
 
     def find_files(self) -> str | None:
         # A project with no regions gives classes.
@@ -234,7 +235,7 @@ class Via(AnnotationFiles):
             ]
             truth = functools.partial(_truth, path, name, attribute, regions)
             entries.append(annotation_files.Entry(name, f"number {number}", truth, is_blank=not regions))
-            with documents.reading(path, f"a region of {name}"):
+            with json_xml.reading(path, f"a region of {name}"):
                 used |= {label for geometry, names in regions if _has_area(geometry) for label in names}
         ids = dict.fromkeys(class_names.checked(sorted(used, key=folders.natural_key), path))
         return annotation_files.Document(path, entries, ids, problems)
@@ -257,11 +258,11 @@ class ViaAttributes(ListedClasses):
         is_named = self.options.attribute or _CLASS_ATTRIBUTES & set(map(tables.key, keys))
         return bool(keys and (is_named or not has_other_labels))
 
-    def parse(self, file: LabelFile) -> listings.Listing:
-        listing = listings.Listing(file, usual_blank_share=missing_labels.USUAL_SHARE)
+    def parse(self, file: LabelFile) -> class_files.Listing:
+        listing = class_files.Listing(file, usual_blank_share=missing_labels.USUAL_SHARE)
         images = _images(file.path, listing.problems)
         written = (image.attributes for image in images.values())
         attribute = _class_attribute(file.path, written, self.options.attribute, "via_attributes")
         for number, (name, image) in enumerate(images.items(), 1):
-            listing.entries.append(listings.Entry(f"image {number}", name, image.attributes.get(attribute, ())))
+            listing.entries.append(class_files.Entry(f"image {number}", name, image.attributes.get(attribute, ())))
         return listing

@@ -1,8 +1,8 @@
 """Boxes in Pascal VOC XML."""
 
-from official_ext.data.formats.detection import label_files, voc
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import LabelFiles
+from official_ext.data.readers.detection import label_files, voc
 
 
 @register("voc")

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 
 from official_ext import kinds
-from official_ext.data.formats import class_names
-from official_ext.data.formats.detection import label_files, landmarks, painting, yolo
 from official_ext.data.readers.base import register
 from official_ext.data.readers.box_files import LabelFiles
+from official_ext.data.readers.detection import label_files, landmarks, painting, yolo
+from official_ext.data.readers.parsers import class_names
 
 
 @register("yolo", yolo.Options)

@@ -16,7 +16,8 @@ import numpy as np
 from official_ext.common import manifest, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data.formats import class_names, data_yaml, folders
+from official_ext.data import folders
+from official_ext.data.readers.parsers import class_names, data_yaml
 from official_ext.data.source import BadFileError
 from official_ext.kinds import outputs as output_kinds
 from official_ext.serving.frames import Frame, frame_name

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from official_ext.data import images
-from official_ext.data.formats import folders
+from official_ext.data import folders, images
 
 _PLAIN = {"JPEG": (".jpg", ".jpeg"), "MPO": (".jpg", ".jpeg"), "PNG": (".png",)}
 _PLAIN_MODES = ("RGB", "L", "P", "1")

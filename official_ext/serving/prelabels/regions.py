@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from scipy import spatial
 
-from official_ext.data.formats.detection import painting, shapes
+from official_ext.data.readers.detection import painting, shapes
 
 _BRUSH_LENGTH_BITS = (3, 4, 8, 16)
 

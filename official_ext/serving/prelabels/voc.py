@@ -9,7 +9,7 @@ from lxml import etree
 from lxml.builder import E
 from PIL import Image
 
-from official_ext.data.formats.detection import painting
+from official_ext.data.readers.detection import painting
 from official_ext.kinds import Annotation
 from official_ext.serving.prelabels.layout import DATA_YAML, Entry, Layout, Picture, pixel_boxes
 

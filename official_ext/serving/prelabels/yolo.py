@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from official_ext.data.formats import folders
-from official_ext.data.formats.detection import yolo
+from official_ext.data import folders
+from official_ext.data.readers.detection import yolo
 from official_ext.kinds import Annotation
 from official_ext.serving.prelabels import regions
 from official_ext.serving.prelabels.layout import DATA_YAML, Entry, Layout, Picture, pixel_boxes

@@ -14,8 +14,8 @@ from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
+from official_ext.data import readers
 from official_ext.data.examples import Examples
-from official_ext.data.formats import detection as formats
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
 from official_ext.kinds import box_geometry, box_pairs
@@ -60,7 +60,7 @@ class DetectionTask(Task):
             )
 
     def read_data(self, request: Request) -> Source:
-        return formats.read(request, annotation_file=self.task_config.annotation_file)
+        return readers.read(request, (kinds.Boxes(),), readers.BoxOptions(self.task_config.annotation_file))
 
     def size_limit(self) -> SizeLimit:
         return SizeLimit(math.ceil(max(self._size) * max(1, *self.task_config.augmentation.scale)), "longest")

@@ -6,7 +6,7 @@ from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
 from official_ext.config.augmentation import FlipsConfig
-from official_ext.data.formats.raster_bands import CHOICES
+from official_ext.data.readers.parsers.raster_bands import CHOICES
 from official_ext.tasks.pixels.config import PixelTaskConfig
 
 

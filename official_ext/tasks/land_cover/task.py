@@ -8,9 +8,8 @@ import tf_keras
 from official.core import task_factory
 
 from official_ext import kinds
-from official_ext.data import ranges
+from official_ext.data import ranges, readers
 from official_ext.data.examples import Examples
-from official_ext.data.formats import rasters
 from official_ext.tasks import InitCheckpoint, Request, Source, plain_settings
 from official_ext.tasks.land_cover import bands, config
 from official_ext.tasks.land_cover.model import Fcn
@@ -26,7 +25,7 @@ class LandCoverTask(PixelTask):
 
     def read_data(self, request: Request) -> Source:
         settings = self.task_config
-        options = rasters.RasterOptions(
+        options = readers.RasterOptions(
             bands=tuple(settings.bands or ()),
             label_key=settings.label_key,
             patch_size=settings.patch_size,
@@ -38,7 +37,7 @@ class LandCoverTask(PixelTask):
             alpha=settings.alpha,
             unit_tags=settings.unit_tags,
         )
-        return rasters.read(request, options)
+        return readers.read(request, (kinds.Mask(),), options)
 
     def fit(self, examples: Examples) -> dict[str, Any]:
         def images() -> Any:

@@ -11,8 +11,8 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, length
 from official_ext.data.examples import Examples
-from official_ext.data.formats.label_codes import DEEP_WHITE
 from official_ext.data.mask_pipeline import PhotographPipeline
+from official_ext.data.readers.parsers.label_codes import DEEP_WHITE
 from official_ext.data.survey import Survey
 from official_ext.tasks import choosing
 from official_ext.tasks.choosing import Chosen

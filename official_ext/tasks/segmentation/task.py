@@ -10,9 +10,8 @@ from official.core import task_factory
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import augment
+from official_ext.data import augment, readers
 from official_ext.data.examples import Examples
-from official_ext.data.formats import segmentation as formats
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
@@ -43,7 +42,7 @@ class SegmentationTask(PixelTask):
         settings = self.task_config
         colors = tuple(_rgb(color, "task.class_colors") for color in settings.class_colors or ())
         ignored = _rgb(settings.ignore_color, "task.ignore_color") if settings.ignore_color else None
-        options = formats.MaskOptions(
+        options = readers.MaskOptions(
             self.is_binary,
             settings.ignore_label,
             colors,
@@ -51,7 +50,7 @@ class SegmentationTask(PixelTask):
             class_values=tuple(settings.class_values or ()),
             foreground_from=settings.foreground_from,
         )
-        return formats.read(request, options)
+        return readers.read(request, (kinds.Mask(),), options)
 
     def size_limit(self) -> SizeLimit:
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)

@@ -13,7 +13,7 @@ from official_ext.tasks import Draw
 from official_ext.tasks.tally import Tally
 from official_ext.training import events, models
 from tests import tiny
-from tests.data.formats.writers import encode, write
+from tests.data.readers.writers import encode, write
 
 
 def task_of(classes, statistics=None, **changes):

@@ -14,7 +14,7 @@ from official_ext.tasks.pixels.scores import TrainingScores, binary_scores, clas
 from official_ext.tasks.segmentation import pyramid
 from official_ext.training import models
 from tests import tiny
-from tests.data.formats import writers
+from tests.data.readers.writers import encode, flat, write
 
 RNG = np.random.default_rng(0)
 MASKS = RNG.integers(-1, 3, (2, 6, 5)).astype(np.int32)
@@ -75,10 +75,8 @@ def test_training_logs_each_head_and_the_iou(tiny_run):
 @pytest.mark.parametrize(("experiment", "is_warned"), [("icnet_custom", True), ("icnet_binary", False)])
 def test_soft_edges_taken_for_classes_get_a_warning(experiment, is_warned, tmp_path, capsys):
     for level, split in enumerate(("train", "val")):
-        writers.write(tmp_path / "images" / split / "a.png", writers.flat(level))
-        writers.write(
-            tmp_path / "masks" / split / "a.png", writers.encode(np.arange(0, 240, 5, np.uint8).reshape(6, 8))
-        )
+        write(tmp_path / "images" / split / "a.png", flat(level))
+        write(tmp_path / "masks" / split / "a.png", encode(np.arange(0, 240, 5, np.uint8).reshape(6, 8)))
     assert len(task_of(experiment, task__data__path=str(tmp_path)).info.classes) == (236 if is_warned else 2)
     assert ("use --experiment=icnet_binary" in capsys.readouterr().err) == is_warned
 

@@ -1,13 +1,9 @@
-"""Reads what was drawn on images: boxes for detection, and shapes from which both boxes and masks come."""
+"""Moved to data/readers. This file goes once nothing imports it."""
 
+# ruff: noqa
 from official_ext import kinds
-from official_ext.data.source import Request, Source
-
-__all__ = ["read"]
+from official_ext.data import readers
 
 
-def read(request: Request, annotation_file: str = "") -> Source:
-    """`readers.read` for boxes. `annotation_file` is a COCO JSON file that replaces the validation split's own."""
-    from official_ext.data import readers  # They are built on this package.
-
+def read(request, annotation_file=""):  # type: ignore
     return readers.read(request, (kinds.Boxes(),), readers.BoxOptions(annotation_file))

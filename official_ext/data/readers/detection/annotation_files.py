@@ -1,0 +1,227 @@
+"""What the formats with one annotation file for many images share: finding each split's file, and its images."""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from official_ext.common.errors import UserError
+from official_ext.data import folders
+from official_ext.data.readers.detection import boxes, image_finder
+from official_ext.data.readers.parsers import missing_labels
+from official_ext.data.source import SPLITS, BadFileError, Problem, Request
+
+# An annotation file, and its images' folder or None to have that found.
+Place = tuple[str, str | None]
+
+# A folder with more files of one type has one for each image. Only those named as exports are then opened.
+_MOST_FILES = 100
+_EXPORT_NAME = re.compile(r"annot|instances|coco|result|label|project|export|(?:train|val|test)[a-z]*\d{0,4}\.", re.I)
+# Where to look if the usual places have nothing to train on.
+_FURTHER_FOLDER = re.compile(r"annotation|labels?|jsons?|train[-_]?val\d*", re.I)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Entry:
+    """One image of an annotation file.
+
+    Attributes:
+        subset: The tool's name for its split, if the file gives one.
+        is_blank: Whether it has no annotation, in a format that lists the images that nobody opened in the same way.
+    """
+
+    file_name: str
+    id: str
+    truth: Callable[[], boxes.Truth]
+    subset: str = ""
+    is_blank: bool = False
+
+
+@dataclasses.dataclass
+class Document:
+    """A parsed annotation file.
+
+    Attributes:
+        ids: The classes in order, each with the user's id if it has one.
+        left_out: The images that it lists but that are not examples, with the reason.
+        exact_names: Whether its file names are whole. If not, an image may be found by a similar name.
+        lists_only_objects: Whether an image with no objects has no entry, as in a table of boxes.
+        are_predictions: Whether a model gave its labels, so that they can be trained on but score nothing.
+        usual_share: As in `boxes.Dataset`.
+    """
+
+    path: str
+    entries: Sequence[Entry]
+    ids: Mapping[str, int | str | None]
+    problems: Sequence[Problem] = ()
+    warnings: Sequence[str] = ()
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    exact_names: bool = False
+    lists_only_objects: bool = False
+    are_predictions: bool = False
+    usual_share: float = missing_labels.USUAL_SHARE
+
+
+def clean_path(written: object) -> str:
+    return folders.normal(str(written).strip()).replace("\\", "/")
+
+
+def _candidates(folder: str, suffixes: Sequence[str]) -> list[str]:
+    paths = folders.files_in(folder, suffixes)
+    return [path for path in paths if len(paths) <= _MOST_FILES or _EXPORT_NAME.search(os.path.basename(path))]
+
+
+def find(
+    request: Request, root: str, suffixes: Sequence[str], accepts: Callable[[str], bool]
+) -> tuple[dict[str, str], list[str]]:
+    """The annotation file of each split under a folder, and those of no split that are left out."""
+    places: list[tuple[str | None, str | None]] = [(None, root), (None, folders.inside(root, "annotations"))]
+    for name, folder in folders.subfolders(root).items():
+        if split := folders.split_of(name):
+            places += [(split, folder), (split, folders.inside(folder, "annotations"))]
+    found = [(split, path) for split, at in places if at for path in filter(accepts, _candidates(at, suffixes))]
+    if all(split == "test" for split, _ in found):
+        further = (at for name, at in folders.subfolders(root).items() if _FURTHER_FOLDER.fullmatch(name))
+        more = [(None, path) for at in further for path in filter(accepts, _candidates(at, suffixes))]
+        if more := [each for each in more if each[1] not in dict(found).values()]:
+            found += [] if request.follows("usual_folders") else more
+    groups = collections.defaultdict(list)
+    for split, path in found:
+        words = re.split(r"[-_. ]", os.path.basename(path))
+        groups[split or next(filter(None, map(folders.split_of, words)), None)].append(path)
+    # A file of no split, beside files of splits, may be the whole that they were cut from.
+    others = groups.pop(None, [])
+    if others and "train" not in groups:
+        groups["train"], others = others, []
+    for split, paths in groups.items():
+        if len(paths) > 1:
+            raise UserError(
+                f"{root}: both {paths[0]} and {paths[1]} could hold the {split} split. "
+                "Give one of them to --data, or name the splits in a data YAML."
+            )
+    return {split: groups[split][0] for split in SPLITS if split in groups}, others
+
+
+def _finder(document: Document, split: str, images: str | None, subset: str) -> image_finder.ImageFinder:
+    places = [images] if images else list(image_finder.image_folders(document.path, split))
+    own = [path for place in places if subset and (path := folders.inside(place, subset.lower()))]
+    return image_finder.ImageFinder([*own, *places])
+
+
+def _part(document: Document, entries: Sequence[Entry], split: str, images: str | None, subset: str) -> boxes.Part:
+    finder = _finder(document, split, images, subset)
+    found = boxes.Part(label_files=[document.path])
+    owners: dict[str, str] = {}
+    matches = [
+        [path] if (path := finder.find(name)) else [] if document.exact_names else finder.find_similar(name, split)
+        for name in (entry.file_name for entry in entries)
+    ]
+    if not any(matches):
+        root = images or image_finder.root_of(document.path)
+        matches = image_finder.find_anywhere(root, [entry.file_name for entry in entries], split)
+    for entry, paths in zip(entries, matches, strict=True):
+        listed = f"lists the image '{entry.file_name}' ({entry.id if ' ' in entry.id else f'id {entry.id}'})"
+        if not paths:
+            message = f"{listed}, which is not in {finder.places[0]}. Add it."
+        elif len(paths) > 1:
+            message = (
+                f"{listed}, which could be {paths[0]} or {paths[1]}. Remove one of them, or name the folder in a data"
+                " YAML, as in train: {images: FOLDER, annotations: FILE}"
+            )
+        elif paths[0] in owners:
+            message = f"the ids {owners[paths[0]]} and {entry.id} are both the image {paths[0]}. Keep one."
+        else:
+            owners[paths[0]] = entry.id
+            found.images.append((paths[0], entry.truth))
+            found.unlabelled += [paths[0]] * entry.is_blank
+            continue
+        found.problems.append(Problem(document.path, message))
+    found.images.sort(key=lambda image: folders.normal(image[0]))
+    return found
+
+
+def _add(
+    found: boxes.Dataset, document: Document, split: str, images: str | None, by_subset: bool, is_shared: bool
+) -> None:
+    subsets: dict[str, list[Entry]] = collections.defaultdict(list)
+    for entry in document.entries:
+        subsets[entry.subset].append(entry)
+    # One file may be given for several splits, of which each then takes its own subset.
+    if not by_subset and split in map(folders.split_of, subsets) and is_shared:
+        subsets = {name: entries for name, entries in subsets.items() if folders.split_of(name) == split}
+    splits = {subset: folders.split_of(subset) if by_subset else split for subset in subsets}
+    has_train = by_subset and "train" in splits.values()
+    for subset, entries in subsets.items():
+        part = _part(document, entries, splits[subset] or split, images, subset)
+        if splits[subset] is None and has_train:
+            reason = f"in the subset '{subset}', which is not named as a split (train, val, test)"
+            found.left_out.update(dict.fromkeys((path for path, _ in part.images), reason))
+        else:
+            found.parts.setdefault(splits[subset] or split, boxes.Part()).extend(part)
+    if document.problems or not subsets:
+        found.parts.setdefault(split, boxes.Part()).problems[:0] = document.problems
+    if document.left_out:
+        finder = _finder(document, split, images, "")
+        for name, reason in document.left_out.items():
+            paths = list(filter(None, [finder.find(name)])) or finder.find_similar(name, split)
+            found.left_out.update(dict.fromkeys(paths[:1], reason))
+
+
+def _add_unlisted(found: boxes.Dataset, lists_only_objects: bool, are_background: bool) -> None:
+    """The images that lie among the listed ones. Those of a folder that splits share can only be trained on."""
+    homes = collections.defaultdict(set)
+    for split, part in found.parts.items():
+        for path, _ in part.images:
+            homes[os.path.dirname(path)].add(split)
+    listed = {path for part in found.parts.values() for path, _ in part.images}
+    for home, splits in sorted(homes.items()):
+        left = [path for path in folders.files_in(home, folders.IMAGE_SUFFIXES) if path not in listed]
+        if are_background or (lists_only_objects and len(splits) == 1):
+            part = found.parts[min(splits, key=SPLITS.index)]
+            part.images += [(path, boxes.not_listed) for path in left]
+            part.unlabelled += left
+            for path in left:
+                found.left_out.pop(path, None)
+            part.images.sort(key=lambda image: folders.normal(image[0]))
+        else:
+            found.left_out.update({path: "in no annotation file" for path in left if path not in found.left_out})
+
+
+def scored_on_predictions(path: str, split: str) -> str:
+    return (
+        f"{path}: has only a model's predictions, so it cannot be the {split} split. Submit its tasks in Label Studio"
+        " and export them again, or remove the file."
+    )
+
+
+def dataset(
+    request: Request,
+    layout: str,
+    places: Mapping[str, Sequence[Place]],
+    parse: Callable[[str], Document],
+) -> boxes.Dataset:
+    """Reads each split's annotation files. Where there are only training files, their own subsets are the splits."""
+    ids: dict[str, int | str | None] = {}
+    found = boxes.Dataset(layout, {}, ids, lack="no annotation")
+    lists_only_objects = False
+    for split, entries in places.items():
+        for path, images in entries:
+            try:
+                document = parse(path)
+            except BadFileError as error:
+                if not any(part.images for part in found.parts.values()):
+                    raise
+                found.parts.setdefault(split, boxes.Part()).problems.append(error.problem)
+                continue
+            if document.are_predictions and split != "train" and not request.follows("predictions_as_truth"):
+                raise UserError(scored_on_predictions(path, split))
+            is_shared = sum(path == other for group in places.values() for other, _ in group) > 1
+            _add(found, document, split, images, list(places) == ["train"], is_shared)
+            ids.update({name: value for name, value in document.ids.items() if name not in ids})
+            found.warnings += document.warnings
+            lists_only_objects = document.lists_only_objects
+            found.usual_share = document.usual_share
+    found.parts = {split: found.parts[split] for split in SPLITS if split in found.parts}
+    _add_unlisted(found, lists_only_objects, request.missing_labels == missing_labels.BACKGROUND)
+    return found

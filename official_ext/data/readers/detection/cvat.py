@@ -1,0 +1,122 @@
+"""CVAT's own XML, "CVAT for images 1.1" and "CVAT for video 1.1"."""
+
+import collections
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from lxml import etree
+
+from official_ext.data import folders
+from official_ext.data.readers.detection import annotation_files, boxes, run_lengths, shapes
+from official_ext.data.readers.parsers import class_names, json_xml
+from official_ext.data.source import BadFileError, Request
+
+LAYOUT = "CVAT XML"
+MAX_BYTES = 256 << 20
+_NO_REGION = ("tag", "points", "polyline", "skeleton", "cuboid")
+
+# An element's tag and attributes. Unlike the element, they can be sent to another process.
+Drawn = tuple[str, Mapping[str, str]]
+
+
+def may_be_cvat(path: str) -> bool:
+    head = json_xml.head(path)
+    # An empty file is a failed export, and is to be named.
+    is_failed = not head and os.path.basename(path) == "annotations.xml"
+    return is_failed or bool(
+        re.search(rb"(?i)<annotations[\s>]", head) and re.search(rb"<(?:meta|image|track)[\s>]", head)
+    )
+
+
+def has_regions(path: str) -> bool:
+    return json_xml.holds(path, rb"(?i)<(?:polygon|mask|ellipse)\s", MAX_BYTES)
+
+
+def _shape(tag: str, values: Mapping[str, str]) -> shapes.Shape:
+    def numbers(*keys: str) -> list[float]:
+        return [json_xml.number(values[key]) for key in keys]
+
+    name, degrees = class_names.clean(values["label"]), json_xml.number(values.get("rotation") or 0)
+    if tag == "box":
+        left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
+        return shapes.rectangle(name, (left, top, right, bottom), degrees)
+    if tag == "ellipse":
+        x, y, across, down = numbers("cx", "cy", "rx", "ry")
+        return shapes.ellipse(name, (x, y), (across, down), degrees)
+    if tag == "polygon":
+        return shapes.polygons(name, [[point.split(",") for point in values["points"].split(";") if point.strip()]])
+    if tag == "mask":
+        x, y, width, height = map(int, numbers("left", "top", "width", "height"))
+        counts = list(map(int, values["rle"].split(",")))
+        # The first releases with masks gave each side one pixel short.
+        extra = sum(counts) == (width + 1) * (height + 1)
+        return shapes.bitmap(name, run_lengths.by_rows(counts, height + extra, width + extra), x, y)
+    raise ValueError("it is no shape that CVAT draws")
+
+
+def _truth(path: str, image: Mapping[str, str], drawn: Sequence[Drawn]) -> boxes.Truth:
+    layers = []
+    for tag, values in drawn:
+        if tag in _NO_REGION:
+            shapes.note_no_region(tag)
+            continue
+        with json_xml.reading(path, f"a <{tag}> of {image['name']}"):
+            group = values.get("group_id", "").lstrip("0")
+            shape = dataclasses.replace(_shape(tag, values), group=group)
+            layers.append((json_xml.number(values.get("z_order") or 0), shape))
+    layers.sort(key=lambda layer: layer[0])
+    return boxes.Truth(path, [shape for _, shape in layers], size=json_xml.stated_size(image, "width", "height"))
+
+
+def _attributes(element: etree._Element) -> dict[str, str]:
+    return {str(key).lower(): str(value) for key, value in element.attrib.items()}
+
+
+def images_in(request: Request, root: etree._Element, path: str) -> Iterator[tuple[dict[str, str], list[Drawn]]]:
+    """Each image's attributes and shapes. The tracks of a video give those of its frames."""
+    for image in root.iterfind("image"):
+        if not _attributes(image).get("name"):
+            raise BadFileError(path, f"the <image> on line {image.sourceline} has no name. Add it.")
+        yield _attributes(image), [(child.tag, _attributes(child)) for child in image]
+    frames: dict[tuple[str, str, int], list[Drawn]] = collections.defaultdict(list)
+    for track in root.iterfind("track"):
+        for child in track:
+            values = _attributes(track) | _attributes(child)
+            with json_xml.reading(path, f"the <{child.tag}> on line {child.sourceline}"):
+                frame = values.get("subset", ""), values.get("task_id", ""), int(values["frame"])
+            # This only ends the track. CVAT adds one after a single frame's shape, on a frame that nobody labelled.
+            frames[frame] += [] if values.get("outside") == "1" else [(child.tag, values)]
+    if not all(frames.values()) and not request.follows("cvat_marker_frames"):
+        frames = {frame: drawn for frame, drawn in frames.items() if drawn}
+    stated = root.findall("meta//original_size")
+    size = {side: stated[0].findtext(side) or "" for side in ("width", "height")} if len(stated) == 1 else {}
+    for (subset, _, number), drawn in sorted(frames.items()):
+        yield {"name": f"frame_{number:06}", "id": str(number), "subset": subset, **size}, drawn
+
+
+def _declared(root: etree._Element) -> list[str]:
+    """The project's labels in their order, without those that can have no region."""
+    labels = root.iterfind("meta//labels/label")
+    kept = [item for item in labels if item.findtext("type") not in _NO_REGION and not item.findtext("parent")]
+    return [class_names.clean(item.findtext("name") or "") for item in kept]
+
+
+def read_root(path: str) -> etree._Element:
+    root = json_xml.read_xml(path, MAX_BYTES)
+    if root.tag != "annotations":
+        raise BadFileError(path, f"not CVAT XML: its root is <{root.tag}>. Export it as 'CVAT for images 1.1'.")
+    return root
+
+
+def parse(request: Request, path: str) -> annotation_files.Document:
+    root, entries, used = read_root(path), [], set()
+    for number, (image, drawn) in enumerate(images_in(request, root, path)):
+        name, truth = annotation_files.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
+        key, subset = image.get("id", str(number)), image.get("subset", "")
+        entries.append(annotation_files.Entry(name, key, truth, subset, is_blank=not drawn))
+        used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in _NO_REGION}
+    names = filter(None, dict.fromkeys([*_declared(root), *sorted(used, key=folders.natural_key)]))
+    return annotation_files.Document(path, entries, dict.fromkeys(class_names.checked(names, path)))
