@@ -13,6 +13,7 @@ from official_ext.config import ExperimentConfig, auto, length
 from official_ext.data.examples import Examples
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.readers.parsers.label_codes import DEEP_WHITE
+from official_ext.data.readers.parsers.mask_rules import SoftEdgesError
 from official_ext.data.survey import Survey
 from official_ext.tasks import choosing
 from official_ext.tasks.choosing import Chosen
@@ -78,7 +79,10 @@ class AnyMasksTask(BinarySegmentationTask):
     def _needs_binary_reading(by_index: "AnyMasksTask", binary: "AnyMasksTask") -> bool:
         if by_index.task_config.foreground_from:
             return True
-        source = by_index.dataset.source
+        try:
+            source = by_index.dataset.source
+        except SoftEdgesError:
+            return True
         if by_index.task_config.class_values or (source.classes and len(source.classes) != 2):
             return False
         match source.class_ids:

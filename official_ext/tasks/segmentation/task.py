@@ -9,9 +9,7 @@ from official.core import task_factory
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
 from official_ext.data import augment, readers
-from official_ext.data.examples import Examples
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
@@ -23,8 +21,6 @@ from official_ext.tasks.segmentation.detail import Detail  # noqa: F401  (regist
 from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
 from official_ext.tasks.segmentation.model import Segmenter
 from official_ext.tasks.segmentation.pspnet import PSPNet  # noqa: F401  (registers it)
-
-_MANY_CLASSES = 100
 
 
 def _rgb(color: list[int], key: str) -> tuple[int, int, int]:
@@ -57,16 +53,6 @@ class SegmentationTask(PixelTask):
 
     def object_sizes(self, example: Example) -> list[float]:
         return list(shrinking.thicknesses(example["mask"])[1].tolist())
-
-    def fit(self, examples: Examples) -> dict[str, Any]:
-        statistics, classes = super().fit(examples), self.dataset.classes
-        if len(classes) > _MANY_CLASSES and all(map(str.isdigit, classes)):
-            log.warning(
-                "The masks' values make %d classes with no names. If they show one foreground with soft edges,"
-                " use --experiment=icnet_binary, or segment with task.binary_masks=true.",
-                len(classes),
-            )
-        return statistics
 
     def build_pipeline(self) -> PhotographPipeline:
         size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)

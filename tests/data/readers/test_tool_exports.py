@@ -193,3 +193,5 @@ def test_soft_edges_are_not_classes(tmp_path):
     with pytest.raises(UserError, match=r"soft edges.*task\.binary_masks=true"):
         masks(tmp_path)
     assert np.array_equal(load(masks(tmp_path, MaskOptions(binary=True))).each("mask")[0], distance < 11.5)
+    found = official_ext.check("segment", data=tmp_path)
+    assert found.classes == ["background", "foreground"]
