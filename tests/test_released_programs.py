@@ -21,6 +21,8 @@ from official_ext.config import Config
 from tests import tiny
 
 PROGRAMS = Path(__file__).parent / "fixtures/programs_0_1"
+# CHANGELOG.md has the upgrade step for each.
+REMOVED = ("official_ext.data.formats.",)
 SHORT = {
     "task.data.path": "demo",
     "task.data.demo_examples": 8,
@@ -77,6 +79,8 @@ def check_name(line):
 def test_every_released_name_is_at_its_path_and_takes_its_arguments():
     broken = []
     for line in (PROGRAMS / "names.txt").read_text().splitlines()[1:]:
+        if line.startswith(REMOVED):
+            continue
         try:
             check_name(line)
         except (ImportError, AttributeError, TypeError, AssertionError) as error:

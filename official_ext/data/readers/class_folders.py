@@ -140,10 +140,9 @@ def _sort_by_list(
     by_stem = {folders.key_of(path, os.path.dirname(path)): path for path in paths}
     suffixes, place = (".txt", ".csv", ".tsv"), places[0]
     beside = folders.files_in(os.path.dirname(place), suffixes) if request.location else []
-    lists = folders.files_in(place, suffixes) + [
-        path for path in beside if folders.split_in(folders.stem(path)) == split
-    ]
-    lists = [path for path in lists if "submission" not in os.path.basename(path).lower()][:_MOST_LISTS]
+    lists = folders.files_in(place, suffixes)
+    lists += [path for path in beside if folders.split_in(folders.stem(path)) == split]
+    lists = [path for path in lists if "submission" not in folders.stem(path).lower()][:_MOST_LISTS]
     labels = next(filter(None, (_listed_classes(path, by_stem, classes) for path in lists)), {})
     if labels and len(by_stem) == len(paths) and not (split == "test" and request.follows("test_lists_unread")):
         inside.images, inside.loose = {}, [path for path in paths if path not in labels]
@@ -232,7 +231,7 @@ def _source_if_classes(
     names: Sequence[str] | None = None,
     warnings: Sequence[str] = (),
 ) -> Source | None:
-    """As `from_places`, unless the folders in them are not classes. Naming the reader or the classes overrules that."""
+    """As `_source`, unless the folders in them are not classes. Naming the reader or the classes overrules that."""
     inside = [
         {name: path for name, path in folders.subfolders(place).items() if folders.has_images(path)}
         for place in filter(os.path.isdir, itertools.chain(*places.values()))
@@ -261,10 +260,9 @@ def find_class_folders(request: Request, root: str) -> Source | None:
     inside = folders.subfolders(root)
     # A folder called `train` that holds only images may be a class: the vehicle.
     named = [name for name in inside if folders.split_of(name)]
-    whole = [name for name in inside if folders.is_trainval(name) and named and name not in (request.classes or ())]
-    if (_are_splits(named) or "train" in map(str.lower, named)) and any(
-        _has_classes(inside[name]) for name in named + whole
-    ):
+    trainval = [name for name in inside if folders.is_trainval(name) and named and name not in (request.classes or ())]
+    has_classes = any(_has_classes(inside[name]) for name in named + trainval)
+    if has_classes and (_are_splits(named) or "train" in map(str.lower, named)):
         places = {split: [_unwrapped(path)] for split, path in folders.split_folders(root).items()}
         return _source_if_classes(request, places, None, folders.outside_splits(root))
     filled = [name for name, path in inside.items() if folders.has_images(path)]

@@ -22,7 +22,6 @@ from official_ext.data.readers.parsers import (
     mask_decoder,
     raster_patches,
 )
-from official_ext.data.readers.parsers.raster_patches import RasterOptions
 from official_ext.data.source import UNLABELLED, BadFileError, Request, Source, Split
 
 RULE = "mask_nodata"
@@ -171,31 +170,6 @@ class MaskFiles:
         return self.codes.apply(np.where(void, UNLABELLED, whole), path)
 
 
-def _source(
-    request: Request,
-    options: RasterOptions,
-    found: file_pairs.Paired,
-    names: Sequence[str] | None,
-    codes: Sequence[int] = (),
-) -> Source:
-    found.settle_missing_masks(request)
-    paths = [mask for split in found.splits.values() for _, mask in split.pairs]
-    labels = MaskFiles.of(request, paths, names, options.class_values or codes, options.ignore_label)
-    settings = {"table": list(labels.codes.table), **({"codes": list(codes)} if codes else {})}
-    described = Source(
-        f"GeoTIFF {found.layout}",
-        {name: Split(tuple, split.files, settings) for name, split in found.splits.items()},
-        labels.codes.classes,
-        labels.codes.class_ids,
-        found.problems,
-        [*found.warnings, *labels.warnings],
-        left_out=found.left_out,
-        rules=labels.rules,
-    )
-    labelled = {name: [*own.pairs, *((image, None) for image in own.blank)] for name, own in found.splits.items()}
-    return raster_patches.from_scenes(request, options, labels, labelled, described)
-
-
 def find_pairs(request: Request, root: str) -> tuple[file_pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
     """The pairs that a folder or data YAML has, with their classes' names and values."""
     if yaml_file := data_yaml.find(root):
@@ -225,4 +199,19 @@ class GeoTiffPairs(Reader):
         return found[0].layout
 
     def read(self) -> Source:
-        return _source(self.request, self.task_options, *self._found)
+        request, options, (found, names, codes) = self.request, self.task_options, self._found
+        found.settle_missing_masks(request)
+        labels = MaskFiles.of(request, found.masks, names, options.class_values or codes, options.ignore_label)
+        settings = {"table": list(labels.codes.table), **({"codes": list(codes)} if codes else {})}
+        described = Source(
+            f"GeoTIFF {found.layout}",
+            {name: Split(tuple, split.files, settings) for name, split in found.splits.items()},
+            labels.codes.classes,
+            labels.codes.class_ids,
+            found.problems,
+            [*found.warnings, *labels.warnings],
+            left_out=found.left_out,
+            rules=labels.rules,
+        )
+        labelled = {name: [*own.pairs, *((image, None) for image in own.blank)] for name, own in found.splits.items()}
+        return raster_patches.from_scenes(request, options, labels, labelled, described)

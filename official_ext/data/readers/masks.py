@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from PIL import Image
@@ -26,6 +26,7 @@ from official_ext.data.readers.parsers import (
     mask_rules,
     record_files,
 )
+from official_ext.data.readers.parsers.file_pairs import Paired
 from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.readers.parsers.mask_rules import Reading
@@ -41,6 +42,7 @@ MOST_FOLDERS = 8
 _SAMPLE, _MOST_COLORS, _LEAST_FLAT_SHARE = 4, 64, 0.8
 _NAMED = re.compile(r"mask|label|annot|truth|target|segm|semantic|manual|(?<![a-z])(?:gts?|anns?|segs?)(?![a-z])", re.I)
 
+_PETS = "Oxford-IIIT Pet"
 PET_CLASSES = ("pet", "background", "border")
 
 
@@ -137,8 +139,8 @@ def _only_folder_pair(folder: str) -> tuple[str, str] | None:
     return found[0] if len(found) == 1 else None
 
 
-def _find_by_content(root: str) -> file_pairs.Paired | None:
-    """As `pairs.find`, for folders such as `Original/` and `Ground Truth/`, at the top or in each split."""
+def _find_by_content(root: str) -> Paired | None:
+    """As `file_pairs.find`, for folders such as `Original/` and `Ground Truth/`, at the top or in each split."""
     if found := _only_folder_pair(root):
         return file_pairs.of_folders(root, *found)
     divided = folders.split_folders(root)
@@ -146,11 +148,11 @@ def _find_by_content(root: str) -> file_pairs.Paired | None:
     if not any(inside.values()):
         return None
     splits = {split: file_pairs.pair_folders(*(found or (divided[split], None))) for split, found in inside.items()}
-    return file_pairs.Paired("<split>/images and <split>/masks", root, splits, folders.outside_splits(root))
+    return Paired("<split>/images and <split>/masks", root, splits, folders.outside_splits(root))
 
 
 def trimap_reading(request: Request, options: MaskOptions) -> Reading:
-    mask_rules.refuse_own_meanings(options, "Oxford-IIIT Pet")
+    mask_rules.refuse_own_meanings(options, _PETS)
     zero = "the value 0 is not a trimap's (1 pet, 2 background, 3 border). Correct the mask."
     if options.binary:
         return Reading(MaskDecoder(MaskOptions(), (zero, 1, 0, UNLABELLED)), request.classes or ("background", "pet"))
@@ -197,18 +199,14 @@ def _is_stack(path: str) -> bool:
 
 
 def source_from_pairs(
-    request: Request, found: file_pairs.Paired, reading: Reading, left_out: Mapping[str, str] | None = None
+    request: Request, found: Paired, reading: Reading, left_out: Mapping[str, str] | None = None
 ) -> Source:
     """The examples of paired files. `left_out` has the reasons for files that `found` does not know of."""
     found.settle_missing_masks(request)
     paths = (path for split in found.splits.values() for path in split.files)
     first_pages = request.has_rule("first_pages") and any(map(_is_stack, paths)) and request.follows("first_pages")
     splits = {
-        name: Split(
-            functools.partial(_items, reading, split, first_pages),
-            split.files,
-            reading.decoder.settings,
-        )
+        name: Split(functools.partial(_items, reading, split, first_pages), split.files, reading.decoder.settings)
         for name, split in found.splits.items()
     }
     reasons = {**found.left_out, **(left_out or {})}
@@ -219,8 +217,8 @@ def _mask_file(path: str, page: int | None) -> tuple[bytes, str]:
     return (images.read_bytes(path) if page is None else _read_tiff_page(path, page)), path
 
 
-def _by_own_rule(request: Request, options: MaskOptions, found: file_pairs.Paired, legend: Legend) -> Source:
-    paths = [mask for split in found.splits.values() for _, mask in split.pairs]
+def _by_own_rule(request: Request, options: MaskOptions, found: Paired, legend: Legend) -> Source:
+    paths = found.masks
     paths = paths[:: math.ceil(len(paths) / request.survey_limit) or 1] if request.survey_limit else paths
 
     def masks() -> Iterator[mask_rules.MaskBytes]:
@@ -232,13 +230,12 @@ def _by_own_rule(request: Request, options: MaskOptions, found: file_pairs.Paire
     return source_from_pairs(request, found, mask_rules.choose(request, options, legend, paths, masks))
 
 
-def _listed_pairs(layout: str, root: str, images: str, masks: str, lists: str | None) -> file_pairs.Paired:
+def _listed_pairs(layout: str, root: str, images: str, masks: str, lists: str | None) -> Paired:
     """Pairs from folders that may hold more images than the lists in `lists` name."""
     everything = file_pairs.pair_folders(images, masks)
     chosen = folders.split_lists(lists) if lists else {}
-    return file_pairs.Paired(
-        layout, root, file_pairs.select(everything, chosen, images) if chosen else {"train": everything}
-    )
+    splits = file_pairs.select(everything, chosen, images) if chosen else {"train": everything}
+    return Paired(layout, root, splits)
 
 
 def _has_black(path: str) -> bool:
@@ -248,26 +245,25 @@ def _has_black(path: str) -> bool:
     return False
 
 
-def _with_black(request: Request, options: MaskOptions, found: file_pairs.Paired, legend: Legend) -> Legend:
+def _with_black(request: Request, options: MaskOptions, found: Paired, legend: Legend) -> Legend:
     """CVAT paints the background black, and its `label_colors.txt` leaves that out."""
     if options.colors or options.ignore_color == legends.BLACK or not folders.child(found.root, "label_colors.txt"):
         return legend
-    whole, paths = legend.with_background(), [mask for split in found.splits.values() for _, mask in split.pairs]
-    paths, has_blank = paths[: request.survey_limit], any(split.blank for split in found.splits.values())
-    is_needed = whole != legend and (
-        has_blank or request.remember(paths, "has black", lambda: any(map(_has_black, paths)))
-    )
+    if (whole := legend.with_background()) == legend:
+        return legend
+    paths, has_blank = found.masks[: request.survey_limit], any(split.blank for split in found.splits.values())
+    is_needed = has_blank or request.remember(paths, "has black", lambda: any(map(_has_black, paths)))
     return whole if is_needed and not request.follows("no_black_background", "label_colors.txt") else legend
 
 
-def _by_legends(request: Request, options: MaskOptions, found: file_pairs.Paired) -> Source:
+def _by_legends(request: Request, options: MaskOptions, found: Paired) -> Source:
     """Reads by the files that labelling tools leave beside the masks. Splits exported apart have one each."""
     found.settle_missing_masks(request, tool_omits_blank=legends.is_cvat_export(found.root))
     by_split = legends.find(request, found.root)
     own = {split: by_split.get(split, by_split[""]) for split in found.splits}
     first, *others = dict.fromkeys(own.values()) or [Legend()]
     if request.has_rule("one_legend"):
-        then = legends.as_released(request, found.root)
+        then = legends.find_one(request, found.root)
         missed = "the colour table by its header" if then.colors and then != first else ""
         request.follows("one_legend", "each split's masks by that split's own list of classes" if others else missed)
         return _by_own_rule(request, options, found, then)
@@ -278,7 +274,7 @@ def _by_legends(request: Request, options: MaskOptions, found: file_pairs.Paired
     )
     request = dataclasses.replace(request, classes=request.classes or tuple(names))
     parts = {
-        split: _by_own_rule(request, options, file_pairs.Paired("", "", {split: found.splits[split]}), legend)
+        split: _by_own_rule(request, options, Paired("", "", {split: found.splits[split]}), legend)
         for split, legend in own.items()
     }
     warning = f"The splits of {found.root} have different lists of classes. Each is read by its own."
@@ -291,42 +287,6 @@ def _by_legends(request: Request, options: MaskOptions, found: file_pairs.Paired
         problems=found.problems,
         warnings=[*found.warnings, warning],
         left_out=found.left_out,
-    )
-
-
-def _find_in_folder(request: Request, options: MaskOptions, root: str) -> tuple[str, Callable[[], Source]] | None:
-    """The layout that a folder or data YAML has, and a function that reads it."""
-    found: file_pairs.Paired | None
-    if yaml_file := data_yaml.find(root):
-        data = data_yaml.read(yaml_file)
-        if any(entry.labels and os.path.isfile(entry.labels) for each in data.splits.values() for entry in each):
-            return None
-        found, legend = (
-            file_pairs.from_yaml(data),
-            Legend(data.class_names, data.codes, data.colors, data.ignore_colors),
-        )
-        read = functools.partial(_by_own_rule, request, options, found, legend)
-        return (found.layout, read) if found.has_masks else None
-    if not os.path.isdir(root):
-        return None
-    if (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
-        pets = _listed_pairs("Oxford-IIIT Pet", root, photos, masks, os.path.dirname(masks))
-        return pets.layout, lambda: source_from_pairs(request, pets, trimap_reading(request, options))
-    if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
-        lists = folders.inside(root, "imagesets", "segmentation")
-        found = _listed_pairs("Pascal VOC segmentation", root, photos, masks, lists)
-    else:
-        found = file_pairs.find(root) or _find_by_content(root) or file_pairs.find_default(root)
-    return (found.layout, functools.partial(_by_legends, request, options, found)) if found else None
-
-
-def _find_in_places(
-    request: Request, options: MaskOptions, places: Mapping[str, Sequence[str]]
-) -> tuple[str, Callable[[], Source]] | None:
-    """As `from_folder`, for the places that the config gives."""
-    found = file_pairs.from_places(places)
-    return (
-        (found.layout, functools.partial(_by_own_rule, request, options, found, Legend())) if found.has_masks else None
     )
 
 
@@ -343,16 +303,38 @@ class MaskImages(Reader):
     priority = -9
     reads_input_paths = has_own_settings = True
 
-    def find(self) -> str | None:
-        request, options = self.request, self.task_options
-        if request.location:
-            found = _find_in_folder(request, options, request.location)
-        else:
-            found = _find_in_places(request, options, places) if (places := input_paths.plain(request)) else None
-        if found is None:
+    # The classes, where the config or a data YAML places the files. Otherwise files beside the masks give them.
+    _legend: Legend | None = None
+
+    def _pairs(self, root: str) -> Paired | None:
+        if not root:
+            self._legend, places = Legend(), input_paths.plain(self.request)
+            return file_pairs.from_places(places)
+        if yaml_file := data_yaml.find(root):
+            data = data_yaml.read(yaml_file)
+            self._legend = Legend(data.class_names, data.codes, data.colors, data.ignore_colors)
+            labels = (entry.labels for entries in data.splits.values() for entry in entries if entry.labels)
+            return None if any(map(os.path.isfile, labels)) else file_pairs.from_yaml(data)
+        if not os.path.isdir(root):
             return None
-        layout, self._read = found
-        return layout
+        if (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
+            return _listed_pairs(_PETS, root, photos, masks, os.path.dirname(masks))
+        if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
+            lists = folders.inside(root, "imagesets", "segmentation")
+            return _listed_pairs("Pascal VOC segmentation", root, photos, masks, lists)
+        return file_pairs.find(root) or _find_by_content(root) or file_pairs.find_default(root)
+
+    def find(self) -> str | None:
+        found = self._pairs(self.request.location)
+        if found is None or (self._legend and not found.has_masks):
+            return None
+        self._found = found
+        return found.layout
 
     def read(self) -> Source:
-        return self._read()
+        request, options, found = self.request, self.task_options, self._found
+        if found.layout == _PETS:
+            return source_from_pairs(request, found, trimap_reading(request, options))
+        if self._legend:
+            return _by_own_rule(request, options, found, self._legend)
+        return _by_legends(request, options, found)

@@ -31,13 +31,13 @@ from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.readers.parsers.mask_rules import Reading
 from official_ext.data.readers.parsers.raster_patches import RasterOptions
-from official_ext.data.readers.parsers.record_files import RecordSets
+from official_ext.data.readers.parsers.record_files import Record, RecordSet, RecordSets
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Request, Source
 
 _TFDS_MASKS = ("segmentation_mask", "segmentation_label", "segmentation", "mask", "label", "annotation")
 
 
-def _decode_class(image_key: str, label_key: str, table: Sequence[int | str], record: record_files.Record) -> Example:
+def _decode_class(image_key: str, label_key: str, table: Sequence[int | str], record: Record) -> Example:
     label = record.numbers(label_key)
     if label.shape != (1,) or not 0 <= label[0] < class_names.MAX_CLASSES or label[0] % 1:
         raise BadFileError(record.name, f"'{label_key}' must be one class index, not {label[:5].tolist()}.")
@@ -45,7 +45,7 @@ def _decode_class(image_key: str, label_key: str, table: Sequence[int | str], re
     return {"image": images.decode_image(record.blob(image_key), record.name), "label": label.reshape(())}
 
 
-def _class_source(request: Request, sets: record_files.RecordSets) -> Source:
+def _class_source(request: Request, sets: RecordSets) -> Source:
     classes: Sequence[str] | None = request.classes
     splits = {}
     for split, found in sets.items():
@@ -62,22 +62,22 @@ def _class_source(request: Request, sets: record_files.RecordSets) -> Source:
     return Source(found.layout, splits, classes)
 
 
-def _decode_mask(decoder: MaskDecoder, image_key: str, mask_key: str, record: record_files.Record) -> Example:
+def _decode_mask(decoder: MaskDecoder, image_key: str, mask_key: str, record: Record) -> Example:
     return decoder.example(record.blob(image_key), record.name, record.blob(mask_key), record.name)
 
 
-def _mask_record(key: str, record: record_files.Record) -> Any:
+def _mask_record(key: str, record: Record) -> Any:
     return record.blob(key), record.name
 
 
-def _mask_keys(found: record_files.RecordSet) -> tuple[str, str]:
+def _mask_keys(found: RecordSet) -> tuple[str, str]:
     if not found.tfds:
         return "image/encoded", "image/segmentation/class/encoded"
     image_key = tfds.feature(found.tfds, "Image", ("image", "image_left"))
     return image_key, tfds.feature(found.tfds, "Image", _TFDS_MASKS, besides=image_key)
 
 
-def _reading_of_records(request: Request, options: MaskOptions, sets: record_files.RecordSets) -> Reading:
+def _reading_of_records(request: Request, options: MaskOptions, sets: RecordSets) -> Reading:
     if any(found.tfds and found.tfds.name == "oxford_iiit_pet" for found in sets.values()):
         return masks.trimap_reading(request, options)
     splits = [found.split(functools.partial(_mask_record, _mask_keys(found)[1]), {}) for found in sets.values()]
@@ -91,7 +91,7 @@ def _reading_of_records(request: Request, options: MaskOptions, sets: record_fil
     return mask_rules.choose(request, options, Legend(), files, mask_records, [split.settings for split in splits])
 
 
-def _mask_source(request: Request, options: MaskOptions, sets: record_files.RecordSets) -> Source:
+def _mask_source(request: Request, options: MaskOptions, sets: RecordSets) -> Source:
     reading = _reading_of_records(request, options, sets)
     splits = {
         name: found.split(
@@ -111,7 +111,7 @@ def _raster_example(options: RasterOptions, image: np.ndarray, labels: np.ndarra
     return raster_patches.finish_patch(options, image, codes.apply(values, name))
 
 
-def _tensor(record: record_files.Record, key: str) -> np.ndarray:
+def _tensor(record: Record, key: str) -> np.ndarray:
     # TensorBoard has the same message, and reads it without TensorFlow.
     from tensorboard.compat.proto import tensor_pb2
     from tensorboard.util import tensor_util
@@ -127,11 +127,11 @@ def _tensor(record: record_files.Record, key: str) -> np.ndarray:
     return np.atleast_3d(values)
 
 
-def _holds_tensors(record: record_files.Record) -> bool:
+def _holds_tensors(record: Record) -> bool:
     return "inputs" in record and record.kind("inputs") == "bytes_list"
 
 
-def _from_tensors(options: RasterOptions, count: int, record: record_files.Record) -> Example:
+def _from_tensors(options: RasterOptions, count: int, record: Record) -> Example:
     image = _tensor(record, "inputs")
     labels = _tensor(record, "labels" if "labels" in record else options.label_key)
     if count and image.shape[2] != count:
@@ -145,13 +145,13 @@ def _from_tensors(options: RasterOptions, count: int, record: record_files.Recor
     return _raster_example(options, image, np.where(labels.any(axis=2), labels.argmax(axis=2), UNLABELLED), record.name)
 
 
-def _raster_labels(record: record_files.Record, key: str) -> np.ndarray:
+def _raster_labels(record: Record, key: str) -> np.ndarray:
     # Earth Engine exports a band of bytes as one string.
     is_bytes = record.kind(key) == "bytes_list"
     return np.frombuffer(record.blob(key), np.uint8) if is_bytes else record.numbers(key)
 
 
-def _from_lists(options: RasterOptions, record: record_files.Record) -> Example:
+def _from_lists(options: RasterOptions, record: Record) -> Example:
     labels = _raster_labels(record, options.label_key)
     side = math.isqrt(labels.size)
     if not side or side * side != labels.size:
@@ -165,7 +165,7 @@ def _from_lists(options: RasterOptions, record: record_files.Record) -> Example:
     )
 
 
-def _find_bands(record: record_files.Record, label_key: str) -> tuple[str, ...]:
+def _find_bands(record: Record, label_key: str) -> tuple[str, ...]:
     """The lists as long as the labels. Natural order puts B8A between B8 and B9, as Sentinel-2 does."""
     if label_key not in record:
         raise UserError(f"{record.name}: has no feature '{label_key}'. Set label_key to one of: {', '.join(record)}.")
@@ -177,17 +177,14 @@ def _find_bands(record: record_files.Record, label_key: str) -> tuple[str, ...]:
     return tuple(bands)
 
 
-def _raster_source(request: Request, options: RasterOptions, sets: record_files.RecordSets) -> Source:
+def _raster_source(request: Request, options: RasterOptions, sets: RecordSets) -> Source:
     for key in options.settings.keys() & raster_bands.CHOICES.keys():
         raise UserError(f"task.{key}: only GeoTIFFs have such tags, and this data is TFRecords. Leave it out.")
     classes, class_ids = request.classes, None
     if options.class_values:
         codes = label_codes.find(request, tuple, codes=options.class_values, ignore_label=options.ignore_label)
-        options, classes, class_ids = (
-            dataclasses.replace(options, class_values=codes.codes),
-            codes.classes,
-            codes.class_ids,
-        )
+        options = dataclasses.replace(options, class_values=codes.codes)
+        classes, class_ids = codes.classes, codes.class_ids
     first = next(itertools.chain.from_iterable(found.parseable_records() for found in sets.values()), None)
     if first is None or _holds_tensors(first):
         count = len(options.bands) or (_tensor(first, "inputs").shape[2] if first is not None else 0)
@@ -206,9 +203,7 @@ def _configured_records(request: Request) -> RecordSets:
     sets = {}
     for split, where in input_paths.given(request).items():
         if where.input_path:
-            sets[split] = record_files.RecordSet.of(
-                record_files.expand(where.input_path, f"task.{split}_data.input_path")
-            )
+            sets[split] = RecordSet.of(record_files.expand(where.input_path, f"task.{split}_data.input_path"))
         else:
             sets[split] = tfds.prepare(where, split)
     return sets
@@ -219,16 +214,16 @@ class _Records(Reader):
     image_types = ("photograph", "raster")
     reads_input_paths = applies_annotation_file = has_own_settings = True
 
-    _sets: record_files.RecordSets | None = None
+    _sets: RecordSets | None = None
 
-    def _found(self, sets: record_files.RecordSets | None) -> str | None:
+    def _found(self, sets: RecordSets | None) -> str | None:
         self._sets = sets
         return f"the splits {', '.join(sets)}" if sets else None
 
     def read(self) -> Source:
         request, options = self.request, self.task_options
         sets = self._sets or _configured_records(request)
-        if isinstance(options, raster_patches.RasterOptions):
+        if isinstance(options, RasterOptions):
             return _raster_source(request, options, sets)
         if isinstance(self.wanted[0], kinds.Class):
             return _class_source(request, sets)

@@ -77,16 +77,12 @@ class VectorFiles:
     problems: list[Problem] = dataclasses.field(default_factory=list)
 
 
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
-
-
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", folders.normal(name).casefold())
 
 
 def _scene_words(path: str) -> tuple[str, ...]:
-    return tuple(word for word in _words(_stem(path)) if word not in _IMAGE_WORDS)
+    return tuple(word for word in _words(folders.stem(path)) if word not in _IMAGE_WORDS)
 
 
 def _layer_subject(name: str, scene: str = "") -> str:
@@ -143,7 +139,7 @@ def vector_files(place: str) -> list[str]:
 
 
 def _for_split(paths: Collection[str], split: str, root: str) -> list[str]:
-    return [path for path in paths if (_split_of(path, root) or split_in(_stem(path))) in (None, split)]
+    return [path for path in paths if (_split_of(path, root) or split_in(folders.stem(path))) in (None, split)]
 
 
 def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
@@ -153,11 +149,11 @@ def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
     rasters = list(folders.walk(root, raster_io.SUFFIXES))
     inside = [path for path in rasters if set(_folders_of(path, root)) & set(file_pairs.IMAGE_FOLDERS)]
     rasters = inside or [path for path in rasters if not set(_folders_of(path, root)) & set(file_pairs.MASK_FOLDERS)]
-    divided = {path: _split_of(path, root) or split_in(_stem(path)) for path in rasters}
+    divided = {path: _split_of(path, root) or split_in(folders.stem(path)) for path in rasters}
     if any(divided.values()):
         scenes = {split: [path for path in rasters if divided[path] == split] for split in SPLITS}
     else:  # The labels may still be divided, as in train.geojson and val.geojson.
-        named = {_split_of(path, root) or split_in(_stem(path)) for path in paths}
+        named = {_split_of(path, root) or split_in(folders.stem(path)) for path in paths}
         scenes = {split: rasters for split in SPLITS if split in {"train", *named}}
     scenes = {split: found for split, found in scenes.items() if found}
     by_split = {split: list(dict.fromkeys([*_for_split(paths, split, root), *more])) for split in scenes}

@@ -276,3 +276,14 @@ def test_a_crs_with_heights_is_read_by_its_first_part(tmp_path, name):
     write(tmp_path / "a.geojson", json.dumps({**document, "crs": {"type": "name", "properties": {"name": name}}}))
     source = read(tmp_path)
     assert counts(source) == {"": 3000, "oats": 200, "rye": 400} and not source.warnings
+
+
+def test_a_scene_with_no_mask_follows_missing_labels(tmp_path):
+    for name in ("images/a.tif", "images/b.tif"):
+        scene(tmp_path / name, size=8)
+    (tmp_path / "masks").mkdir()
+    with rasterio.open(tmp_path / "masks/a.tif", "w", "GTiff", 8, 8, 1, UTM, GRID, "uint8") as file:
+        file.write(np.eye(8, dtype=np.uint8)[None])
+    assert "missing_labels" in load(read(tmp_path)).problems[0]
+    for setting, sums in (("skip", [8]), ("background", [8, 0])):
+        assert list(map(np.sum, load(read(tmp_path, {"missing_labels": setting})).each("mask"))) == sums

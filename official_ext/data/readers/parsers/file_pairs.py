@@ -83,6 +83,10 @@ class Paired:
             self.left_out |= left_out
 
     @property
+    def masks(self) -> list[str]:
+        return [mask for found in self.splits.values() for _, mask in found.pairs]
+
+    @property
     def has_masks(self) -> bool:
         return any(found.pairs or found.unused_masks for found in self.splits.values())
 

@@ -145,11 +145,7 @@ Accepts = Callable[[LabelFile], bool]
 
 
 def _words(path: str) -> set[str]:
-    return set(folders.words(_stem(path)))
-
-
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
+    return set(folders.words(folders.stem(path)))
 
 
 def _index_around(path: str) -> ImageIndex:
@@ -162,7 +158,7 @@ def _in_folder(folder: str, suffixes: Collection[str]) -> list[str]:
     paths = [path for path in paths if os.path.basename(path).lower() not in ("classes.txt", "class_names.txt")]
     if len(paths) <= _MOST_TRIED:
         return paths
-    return [path for path in paths if _words(path) & _USUAL_WORDS or folders.split_of(_stem(path))][:_MOST_TRIED]
+    return [path for path in paths if _words(path) & _USUAL_WORDS or folders.split_of(folders.stem(path))][:_MOST_TRIED]
 
 
 def _under(root: str, suffixes: Collection[str]) -> Iterator[LabelFile]:
@@ -173,7 +169,7 @@ def _under(root: str, suffixes: Collection[str]) -> Iterator[LabelFile]:
             places[folder] = split
     for folder, split in places.items():
         for path in _in_folder(folder, suffixes):
-            yield LabelFile(path, folders.split_in(_stem(path)) or split, index)
+            yield LabelFile(path, folders.split_in(folders.stem(path)) or split, index)
 
 
 def _one_for_each_split(root: str, files: list[LabelFile]) -> LabelFiles:

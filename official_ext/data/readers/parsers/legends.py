@@ -13,8 +13,8 @@ from official_ext.data.readers.parsers import class_names, tables
 from official_ext.data.readers.parsers.class_names import Color
 from official_ext.data.source import Problem, Request, note_read
 
-_RELEASED_COLOR_FILES = ("labelmap.txt", "class_dict.csv")
-_COLOR_FILES = (*_RELEASED_COLOR_FILES, "label_colors.txt", "class_dict_seg.csv", "label_class_dict.csv")
+_FIRST_COLOR_FILES = ("labelmap.txt", "class_dict.csv")
+_COLOR_FILES = (*_FIRST_COLOR_FILES, "label_colors.txt", "class_dict_seg.csv", "label_class_dict.csv")
 _COLUMNS = {
     "name": ("name", "class_name", "class_names", "label_name", "class", "label", "classes", "category"),
     "red": ("r", "red"),
@@ -142,9 +142,9 @@ def find(request: Request, root: str) -> dict[str, Legend]:
     return {**own, "": _in_folder(request, root) or next(iter(own.values()), Legend())}
 
 
-def as_released(request: Request, root: str) -> Legend:
-    """The one legend that the first release took."""
-    if path := folders.child(root, *_RELEASED_COLOR_FILES):
+def find_one(request: Request, root: str) -> Legend:
+    """One legend for all splits, for a run with the rule `one_legend`."""
+    if path := folders.child(root, *_FIRST_COLOR_FILES):
         with contextlib.suppress(UserError):
             return _colors_in_lines(path)
         return read_colors(path)

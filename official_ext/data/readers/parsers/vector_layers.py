@@ -195,7 +195,7 @@ def _read_with_gdal(path: str) -> list[Layer]:
 
 
 def read_layers(path: str, with_points: bool = True) -> list[Layer]:
-    stem = folders.normal(os.path.splitext(os.path.basename(path))[0])
+    stem = folders.normal(folders.stem(path))
     found = _read_with_gdal(path) if folders.suffix(path) in _STARTS else [_read_geojson(path, stem)]
     return found if with_points else [layer.only(~layer.is_point) for layer in found]
 
