@@ -4,6 +4,9 @@ import dataclasses
 
 from official_ext.config.fields import Config, setting
 
+SWAP_HORIZONTAL_HELP = "Pairs of class names that change places in a horizontal flip, as `[[left_eye, right_eye]]`."
+SWAP_VERTICAL_HELP = "Pairs of class names that change places in a vertical flip."
+
 
 @dataclasses.dataclass
 class FlipsConfig(Config):
@@ -12,6 +15,8 @@ class FlipsConfig(Config):
     flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
     quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees, as suits views from above.")
+    swap_horizontal: list[list[str | int]] = setting([], SWAP_HORIZONTAL_HELP)
+    swap_vertical: list[list[str | int]] = setting([], SWAP_VERTICAL_HELP)
 
 
 @dataclasses.dataclass

@@ -13,7 +13,14 @@ TILE_SIZE = "task.tile_size"
 MAX_DETECTIONS, CANDIDATES, MAX_BOXES = "task.nms.max_detections", "task.nms.candidates", "task.model.head.max_boxes"
 ACROSS_CLASSES, OVERLAPPING_CLASSES = "task.nms.across_classes", "task.nms.overlapping_classes"
 FROM_BOXES = (MAX_DETECTIONS, CANDIDATES, MAX_BOXES, ACROSS_CLASSES, OVERLAPPING_CLASSES)
-SINCE_FORMAT_3 = (TILE_SIZE, *FROM_BOXES)
+FLIP_HORIZONTAL, FLIP_VERTICAL = "task.augmentation.flip_horizontal", "task.augmentation.flip_vertical"
+SWAP_HORIZONTAL, SWAP_VERTICAL = "task.augmentation.swap_horizontal", "task.augmentation.swap_vertical"
+QUARTER_TURNS, UPRIGHT_VIEWS = "task.augmentation.quarter_turns", "task.upright_views"
+# These keep their values, unless that would change what a label means.
+FLIPS = (FLIP_HORIZONTAL, SWAP_HORIZONTAL, SWAP_VERTICAL)
+FLIPS_AND_TURNS = (*FLIPS, FLIP_VERTICAL, QUARTER_TURNS)
+ORIENTATION = (*FLIPS_AND_TURNS, UPRIGHT_VIEWS)
+SINCE_FORMAT_3 = (TILE_SIZE, *FROM_BOXES, *ORIENTATION)
 
 # The choices that each limit bears on.
 _LIMITED = {
@@ -45,7 +52,8 @@ def pending(config: Any) -> dict[str, Any]:
     """The keys that are still to be chosen, with the values that stand in for them."""
     block = lookup(config, "task.auto")
     values = {key: lookup(config, key) for key in block.keys} if isinstance(block, AutoConfig) else {}
-    return {key: value for key, value in values.items() if key != MAX_BOXES or value}  # Not every head has it.
+    # Not every head, or block of augmentation, has these.
+    return {key: value for key, value in values.items() if value is not None or key not in (MAX_BOXES, *ORIENTATION)}
 
 
 def idle_limit(config: Any, name: str) -> str | None:

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from official_ext.common import lazy
+from official_ext.data.pipeline import NO_SWAPS, LabelSwaps
 from official_ext.data.resizing import SizeLimit, resize_image
 from official_ext.data.source import Example
 from official_ext.kinds import Affine, Crop, Declared, Flip, Resize, warp_labels
@@ -38,15 +39,21 @@ def _random_flip(config: "FlipsConfig", turns: bool, rng: np.random.Generator) -
     return Flip(mirror_x, mirror_y, transpose and turns)
 
 
-def _flipped(example: Example, flip: Flip, kinds: Declared) -> Example:
+def flipped(example: Example, flip: Flip, kinds: Declared, swaps: LabelSwaps) -> Example:
     if not (flip.horizontal or flip.vertical or flip.transpose):
         return dict(example)
-    return {**warp_labels(example, flip, kinds), "image": flip.pixels(example["image"])}
+    return {**swaps.apply(warp_labels(example, flip, kinds), flip), "image": flip.pixels(example["image"])}
 
 
-def flip_and_turn(example: Example, config: "FlipsConfig", rng: np.random.Generator, kinds: Declared = None) -> Example:
+def flip_and_turn(
+    example: Example,
+    config: "FlipsConfig",
+    rng: np.random.Generator,
+    kinds: Declared = None,
+    swaps: LabelSwaps = NO_SWAPS,
+) -> Example:
     """The example, mirrored and turned at random. `kinds` are the task's `label_kinds`."""
-    return _flipped(example, _random_flip(config, config.quarter_turns, rng), kinds)
+    return flipped(example, _random_flip(config, config.quarter_turns, rng), kinds, swaps)
 
 
 def random_crop(
@@ -109,6 +116,7 @@ def augment(
     config: "AugmentationConfig",
     rng: np.random.Generator,
     kinds: Declared = None,
+    swaps: LabelSwaps = NO_SWAPS,
 ) -> Example:
     """A random view of `size`. `kinds` are the task's `label_kinds`.
 
@@ -118,4 +126,4 @@ def augment(
     changed = {**warp_labels(example, view, kinds), "image": _warped(example["image"], view)}
     if config.color:
         changed["image"] = jitter_color(changed["image"], config.color, rng)
-    return _flipped(changed, _random_flip(config, config.quarter_turns and size[0] == size[1], rng), kinds)
+    return flipped(changed, _random_flip(config, config.quarter_turns and size[0] == size[1], rng), kinds, swaps)

@@ -13,9 +13,10 @@ import numpy as np
 
 from official_ext.data import letterbox
 from official_ext.data.order import Draw
+from official_ext.data.pipeline import NO_SWAPS, LabelSwaps
 from official_ext.data.resizing import resize_image
 from official_ext.data.source import Example
-from official_ext.kinds import box_geometry
+from official_ext.kinds import Flip, box_geometry
 
 # Anything with the attributes of a BoxAugmentationConfig.
 Settings = Any
@@ -60,7 +61,9 @@ def _paint(canvas: np.ndarray, image: np.ndarray, matrix: np.ndarray, bounds: np
         cv2.warpAffine(image, matrix[:2], part.shape[1::-1], part, borderMode=cv2.BORDER_REPLICATE)
 
 
-def _view(example: Example, size: Sequence[int], config: Settings, draw: Draw, mosaic: bool) -> Example:
+def _view(
+    example: Example, size: Sequence[int], config: Settings, draw: Draw, mosaic: bool, swaps: LabelSwaps
+) -> Example:
     rng, camera = draw.rng, _camera(size, config, draw.rng)
     zoom = config.scale[0] * (config.scale[1] / config.scale[0]) ** rng.random()
     tiles: list[tuple[Example, tuple[float, float]]] = [(example, (-0.5, -0.5))]
@@ -70,7 +73,7 @@ def _view(example: Example, size: Sequence[int], config: Settings, draw: Draw, m
         tiles = [(each, _QUADRANTS[(first + place) % 4]) for place, each in enumerate(four)]
     canvas = np.empty((size[0], size[1], 3), np.uint8)
     canvas[:] = np.tile(letterbox.MARGIN_COLOUR, (size[1], 1))
-    moved = []
+    moved, relabelled = [], []
     for tile, (x, y) in tiles:
         image = tile["image"]
         height, width = (zoom * side for side in letterbox.place(image.shape, size)[2:])
@@ -84,8 +87,9 @@ def _view(example: Example, size: Sequence[int], config: Settings, draw: Draw, m
         boxes = box_geometry.moved(np.concatenate([_WHOLE, tile["boxes"]]), matrix)
         _paint(canvas, image, matrix, boxes[0])
         moved.append(boxes[1:])
+        relabelled.append(swaps.apply(tile, Flip(flip_x, flip_y)))
     whole = np.concatenate(moved) / (size[0], size[1], size[0], size[1])
-    classes, is_crowd = (np.concatenate([tile[name] for tile, _ in tiles]) for name in ("classes", "is_crowd"))
+    classes, is_crowd = (np.concatenate([tile[name] for tile in relabelled]) for name in ("classes", "is_crowd"))
     seen, kept = box_geometry.visible(whole, config.min_visibility, is_crowd)
     return {"image": canvas, "boxes": seen[kept], "classes": classes[kept], "is_crowd": is_crowd[kept]}
 
@@ -109,13 +113,15 @@ def plain(example: Example, size: Sequence[int]) -> Example:
     return {"image": canvas, "boxes": boxes, "classes": example["classes"], "is_crowd": example["is_crowd"]}
 
 
-def augment(example: Example, size: Sequence[int], config: Settings, draw: Draw) -> Example:
+def augment(
+    example: Example, size: Sequence[int], config: Settings, draw: Draw, swaps: LabelSwaps = NO_SWAPS
+) -> Example:
     """A random view of `size`, with `boxes` as fractions of it, `classes` and `is_crowd`."""
     rng, mixes = draw.rng, draw.progress < config.mosaic_until
     mosaic, mixup = (rng.random(2) < (config.mosaic, config.mixup)) & mixes
-    view = _view(example, size, config, draw, mosaic)
+    view = _view(example, size, config, draw, mosaic, swaps)
     if mixup:
-        other, share = _view(draw.partner(), size, config, draw, mosaic), rng.beta(_MIXUP_BETA, _MIXUP_BETA)
+        other, share = _view(draw.partner(), size, config, draw, mosaic, swaps), rng.beta(_MIXUP_BETA, _MIXUP_BETA)
         image = cv2.addWeighted(view["image"], share, other["image"], 1 - share, 0)
         view = {"image": image, **{name: np.concatenate([view[name], other[name]]) for name in _LABELS}}
     return {**view, "image": recoloured(view["image"], config, rng)}

@@ -38,7 +38,7 @@ class PhotographPipeline(MaskPipeline):
     augmentation: Any
     label_kinds: kinds.Declared = (kinds.Mask(),)
     upright_views: int | None = None
-    augments_to_one_size = True
+    augments_to_one_size = swaps_labels = True
 
     def augment(self, example: Example, draw: Draw) -> Example:
         if draw.view == 0:
@@ -47,5 +47,5 @@ class PhotographPipeline(MaskPipeline):
             turns = int(draw.rng.integers(1, 4))
             # A view that is not square would be squeezed by a quarter turn.
             flip = _TURNS[turns if self.size[0] == self.size[1] else 2]
-            example = {**kinds.warp_labels(example, flip, self.label_kinds), "image": flip.pixels(example["image"])}
-        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds)
+            example = augment.flipped(example, flip, self.label_kinds, self.swaps)
+        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds, self.swaps)

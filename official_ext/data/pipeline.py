@@ -1,12 +1,47 @@
 """What a task does to each example, in NumPy, as a value that can be sent to another process."""
 
+import copy
 import dataclasses
 import types
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from official_ext.data.order import Draw
 from official_ext.data.source import Example
+from official_ext.kinds import Flip
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelSwaps:
+    """The pairs of classes, by index, that change places in each flip. Those in both do so in any mirror."""
+
+    horizontal: tuple[tuple[int, int], ...] = ()
+    vertical: tuple[tuple[int, int], ...] = ()
+
+    def apply(self, example: Example, flip: Flip) -> Example:
+        """The example with the classes that it has after `flip`: in its `label`, `labels`, `mask` or `classes`."""
+        in_both = [pair for pair in self.horizontal if {pair, pair[::-1]} & set(self.vertical)]
+        pairs = [*self.horizontal * flip.horizontal, *self.vertical * flip.vertical, *in_both * flip.transpose]
+        if not pairs:
+            return example
+        table = np.arange(np.max(pairs) + 1)
+        for first, second in pairs:
+            table = np.where(table == first, second, np.where(table == second, first, table))
+        changed = dict(example)
+        for name in example.keys() & {"label", "mask", "classes"}:
+            old = np.asarray(example[name])
+            changed[name] = np.where((old >= 0) & (old < len(table)), table.take(old, mode="clip"), old).astype(
+                old.dtype
+            )
+        if "labels" in example:
+            changed["labels"] = example["labels"].copy()
+            changed["labels"][table] = example["labels"][: len(table)]
+        return changed
+
+
+NO_SWAPS = LabelSwaps()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,17 +51,26 @@ class Pipeline:
     Attributes:
         augments_to_one_size: Whether `augment` gives every image the model's input size, so that it can travel to
             the device raw. A subclass that replaces `augment` must declare it again.
+        swaps_labels: Whether `augment` follows `swaps`. A subclass that replaces `augment` must declare it again.
+        swaps: What `task.augmentation.swap_horizontal` and `swap_vertical` say.
         sparse_labels: For targets that nearly everywhere have one value, that value. Only the others travel.
     """
 
     augments_to_one_size: ClassVar[bool] = False
+    swaps_labels: ClassVar[bool] = False
+    swaps = NO_SWAPS
     sparse_labels: ClassVar[Mapping[str, float]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        nearest = next(vars(each) for each in cls.__mro__ if vars(each).keys() & {"augment", "augments_to_one_size"})
-        if "augments_to_one_size" not in nearest:
-            cls.augments_to_one_size = False
+        for claim in ("augments_to_one_size", "swaps_labels"):
+            if claim not in next(vars(each) for each in cls.__mro__ if vars(each).keys() & {"augment", claim}):
+                setattr(cls, claim, False)
+
+    def with_swaps(self, swaps: LabelSwaps) -> Self:
+        # Not a field, which would come first among every subclass's.
+        vars(changed := copy.copy(self))["swaps"] = swaps
+        return changed
 
     def augment(self, example: Example, draw: Draw) -> Example:
         """A training example, changed at random. All randomness must come from `draw`."""

@@ -21,7 +21,7 @@ class ClassificationPipeline(Pipeline):
     num_classes: int
     label_kinds: kinds.Declared = (kinds.Class(),)
     bicubic: bool = False
-    augments_to_one_size = True
+    augments_to_one_size = swaps_labels = True
     label_key = "label"
 
     def augment(self, example: Example, draw: Draw) -> Example:
@@ -48,7 +48,8 @@ class ClassificationPipeline(Pipeline):
         return {**example, "image": enlarge_bicubic(example["image"], self.size)} if self.bicubic else example
 
     def _view(self, example: Example, draw: Draw) -> Example:
-        return augment.augment(self._enlarged(example), self.size, self.augmentation, draw.rng, self.label_kinds)
+        example = self._enlarged(example)
+        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds, self.swaps)
 
     def _one_hot(self, example: Example) -> np.ndarray:
         shares = np.zeros(self.num_classes, np.float32)

@@ -7,6 +7,7 @@ from official_ext import config
 from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig, darknet
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
+from official_ext.config.augmentation import SWAP_HORIZONTAL_HELP, SWAP_VERTICAL_HELP
 from official_ext.config.auto import AutoConfig
 from official_ext.decoders.config import DetectionDecoderConfig, NetworkConfig
 from official_ext.losses import AnchorFreeLossConfig, AnchorLossConfig, DetectionLossConfig
@@ -101,6 +102,8 @@ class BoxAugmentationConfig(config.Config):
     mosaic_until: float = setting(0.8, "Mosaic and mixup stop after this share of the run.", minimum=0, maximum=1)
     flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
     flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
+    swap_horizontal: list[list[str | int]] = setting([], SWAP_HORIZONTAL_HELP)
+    swap_vertical: list[list[str | int]] = setting([], SWAP_VERTICAL_HELP)
     scale: list[float] = setting([0.7, 1.4], "Least and most zoom.", minimum=0.05, maximum=10, length=2)
     shift: float = setting(0.1, "Most translation, as a share of the size.", minimum=0, maximum=0.5)
     rotation: float = setting(0.0, "Most degrees to turn by. Turned boxes grow loose.", minimum=0, maximum=180)
@@ -171,7 +174,7 @@ def idle_augmentation(settings: DetectionTaskConfig) -> list[str]:
     """The keys of `task.augmentation` that were changed, but that this number of cached views has no use for."""
     keys = {0: ("cached_scale",), 1: _VIEW_KEYS}.get(settings.feature_cache.views, ())
     given, usual = settings.augmentation.as_dict(), BoxAugmentationConfig().as_dict()
-    return [key for key in keys if given.get(key, usual[key]) != usual[key]]
+    return [key for key in keys if given.get(key, usual[key]) not in (usual[key], False)]
 
 
 def check(settings: DetectionTaskConfig) -> None:

@@ -18,7 +18,7 @@ class YoloPipeline(Pipeline):
     size: tuple[int, ...]
     augmentation: Any
     assigner: Callable[[np.ndarray, np.ndarray, np.ndarray], Example]
-    augments_to_one_size = True
+    augments_to_one_size = swaps_labels = True
     sparse_labels: ClassVar[Mapping[str, float]] = {
         "slot_classes": assign.BACKGROUND,
         "slot_boxes": 1,
@@ -29,7 +29,7 @@ class YoloPipeline(Pipeline):
     def augment(self, example: Example, draw: Draw) -> Example:
         if draw.view == 0:
             return box_augment.plain(example, self.size)
-        return box_augment.augment(example, self.size, self.augmentation, draw)
+        return box_augment.augment(example, self.size, self.augmentation, draw, self.swaps)
 
     def augment_cached(self, example: Example, draw: Draw) -> Example:
         return feature_mosaic.augment(example, self.augmentation, draw)

@@ -18,11 +18,12 @@ class RasterPipeline(MaskPipeline):
     patch_size: int
     augmentation: Any
     label_kinds: kinds.Declared = (kinds.Mask(),)
+    swaps_labels = True
 
     def augment(self, example: Example, draw: Draw) -> Example:
         settings, rng = self.augmentation, draw.rng
         example = augment.random_crop(example, (self.patch_size, self.patch_size), np.nan, rng, self.label_kinds)
-        example = augment.flip_and_turn(example, settings, rng, self.label_kinds)
+        example = augment.flip_and_turn(example, settings, rng, self.label_kinds, self.swaps)
         if settings.gain or settings.band_gain:
             picks = 2 * rng.random(1 + example["image"].shape[2], np.float32) - 1
             example["image"] = example["image"] * (
