@@ -254,6 +254,11 @@ def test_one_video_is_cut_into_long_stretches(name):
     assert "stretches of time" in groups.notes[0]
 
 
+def test_short_clips_whose_names_give_no_hint_are_a_group_each():
+    frames = [frame for seed in range(6) for frame in clip(10, seed)]
+    assert grouped(frames).numbers.tolist() == np.repeat(range(6), 10).tolist()
+
+
 def test_a_video_is_cut_if_it_is_most_of_its_class():
     names = [f"sign{number}/frame_{time}.jpg" for number in range(8) for time in range(64)]
     assert len(set(by_names(names))) == 8

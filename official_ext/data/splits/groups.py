@@ -88,8 +88,8 @@ class _Grouping:
         return _components(len(self.numbers), self.numbers[first], self.numbers[second])[self.numbers]
 
     def link(self, cause: str, first: np.ndarray, second: np.ndarray) -> None:
-        if (is_new := self.numbers[first] != self.numbers[second]).any():
-            links = np.stack([first[is_new], second[is_new]])
+        if (self.numbers[first] != self.numbers[second]).any():
+            links = np.stack([first, second])
             self._links[cause] = np.hstack([self._links.get(cause, links[:, :0]), links])
             self.numbers = self.joined(first, second)
 
@@ -108,7 +108,7 @@ class _Grouping:
     def notes(self, names: Sequence[str]) -> Iterator[str]:
         for cause, links in self._links.items():
             members = np.unique(links)
-            count = len(np.unique(self.numbers[members]))
+            count = len(np.unique(_components(len(names), *links)[members]))
             one, other = min(sorted((names[first], names[second])) for first, second in links.T.tolist())
             groups = f"{count:,} group{'s' * (count > 1)}"
             yield f"{len(members):,} images are in {groups} {cause}, such as {one} and {other}."
@@ -267,7 +267,11 @@ def _join_wholes(grouping: _Grouping, wholes: list[_Whole], causes: tuple[str, s
 
 
 def _join_copies(grouping: _Grouping, pairs: np.ndarray) -> None:
-    pairs = pairs[pairs["is_copy"]]
+    # A few look-alikes that resemble nothing else are one scene, such as the frames of a short clip.
+    is_crowded = np.zeros(len(grouping.numbers), bool)
+    for members in grouping.too_large(grouping.joined(pairs["first"], pairs["second"])):
+        is_crowded[members] = True
+    pairs = pairs[np.where(is_crowded[pairs["first"]], pairs["is_copy"], pairs["is_near"])]
     for least in (0, 0.9, 0.95, 0.98, 0.99, 0.997, np.inf):
         if not (chains := list(grouping.too_large(grouping.joined(pairs["first"], pairs["second"])))):
             break

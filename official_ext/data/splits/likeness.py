@@ -28,12 +28,15 @@ SIZE = _PIXELS + 3
 _MIDDLE = (_SIDE - 1) / 2
 _BATCH = 64
 
+# The blurs of the scale space, how many blobs an image keeps, and how far round each its descriptor reaches.
 _SIGMAS = 0.8 * 1.3 ** np.arange(8)
 _KEYPOINTS, _RADIUS_IN_SIGMAS = 20, 5.0
 # Every picture also has keypoints of these radii at its centre, so that a smooth one has some.
 _CENTRAL_RADII = (23.0, 18.0)
+# A descriptor samples rings at these shares of the radius, and keeps so many harmonics of each.
 _RINGS, _ANGLES, _HARMONICS = np.array([0.25, 0.5, 0.75, 1.0], np.float32), 16, (2, 4, 5, 6)
 
+# The search for each keypoint's neighbours, then how many proposals an image keeps, and how many make a crowd.
 _TREES, _LEAF, _NEIGHBOURS = 4, 512, 2
 _CANDIDATES, _CROWD = 6, 5
 _MOST_ZOOM, _MOST_STRETCH, _LEAST_OVERLAP = 1.7, 1.5, 0.45
@@ -413,11 +416,13 @@ def _candidates(signatures: np.ndarray, is_query: np.ndarray, is_target: np.ndar
     return np.asarray(found[_best_of_each(low * len(signatures) + high, found["score"], 1)])
 
 
-# Two images that look alike once aligned. `is_copy` says that they are one picture, and `stands_out` that this is
-# certain, or that they are much closer than their other look-alikes, as the frames of a fixed camera are not.
+# Two images that look alike once aligned. Each flag implies the one before:
+#   is_near: they are near-duplicates, unless they are two of very many such look-alikes.
+#   is_copy: they agree closely enough for the number of look-alikes that they have.
+#   stands_out: that is certain, or they are much closer than their other look-alikes, as a fixed camera's are not.
 PAIR = np.dtype(
     [("first", "i8"), ("second", "i8"), ("similarity", "f4")]
-    + [(name, "?") for name in ("is_turned", "is_copy", "stands_out")]
+    + [(name, "?") for name in ("is_turned", "is_near", "is_copy", "stands_out")]
 )
 
 
@@ -431,7 +436,7 @@ def _look_alikes(signatures: np.ndarray, is_query: np.ndarray, is_target: np.nda
         if seen := _compare(both := signatures[ends], proposal):
             # A symmetric picture may have been aligned with its own mirror image.
             is_turned = seen.is_turned and not np.array_equal(both[0], both[1])
-            pairs[index], evidence[index] = (*ends, seen.similarity, is_turned, 0, 0), _evidence(both, seen)
+            pairs[index], evidence[index] = (*ends, seen.similarity, is_turned, 0, 0, 0), _evidence(both, seen)
     pairs, evidence = (each[pairs["similarity"] > 0.5] for each in (pairs, evidence))
 
     images, distances = np.r_[pairs["first"], pairs["second"]], np.tile(1 - pairs["similarity"], 2)
@@ -442,7 +447,8 @@ def _look_alikes(signatures: np.ndarray, is_query: np.ndarray, is_target: np.nda
     crowd[np.bincount(images, minlength=len(crowd)) < _CROWD] = np.inf
     crowd = np.minimum(crowd[pairs["first"]], crowd[pairs["second"]])
     is_closer = np.maximum(1 - pairs["similarity"], 0.002) < 0.4 * crowd
-    pairs["stands_out"] = (evidence == _Evidence.CERTAIN) | (is_closer & (evidence >= _Evidence.ENOUGH_ALONE))
+    pairs["is_near"] = evidence >= _Evidence.ENOUGH_ALONE
+    pairs["stands_out"] = (evidence == _Evidence.CERTAIN) | (is_closer & pairs["is_near"])
     pairs["is_copy"] = pairs["stands_out"] | (evidence >= _Evidence.ENOUGH_IN_CROWD)
     return np.asarray(pairs)
 
