@@ -12,7 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from official_ext.data.formats import demo
+from official_ext.data.readers import demo
 from official_ext.data.splits import likeness, naming
 from official_ext.data.splits.groups import find_groups
 
