@@ -255,7 +255,7 @@ def test_one_video_is_cut_into_long_stretches(name):
 
 
 def test_short_clips_whose_names_give_no_hint_are_a_group_each():
-    frames = [frame for seed in range(6) for frame in clip(10, seed)]
+    frames = [frame for seed in range(6) for frame in itertools.islice(clip(24, seed), 10)]
     assert grouped(frames).numbers.tolist() == np.repeat(range(6), 10).tolist()
 
 
