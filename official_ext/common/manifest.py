@@ -93,3 +93,12 @@ class Manifest:
     def has_content(self, digest: str | None) -> bool:
         """Whether we wrote these bytes, under any name."""
         return digest is not None and self._any("digest = ?", ascii(digest))
+
+
+def is_as_written(folder: Path, paths: Iterable[str]) -> bool:
+    """Whether the folder has a manifest, and all of these files in it are ours and unchanged."""
+    if not (folder / MANIFEST).is_file():
+        return False
+    with open(folder / MANIFEST, "rb") as lines:
+        (written := Manifest()).read(lines)
+    return all(written.has(path.relative_to(folder).as_posix(), digest_of(path)) for path in map(Path, paths))

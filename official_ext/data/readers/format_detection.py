@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from official_ext import kinds
+from official_ext.common import manifest
 from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.data import account, folders
@@ -263,6 +265,11 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
         if not any(other.evidence in split.files for split in source.splits.values())
     ]
     warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]
+    if (place := reader.request.location) and manifest.is_as_written(Path(place), folders.walk(place, None)):
+        warnings.append(
+            f"{place}: its labels are a model's, as `predict` wrote them. A score on them says how alike two models"
+            " are, not how good one is. Correct them first."
+        )
     files = [*source.other_files, *reading.files]
     source = dataclasses.replace(
         source,
