@@ -12,7 +12,7 @@ from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.quiet import quietly
-from official_ext.data import scored_split
+from official_ext.data.dataset import split_name
 from official_ext.kinds import AuditedSplit
 from official_ext.reporting.console import format_score
 from official_ext.serving.output_folder import OutputFolder
@@ -94,7 +94,7 @@ def audit(
     """
     if not 0 <= top <= MOST_SHOWN:
         raise UserError(f"--top: must be from 0 to {MOST_SHOWN}, not {top}.")
-    name = scored_split.name_of(split)
+    name = split_name(split)
     folder = OutputFolder.for_files("audit", output, [SUSPECTS, DUPLICATES, PAGE], overwrite)
     catalog.register(as_list(imports))
     model = trained.load(remote.open_run(run), checkpoint, data, as_list(params_override))

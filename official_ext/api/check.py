@@ -7,7 +7,8 @@ from official_ext.common.errors import UserError
 from official_ext.common.quiet import quietly
 from official_ext.config import auto
 from official_ext.data import findings
-from official_ext.training import choices, models
+from official_ext.data.splits.record import History
+from official_ext.training import choices, models, seen
 
 
 @quietly()
@@ -41,8 +42,10 @@ def check(
         data=data,
         imports=imports,
     )
+    before = seen.inherited(config)
     chosen = choices.with_reasons(config)
     task = models.make_task(choices.applied(config, {key: each.value for key, each in chosen.items()}))
+    task = task.with_history(History(lambda: before))
     if task.dataset is None:
         raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
     warnings, found = task.size_warnings(), findings.examine(task.dataset)

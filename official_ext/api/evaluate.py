@@ -45,6 +45,7 @@ def evaluate(
     model = trained.load(remote.open_run(run), checkpoint, data, as_list(params_override), as_list(config_file))
     log.info("Scoring %s", model.describe())
     model.open_data(split)
+    model.require_unseen()
     if folder is None:
         return model.evaluate()
     evaluation, examples = reviewing.review_split(model)

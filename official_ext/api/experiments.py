@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 from collections.abc import Sequence
 
 from official_ext.common import files, safe_yaml
@@ -53,6 +54,7 @@ def load_config(
     tile_size: int | None = None,
     backbone: str | None = None,
     seed: int | None = None,
+    init: files.PathLike | None = None,
     data: files.PathLike | None = None,
     strategy: str | None = None,
     workers: int | None = None,
@@ -65,8 +67,8 @@ def load_config(
     Args:
         recipe: One of the experiment's recipes, such as `gpu`.
         params_override: `key=value` pairs, YAML, a YAML file's path or a dict; or a list of these.
-        epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed: Short for their keys. They
-            replace what a recipe or a file gives, and must agree with `params_override`.
+        epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed, init: Short for their keys.
+            They replace what a recipe or a file gives, and must agree with `params_override`.
 
     Raises:
         UserError: Naming the key or file that is wrong.
@@ -89,6 +91,7 @@ def load_config(
         "tile_size": tile_size,
         "backbone": backbone,
         "seed": seed,
+        "init": init and os.fspath(init),
     }
     config = loading.build_config(experiment, config_files, overrides, flags)
     return locations.with_data(config, data)

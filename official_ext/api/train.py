@@ -88,6 +88,7 @@ def train(
     tile_size: int | None = None,
     backbone: str | None = None,
     seed: int | None = None,
+    init: files.PathLike | None = None,
     max_minutes: float | None = None,
     mode: str = "train_and_eval",
     strategy: str | None = None,
@@ -105,6 +106,7 @@ def train(
 
     Args:
         epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed: Short for their keys.
+        init: A run or checkpoint to start from. What it learned from is never held out for validation.
         max_minutes: Picks the length from a timed trial, so that the call takes about this long. A resume keeps it.
         listeners: Callbacks for this run alone, which hear each event after the registered ones. Where `workers`
             starts processes, they are still called in this one, and `Started` has no task or model.
@@ -141,6 +143,7 @@ def train(
         "tile_size": tile_size,
         "backbone": backbone,
         "seed": seed,
+        "init": init and os.fspath(init),
         "max_minutes": None if max_minutes is None else float(max_minutes),
         "mode": mode,
         "strategy": strategy,

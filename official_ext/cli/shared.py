@@ -56,6 +56,7 @@ def define_training_flags(flags: Flags) -> None:
     define_short_flags(flags)
     absl_flags.DEFINE_float("learning_rate", None, "The highest rate of the schedule.", flag_values=flags)
     absl_flags.DEFINE_integer("seed", None, "Fixes the first weights, the order and all randomness.", flag_values=flags)
+    absl_flags.DEFINE_string("init", None, "A run, or a checkpoint, to take the first weights from.", flags)
 
 
 def define_runtime(flags: Flags) -> None:

@@ -56,6 +56,11 @@ def input_paths(data: schema.DataConfig) -> list[str]:
     return [path.strip() for path in paths if path.strip()]
 
 
+def of_data(task: schema.TaskConfig) -> str:
+    """The data, as messages name it."""
+    return next(filter(None, [task.data.path, *input_paths(task.train_data), task.train_data.tfds_name]), "The data")
+
+
 def with_data(config: schema.ExperimentConfig, data: files.PathLike | None) -> schema.ExperimentConfig:
     """Applies `--data`, and makes local paths absolute so that the run can be used from any folder."""
     task = config.task

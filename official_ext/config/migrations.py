@@ -29,6 +29,12 @@ def _plain_holdout(document: Document) -> None:
         data.setdefault("holdout_stratify", False)
 
 
+def _holdout_by_position(document: Document) -> None:
+    """Format 2 held out examples by their positions, with no regard to copies."""
+    if "holdout_fraction" in (data := block_at(document, "task.data")):
+        data.setdefault("holdout_groups", False)
+
+
 def _keys_of_other_backbones(document: Document) -> None:
     """In format 1 every backbone had a ResNet's keys. VGG16 ignored all three, and a Darknet `model_id`."""
     backbone = block_at(document, "task.model.backbone")
@@ -47,7 +53,7 @@ def _nothing_to_choose(document: Document) -> None:
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
     1: [_plain_holdout, _clip_norm_of_zero, _keys_of_other_backbones, _nothing_to_choose],
-    2: [],
+    2: [_holdout_by_position],
 }
 
 

@@ -33,6 +33,10 @@ class DataConfig(garden.DataConfig):
     )
 
 
+# Where these are null, a run or a study that goes on keeps its own values.
+HOLDOUT_KEYS = ("task.data.holdout_groups", "task.data.holdout_stratify")
+
+
 @dataclasses.dataclass
 class DatasetConfig(Config):
     """What the splits share."""
@@ -44,6 +48,14 @@ class DatasetConfig(Config):
         0.1, "The share held out where there is no validation or test split.", minimum=0.001, maximum=0.9
     )
     holdout_seed: int = setting(0, "Picks that share. `task.seed` does not, so that runs compare.", minimum=0)
+    group: str = setting(
+        "",
+        "What makes examples one group, such as a patient's: a column of the labels' table, or a regular expression on"
+        " the path whose first capture names the group. Copies and frames are found without it.",
+    )
+    holdout_groups: bool | None = setting(
+        None, "Hold out whole groups, by their content. Null does, unless the run that is resumed began without."
+    )
     holdout_stratify: bool | None = setting(
         None, "Hold out that share of each class. Null does, unless the run that is resumed began without."
     )

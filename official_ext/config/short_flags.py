@@ -79,6 +79,14 @@ def _learning_rate(config: Any, value: Any) -> Keys:
     return {f"{prefix}.values": list(stages) if peak == value else [value * (rate / peak) for rate in stages]}
 
 
+def _init(config: Any, value: Any) -> Keys:
+    if not isinstance(value, str) or not value:
+        raise UserError(f"expected a run directory or a checkpoint, but found {value!r}.")
+    # A config that format 2 stored draws its share by position, and would hold out what the weights learned from.
+    is_by_position = isinstance(config.task, schema.TaskConfig) and config.task.data.holdout_groups is False
+    return {"task.init_checkpoint": value, **({"task.data.holdout_groups": None} if is_by_position else {})}
+
+
 FLAGS: dict[str, Callable[[Any, Any], Keys]] = {
     "epochs": _epochs,
     "steps": _steps,
@@ -87,6 +95,7 @@ FLAGS: dict[str, Callable[[Any, Any], Keys]] = {
     "learning_rate": _learning_rate,
     "tile_size": _one_key("task.tile_size"),
     "backbone": _one_key("task.model.backbone.type"),
+    "init": _init,
     "seed": _one_key("task.seed", "Its first weights are fixed, and task.train_data.seed sets the order of its data."),
 }
 _LENGTHS = ("epochs", "steps")

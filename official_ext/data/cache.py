@@ -1,4 +1,4 @@
-"""What the cache holds: decoded splits, the checks of streamed ones, and held-out shares."""
+"""What the cache holds: decoded splits, the checks of streamed ones, and values that follow from them."""
 
 import contextlib
 import dataclasses
@@ -15,15 +15,19 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log, progress_bar
 from official_ext.data import fingerprint, images, parsed_files, records, scanning
 from official_ext.data.cache_folder import CacheFolder, Writer
-from official_ext.data.examples import CachedExamples, CheckedExamples, require_seekable
+from official_ext.data.examples import CachedExamples, CheckedExamples, OpenFile, Scan, require_seekable
 from official_ext.data.resizing import SizeLimit
-from official_ext.data.source import BadFileError, Item, Parsed, Problem, Split
+from official_ext.data.source import BadFileError, Example, Item, Parsed, Problem, Split
+from official_ext.data.splits import likeness
 from official_ext.data.summary import Facts, Summary, inspect
 from official_ext.kinds import Declared
 from official_ext.kinds import stored as stored_kinds
 
 # Raise it whenever a reader or the record format changes what an entry would hold.
-_VERSION = 5
+_VERSION = 6
+
+# An example's record, its facts and its signature.
+Decoded = tuple[bytes, Facts, bytes]
 
 
 def cache_root(configured: str = "") -> Path:
@@ -42,47 +46,55 @@ def _listed(split: Split, problems: list[Problem]) -> Iterator[Item]:
         problems.append(error.problem)
 
 
-def _decode_for_training(limit: SizeLimit | None, kinds: Declared, item: Item) -> tuple[bytes, Facts] | Problem:
-    result = inspect(item, kinds)
-    if isinstance(result, Problem):
+def _signature(example: Example, compares: bool) -> bytes:
+    return likeness.signature(example["image"]).tobytes() if compares else bytes(likeness.SIZE)
+
+
+def _decode_for_training(limit: SizeLimit | None, kinds: Declared, compares: bool, item: Item) -> Decoded | Problem:
+    if isinstance(result := inspect(item, kinds), Problem):
         return result
-    return records.encode(limit.apply(result[0], kinds) if limit else result[0]), result[1]
+    example, facts = result
+    return records.encode(limit.apply(example, kinds) if limit else example), facts, _signature(example, compares)
 
 
-def _decode_for_scoring(kinds: Declared, item: Item) -> tuple[bytes, Facts] | Problem:
+def _decode_for_scoring(kinds: Declared, compares: bool, item: Item) -> Decoded | Problem:
     """These keep their size and are seldom read, so large ones are stored compressed."""
     with images.remembering_files(records.LARGE_BYTES) as files:
-        result = inspect(item, kinds)
-    return result if isinstance(result, Problem) else (records.encode(result[0], files), result[1])
+        if isinstance(result := inspect(item, kinds), Problem):
+            return result
+    return records.encode(result[0], files), result[1], _signature(result[0], compares)
 
 
-def _only_check(kinds: Declared, item: Item) -> tuple[bytes, Facts] | Problem:
+def _only_check(kinds: Declared, compares: bool, item: Item) -> Decoded | Problem:
     result = inspect(item, kinds)
-    return result if isinstance(result, Problem) else (b"", result[1])
+    return result if isinstance(result, Problem) else (b"", result[1], _signature(result[0], compares))
 
 
 def _scan(
-    name: str,
-    split: Split,
-    decode: Callable[[Item], tuple[bytes, Facts] | Problem],
-    keep: Callable[[int, bytes], None],
+    name: str, split: Split, decode: Callable[[bool, Item], Decoded | Problem], keep: Callable[[bytes], None]
 ) -> dict[str, Any]:
-    """Decodes every item, hands `keep` the position and record of each good one, and returns the summary."""
+    """Decodes every item, and returns the index. `keep` gets each good one's record, then its part of the `Scan`."""
     summary = Summary(fingerprint.content_fingerprint(split))
-    results = scanning.in_order(decode, _listed(split, summary.problems), split.seekable)
+    # Generated examples are independent, however alike they look.
+    work = functools.partial(decode, "generated" not in split.settings)
+    results = scanning.in_order(work, _listed(split, summary.problems), split.seekable)
     with progress_bar(f"Checking {name}", "example") as bar, contextlib.closing(results):
         for position, result in enumerate(results):
             bar.update()
             if isinstance(result, Problem):
                 summary.problems.append(result)
             elif summary.add(result[1]):
-                keep(position, result[0])
-    return summary.to_json()
+                keep(result[0])
+                keep(Scan.encode(position, *result[1:]))
+    return {"summary": summary.to_json()}
 
 
 def _load_examples(path: Path, index: dict[str, Any]) -> CachedExamples:
     offsets = np.array(index["offsets"], np.int64)
-    return CachedExamples(path, np.stack([offsets[:-1], offsets[1:]], axis=1), Summary.from_json(index["summary"]))
+    spans = np.stack([offsets[:-1], offsets[1:]], axis=1)
+    examples = CachedExamples(path, spans[::2], Summary.from_json(index["summary"]))
+    examples.scan = Scan(OpenFile(path), spans[1::2])
+    return examples
 
 
 class Cache:
@@ -93,7 +105,7 @@ class Cache:
         self._folder = CacheFolder(root / "examples", int(limit_gb * 1e9))
 
     def _key(self, split: Split, *settings: Any) -> str:
-        return fingerprint.cache_key(split, [_VERSION, stored_kinds.to_json(self._kinds), *settings])
+        return fingerprint.cache_key(split, [_VERSION, likeness.VERSION, stored_kinds.to_json(self._kinds), *settings])
 
     def open(self, name: str, split: Split, limit: SizeLimit | None, code: str = "") -> CachedExamples:
         """The split's examples, decoded now unless an entry has them."""
@@ -101,7 +113,7 @@ class Cache:
         advice = f"{_stream_key(name)}=true reads the {name} split in place."
 
         def build(writer: Writer) -> dict[str, Any]:
-            def keep(_: int, record: bytes) -> None:
+            def keep(record: bytes) -> None:
                 if writer.offsets[-1] + len(record) > self._folder.limit_bytes:
                     raise UserError(
                         f"task.data.cache_limit_gb: the {name} split alone needs more than"
@@ -111,28 +123,29 @@ class Cache:
 
             log.info("Decoding and checking the %s split; later runs read it from the cache.", name)
             decode = functools.partial(_decode_for_training, limit) if is_training else _decode_for_scoring
-            return {"summary": _scan(name, split, functools.partial(decode, self._kinds), keep)}
+            return _scan(name, split, functools.partial(decode, self._kinds), keep)
 
         key = self._key(split, code, is_training, limit and dataclasses.asdict(limit))
         return self._folder.get(key, _load_examples, build, advice)
 
-    def check_in_place(self, name: str, split: Split, code: str = "") -> CheckedExamples:
-        """The split's examples, read from the user's files. Only what checking them found is cached."""
+    def scan(self, name: str, split: Split, code: str = "") -> tuple[Summary, Scan]:
+        """What checking a split finds. Its examples are not cached."""
         require_seekable(split, _stream_key(name))
 
-        def build(_: Writer) -> dict[str, Any]:
+        def build(writer: Writer) -> dict[str, Any]:
             log.info("Checking the %s split, which is read in place.", name)
-            positions: list[int] = []
-            check = functools.partial(_only_check, self._kinds)
-            summary = _scan(name, split, check, lambda position, _: positions.append(position))
-            return {"summary": summary, "positions": positions}
+            return _scan(name, split, functools.partial(_only_check, self._kinds), writer.append)
 
-        def load(_: Path, index: dict[str, Any]) -> tuple[list[int], Summary]:
-            return index["positions"], Summary.from_json(index["summary"])
+        empty = self._folder.get(self._key(split, code, "in place"), _load_examples, build)
+        return empty.summary, empty.scan
 
-        positions, summary = self._folder.get(self._key(split, code, "in place"), load, build)
+    def check_in_place(self, name: str, split: Split, code: str = "") -> CheckedExamples:
+        """The split's examples, read from the user's files."""
+        summary, scan = self.scan(name, split, code)
         items = list(_listed(split, []))
-        return CheckedExamples([items[position] for position in positions], summary, self._kinds)
+        examples = CheckedExamples([items[position] for position, _ in scan.facts()], summary, self._kinds)
+        examples.scan = scan
+        return examples
 
     def parse_once(self, path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
         return parsed_files.once(self._folder, path, [_VERSION, settings], parse)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.config import locations
-from official_ext.data import code_identity, holdout, pixel_survey, readers  # noqa: F401  (it registers the shipped readers)
+from official_ext.data import code_identity, fingerprint, pixel_survey, readers  # noqa: F401  (it registers the shipped readers)
 from official_ext.data.cache import Cache, cache_root
 from official_ext.data.examples import (
     STREAM_SAMPLE,
@@ -25,8 +25,12 @@ from official_ext.data.examples import (
 )
 from official_ext.data.pixel_rule import PixelRule
 from official_ext.data.resizing import SizeLimit
-from official_ext.data.source import Problem, Request, Source, Split, SplitLocation
+from official_ext.data.source import SPLITS, Problem, Request, Source, Split, SplitLocation
+from official_ext.data.splits.division import Division
+from official_ext.data.survey import Survey
 from official_ext.kinds import Declared
+
+_ALIASES = {"val": "validation", "valid": "validation", "training": "train"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +87,22 @@ def request_for(task: config.TaskConfig, classes: Sequence[str] | None = None, r
     )
 
 
+def split_name(split: str | None) -> str:
+    """`--split` as one of SPLITS."""
+    name = _ALIASES.get(split or "validation", split or "validation")
+    if name not in SPLITS:
+        raise UserError(f"--split: '{split}' is not one of {', '.join(SPLITS)}.")
+    return name
+
+
 class Dataset:
     """The splits of a source. `validation` is there even if the test split or a held-out share must serve.
 
     Attributes:
         splits: The splits that can be opened, by name.
         validation_origin: `validation`, `test` or `holdout`; empty if there is nothing to validate on.
+        division: The examples' groups, what the model has seen of them, and the held-out share.
+        scored: The split that `score_on` chose, as one of SPLITS; empty for training.
         stored_rules: Those of the run that it is read for; empty for a new run.
     """
 
@@ -112,30 +126,21 @@ class Dataset:
         if task.data.format.type not in (AUTO, source.format):
             log.warning("task.data.format may have no effect: this task's read_data makes a Source of its own.")
         self._codes: dict[str, str] = {}
+        self.scored = ""
         self.validation_origin = next((name for name in ("validation", "test") if name in self.splits), "")
         if self.validation_origin == "test":
             self.splits["validation"] = self.splits.pop("test")
         elif not self.validation_origin and "train" in self.splits:
             self.validation_origin = "holdout"
-            self.splits["train"], self.splits["validation"] = self._hold_out(self.splits["train"])
+        origins, divides = tuple(name for name in SPLITS if name in source.splits), self.validation_origin == "holdout"
+        self.division = Division(source, task, self._cache, self._code, limit, kinds, origins, divides)
+        self.divide()
 
-    def _hold_out(self, whole: Split) -> tuple[Split, Split]:
-        settings = self._task.data
-        share = settings.holdout_fraction, settings.holdout_seed, settings.holdout_stratify is not False
-
-        def remember(compute: Any) -> list[int]:
-            return self._cache.remember(whole, [self._code("train"), *share], compute)
-
-        return holdout.hold_out(whole, *share, self._kinds, remember)
-
-    def hold_out_listed(self, names: Collection[str]) -> None:
-        """Holds out the named examples in place of the seeded share, if the data still has any of them."""
-        if parts := holdout.hold_out_listed(self.source.splits["train"], names):
-            (self.splits["train"], self.splits["validation"]), self._opened = parts, {}
-
-    def validate_on_share(self, name: str) -> None:
-        """Makes `validation` one side of the held-out split: `train` or `validation`."""
-        self.splits["validation"], self._opened = self.splits[name], {}
+    def divide(self, **changes: Any) -> None:
+        """Goes on with those attributes of the `division` changed, such as its `history`."""
+        self.division, self._opened = dataclasses.replace(self.division, **changes), {}
+        if self.validation_origin == "holdout":
+            self.splits["train"], self.splits["validation"] = self.division.side(False), self.division.side(True)
 
     def _code(self, source_name: str) -> str:
         if source_name not in self._codes:
@@ -150,12 +155,6 @@ class Dataset:
         origin = self.validation_origin if name == "validation" else name
         return "train" if origin == "holdout" else origin
 
-    def validate_on(self, name: str) -> None:
-        """Makes the whole of one of the source's splits the only split, `validation`."""
-        if name not in self.source.splits:
-            raise UserError(f"--split: the data has no {name} split; it has {', '.join(self.source.splits)}.")
-        self.splits, self.validation_origin, self._opened = {"validation": self.source.splits[name]}, name, {}
-
     def __getitem__(self, name: str) -> Examples:
         if name not in self._opened:
             if name not in self.splits:
@@ -166,29 +165,61 @@ class Dataset:
                 examples.class_count = len(self.classes)
         return self._opened[name]
 
+    def _open(self, name: str) -> Examples:
+        is_divided = self.validation_origin == "holdout"
+        examples: Examples
+        if name == "train" and self._task.train_data.stream:
+            split = self.division.side(False, exact=True) if is_divided else self.splits[name]
+            examples = StreamedExamples(split, self._limit, self._task.data.skip_bad_files, self._kinds)
+        elif is_divided:
+            examples = self.division.open_side(name == "validation" and self.scored != "train", name == "train")
+        else:
+            examples = self.division.whole(self.source_name(name), name == "train")
+        self._set_aside_unknown_labels(examples)
+        return examples
+
+    def survey(self) -> Survey:
+        """A look at the training split that does not wait for the share, which takes decoding all of it."""
+        if self.validation_origin != "holdout" or self.division.is_by_position:
+            return Survey.of(self.splits.get("train"), self._kinds)
+        whole = Survey.of(self.source.splits["train"], self._kinds)
+        held = max(1, round(self._task.data.holdout_fraction * whole.count))
+        return dataclasses.replace(whole, count=max(min(1, whole.count), whole.count - held))
+
+    def rows(self, name: str) -> np.ndarray:
+        """The row in `division.record` of each example in a split's summary."""
+        return self.division.rows(self.source_name(name), self[name].summary)
+
     def groups(self, name: str) -> np.ndarray:
-        """A group number for each example of a split. Those of one group are not independent."""
-        return np.unique(self[name].summary.identities, return_inverse=True)[1]
+        """A group number for each example of a split, from 0. Those of one group are not independent."""
+        return np.unique(self.division.record.groups[self.rows(name)], return_inverse=True)[1]
 
     def seen(self, name: str) -> np.ndarray:
         """For each example of a split, whether the model learned from it or from another of its group."""
-        learned = self["train"].summary.identities if "train" in self.splits else []
-        return np.isin(self[name].summary.identities, learned)
+        return np.asarray(self.division.record.seen[self.rows(name)])
 
-    def _open(self, name: str) -> Examples:
-        # Only training images are shrunk: a score is taken on the image as an export would get it.
-        limit = self._limit if name == "train" else None
-        split, origin = self.splits[name], self.source_name(name)
-        shown = "test" if origin == "test" else name
-        examples: Examples
-        if name == "train" and self._task.train_data.stream:
-            examples = StreamedExamples(split, limit, self._task.data.skip_bad_files, self._kinds)
-        elif name != "train" and self._task.validation_data.stream:
-            examples = self._cache.check_in_place(shown, split, self._code(origin))
-        else:
-            examples = self._cache.open(shown, split, limit, self._code(origin))
-        self._set_aside_unknown_labels(examples)
-        return examples
+    def score_on(self, split: str | None) -> None:
+        """Makes `--split` the `validation`. Of data with no splits, that is what the model has not seen."""
+        self.scored = name = split_name(split)
+        origin = self.source_name(name)
+        if origin not in self.source.splits:
+            if name == "validation":
+                return  # Opening it says what the data has.
+            raise UserError(f"--split: the data has no {name} split; it has {', '.join(self.source.splits)}.")
+        self.divide(is_scoring=True, origins=(origin,))
+        if self.validation_origin == "holdout":
+            found, count = self.division.record, len(self.division.inventories["train"])
+            is_known, unseen = (found.seen | found.held)[:count].any(), len(self.division.held_positions)
+            if is_known and (unseen if name == "validation" else unseen < count):
+                self.splits["validation"] = self.division.side(name == "validation")
+                return
+            if not is_known and name == "validation":
+                log.info("The data has no validation or test split, so all of it is scored.")
+        elif name == "validation":
+            if origin == "test":
+                log.info("The data has no validation split, so its test split is scored.")
+            return
+        self.splits, self.validation_origin = {"validation": self.source.splits[origin]}, origin
 
     def _set_aside_unknown_labels(self, examples: Examples) -> None:
         count = len(self._classes) if self._classes else self._task.model.num_classes
@@ -224,8 +255,7 @@ class Dataset:
     @property
     def location(self) -> str:
         """The data, as messages name it."""
-        given = [self._task.data.path, *locations.input_paths(self._task.train_data), self._task.train_data.tfds_name]
-        return next(filter(None, given), "The data")
+        return locations.of_data(self._task)
 
     def problems(self, names: Sequence[str]) -> list[Problem]:
         """Everything that is wrong with the named splits, which this decodes."""

@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import copy
+import json
 import mmap
 import os
 import weakref
@@ -16,7 +18,8 @@ from official_ext.common.logs import log
 from official_ext.data import fingerprint, records
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Example, Item, Problem, Split
-from official_ext.data.summary import Summary, inspect, top_label
+from official_ext.data.splits import likeness
+from official_ext.data.summary import Facts, Summary, inspect, top_label
 from official_ext.kinds import Declared, check_labels
 from official_ext.kinds.labels import complete_labels
 
@@ -27,9 +30,13 @@ class Examples(abc.ABC):
     """Decoded examples by index. Reading is safe from several threads, and each read is a new copy.
 
     They pickle, to be read in another process of this machine. Streamed ones do so where their items do.
+
+    Attributes:
+        scan: Of the whole split that they were read from. Only those that the cache gives have one.
     """
 
     summary: Summary
+    scan: "Scan"
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -99,6 +106,31 @@ def _open_again(path: Path, senders_link: str, inode: int, size: int) -> OpenFil
     raise UserError(f"{path}: this cache file was removed while it was in use. Start again, and it is rebuilt.")
 
 
+class Scan:
+    """What decoding a split found out about each usable example. The cache keeps it beside the example."""
+
+    def __init__(self, file: OpenFile, spans: np.ndarray) -> None:
+        self._file, self._spans = file, spans
+
+    @staticmethod
+    def encode(position: int, facts: Facts, signature: bytes) -> bytes:
+        text = json.dumps([position, facts.to_json()]).encode()
+        # The arrays of the next record stay aligned.
+        return signature + text + b" " * (-(len(signature) + len(text)) % 8)
+
+    def facts(self) -> Iterator[tuple[int, Facts]]:
+        """Each example's position among the split's items, and its facts."""
+        for start, end in self._spans.tolist():
+            position, stored = json.loads(bytes(self._file.read(start + likeness.SIZE, end)))
+            yield position, Facts.from_json(stored)
+
+    def signatures(self) -> np.ndarray:
+        signatures = np.empty((len(self._spans), likeness.SIZE), np.uint8)
+        for row, start in zip(signatures, self._spans[:, 0].tolist(), strict=True):
+            row[:] = np.frombuffer(self._file.read(start, start + likeness.SIZE), np.uint8)
+        return signatures
+
+
 class CachedExamples(Examples):
     """Reads one cache entry."""
 
@@ -114,6 +146,11 @@ class CachedExamples(Examples):
 
     def mapped(self, index: int) -> Example:
         return records.decode(self._file.map(*self._spans[index].tolist()))
+
+    def part(self, indices: Sequence[int], summary: Summary) -> "CachedExamples":
+        part = copy.copy(self)
+        part._spans, part.summary = self._spans[list(indices)], summary
+        return part
 
     def keep_only(self, indices: Sequence[int]) -> None:
         self._spans = self._spans[list(indices)]

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from official_ext import kinds
 from official_ext.common import display
 from official_ext.common.errors import UserError
@@ -13,6 +15,7 @@ from official_ext.data import account
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, StreamedExamples
 from official_ext.data.source import DEMO, READER_RULE, Problem
+from official_ext.data.splits import holdout
 
 _MOST_NAMED = 10
 # With fewer validation examples, chance picks the best checkpoint. A mask or boxes say more than one label.
@@ -41,6 +44,7 @@ class Findings(display.Shown):
     format: str = ""
     rules: dict[str, Any] = dataclasses.field(default_factory=dict)
     files: account.Account | None = None
+    groups: list[str] = dataclasses.field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -64,6 +68,7 @@ class Findings(display.Shown):
             size = " x ".join("-".join(map(str, dict.fromkeys(span))) for span in (split.heights, split.widths))
             notes = "".join(f"; {what}: {count}" for what, count in split.notes.items())
             lines.append(f"  {name}: {split.num_examples} examples of {size} pixels{notes}")
+        lines += [f"  {note}" for note in self.groups]
         if self.validation:
             lines.append(f"  {self.validation}")
         return [*lines, f"  files: {self.files}"] if self.files else lines
@@ -88,16 +93,43 @@ def _split_findings(dataset: Dataset, names: Sequence[str], classes: list[str]) 
     )
 
 
-def _repeated_images(dataset: Dataset, names: Sequence[str]) -> list[str]:
-    first_seen: dict[str, tuple[str, str]] = {}
-    pairs = []
-    for split in names:
-        summary = dataset[split].summary
-        for identity, name in zip(summary.identities, summary.names, strict=True):
-            other_split, other = first_seen.setdefault(identity, (split, name))
-            if other_split != split:
-                pairs.append(f"{name} ({split}) = {other} ({other_split})")
-    return [f"The same image is in two splits, which flatters the score: {_some(pairs)}"] if pairs else []
+def _shared_pictures(dataset: Dataset, names: Sequence[str]) -> list[str]:
+    """What the scored splits have in common with what the model learns from, and with each other."""
+    found, warnings = dataset.division.record, []
+    scored = [name for name in names if name != "train" and dataset.scored != "train"]
+
+    def pairs(rows: np.ndarray, others: np.ndarray) -> str:
+        partner = {int(found.groups[row]): row for row in reversed(others.tolist())}
+        partner_rows = ((row, partner.get(int(found.groups[row]), row)) for row in rows.tolist())
+        return _some([" and ".join(dict.fromkeys(found.names[at] for at in pair)) for pair in partner_rows])
+
+    for name in scored:
+        rows, origin = dataset.rows(name), dataset.source_name(name)
+        if len(seen := rows[found.seen[rows]]):
+            warnings.append(
+                f"{len(seen):,} of the {len(rows):,} {'scored' if origin == 'train' else origin} examples are training"
+                " images, or of one group with some. A picture in two splits flatters the score:"
+                f" {pairs(seen, np.flatnonzero(found.learned))}"
+            )
+    if len(scored) > 1:
+        first, second = map(dataset.rows, scored)
+        if len(shared := second[np.isin(found.groups[second], found.groups[first]) & ~found.seen[second]]):
+            warnings.append(
+                f"{len(shared):,} of the {len(second):,} test examples are of one group with validation images, which"
+                f" pick the checkpoint. A picture in two splits flatters the score: {pairs(shared, first)}"
+            )
+    return warnings
+
+
+def _too_rare(dataset: Dataset, classes: list[str]) -> list[str]:
+    """Each class that the validation split has in too few independent examples, with their number."""
+    holders = collections.defaultdict(set)
+    labels = [each for own in dataset.division.inventories.values() for each in own.classes]
+    for row in dataset.rows("validation").tolist():
+        for label in labels[row]:
+            holders[label].add(dataset.division.record.groups[row])
+    counts = sorted((len(groups), label) for label, groups in holders.items() if label < len(classes))
+    return [f"{classes[label]} ({count})" for count, label in counts if count < holdout.ENOUGH_TO_SCORE]
 
 
 def _training_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
@@ -122,15 +154,20 @@ def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
             f"The validation split has only {count} example{'s' * (count > 1)}, too few to pick the best checkpoint"
             f" or to trust its score. {fix}"
         )
+    elif rare := _too_rare(dataset, classes):
+        warnings.append(
+            f"These classes have too few independent validation examples to be scored: {_some(rare)}."
+            f" Each needs {holdout.ENOUGH_TO_SCORE}. {fix}"
+        )
     absent = [
         classes[index] for index in sorted(train.class_counts.keys() - validation.class_counts) if index < len(classes)
     ]
     if absent:
         warnings.append(f"No validation example has these classes, so they are not scored: {_some(absent)}")
-    if is_held_out and (shared := set(train.groups) & set(validation.groups)):
+    if is_held_out and dataset.division.record.is_cut:
         warnings.append(
-            f"The validation examples are cut from the one training scene, {min(shared)}. They lie next to training"
-            " examples, so the score will be higher than on a new scene. Add a second scene to validate on."
+            "No whole group can be held out, so the validation examples are stretches cut from the one training scene,"
+            " clip or group. The score will be higher than on a new one. Add another to validate on."
         )
     return warnings
 
@@ -167,6 +204,11 @@ def _unusable(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
 
 def _empty(dataset: Dataset, name: str) -> str:
     if name == "validation" and dataset.validation_origin == "holdout":
+        if dataset.division.history.load().learned.any() and len(dataset["train"]) > 1:
+            return (
+                "the starting weights learned from all of these images, or from others of their groups, so none can be"
+                " held out. Add new images, give the data a validation split, or start from other weights."
+            )
         return "too few examples to hold any out for validation. Add some, or give the data a validation split."
     return f"the {dataset.source_name(name)} split has no usable example. Add some, or check --data."
 
@@ -188,6 +230,19 @@ def _validation_remark(dataset: Dataset) -> str:
     return ""
 
 
+def _scoring_remark(dataset: Dataset) -> str:
+    if dataset.validation_origin != "holdout" or dataset.scored != "validation":
+        return ""
+    total, count, found = (
+        len(dataset.division.inventories["train"]),
+        len(dataset["validation"]),
+        dataset.division.record,
+    )
+    if (new := int((~found.seen & ~found.held)[:total].sum())) and found.held[dataset.rows("validation")].all():
+        return f"Of the {total:,} examples, the run's held-out {count:,} are scored, and not the {new:,} added since."
+    return f"Of the {total:,} examples, {count:,} are scored: those that the model has not learned from."
+
+
 def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
     """Decodes and checks the named splits, or all of them."""
     is_whole, names = names is None, list(dataset.splits) if names is None else names
@@ -200,7 +255,7 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
         if first.names and summary.names and summary.channels != first.channels:
             message = f"has {summary.channels} bands, but {first.names[0]} has {first.channels}. Make them agree."
             problems.append(Problem(summary.names[0], message))
-    warnings = [*dataset.source.warnings, *_repeated_images(dataset, names)]
+    warnings = [*dataset.source.warnings, *_shared_pictures(dataset, names)]
     trains = "train" in names
     unusable = _unusable(dataset, names)
     warnings += [str(problem) for name in names for problem in _useless(dataset, name) if problem not in unusable]
@@ -222,10 +277,11 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
         splits={name: _split_findings(dataset, own, classes) for name, own in parts.items()},
         problems=problems + unusable,
         warnings=warnings,
-        validation=_validation_remark(dataset) if trains else "",
+        validation=_validation_remark(dataset) if trains else _scoring_remark(dataset),
         format=dataset.source.format,
         rules=dict(dataset.source.rules),
         files=files,
+        groups=list(dataset.division.record.notes) if trains or is_whole else [],
     )
 
 
@@ -245,6 +301,8 @@ def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool,
     empty = [name for name in names if name != "test" and not len(dataset[name])]
     if empty and (skip_bad_files or not dataset.problems(names)):
         listed = f"\n{problem_list(findings.problems)}" if dataset.problems(names) else ""
+        if empty == ["validation"] and dataset.validation_origin == "holdout" and "train" in names and not listed:
+            raise UserError(f"{dataset.location}: {_empty(dataset, 'validation')}")
         raise UserError(f"The {empty[0]} split has no usable example. Add some, or check --data.{listed}")
     if unusable := _unusable(dataset, names):
         if not resumes:

@@ -31,6 +31,11 @@ def _stamp(path: str) -> tuple[int, ...]:
     return local.st_size, local.st_mtime_ns, local.st_ctime_ns
 
 
+def size_of(path: str) -> int:
+    """In bytes; 0 for a file that is not there, or is not on this machine."""
+    return 0 if files.is_remote(path) else sum(_stamp(path)[:1])
+
+
 def _hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -52,6 +57,11 @@ def is_unchanged(fingerprint: str, metadata: Mapping[str, Any], split: str) -> b
     """Whether a split is the one that a run's metadata records. Runs of format 1 did not record sidecars."""
     compared = fingerprint.partition("+")[0] if metadata["format_version"] == 1 else fingerprint
     return bool(compared == metadata["data_fingerprint"].get(split))
+
+
+def of_part(whole: str, part: Split) -> str:
+    """For some of the examples of a split whose fingerprint is `whole`. The part's settings say which."""
+    return _hash_json([whole, dict(part.settings)])
 
 
 def size_fingerprint(split: Split) -> str:

@@ -146,7 +146,7 @@ def changes(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[str
         if changed or recounted:
             raise UserError(
                 f"{misread} It cannot go on with other examples than it began with. Train in a new --model_dir"
-                " (task.init_checkpoint starts that from this run's weights)."
+                " (--init starts that from this run's weights)."
             )
         log.warning("%s Train a new run to learn from the right reading.", misread)
     return changed

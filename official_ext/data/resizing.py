@@ -37,10 +37,14 @@ class SizeLimit:
     pixels: int
     side: Literal["shortest", "longest"] = "shortest"
 
+    def _scale(self, size: Sequence[int]) -> float:
+        return self.pixels / (min(size) if self.side == "shortest" else max(size))
+
+    def shrinks(self, size: Sequence[int]) -> bool:
+        return self._scale(size) < 1
+
     def apply(self, example: Example, kinds: Declared = None) -> Example:
-        shape = example["image"].shape[:2]
-        scale = self.pixels / (min(shape) if self.side == "shortest" else max(shape))
-        if scale >= 1:
+        if not self.shrinks(shape := example["image"].shape[:2]):
             return example
-        size = [max(1, round(length * scale)) for length in shape]
+        size = [max(1, round(length * self._scale(shape))) for length in shape]
         return {**warp_labels(example, Resize(size), kinds), "image": resize_image(example["image"], size)}

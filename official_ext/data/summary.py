@@ -27,6 +27,14 @@ class Facts:
     label_unit: str = ""
     empty_bands: Sequence[int] = ()
 
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "class_counts": [[int(label), int(n)] for label, n in self.class_counts.items()]}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Facts":
+        counters = {"class_counts": dict(stored["class_counts"]), "notes": collections.Counter(stored["notes"])}
+        return cls(**{**stored, **counters})
+
 
 def _empty_bands(image: np.ndarray) -> list[int]:
     return np.flatnonzero(~np.isfinite(image).any(axis=(0, 1))).tolist() if image.dtype.kind == "f" else []
@@ -69,7 +77,6 @@ class Summary:
         identities: Each image's `identity_of`, which a new name or label leaves as it is.
         label_unit: What `class_counts` counts, such as `box`; empty for labels that have no classes.
         empty_bands: The bands, counted from 0, that have no finite value in any example.
-        groups: The items' groups, once for each run of items that share one.
         corrections: The notes that say what the first release read otherwise.
     """
 
@@ -86,7 +93,6 @@ class Summary:
     problems: list[Problem] = dataclasses.field(default_factory=list)
     label_unit: str = ""
     empty_bands: list[int] = dataclasses.field(default_factory=list)
-    groups: list[str] = dataclasses.field(default_factory=list)
     corrections: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -113,8 +119,6 @@ class Summary:
         self.channels, self.dtype = facts.shape[2], facts.dtype
         self.label_unit = self.label_unit or facts.label_unit
         self.empty_bands = [band for band in facts.empty_bands if band in self.empty_bands or not self.names]
-        if facts.group and [facts.group] != self.groups[-1:]:
-            self.groups.append(facts.group)
         self.names.append(facts.name)
         self.heights.append(facts.shape[0])
         self.widths.append(facts.shape[1])

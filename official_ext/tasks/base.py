@@ -16,7 +16,7 @@ from official_ext.backbones.factory import check_start, normalisation_of
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
-from official_ext.data import findings, migrations, order, packing, ranges, readers, scored_split
+from official_ext.data import findings, migrations, order, packing, ranges, readers
 from official_ext.data.batch_plan import Shard
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples, spread
@@ -24,6 +24,7 @@ from official_ext.data.feature_cache import CachedFeatures, without_features
 from official_ext.data.pipeline import Pipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.data.source import Example, Request, Source
+from official_ext.data.splits.record import History
 from official_ext.data.survey import Survey
 from official_ext.data.tiles import Tiles
 from official_ext.kinds import undeclared
@@ -65,6 +66,7 @@ class Task(AnyTask):
         accumulation: The parts that a batch is taken in.
         cached_features: What this run reads in place of running its frozen backbone, if anything.
         stored_info: A stored run's `info`, whose rules its data is read by. None for a new run.
+        history: What the model has seen already: as a stored run, or through its starting weights.
         cores: This process's share of the machine's; None for all that it may run on.
         observer: What hears each validation example as it is scored, if anything.
         packs_inputs: Whether `build_inputs` is the shared one, whose batches can travel in a compact form.
@@ -77,6 +79,7 @@ class Task(AnyTask):
     remaining_steps = range(1)
     accumulation = 1
     stored_info: DataInfo | None = None
+    history = History()
     cached_features: CachedFeatures | None = None
     cores: int | None = None
     observer: observing.Observer | None = None
@@ -179,7 +182,9 @@ class Task(AnyTask):
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        return self.open_dataset()
+        dataset = self.open_dataset()
+        dataset.divide(history=self.history)
+        return dataset
 
     @property
     def tiler(self) -> Tiler | None:
@@ -225,7 +230,7 @@ class Task(AnyTask):
 
     @functools.cached_property
     def survey(self) -> Survey:
-        tiler, survey = self.tiler, Survey.of(self.dataset.splits.get("train"), self.label_kinds)
+        tiler, survey = self.tiler, self.dataset.survey()
         return survey.in_tiles(tiler.shape) if tiler else survey
 
     def check_data(self, validates: bool = True, resumes: bool = False) -> findings.Findings:
@@ -276,6 +281,11 @@ class Task(AnyTask):
         task.__init__(self.task_config, **({"logging_dir": self.logging_dir} if self.logging_dir else {}))
         return task
 
+    def with_history(self, history: History) -> Self:
+        task = self._copy(history=history)
+        vars(task).pop("dataset", None)
+        return task
+
     def with_info(self, info: DataInfo) -> Self:
         return self._copy(info=info)
 
@@ -291,9 +301,10 @@ class Task(AnyTask):
     def with_features(self, features: CachedFeatures) -> Self:
         return self._copy(cached_features=features)
 
-    def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
+    def for_scoring(self, split: str | None) -> Self:
         dataset = self.open_dataset(self.info.classes or None)
-        scored_split.choose(dataset, split, is_runs_data)
+        dataset.divide(history=self.history)
+        dataset.score_on(split)
         findings.require_usable(dataset, ["validation"], self.task_config.data.skip_bad_files)
         examples = dataset["validation"]
         if examples.summary.channels != self.info.channels:
@@ -316,7 +327,8 @@ class Task(AnyTask):
 
     def __getstate__(self) -> dict[str, Any]:
         """A subclass's own `augment` takes the task with it to another process, which opens no data."""
-        state = {name: value for name, value in vars(self).items() if name not in (*_DERIVED, "dataset", "observer")}
+        left_out = (*_DERIVED, "dataset", "observer", "history")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
         return {**state, "info": self.info}
 
     # The steps.

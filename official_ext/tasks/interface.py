@@ -18,6 +18,7 @@ from official_ext.data.examples import Examples
 from official_ext.data.feature_cache import CachedFeatures
 from official_ext.data.findings import Findings
 from official_ext.data.source import Example
+from official_ext.data.splits.record import History
 from official_ext.kinds.tiler import Tiler
 from official_ext.tasks.predictions import first_of
 
@@ -139,17 +140,17 @@ class AnyTask(base_task.Task):
     def for_training(self, remaining_steps: range, accumulation: int) -> Self:
         """The task that trains those steps, taking each batch in `accumulation` parts."""
 
+    def with_history(self, history: History) -> Self:
+        """The task whose splits and scores take into account what the model has seen."""
+        return self
+
     def with_cores(self, cores: int) -> Self:
         """The task whose input may use that many cores: this process's share of the machine."""
         return self
 
     @abc.abstractmethod
-    def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
-        """The task whose validation is of `split`, which this checks.
-
-        Args:
-            is_runs_data: Whether data with no validation split is what the run held a share out of.
-        """
+    def for_scoring(self, split: str | None) -> Self:
+        """The task whose validation is of `split`, which this checks."""
 
     def observed(self, observer: "Observer") -> Self:
         """The task whose validation, on one device, hands each example to `observer`."""

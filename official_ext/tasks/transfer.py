@@ -62,14 +62,21 @@ def _find_prefix(location: str) -> str:
     )
 
 
-def _read_info(prefix: str) -> DataInfo | None:
+def run_folder(location: str) -> str | None:
+    """The run that a checkpoint belongs to, if any. `location` is as in `task.init_checkpoint`."""
+    prefix = _find_prefix(location)
     folder = os.path.dirname(prefix if files.is_remote(prefix) else os.path.realpath(f"{prefix}.index"))
     if os.path.basename(folder) == "best":
         folder = os.path.dirname(folder)
-    path = os.path.join(folder, "metadata.json")
     # Only our checkpoints have a state file, so another tool's metadata.json is never read.
-    if not (tf.io.gfile.exists(f"{prefix}.state.json") and tf.io.gfile.exists(path)):
+    is_ours = tf.io.gfile.exists(f"{prefix}.state.json") and tf.io.gfile.exists(os.path.join(folder, "metadata.json"))
+    return folder if is_ours else None
+
+
+def _read_info(prefix: str) -> DataInfo | None:
+    if not (folder := run_folder(prefix)):
         return None
+    path = os.path.join(folder, "metadata.json")
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
             metadata = json.loads(file.read())

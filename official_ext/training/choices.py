@@ -5,7 +5,8 @@ from typing import Any
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig, auto, check, keys, length, loading
+from official_ext.config import ExperimentConfig, TaskConfig, auto, check, keys, length, loading
+from official_ext.config.schema import HOLDOUT_KEYS
 from official_ext.tasks.choosing import Chosen
 from official_ext.training import models, precision
 from official_ext.training.run_directory import RunDirectory
@@ -40,7 +41,8 @@ def for_new_run(config: ExperimentConfig) -> dict[str, Any]:
 
 def of_run(config: ExperimentConfig, run: RunDirectory) -> dict[str, Any]:
     """The values that a stored run has for them, so that it resumes exactly."""
-    if not (wanted := _wanted(config)):
+    followed = [key for key in HOLDOUT_KEYS if isinstance(config.task, TaskConfig) and keys.lookup(config, key) is None]
+    if not (wanted := [*_wanted(config), *followed]):
         return {}
     run.require_run()
     stored = loading.build_config(config_files=[run.params])

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.training import checkpoints
-from official_ext.training.run_directory import HELD_OUT, OUTCOME, REPORT, RunDirectory
+from official_ext.training.run_directory import HELD_OUT, OUTCOME, REPORT, SEEN, RunDirectory
 
 _FOLDERS = ("best", "train", "validation")
 _FILES = (
@@ -21,6 +21,7 @@ _FILES = (
     "mlflow.json",
     OUTCOME,
     HELD_OUT,
+    SEEN,
     checkpoints.POINTER,
 )
 _LARGEST_BYTES = 1 << 26
@@ -86,7 +87,7 @@ def _is_from_the_run(path: Path) -> bool:
 
 def refuse(run: RunDirectory, names: Sequence[str]) -> NoReturn:
     listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    advice = " task.init_checkpoint can start a new run from a TensorFlow checkpoint."
+    advice = " --init can start a new run from a TensorFlow checkpoint."
     raise UserError(
         f"{run} holds files that no official-ext run wrote, where training would write: {listed}. Nothing was"
         " changed. Choose another --model_dir, or move them away."

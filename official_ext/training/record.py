@@ -10,12 +10,13 @@ import official_ext
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
+from official_ext.config.schema import HOLDOUT_KEYS
 from official_ext.data import migrations
 from official_ext.data.dataset import Dataset
 from official_ext.data.findings import Findings
 from official_ext.kinds import stored as stored_kinds
 from official_ext.tasks.interface import AnyTask
-from official_ext.training.run_directory import HELD_OUT, RunDirectory
+from official_ext.training.run_directory import HELD_OUT, SEEN, RunDirectory
 
 _LIBRARIES = ("tensorflow", "tf-keras", "tf-models-official", "numpy", "pillow", "opencv-python-headless")
 # These leave the weights as they would be. The length is checked apart.
@@ -56,15 +57,9 @@ _DATA_LOCATIONS = (
 
 
 def _means_the_same(key: str, old: Any, new: Any) -> bool:
-    if key == "task.data.holdout_stratify":
+    if key in HOLDOUT_KEYS:
         return new is None or (new and old is None)
     return locations.is_same_place(key, old, new)
-
-
-def keep_holdout(config: ExperimentConfig, metadata: dict[str, Any]) -> None:
-    """A run that began with a plain held-out share resumes with it. Call this before its data is opened."""
-    if (share := metadata.get("data", {}).get("holdout")) and not share.get("stratified"):
-        config.task.data.holdout_stratify = False
 
 
 def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: AnyTask) -> None:
@@ -79,7 +74,7 @@ def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: AnyTa
         lines = "".join(f"\n  {key}: was {old!r}, now {new!r}" for key, (old, new) in changes.items())
         raise UserError(
             f"{run} holds a run with other settings:{lines}\nPut them back to resume it, or choose a new"
-            " --model_dir (task.init_checkpoint starts that from this run's weights)."
+            f" --model_dir (--init={run} starts that from this run's weights)."
         )
 
 
@@ -134,7 +129,7 @@ def check_same_data(run: RunDirectory, metadata: dict[str, Any], dataset: Datase
     if changed := migrations.changes(dataset, metadata, list(metadata["data_fingerprint"])):
         raise UserError(
             f"The data has changed since {run} began ({', '.join(changed)}). Put it back to resume, or choose a"
-            " new --model_dir (task.init_checkpoint starts that from this run's weights)."
+            f" new --model_dir (--init={run} starts that from this run's weights, and keeps its held-out share)."
         )
     # The metadata is written again in today's format, whose fingerprints also cover sidecar files.
     metadata["data_fingerprint"] = {name: dataset[name].summary.fingerprint for name in metadata["data_fingerprint"]}
@@ -159,4 +154,7 @@ def write(run: RunDirectory, params: str, metadata: dict[str, Any], dataset: Dat
     files.write_json(run.metadata, {**migrations.upgrade(metadata), "format_version": saving.FORMAT_VERSION})
     if dataset and metadata["data"]["holdout"]:
         files.write_text(run.path / HELD_OUT, "".join(f"{name}\n" for name in dataset["validation"].summary.names))
+    if dataset and (not dataset.division.history.is_own or not (run.path / SEEN).exists()):
+        with files.atomic_path(run.path / SEEN) as partial:
+            partial.write_bytes(dataset.division.record_to_store().to_bytes())
     files.write_text(run.params, params)

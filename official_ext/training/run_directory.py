@@ -18,7 +18,7 @@ from official_ext.config import saving
 
 RUNS = Path("runs")
 LATEST = "latest"
-HELD_OUT, OUTCOME, REPORT = "held_out.txt", "outcome.json", "report.html"
+HELD_OUT, SEEN, OUTCOME, REPORT = "held_out.txt", "seen.npz", "outcome.json", "report.html"
 
 
 @dataclasses.dataclass(frozen=True)

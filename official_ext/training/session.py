@@ -10,10 +10,11 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
 from official_ext.data.findings import Findings
+from official_ext.data.splits.record import History
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks.feature_caching import FeatureCaching
 from official_ext.tasks.interface import AnyTask
-from official_ext.training import choices, events, frozen_features, models, ownership, ranks, record, seeds
+from official_ext.training import choices, events, frozen_features, models, ownership, ranks, record, seeds, seen
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -153,8 +154,11 @@ def prepare(
     task = models.make_task(config, str(run.path))
     stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
     if stored:
-        record.keep_holdout(config, stored)
         task = task.for_stored_run(stored)
+    if task.checks_data and (stored or config.task.init_checkpoint):
+        # Only the chief needs to reach the runs.
+        before = cluster.from_chief(seen.own_history(run, config).load if stored else lambda: seen.inherited(config))
+        task = task.with_history(History(lambda: before, is_own=bool(stored)))
     found, dataset = task.check_data(validates=mode != "train", resumes=stored is not None), task.dataset
     if dataset and stored:
         record.check_same_data(run, stored, dataset)

@@ -11,16 +11,15 @@ from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import fingerprint, holdout, migrations, shrinking
-from official_ext.data.dataset import Dataset
+from official_ext.data import migrations, shrinking
 from official_ext.data.summary import Summary
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks.interface import AnyTask
-from official_ext.training import models, stopping, stored_settings
+from official_ext.training import models, seen, stopping, stored_settings
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.evaluator import Evaluation, Evaluator
-from official_ext.training.run_directory import HELD_OUT, RunDirectory
+from official_ext.training.run_directory import RunDirectory
 
 
 def stored_config(
@@ -68,6 +67,7 @@ class Trained:
         cluster = strategies.this_machine(config.runtime)
         metadata = run.read_metadata()
         task = models.make_task(config, str(run.path)).for_stored_run(metadata)
+        task = task.with_history(seen.own_history(run, config))
         return cls(run, config, metadata, task, models.build_model(task), cluster)
 
     def restore(self, checkpoints: Checkpoints, step: int, which: str = "chosen") -> "Trained":
@@ -88,35 +88,26 @@ class Trained:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
         if self.absent_reader:  # Another reader might find the files, and read them otherwise.
             raise UserError(f"Its reader '{self.absent_reader}' is not registered. Pass --import with its file.")
-        self.task = self.task.for_scoring(split, self._is_own_data)
+        self.task = self.task.for_scoring(split)
         if self.task.dataset:
             migrations.warn_if_misread(self.task.dataset, self.metadata)
             self._warn_of_large_images(self.task.dataset["validation"].summary)
+
+    def require_unseen(self) -> None:
+        """Refuses data with no splits that holds nothing but what the model learned from."""
+        dataset = self.task.dataset
+        is_unsplit = dataset and (dataset.scored, dataset.validation_origin) == ("validation", "train")
+        if dataset and is_unsplit and dataset.seen("validation").all():
+            raise UserError(
+                f"{dataset.location}: the model learned from all of these images, or from others of their groups, so a"
+                " score would say nothing of new ones. Give other data, or --split=train to score them as they are."
+            )
 
     def _warn_of_large_images(self, summary: Summary) -> None:
         *size, name = max(zip(summary.heights, summary.widths, summary.names, strict=True), key=lambda x: x[0] * x[1])
         metadata = {**self.metadata, "network_input_size": self.task.input_size}
         if not self.task.tiler and (warning := shrinking.warning(size, self.task.output_kinds or (), metadata)):
             log.warning("%s: %s", name, warning)
-
-    def _keep_held_out(self, dataset: Dataset) -> None:
-        """Once labels are corrected or files added, the seeded share would take in examples that were trained on."""
-        listed = self.run.path / HELD_OUT
-        is_same = fingerprint.is_unchanged(dataset["validation"].summary.fingerprint, self.metadata, "validation")
-        if not is_same and listed.exists():
-            dataset.hold_out_listed(set(listed.read_text(encoding="utf-8").split("\n")))
-
-    def _is_own_data(self, dataset: Dataset) -> bool:
-        """Whether this is the data that the run trained on, of which only a share may be scored."""
-        share = self.metadata["data"]["holdout"]
-        if not share:
-            return False
-        if self.config.task.data.path == loading.build_config(None, [self.run.params]).task.data.path:
-            self._keep_held_out(dataset)
-            return True
-        split = dataset.source.splits["train"]
-        held = holdout.hold_out(split, share["fraction"], share["seed"], share.get("stratified", False))[1]
-        return fingerprint.is_unchanged(fingerprint.content_fingerprint(held), self.metadata, "validation")
 
     def evaluator(self) -> Evaluator:
         """Call `open_data` first."""

@@ -14,6 +14,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, check, keys, loading, locations, migrations, saving
+from official_ext.config.schema import HOLDOUT_KEYS
 from official_ext.distribute import rendezvous
 from official_ext.tasks import directions
 from official_ext.tasks.interface import AnyTask
@@ -53,15 +54,15 @@ class Layers:
         return dataclasses.replace(self, overrides=[*self.overrides, loading.Settings("", settings)], data=data)
 
     def continuing(self, trial_config: Path | None) -> "Layers":
-        """As the trials that have run: those of format 1 did not stratify their hold-out, and chose fewer keys."""
+        """As the trials that have run: those of earlier formats drew their hold-out otherwise, and chose fewer keys."""
         if trial_config is None:
             return self
         stored = saving.as_settings(safe_yaml.read_mapping(trial_config), str(trial_config))
         with quiet():
             base, kept = self.build(), dict[str, Any]()
-        is_plain = migrations.block_at(stored, "task.data").get("holdout_stratify") is False
-        if is_plain and keys.lookup(base, "task.data.holdout_stratify") is None:
-            kept["task.data.holdout_stratify"] = False
+        for key in HOLDOUT_KEYS:
+            if keys.flatten(stored).get(key) is False and keys.lookup(base, key) is None:
+                kept[key] = False
         newer = set(auto.SINCE_FORMAT_3) - set(migrations.block_at(stored, "task.auto").get("keys", ()))
         if newer & set(listed := keys.lookup(base, auto.KEYS) or ()):
             kept[auto.KEYS] = [key for key in listed if key not in newer]

@@ -81,7 +81,7 @@ def test_a_truncated_entry_is_built_again(cache, tmp_path, name, capsys):
 
 
 def test_the_least_recently_used_entry_goes(tmp_path):
-    cache = Cache(tmp_path / "cache", 18_000 / 1e9)  # An entry takes about 7,700 bytes.
+    cache = Cache(tmp_path / "cache", 36_000 / 1e9)  # An entry takes about 15,500 bytes.
     first, second, third = (Folder(tmp_path / str(shade), shade) for shade in range(3))
     cache.open("train", first.split, None)
     evicted = cache.open("train", second.split, None)
@@ -116,7 +116,7 @@ def test_eval_after_train_reads_the_same_entries(tiny_run, tmp_path, capsys):
 
 
 def test_cleaning_deletes_only_our_own_files(tmp_path):
-    examples, cache = tmp_path / "cache/examples", Cache(tmp_path / "cache", 9_000 / 1e9)
+    examples, cache = tmp_path / "cache/examples", Cache(tmp_path / "cache", 18_000 / 1e9)
     cache.open("train", Folder(tmp_path / "first").split, None)
     (entry,) = (path for path in examples.iterdir() if path.is_dir())
     theirs = ["thesis.partial/draft.tex", "thesis.lock", f"{'a' * 32}/index.json", f"{'a' * 32}/examples.bin"]

@@ -40,7 +40,7 @@ def test_the_stored_rule_is_applied_to_other_data(tmp_path):
     assert migrations.changes(same.dataset, metadata, ["train", "validation"]) == []
     other = masks_in(tmp_path / "b", bands(0, 255), bands(0, 255))
     official_ext.check("icnet_custom", data=other)  # Its own reading must not be taken from the cache.
-    scored = reopened("icnet_custom", other, metadata).for_scoring(None, lambda _: False)
+    scored = reopened("icnet_custom", other, metadata).for_scoring(None)
     assert scored.dataset["validation"].summary.class_counts == {0: 120, 2: 120}
 
 
@@ -61,7 +61,7 @@ def test_a_released_run_reads_as_it_did_and_is_told_if_that_was_wrong(
     assert np.unique(task.dataset["validation"][0]["mask"]).tolist() == old_labels
     capsys.readouterr()
     assert migrations.changes(task.dataset, metadata, ["train", "validation"]) == []
-    migrations.warn_if_misread(task.for_scoring(None, lambda _: True).dataset, metadata)
+    migrations.warn_if_misread(task.for_scoring(None).dataset, metadata)
     said = capsys.readouterr().err
     assert said.count("which read this data wrongly") == (2 if cause else 0) and (cause or "") in said
 

@@ -3,7 +3,7 @@ import types
 import numpy as np
 import pytest
 
-from official_ext.data import augment, holdout, order
+from official_ext.data import augment, order
 from official_ext.data.resizing import resize_mask
 
 
@@ -33,17 +33,6 @@ def test_evaluation_holds_each_example_once(mix_sizes):
         batches = order.evaluation_batches(examples, size, replicas, mix_sizes)
         assert sorted(batches[batches >= 0]) == list(range(count)) and len(batches) % replicas == 0
         assert mix_sizes or all(len(set(heights[batch[batch >= 0]])) <= 1 for batch in batches)
-
-
-def test_a_held_out_share_is_seeded_and_made_of_whole_scenes():
-    assert len(holdout.choose([""] * 200, 0.1, 0)) == len(holdout.choose(["one scene"] * 200, 0.1, 0)) == 20
-    assert (
-        holdout.choose([""] * 200, 0.1, 0) == holdout.choose([""] * 200, 0.1, 0) != holdout.choose([""] * 200, 0.1, 1)
-    )
-    scenes = [f"scene{place // 10}" for place in range(200)]
-    held = holdout.choose(scenes, 0.1, 0)
-    assert len(held) == 20 and len({scenes[place] for place in held}) == 2
-    assert len(holdout.choose(["", ""], 0.9, 0)) == 1
 
 
 def test_a_resized_mask_gains_no_label():

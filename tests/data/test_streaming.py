@@ -50,7 +50,7 @@ def test_a_run_that_began_with_no_validation_labels_may_resume(tmp_path):
     labelled(tmp_path, "icnet_custom", [255], "val")
     dataset = open_dataset("icnet_custom", tmp_path)
     assert findings.require_usable(dataset, ["train", "validation"], False, resumes=True).problems == []
-    assert "has no labelled pixel" in findings.require_usable(dataset, ["validation"], False).warnings[0]
+    assert "has no labelled pixel" in findings.require_usable(dataset, ["validation"], False).warnings[-1]
 
 
 def test_a_streamed_validation_split_has_the_cached_one_s_examples(tmp_path):

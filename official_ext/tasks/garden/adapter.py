@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from official.core import base_task
 
 from official_ext.common.errors import UserError
 from official_ext.config.loading import MODEL_GARDEN
-from official_ext.data.dataset import DataInfo, Dataset
+from official_ext.data.dataset import DataInfo
 from official_ext.data.source import Example
 from official_ext.tasks import image_ops
 from official_ext.tasks.garden import inputs as garden_inputs
@@ -134,7 +134,7 @@ class GardenTask(AnyTask):
             raise UserError("trainer.gradient_accumulation_steps: a task with its own train_step cannot use it; set 1.")
         return self
 
-    def for_scoring(self, split: str | None, is_runs_data: Callable[[Dataset], bool]) -> Self:
+    def for_scoring(self, split: str | None) -> Self:
         if split:
             raise UserError("--split: this task reads its own data. Override task.validation_data instead.")
         garden_inputs.require_files(self._task, "validation_data")

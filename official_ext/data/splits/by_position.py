@@ -1,13 +1,11 @@
-"""A seeded validation share for data that has none.
+"""The held-out share as formats 1 and 2 drew it: by the items' positions, with no regard to copies.
 
-Stored runs find their share again through these functions, so what they choose must never change.
+Their runs and studies find their share again through these functions, so what they choose must never change.
 """
 
 import collections
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -105,37 +103,3 @@ def held_positions(split: Split, fraction: float, seed: int, stratify: bool, kin
         return sorted(choose(groups, fraction, seed))
     classes = list(threads.in_order(functools.partial(_classes_of, kinds), split.items()))
     return sorted(choose_stratified(groups, classes, fraction, seed))
-
-
-def _part(split: Split, held: Callable[[], set[int]], is_held: bool, share: list[Any]) -> Split:
-    def items() -> Iterator[Item]:
-        return (item for position, item in enumerate(split.items()) if (position in held()) == is_held)
-
-    return dataclasses.replace(split, items=items, settings={**split.settings, "holdout": share})
-
-
-def hold_out(
-    split: Split,
-    fraction: float,
-    seed: int,
-    stratify: bool = False,
-    kinds: Declared = None,
-    remember: Callable[[Callable[[], list[int]]], list[int]] = lambda compute: compute(),
-) -> tuple[Split, Split]:
-    """Divides a split into a training and a validation split. `remember` may keep the choice between runs."""
-
-    @functools.cache
-    def held() -> set[int]:
-        return set(remember(functools.partial(held_positions, split, fraction, seed, stratify, kinds)))
-
-    def part(is_held: bool) -> Split:
-        return _part(split, held, is_held, [fraction, seed, is_held, *(["stratified"] if stratify else [])])
-
-    return part(False), part(True)
-
-
-def hold_out_listed(split: Split, names: Collection[str]) -> tuple[Split, Split] | None:
-    """As `hold_out`, for the items of these names. None if the split has none of them."""
-    held = {position for position, item in enumerate(split.items()) if item.name in names}
-    train, validation = (_part(split, lambda: held, is_held, [sorted(held), is_held]) for is_held in (False, True))
-    return (train, validation) if held else None
