@@ -329,7 +329,7 @@ def interval(score: Share | np.ndarray, groups: float) -> list[float] | None:
 
 def as_details(draws: Resamples, resampled: Resampled) -> dict[str, Any]:
     """`intervals`; and the overall scores' `resamples`, packed, with their `resampling`, for comparing runs later."""
-    intervals, packed, shares = {}, dict[str, str](), {}
+    intervals, packed, shares = {}, dict[str, str](), dict[str, float]()
     for name in _to_keep(list(resampled)):
         own, score = resampled[name], draws.scores.get(name)
         values = own.values if isinstance(own, Share) else own
@@ -368,7 +368,7 @@ def difference(first: Mapping[str, Any], second: Mapping[str, Any], name: str, i
         below, above = math.hypot(one[0] - low, other_high - other[0]), math.hypot(high - one[0], other[0] - other_low)
         return [float(values[0] - below), float(values[0] + above)]
     if not (how := first.get("resampling")):
-        return np.nanquantile(values[1:], [_TAIL, 1 - _TAIL]).tolist()  # type: ignore[no-any-return]
+        return np.nanquantile(values[1:], [_TAIL, 1 - _TAIL]).tolist()
     groups = how["groups_of_shares"].get(name, how["groups"])
     reach = _reach(values, groups)
     if name not in how["groups_of_shares"]:

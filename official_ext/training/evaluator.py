@@ -60,7 +60,9 @@ class Evaluation(display.Shown):
 
     def summary(self) -> dict[str, Any]:
         """What `eval --json` prints: the scores, and what is needed to read them."""
-        notes = {name: self.details[name] for name in ("intervals", "too_few_to_score") if name in self.details}
+        notes: dict[str, Any] = {
+            name: self.details[name] for name in ("intervals", "too_few_to_score") if name in self.details
+        }
         return {**self.metrics, **notes, **({"unseen": unseen.summary()} if (unseen := self.unseen) else {})}
 
     def as_dict(self) -> dict[str, Any]:
