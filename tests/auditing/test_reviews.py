@@ -133,6 +133,16 @@ def test_one_object_of_the_wrong_class_outranks_objects_that_are_often_left_unpa
     assert found[1].reason == "wrong region: 2% of the image is labelled c, but looks like b"
 
 
+def test_a_speck_that_the_model_merges_into_its_surroundings_is_no_wrong_class():
+    predicted = np.zeros((120, 160), np.int16)
+    predicted[20:100, 20:100] = 1
+    pairs = [({"mask": predicted.copy()}, {"mask": predicted}) for _ in range(20)]
+    pairs[0][0]["mask"][50:58, 50:58] = 2
+    for example, outputs in pairs:
+        example["mask"][30:90, 110:150] = outputs["mask"][30:90, 110:150] = 2
+    assert judged(kinds.Mask(), pairs)[0][0].score < 0.3
+
+
 def box_image(rng):
     corners = np.array([[0.1, 0.1], [0.1, 0.6], [0.6, 0.1]]) + rng.uniform(0, 0.05, (3, 2))
     boxes = np.hstack([corners, corners + 0.2])

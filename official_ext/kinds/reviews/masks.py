@@ -33,6 +33,8 @@ _USUAL = 0.5
 # An object is a connected region of one label. It counts in full from this share of the image, and not at all under
 # a quarter of that.
 _FULL_OBJECT, _MOST_OBJECTS = 0.002, 200
+# The model sees an object in full if it is this share of the predicted region, which may take in a neighbour.
+_OWN_OUTLINE = 0.5
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -91,15 +93,23 @@ def _leads(outputs: Arrays, grid: Any, truth: np.ndarray, predicted: np.ndarray)
 
 
 def _objects(truth: np.ndarray, predicted: np.ndarray, leads: np.ndarray) -> tuple[Objects, np.ndarray]:
-    """A class's score in an object is its lead, averaged over the object, with 0 where it is not predicted."""
-    rows = []
+    """A class's score in an object is its lead, averaged over the object, with 0 where it is not predicted.
+
+    Another class counts only as far as the model outlines the object. A speck that it merges into its surroundings is
+    a usual miss.
+    """
+    rows, sizes = [], np.ones(truth.shape)
+    for label in np.unique(predicted).tolist():
+        _, parts, facts, _ = cv2.connectedComponentsWithStats((is_own := predicted == label).astype(np.uint8))
+        sizes[is_own] = facts[parts[is_own], -1]
     for label in np.unique(truth[truth >= 0]).tolist():
         _, parts, facts, _ = cv2.connectedComponentsWithStats((truth == label).astype(np.uint8))
         for part in np.flatnonzero(facts[1:, -1] >= _FULL_OBJECT / 4 * truth.size) + 1:
             left, top, width, height, area = facts[part].tolist()
             window = slice(top, top + height), slice(left, left + width)
             inside = (parts[window] == part) & (predicted[window] >= 0)
-            scores = np.bincount(predicted[window][inside], leads[window][inside], label + 1) / area
+            seen, outlined = predicted[window][inside], (area / sizes[window][inside] / _OWN_OUTLINE).clip(max=1)
+            scores = np.bincount(seen, leads[window][inside] * np.where(seen == label, 1, outlined), label + 1) / area
             own, scores[label] = scores[label], 0
             region = np.array([top, left, top + height, left + width]) / (truth.shape * 2)
             rows.append([label, own, scores.argmax(), scores.max(), *region, area / truth.size])
