@@ -52,4 +52,5 @@ def check(
     found.warnings += warnings
     if (tiles := chosen.get(auto.TILE_SIZE)) and tiles.value:
         found.warnings.append(choices.describe(auto.TILE_SIZE, tiles))
+    found.warnings += [choices.describe(key, each) for key, each in chosen.items() if key in auto.ORIENTATION]
     return found

@@ -35,6 +35,7 @@ from official_ext.tasks import (
     choosing,
     directions,
     feeding,
+    flips,
     hooks,
     image_ops,
     losses,
@@ -223,7 +224,7 @@ class Task(AnyTask):
 
     @functools.cached_property
     def example_pipeline(self) -> Pipeline:
-        return self.build_pipeline()
+        return flips.with_swaps(self, self.build_pipeline())
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, choosing.Chosen]:
         return choosing.for_task(self, config)[0]

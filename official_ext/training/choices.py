@@ -3,10 +3,12 @@
 import json
 from typing import Any
 
+from official_ext.common import logs
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, TaskConfig, auto, check, keys, length, loading
 from official_ext.config.schema import HOLDOUT_KEYS
+from official_ext.tasks import Task, flips
 from official_ext.tasks.choosing import Chosen
 from official_ext.training import models, precision
 from official_ext.training.run_directory import RunDirectory
@@ -17,26 +19,44 @@ def _wanted(config: ExperimentConfig) -> list[str]:
 
 
 def describe(key: str, chosen: Chosen) -> str:
-    value = json.dumps(chosen.value, separators=(",", ":")).strip('"')
+    value = json.dumps(chosen.value, separators=(",", ":"), ensure_ascii=False).strip('"')
     return f"Chose {key}={value}: {chosen.reason}."
+
+
+def _log(chosen: dict[str, Chosen]) -> None:
+    for key, each in chosen.items():
+        if each.reason:
+            log.info("%s", describe(key, each))
+
+
+def _values(chosen: dict[str, Chosen]) -> dict[str, Any]:
+    return {key: each.value for key, each in chosen.items()}
 
 
 def with_reasons(config: ExperimentConfig) -> dict[str, Chosen]:
     """The values of the keys that are still to be chosen. It logs each that has a reason."""
+    if orientation := [key for key in auto.pending(config) if key in auto.ORIENTATION]:
+        config = length.with_settings(
+            config, {auto.KEYS: [key for key in auto.pending(config) if key not in orientation]}
+        )
     wanted = _wanted(config)
-    chosen = models.make_task(config).choose_settings(config) if auto.pending(config) else {}
+    with logs.console_without() as said:
+        chosen = models.make_task(config).choose_settings(config) if auto.pending(config) else {}
     if precision.KEY in wanted:
         chosen[precision.KEY] = precision.choose(config.runtime)
     if unknown := set(wanted) - chosen.keys():
         raise UserError(f"{auto.KEYS}: this task cannot choose {min(unknown)}. Take it off the list.")
-    for key, each in chosen.items():
-        if each.reason:
-            log.info("%s", describe(key, each))
-    return chosen
+    _log(chosen)
+    # Last, because it decodes the training split, at the size that the other keys settle.
+    task = models.make_task(applied(config, _values(chosen))) if orientation else None
+    with logs.console_without(said):
+        changed = flips.choose(task, orientation) if isinstance(task, Task) else {}
+    _log(changed)
+    return {**chosen, **changed}
 
 
 def for_new_run(config: ExperimentConfig) -> dict[str, Any]:
-    return {key: each.value for key, each in with_reasons(config).items()}
+    return _values(with_reasons(config))
 
 
 def of_run(config: ExperimentConfig, run: RunDirectory) -> dict[str, Any]:
@@ -53,7 +73,7 @@ def of_run(config: ExperimentConfig, run: RunDirectory) -> dict[str, Any]:
 
 def applied(config: ExperimentConfig, values: dict[str, Any]) -> ExperimentConfig:
     """The config with those values, and nothing left to choose."""
-    if not values:
+    if not values and not auto.pending(config):
         return config
     config = length.with_settings(config, {**values, **({auto.KEYS: []} if auto.pending(config) else {})})
     check.check_config(config)

@@ -56,7 +56,7 @@ def test_a_printed_config_still_chooses_unless_it_is_edited(tmp_path):
     for edited, left in ((text, [auto.STEPS]), (text.replace("train_steps: 500", "train_steps: 7"), [])):
         (tmp_path / "mine.yaml").write_text(edited)
         keys = official_ext.load_config(config_file=tmp_path / "mine.yaml").task.auto.keys
-        assert keys == [auto.INPUT_SIZE, *left, auto.VIEWS]
+        assert keys == [auto.INPUT_SIZE, *left, auto.VIEWS, *auto.FLIPS]
 
 
 def test_a_limit_on_a_choice_that_is_not_made_is_warned_of(capsys):

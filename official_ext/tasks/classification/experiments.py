@@ -15,6 +15,7 @@ def vgg16_cifar10() -> config.ExperimentConfig:
         "model": {"input_size": [32, 32], "width": 0.25, "dropout": 0.0},
         "losses": {"label_smoothing": 0.1},
         "augmentation": {"shift": 0.1},
+        "auto": {"keys": [*auto.FLIPS]},
         "weight_decay": 2e-3,
         "train_data": {"global_batch_size": 64, "tfds_name": "cifar10", "tfds_split": "train"},
         "validation_data": {"global_batch_size": 250, "tfds_name": "cifar10", "tfds_split": "test"},
@@ -31,6 +32,7 @@ def vgg16_custom() -> config.ExperimentConfig:
         "model": {"input_size": [64, 64], "width": 0.25, "dropout": 0.0},
         "losses": {"label_smoothing": 0.1},
         "augmentation": {"scale": [1.0, 1.5], "shift": 0.05, "rotation": 10.0, "color": 0.2},
+        "auto": {"keys": [*auto.FLIPS]},
         "train_data": {"global_batch_size": 32},
         "validation_data": {"global_batch_size": 64},
     }
@@ -61,7 +63,7 @@ def classify() -> config.ExperimentConfig:
         },
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
-        "auto": {"keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS], "max_side": 224, "megapixels": 50.0},
+        "auto": {"keys": [auto.INPUT_SIZE, auto.STEPS, auto.VIEWS, *auto.FLIPS], "max_side": 224, "megapixels": 50.0},
         "losses": {"class_weights": "balanced"},
         "augmentation": {"scale": [1.0, 1.5], "shift": 0.05, "rotation": 10.0, "color": 0.2},
         "train_data": {"global_batch_size": 64},

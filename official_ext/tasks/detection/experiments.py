@@ -15,7 +15,7 @@ def yolo_custom() -> config.ExperimentConfig:
     settings = DetectionTaskConfig(
         {
             "model": {"input_size": [288, 288], "backbone": {"type": "resnet"}},
-            "auto": {"keys": [auto.TILE_SIZE, *auto.FROM_BOXES]},
+            "auto": {"keys": [auto.TILE_SIZE, *auto.FROM_BOXES, *auto.FLIPS]},
             "backbone_learning_rate_scale": 0.2,
             "train_data": {"global_batch_size": 4},
         }
@@ -33,7 +33,7 @@ def yolo_coco() -> config.ExperimentConfig:
     experiment = yolo_custom()
     experiment.task.override(
         {
-            "auto": {"keys": []},  # COCO's protocol: whole images, and 100 detections of any classes.
+            "auto": {"keys": [*auto.FLIPS]},  # COCO's protocol: whole images, and 100 detections of any classes.
             "train_data": {"tfds_name": "coco/2017", "tfds_split": "train"},
             "validation_data": {"tfds_name": "coco/2017", "tfds_split": "validation"},
         }
@@ -54,7 +54,7 @@ def detect() -> config.ExperimentConfig:
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
         "auto": {
-            "keys": [auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS, *auto.FROM_BOXES],
+            "keys": [auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS, *auto.FROM_BOXES, *auto.FLIPS],
             "min_side": 448,
             "max_side": 576,
             "object_side": 40.0,

@@ -3,6 +3,7 @@
 from official.core import exp_factory
 
 from official_ext import config
+from official_ext.config import auto
 from official_ext.tasks.land_cover import task  # noqa: F401  (registers the task)
 from official_ext.tasks.land_cover.config import LandCoverTaskConfig
 
@@ -21,6 +22,7 @@ def fcn_land_cover() -> config.ExperimentConfig:
         },
         "losses": {"class_weights": "balanced"},
         "augmentation": {"flip_vertical": True, "quarter_turns": True, "gain": 0.1},
+        "auto": {"keys": [*auto.FLIPS_AND_TURNS]},
         "train_data": {"global_batch_size": 32},
         "validation_data": {"global_batch_size": 64},
     }

@@ -26,7 +26,7 @@ def _icnet(settings: SegmentationTaskConfig, steps: int) -> config.ExperimentCon
             },
             "losses": {"dice_weight": 1.0},
             "augmentation": {"scale": [0.7, 1.5], "shift": 0.1, "rotation": 20.0, "color": 0.35},
-            "auto": {"side_multiple": 8},
+            "auto": {"keys": [*auto.FLIPS], "side_multiple": 8},
             "backbone_learning_rate_scale": 0.5,
             "train_data": {"global_batch_size": 8},
         }
@@ -72,7 +72,7 @@ def icnet_cityscapes() -> config.ExperimentConfig:
 def icnet_custom() -> config.ExperimentConfig:
     """ICNet on your own images and masks."""
     experiment = _icnet(SegmentationTaskConfig(), steps=800)
-    experiment.task.auto.keys = [auto.TILE_SIZE]
+    experiment.task.auto.keys = [auto.TILE_SIZE, *auto.FLIPS]
     return experiment
 
 
@@ -80,7 +80,7 @@ def icnet_custom() -> config.ExperimentConfig:
 def icnet_binary() -> config.ExperimentConfig:
     """ICNet on your own images and masks of one foreground class."""
     experiment = _icnet(BinaryTaskConfig(), steps=800)
-    experiment.task.auto.keys = [auto.TILE_SIZE]
+    experiment.task.auto.keys = [auto.TILE_SIZE, *auto.FLIPS_AND_TURNS]
     experiment.task.augmentation.override({"flip_vertical": True, "quarter_turns": True})
     return experiment
 
@@ -93,7 +93,15 @@ def segment() -> config.ExperimentConfig:
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
         "auto": {
-            "keys": [BINARY_MASKS, auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS],
+            "keys": [
+                BINARY_MASKS,
+                auto.INPUT_SIZE,
+                auto.TILE_SIZE,
+                auto.STEPS,
+                auto.VIEWS,
+                *auto.FLIPS,
+                auto.UPRIGHT_VIEWS,
+            ],
             "min_side": 308,
             "megapixels": 105.0,
             "max_views": 12,
