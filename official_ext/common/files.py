@@ -4,6 +4,7 @@ import atexit
 import codecs
 import contextlib
 import functools
+import itertools
 import json
 import math
 import os
@@ -11,9 +12,9 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from official_ext.common.errors import UserError
 
@@ -146,6 +147,20 @@ def plain(value: Any) -> Any:
 
 def write_json(path: PathLike, value: Any) -> None:
     write_text(path, json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n")
+
+
+def write_json_list(file: IO[str], items: Iterable[str]) -> None:
+    """An item on each line."""
+    file.write("[")
+    for place, item in enumerate(items):
+        file.write(f"{',' if place else ''}\n{item}")
+    file.write("\n]")
+
+
+def read_json_list(lines: Iterator[str]) -> Iterator[Any]:
+    """The items that `write_json_list` wrote, from the line after its bracket."""
+    for line in itertools.takewhile(lambda line: not line.startswith("]"), lines):
+        yield json.loads(line.rstrip(",\n"))
 
 
 def read_json(path: PathLike) -> Any:

@@ -16,6 +16,7 @@ from official_ext.common.logs import log
 from official_ext.data import fingerprint, pixel_rule
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import StreamedExamples
+from official_ext.data.readers.parsers import json_xml
 from official_ext.data.source import FIRST_RELEASE, READER_RULE
 
 # By the last format that read so: a rule's name, and what it gets wrong. `{}` is the reader's detail; a rule that
@@ -29,6 +30,10 @@ OLD_READINGS = {
         "one_legend": "it did not read {}",
         "first_pages": "it read only the first page of TIFF stacks",
         "nodata_unlabelled": "it left out the class {}, which the masks tag as nodata",
+        "coco_boxes_as_sizes": "it took for sizes boxes that are {}",
+        "one_label_format": "it passed over {}",
+        "one_class_list": "it did not read {} by that folder's own list of classes",
+        "keypoints_as_polygons": "it took boxes with keypoints for polygons",
         "bands_by_position": "in a new run, {}",
     },
     2: {
@@ -71,6 +76,8 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
         return dict(metadata)
     rules: dict[str, Any] = {name: {} for each in formats for name in OLD_READINGS[each]}
     rules[READER_RULE] = {"passed_over": [name for each in formats for name in _LATER_READERS[each]]}
+    # A short name in GBK can be valid UTF-8 by chance. Chinese in real UTF-8 has bytes from E0 up.
+    rules[json_xml.XML_RULE] = {"unless": r"""(?i)\s*<\?xml[^>]*["']gb[^\xe0-\xff]*"""}
     if began == 1:
         rules[pixel_rule.RULE] = pixel_rule.PixelRule(is_released=True).to_json()
         rules[READER_RULE]["advice"] = (

@@ -2,11 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
-
-Form = Literal["boxes", "masks", "one class an image", "several classes an image"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.kinds.annotation import Annotation, Form
+from official_ext.kinds.annotation import Annotation
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field, mismatch
@@ -38,7 +38,7 @@ class Kind:
 
     style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
     has_scores: ClassVar[bool] = False
-    annotates: ClassVar[Form | None] = None
+    annotates: ClassVar[str | None] = None
     wants_embeddings: ClassVar[bool] = False
     unit: ClassVar[str] = ""
 

@@ -28,20 +28,6 @@ def as_stored(name: str) -> str:
     return as_text(name).encode(errors="backslashreplace").decode()
 
 
-def write_json_list(file: IO[str], items: Iterable[str]) -> None:
-    """An item on each line."""
-    file.write("[")
-    for place, item in enumerate(items):
-        file.write(f"{',' if place else ''}\n{item}")
-    file.write("\n]")
-
-
-def read_json_list(lines: Iterator[str]) -> Iterator[Any]:
-    """The items that `write_json_list` wrote, from the line after its bracket."""
-    for line in itertools.takewhile(lambda line: not line.startswith("]"), lines):
-        yield json.loads(line.rstrip(",\n"))
-
-
 class Tables(contextlib.ExitStack):
     """Rows wait in unnamed files until `write`, so a command that is killed leaves the tables as they were.
 
@@ -79,9 +65,9 @@ class Tables(contextlib.ExitStack):
     def _write_json(self, table: str, replaced: Container[str]) -> None:
         with self._folder.writing_text(table) as file, self._folder.reading_own(table) as lines:
             next(lines, None)
-            earlier = (row for row in read_json_list(lines) if row["file_name"] not in replaced)
+            earlier = (row for row in files.read_json_list(lines) if row["file_name"] not in replaced)
             rows = itertools.chain(earlier, self._new_rows(table))
-            write_json_list(file, (json.dumps(row, ensure_ascii=False) for row in rows))
+            files.write_json_list(file, (json.dumps(row, ensure_ascii=False) for row in rows))
             file.write("\n")
 
     def _write_csv(self, table: str, replaced: Container[str]) -> None:

@@ -14,8 +14,9 @@ from official_ext import kinds
 from official_ext.cli import dispatch
 from official_ext.common.manifest import MANIFEST
 from official_ext.data import readers
-from official_ext.data.readers.detection import run_lengths, shapes
-from official_ext.serving.prelabels import data_set, regions
+from official_ext.data.readers import label_studio, writers, yolo
+from official_ext.data.readers.parsers import shapes
+from official_ext.serving.prelabels import data_set
 from tests import tiny
 from tests.data.readers.writers import at, load, read_boxes, read_masks
 from tests.serving import helpers
@@ -120,18 +121,18 @@ def test_polygons_and_run_lengths_keep_every_pixel(most_points, monkeypatch):
     rng = np.random.default_rng(0)
     for _ in range(40):
         pixels = rng.random(rng.integers(1, 20, 2)) < rng.uniform(0.3, 1.1)
-        rings = regions.polygons(pixels)
+        rings = yolo.trace_polygons(pixels)
         assert all(4 <= len(ring) <= most_points for ring in rings)
         filled = (coco_masks.decode(coco_masks.frPyObjects([ring.ravel().tolist()], *pixels.shape)) for ring in rings)
         np.testing.assert_array_equal(sum(each[..., 0] for each in filled), pixels)
-        runs = {"counts": regions.run_lengths(pixels.T).tolist(), "size": pixels.shape}
+        runs = {"counts": shapes.encode_runs(pixels.T).tolist(), "size": pixels.shape}
         np.testing.assert_array_equal(coco_masks.decode(coco_masks.frPyObjects(runs, *pixels.shape)), pixels)
 
 
 def test_a_brush_has_runs_of_any_length():
     for lengths in ([0, 16384, 16385, 7231], [32768, 1, 7231], [40000]):
         pixels = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(200, 200)
-        np.testing.assert_array_equal(run_lengths.label_studio(regions.brush(pixels), 200, 200), pixels)
+        np.testing.assert_array_equal(label_studio.decode_brush(label_studio.encode_brush(pixels), 200, 200), pixels)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,7 @@ def test_frames_become_images_with_names_of_their_own(tmp_path):
 @pytest.mark.parametrize(
     ("model", "form", "message"),
     [
-        (CLASSIFIER, "coco", "coco cannot hold one class an image. Use --labels=yolo or --labels=label_studio"),
+        (CLASSIFIER, "coco", "coco cannot hold one class an image. Use --labels=label_studio or --labels=yolo"),
         (TAGGER, "yolo", "Use --labels=label_studio"),
         (model_of(classify, ["a", "../b", "c", "d"]), "yolo", "the class name '../b'. Use --labels=label_studio"),
         (model_of(detect, ["a:b", *"cde"]), "voc", "the class name 'a:b'. Use --labels=coco or"),
@@ -328,3 +329,22 @@ def test_a_split_made_from_pre_labels_and_a_models_own_data_are_left_alone(tmp_p
         official_ext.predict(DETECTOR, images[0], out, labels="yolo", overwrite=True)
     with pytest.raises(official_ext.UserError, match="the model's training data"):
         data_set.require_outside_data(tmp_path / "pets/batch_2", str(tmp_path / "pets"))
+
+
+def test_a_format_of_ones_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "WRITERS", dict(writers.WRITERS))
+
+    @readers.register_writer("counts", "boxes")
+    class Counts(readers.LabelWriter):
+        subfolders, lists = ("images",), ("counts.txt",)
+
+        def add(self, picture, annotation):
+            return len(annotation.boxes)
+
+        def finish(self, entries):
+            self.write_lines("counts.txt", (f"{entry.picture.name} {entry.kept}" for entry in entries()))
+
+    official_ext.predict(DETECTOR, flat(tmp_path / "a.png", 0), tmp_path / "out", labels="counts", min_score=1)
+    assert (tmp_path / "out/counts.txt").read_text() == "a.png 0\n" and (tmp_path / "out/images/a.png").exists()
+    with pytest.raises(official_ext.UserError, match="already registered"):
+        readers.register_writer("coco", "boxes")(Counts)

@@ -3,6 +3,7 @@
 Importing it does not import TensorFlow.
 """
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -24,7 +25,6 @@ from official_ext.data.readers import (  # noqa: F401
     cvat,
     geotiff,
     label_studio,
-    label_studio_choices,
     labelme,
     masks,
     tfrecords,
@@ -34,13 +34,14 @@ from official_ext.data.readers import (  # noqa: F401
     yolo,
 )
 from official_ext.data.readers.base import BoxOptions, Reader, register
-from official_ext.data.readers.detection import boxes as box_labels
-from official_ext.data.readers.detection.boxes import Box
 from official_ext.data.readers.format_detection import read
+from official_ext.data.readers.parsers import boxes as box_labels
 from official_ext.data.readers.parsers import class_names
 from official_ext.data.readers.parsers.class_names import ClassIndex
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.readers.parsers.raster_patches import RasterOptions
+from official_ext.data.readers.parsers.shapes import Box, GroundTruth
+from official_ext.data.readers.writers import LabelWriter, Picture, register_writer
 from official_ext.data.source import BadFileError, Example, Item, Problem, Request, Source, Split, note
 
 __all__ = [
@@ -50,7 +51,9 @@ __all__ = [
     "ClassIndex",
     "Example",
     "Item",
+    "LabelWriter",
     "MaskOptions",
+    "Picture",
     "Problem",
     "RasterOptions",
     "Reader",
@@ -64,6 +67,7 @@ __all__ = [
     "read",
     "read_image",
     "register",
+    "register_writer",
     "setting",
 ]
 
@@ -77,8 +81,8 @@ def box_example(
     image: PathLike, boxes: Sequence[Box], classes: ClassIndex, file: PathLike, in_fractions: bool = False
 ) -> Example:
     """Corners are pixels of the upright image, unless `in_fractions`. Errors name `file`, where the boxes are."""
-    cleaned = [Box(class_names.clean(box.name), box.corners, box.is_crowd, box.area) for box in boxes]
-    truth = box_labels.Truth(os.fspath(file), cleaned, in_fractions)
+    cleaned = [dataclasses.replace(box, name=class_names.clean(box.name)) for box in boxes]
+    truth = GroundTruth(os.fspath(file), cleaned, in_fractions)
     return box_labels.example(read_bytes(image), os.fspath(image), truth, classes.by_name)
 
 

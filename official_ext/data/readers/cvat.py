@@ -1,49 +1,148 @@
-"""Boxes, polygons, ellipses, masks and tags in CVAT's XML."""
+"""CVAT's own XML, "CVAT for images 1.1" and "CVAT for video 1.1": shapes, and tags of whole images."""
 
+import collections
+import dataclasses
+import functools
 import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from lxml import etree
 
 from official_ext import kinds
 from official_ext.data import folders
-from official_ext.data.readers import class_files
+from official_ext.data.readers import annotation_files, class_files
 from official_ext.data.readers.base import register
-from official_ext.data.readers.box_files import AnnotationFiles
-from official_ext.data.readers.class_files import ListedClasses
-from official_ext.data.readers.detection import annotation_files, cvat
-from official_ext.data.readers.parsers import json_xml, missing_labels
+from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, shapes
 from official_ext.data.readers.parsers.label_file_search import LabelFile
+from official_ext.data.readers.parsers.shapes import Box, GroundTruth
+from official_ext.data.source import BadFileError, Request
 
+MAX_BYTES = 256 << 20
+_NO_REGION = ("tag", "points", "polyline", "skeleton", "cuboid")
+
+# An element's tag and attributes. Unlike the element, they can be sent to another process.
+Drawn = tuple[str, Mapping[str, str]]
 _TAG = rb"(?i)<tag\s"
 
 
+def _may_be_cvat(path: str) -> bool:
+    head = json_xml.head(path)
+    # An empty file is a failed export, and is to be named.
+    is_failed = not head and os.path.basename(path) == "annotations.xml"
+    return is_failed or bool(
+        re.search(rb"(?i)<annotations[\s>]", head) and re.search(rb"<(?:meta|image|track)[\s>]", head)
+    )
+
+
+def _shape(tag: str, values: Mapping[str, str]) -> Box:
+    def numbers(*keys: str) -> list[float]:
+        return [json_xml.number(values[key]) for key in keys]
+
+    name, degrees = class_names.clean(values["label"]), json_xml.number(values.get("rotation") or 0)
+    if tag == "box":
+        left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
+        return shapes.rectangle(name, (left, top, right, bottom), degrees)
+    if tag == "ellipse":
+        x, y, across, down = numbers("cx", "cy", "rx", "ry")
+        return shapes.ellipse(name, (x, y), (across, down), degrees)
+    if tag == "polygon":
+        return shapes.polygons(name, [[point.split(",") for point in values["points"].split(";") if point.strip()]])
+    if tag == "mask":
+        x, y, width, height = map(int, numbers("left", "top", "width", "height"))
+        counts = list(map(int, values["rle"].split(",")))
+        # The first releases with masks gave each side one pixel short.
+        extra = sum(counts) == (width + 1) * (height + 1)
+        return shapes.bitmap(name, shapes.decode_runs(counts, height + extra, width + extra), x, y)
+    raise ValueError("it is no shape that CVAT draws")
+
+
+def _truth(path: str, image: Mapping[str, str], drawn: Sequence[Drawn]) -> GroundTruth:
+    layers = []
+    for tag, values in drawn:
+        if tag in _NO_REGION:
+            shapes.note_no_region(tag)
+            continue
+        with json_xml.reading(path, f"a <{tag}> of {image['name']}"):
+            group = values.get("group_id", "").lstrip("0")
+            shape = dataclasses.replace(_shape(tag, values), group=group)
+            layers.append((json_xml.number(values.get("z_order") or 0), shape))
+    layers.sort(key=lambda layer: layer[0])
+    return GroundTruth(path, [shape for _, shape in layers], size=json_xml.stated_size(image, "width", "height"))
+
+
+def _attributes(element: etree._Element) -> dict[str, str]:
+    return {str(key).lower(): str(value) for key, value in element.attrib.items()}
+
+
+def _images_in(request: Request, root: etree._Element, path: str) -> Iterator[tuple[dict[str, str], list[Drawn]]]:
+    """Each image's attributes and shapes. The tracks of a video give those of its frames."""
+    for image in root.iterfind("image"):
+        if not _attributes(image).get("name"):
+            raise BadFileError(path, f"the <image> on line {image.sourceline} has no name. Add it.")
+        yield _attributes(image), [(child.tag, _attributes(child)) for child in image]
+    frames: dict[tuple[str, str, int], list[Drawn]] = collections.defaultdict(list)
+    for track in root.iterfind("track"):
+        for child in track:
+            values = _attributes(track) | _attributes(child)
+            with json_xml.reading(path, f"the <{child.tag}> on line {child.sourceline}"):
+                frame = values.get("subset", ""), values.get("task_id", ""), int(values["frame"])
+            # This only ends the track. CVAT adds one after a single frame's shape, on a frame that nobody labelled.
+            frames[frame] += [] if values.get("outside") == "1" else [(child.tag, values)]
+    if not all(frames.values()) and not request.follows("cvat_marker_frames"):
+        frames = {frame: drawn for frame, drawn in frames.items() if drawn}
+    stated = root.findall("meta//original_size")
+    size = {side: stated[0].findtext(side) or "" for side in ("width", "height")} if len(stated) == 1 else {}
+    for (subset, _, number), drawn in sorted(frames.items()):
+        yield {"name": f"frame_{number:06}", "id": str(number), "subset": subset, **size}, drawn
+
+
+def _declared(root: etree._Element) -> list[str]:
+    """The project's labels in their order, without those that can have no region."""
+    labels = root.iterfind("meta//labels/label")
+    kept = [item for item in labels if item.findtext("type") not in _NO_REGION and not item.findtext("parent")]
+    return [class_names.clean(item.findtext("name") or "") for item in kept]
+
+
+def _read_root(request: Request, path: str) -> etree._Element:
+    root = json_xml.read_xml(path, MAX_BYTES, request.rules)
+    if root.tag != "annotations":
+        raise BadFileError(path, f"not CVAT XML: its root is <{root.tag}>. Export it as 'CVAT for images 1.1'.")
+    return root
+
+
 @register("cvat")
-class Cvat(AnnotationFiles):
+class Cvat(annotation_files.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("CVAT XML: annotations.xml and images/", "a data YAML")
-    layout, suffixes = cvat.LAYOUT, (".xml",)
+    layout, suffixes = "CVAT XML", (".xml",)
     priority = -6
 
     def accepts(self, path: str) -> bool:
-        return cvat.may_be_cvat(path)
+        return _may_be_cvat(path)
 
     def has_regions(self) -> bool:
-        return any(map(cvat.has_regions, self.files))
+        return self.holds(rb"(?i)<(?:polygon|mask|ellipse)\s", MAX_BYTES)
 
-    def parse(self, path: str) -> annotation_files.Document:
-        return cvat.parse(self.request, path)
+    def parse(self, path: str) -> annotation_files.AnnotationFile:
+        root, entries, used = _read_root(self.request, path), [], set()
+        for number, (image, drawn) in enumerate(_images_in(self.request, root, path)):
+            name, truth = annotation_files.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
+            key, subset = image.get("id", str(number)), image.get("subset", "")
+            entries.append(annotation_files.Entry(name, key, truth, subset, is_blank=not drawn))
+            used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in _NO_REGION}
+        names = filter(None, dict.fromkeys([*_declared(root), *sorted(used, key=folders.natural_key)]))
+        return annotation_files.AnnotationFile(path, entries, dict.fromkeys(class_names.checked(names, path)))
 
     def find_files(self) -> str | None:
         # An export of tags alone gives classes.
         evidence = super().find_files()
-        return None if evidence and all(map(_has_only_tags, self.files)) else evidence
-
-
-def _has_only_tags(path: str) -> bool:
-    has_shapes = json_xml.holds(path, rb"(?i)<(?:box|polygon|mask|ellipse)\s", cvat.MAX_BYTES)
-    return not has_shapes and json_xml.holds(path, _TAG, cvat.MAX_BYTES)
+        has_shapes = not evidence or self.holds(rb"(?i)<(?:box|polygon|mask|ellipse)\s", MAX_BYTES)
+        return evidence if has_shapes or not self.holds(_TAG, MAX_BYTES) else None
 
 
 @register("cvat_tags")
-class CvatTags(ListedClasses):
+class CvatTags(class_files.ListedClasses):
     """A tag is a class of the whole image."""
 
     layouts = ("CVAT XML with tags: annotations.xml and images/",)
@@ -51,16 +150,16 @@ class CvatTags(ListedClasses):
     priority = -5.1
 
     def accepts(self, file: LabelFile) -> bool:
-        return cvat.may_be_cvat(file.path) and json_xml.holds(file.path, _TAG, cvat.MAX_BYTES)
+        return _may_be_cvat(file.path) and json_xml.holds(file.path, _TAG, MAX_BYTES)
 
     def parse(self, file: LabelFile) -> class_files.Listing:
-        root = cvat.read_root(file.path)
+        root = _read_root(self.request, file.path)
         labels = root.iterfind("meta//labels/label")
         declared = [item.findtext("name") or "" for item in labels if item.findtext("type") == "tag"]
         listing = class_files.Listing(
             file, classes=list(filter(None, declared)), usual_blank_share=missing_labels.USUAL_SHARE
         )
-        for image, drawn in cvat.images_in(self.request, root, file.path):
+        for image, drawn in _images_in(self.request, root, file.path):
             tags = [values.get("label", "") for tag, values in drawn if tag == "tag"]
             name, subset = annotation_files.clean_path(image["name"]), image.get("subset", "")
             # A project keeps each subset's images in a folder of its name.

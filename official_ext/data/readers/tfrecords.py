@@ -1,22 +1,26 @@
-"""TFRecords, loose or as a TFDS data set: the features that hold classes, masks and rasters."""
+"""TFRecords, loose or as a TFDS data set: the features that hold classes, masks, rasters and boxes."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from official_ext import kinds
+from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data import folders, images
-from official_ext.data.readers import masks
+from official_ext.data.readers import coco, masks, object_files
 from official_ext.data.readers.base import Reader, register
-from official_ext.data.readers.detection import sources
 from official_ext.data.readers.parsers import (
+    boxes,
     class_names,
     input_paths,
     label_codes,
@@ -32,9 +36,26 @@ from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOpti
 from official_ext.data.readers.parsers.mask_rules import Reading
 from official_ext.data.readers.parsers.raster_patches import RasterOptions
 from official_ext.data.readers.parsers.record_files import Record, RecordSet, RecordSets
-from official_ext.data.source import UNLABELLED, BadFileError, Example, Request, Source
+from official_ext.data.readers.parsers.shapes import Box, GroundTruth
+from official_ext.data.source import UNLABELLED, BadFileError, Example, Request, Source, Split
 
 _TFDS_MASKS = ("segmentation_mask", "segmentation_label", "segmentation", "mask", "label", "annotation")
+MAX_LABEL_MAP_BYTES = 16 << 20
+_LABEL_MAP_SCHEMA = """
+    name: "label_map.proto"
+    message_type { name: "Map" field { name: "item" number: 1 label: LABEL_REPEATED type_name: "Item" } }
+    message_type {
+        name: "Item"
+        field { name: "name" number: 1 type: TYPE_STRING }
+        field { name: "id" number: 2 type: TYPE_INT64 }
+        field { name: "display_name" number: 3 type: TYPE_STRING }
+    }
+"""
+_LabelMap = message_factory.GetMessages([text_format.Parse(_LABEL_MAP_SCHEMA, descriptor_pb2.FileDescriptorProto())])[
+    "Map"
+]
+_OBJECT = "image/object/"
+_LABEL, _TEXT = _OBJECT + "class/label", _OBJECT + "class/text"
 
 
 def _decode_class(image_key: str, label_key: str, table: Sequence[int | str], record: Record) -> Example:
@@ -198,6 +219,163 @@ def _raster_source(request: Request, options: RasterOptions, sets: RecordSets) -
     return Source(f"TFRecords of {layout}", splits, classes, class_ids)
 
 
+def read_label_map(path: str) -> dict[int, str]:
+    """Each id's name in the Object Detection API's `label_map.pbtxt`, in the order of the ids.
+
+    Empty for a `.pbtxt` file of another kind.
+    """
+    # People pad ids with zeros, which protobuf would read as octal.
+    text = re.sub(r"(\bid\s*:\s*)0+(?=\d)", r"\1", files.read_text(path, MAX_LABEL_MAP_BYTES))
+    if not re.search(r"\bitem\b", text):
+        return {}
+    try:
+        items = text_format.Merge(text, _LabelMap(), allow_unknown_field=True).item
+    except (text_format.ParseError, RecursionError) as error:
+        raise UserError(f"{path}: not a valid label map ({str(error)[:200]}). Correct it.") from None
+    names = {item.id: item.display_name or item.name for item in items if item.HasField("id")}
+    if len(names) != len(items) or not all(names.values()):
+        raise UserError(f"{path}: each item needs a name and an id of its own.")
+    ids = sorted(names)
+    return dict(zip(ids, class_names.checked(map(names.get, ids), path), strict=True))
+
+
+def _numbers(record: record_files.Record, key: str) -> list[float]:
+    return record.numbers(key).tolist() if key in record else []
+
+
+def _texts(record: record_files.Record, key: str) -> list[str]:
+    values = record.texts(key) if key in record else []
+    return [class_names.clean(value.decode(errors="replace")) for value in values]
+
+
+def _identity(record: record_files.Record) -> tuple[str, str]:
+    """The image's file name and id; either may be empty."""
+
+    def first(*keys: str) -> str:
+        for key in filter(record.__contains__, keys):
+            values = _texts(record, key) if record.kind(key) == "bytes_list" else _numbers(record, key)
+            if values:
+                return str(values[0])
+        return ""
+
+    return first("image/filename"), first("image/source_id", "image/id")
+
+
+def _image_bytes(record: record_files.Record) -> bytes:
+    return record.blob("image" if "image" in record else "image/encoded")
+
+
+def _boxes_in(names: Mapping[int, str], record: record_files.Record) -> GroundTruth:
+    """A record's boxes. Their classes are the record's text where it has any, or else `names` by id."""
+    if "objects/bbox" in record:
+        flat = _numbers(record, "objects/bbox")
+        sides = [flat[1::4], flat[0::4], flat[3::4], flat[2::4]]
+        prefix, labels, texts = "objects/", _numbers(record, "objects/label"), []
+    else:
+        sides = [_numbers(record, f"{_OBJECT}bbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
+        prefix, labels, texts = _OBJECT, _numbers(record, _LABEL), _texts(record, _TEXT)
+    if not any(texts):
+        if strange := [label for label in labels if label not in names]:
+            raise BadFileError(record.name, f"the class id {strange[0]} has no name. Add it to the classes.")
+        texts = [names[int(label)] for label in labels]
+    count = len(texts)
+    crowds = _numbers(record, prefix + "is_crowd") or [0] * count
+    areas = _numbers(record, prefix + "area") or [0] * count
+    if any(len(column) != count for column in (*sides, crowds, areas)):
+        raise BadFileError(record.name, "its lists of box sides, classes, crowd flags and areas differ in length.")
+    rows = zip(texts, *sides, crowds, areas, strict=True)
+    found = [Box(name, (x0, y0, x1, y1), bool(crowd), area) for name, x0, y0, x1, y1, crowd, area in rows]
+    width, height = _numbers(record, "image/width"), _numbers(record, "image/height")
+    return GroundTruth(record.name, found, True, (width[0], height[0]) if width and height else None)
+
+
+def _label_map_beside(sets: record_files.RecordSets) -> dict[int, str]:
+    for found in sets.values():
+        if found.shards and not files.is_remote(path := found.shards[0].path):
+            here = os.path.dirname(path)
+            for folder in (here, os.path.dirname(here)) if folders.split_of(os.path.basename(here)) else (here,):
+                maps = folders.files_in(folder, (".pbtxt",))
+                if len(maps) == 1 and (names := read_label_map(maps[0])):
+                    return names
+    return {}
+
+
+def _scan(sets: record_files.RecordSets) -> tuple[dict[str, int | None], list[int]]:
+    """The class names in the records, each with its id; and the ids that come with no name."""
+    named: dict[str, int | None] = {}
+    bare: set[int] = set()
+    for found in sets.values():
+        for record in found.parseable_records():
+            with contextlib.suppress(BadFileError):
+                texts, labels = _texts(record, _TEXT), np.array(_numbers(record, _LABEL), np.int64).tolist()
+                if not any(texts):
+                    bare.update(labels)
+                for number, text in enumerate(texts if any(texts) else ()):
+                    named.setdefault(text, labels[number] if len(labels) == len(texts) else None)
+    return named, sorted(bare)
+
+
+def _name_ids(request: Request, ids: Sequence[int]) -> dict[int, str]:
+    classes = request.classes
+    if not classes or all(name.isdecimal() for name in classes):
+        return {number: str(number) for number in ids}
+    first = int(ids[0] > 0 and ids[-1] >= len(classes))
+    if ids[0] > 0 and not first and not request.follows("class_ids_from_0"):
+        raise UserError(
+            f"{request.location or input_paths.first_path(request)}: the class ids are {ids[0]} to {ids[-1]}, so the"
+            f" {len(classes)} classes could be counted from 0 or from 1. Put a label_map.pbtxt beside the records,"
+            f' with a line for each class such as: item {{ id: 1 name: "{classes[0]}" }}'
+        )
+    return {first + index: class_names.clean(name) for index, name in enumerate(classes)}
+
+
+def _box_classes(
+    request: Request, sets: record_files.RecordSets, known: Mapping[int, str]
+) -> tuple[dict[int, str], dict[str, int | None]]:
+    """The name of each class id, and the classes in order with their ids.
+
+    They come from TFDS, a label map beside the files, `known`, or else from a pass over the records.
+    """
+    info = next((found.tfds for found in sets.values() if found.tfds), None)
+    if info:
+        objects = dict(info.features.items()).get("objects")
+        if objects is None or not {"bbox", "label"} <= set(objects.keys()):
+            raise UserError(f"tfds_name: {info.name} has no objects/bbox and objects/label. Choose another.")
+        names = dict(enumerate(tfds.class_names(objects["label"])))
+    else:
+        names = _label_map_beside(sets)
+    if names:
+        return names, {name: number for number, name in names.items()}
+    named, bare = _scan(sets)
+    names = {number: name for name, number in named.items() if number is not None}
+    if not set(bare) <= set(names):
+        names = {**(known if set(bare) <= set(known) else _name_ids(request, bare)), **names}
+    ids = {name: number for number, name in names.items()} | named
+    return names, dict(sorted(ids.items(), key=lambda item: (item[1] or 0, folders.natural_key(item[0]))))
+
+
+def _decode_boxes(
+    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: record_files.Record
+) -> Example:
+    truth = given.truth_of(record.name, *_identity(record)) if given else _boxes_in(names, record)
+    return boxes.example(_image_bytes(record), record.name, truth, index)
+
+
+def _box_source(request: Request, annotations: coco.CocoFile | None, sets: record_files.RecordSets) -> Source:
+    known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
+    names, ids = _box_classes(request, sets, known)
+    classes, class_ids = object_files.classes_and_ids(request, ids, annotations)
+    index = class_names.indices(classes)
+    scored = object_files.scored_split(sets) if annotations else None
+    settings = {"classes": list(classes), "names": sorted(map(list, names.items()))}
+    splits = {}
+    for split, found in sets.items():
+        given = annotations if split == scored else None
+        made = found.split(functools.partial(_decode_boxes, names, index, given), settings)
+        splits[split] = Split(made.items, [*made.files, given.path], made.settings, made.seekable) if given else made
+    return Source(found.layout, splits, classes, class_ids)
+
+
 def _configured_records(request: Request) -> RecordSets:
     """Each split's records. A TFDS data set is downloaded first if it has to be."""
     sets = {}
@@ -229,7 +407,7 @@ class _Records(Reader):
             return _class_source(request, sets)
         if isinstance(self.wanted[0], kinds.Mask):
             return _mask_source(request, options, sets)
-        return sources.from_records(request, sources.annotations(request, options.annotation_file), sets)
+        return _box_source(request, coco.Coco.replacement(request, options.annotation_file), sets)
 
 
 @register("tfrecords")

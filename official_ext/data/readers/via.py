@@ -15,13 +15,11 @@ from official_ext import kinds
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.settings import setting
 from official_ext.data import folders
-from official_ext.data.readers import class_files
+from official_ext.data.readers import annotation_files, class_files
 from official_ext.data.readers.base import register
-from official_ext.data.readers.box_files import AnnotationFiles
-from official_ext.data.readers.class_files import ListedClasses
-from official_ext.data.readers.detection import annotation_files, boxes, shapes
-from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, tables
+from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, shapes, tables
 from official_ext.data.readers.parsers.label_file_search import LabelFile
+from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Problem
 
 MAX_BYTES = 256 << 20
@@ -29,6 +27,7 @@ _SUFFIXES = (".json", *tables.SUFFIXES)
 _COLUMNS = {name: (name,) for name in ("filename", "file_attributes", "region_shape_attributes", "region_attributes")}
 _CLASS_ATTRIBUTES = {"label", "labels", "class", "classes", "classname", "category", "species", "object", "objects"}
 _CLASS_ATTRIBUTES |= {"name", "names", "type"}
+_FILE_ATTRIBUTE = rb'"(?:file_attributes|av)"\s*:\s*\{\s*"|\d[,;\t]"\{""'
 _NO_AREA = ("point", "line", "polyline")
 # VIA 3 numbers its shapes, and lists their values in this order. Those with no names have pairs of x and y.
 _VIA_3_SHAPES: dict[int, tuple[str, tuple[str, ...]]] = {
@@ -64,7 +63,7 @@ class _Image:
 def may_be_via(path: str) -> bool:
     head = json_xml.head(path)
     if folders.suffix(path) != ".json":
-        return b"region_shape_attributes" in head.lower()
+        return bool(re.search(rb"(?i)region.?(?:shape.?)?attributes", head))
     is_via_2 = re.search(rb'"(?:_via_img_metadata|_via_settings|shape_attributes|file_attributes)"\s*:', head)
     return bool(is_via_2 or (re.search(rb'"vid_list"\s*:', head) and b'"data_format_version"' in head))
 
@@ -124,10 +123,13 @@ def _table(path: str, problems: list[Problem]) -> Iterator[tuple[str, _Image]]:
     if (table := tables.find(path, _COLUMNS, _COLUMNS)) is None:
         raise BadFileError(path, f"not VIA's CSV: it needs the columns {', '.join(_COLUMNS)}. Export it again.")
     for row in table.rows(problems):
-        with json_xml.reading(path, f"line {row.line}"):
-            own, geometry, written = (json.loads(table.cell(row, role) or "{}") for role in list(_COLUMNS)[1:])
-            regions = [(dict(geometry), _attributes(written, {}))] if geometry else []
-            yield table.cell(row, "filename"), _Image(_attributes(own, {}), regions)
+        cells = []
+        for role in list(_COLUMNS)[1:]:
+            with json_xml.reading(path, f"line {row.line}: the JSON in {role}"):
+                cells.append(dict(json.loads(table.cell(row, role) or "{}")))
+        own, geometry, written = cells
+        regions = [(geometry, _attributes(written, {}))] if geometry else []
+        yield table.cell(row, "filename"), _Image(_attributes(own, {}), regions)
 
 
 def _images(path: str, problems: list[Problem]) -> dict[str, _Image]:
@@ -169,7 +171,7 @@ def _has_area(geometry: Mapping[str, Any]) -> bool:
     return math.dist(points[0], points[-1]) <= _CLOSING_GAP * math.hypot(*np.ptp(points, axis=0))
 
 
-def _shape(name: str, geometry: Mapping[str, Any]) -> shapes.Shape:
+def _shape(name: str, geometry: Mapping[str, Any]) -> Box:
     def pair(across: str, down: str) -> shapes.Point:
         return json_xml.number(geometry[across]), json_xml.number(geometry[down])
 
@@ -189,7 +191,7 @@ def _shape(name: str, geometry: Mapping[str, Any]) -> shapes.Shape:
     raise ValueError(f"the shape '{geometry['name']}' is not read")
 
 
-def _truth(path: str, image: str, attribute: str, regions: Sequence[tuple[dict[str, Any], list[str]]]) -> boxes.Truth:
+def _truth(path: str, image: str, attribute: str, regions: Sequence[tuple[dict[str, Any], list[str]]]) -> GroundTruth:
     found = []
     for number, (geometry, names) in enumerate(regions, 1):
         with json_xml.reading(path, f"region {number} of {image}"):
@@ -199,11 +201,11 @@ def _truth(path: str, image: str, attribute: str, regions: Sequence[tuple[dict[s
                 raise KeyError(attribute)
             else:
                 found += [_shape(name, geometry) for name in names]
-    return boxes.Truth(path, found)
+    return GroundTruth(path, found)
 
 
 @register("via", Options)
-class Via(AnnotationFiles):
+class Via(annotation_files.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("VGG Image Annotator (VIA): its JSON, CSV or project file, and the images", "a data YAML")
     layout, suffixes = "VIA regions", _SUFFIXES
@@ -212,18 +214,16 @@ class Via(AnnotationFiles):
     def accepts(self, path: str) -> bool:
         return may_be_via(path)
 
-    def _has(self, pattern: bytes) -> bool:
-        return any(json_xml.holds(path, pattern, MAX_BYTES) for path in self.files)
-
     def find_files(self) -> str | None:
-        # A project with no regions gives classes.
+        # A project with file attributes and no regions gives classes.
         evidence = super().find_files()
-        return evidence if evidence and self._has(rb'"(?:x|cx|all_points_x)"+\s*:|"xy"\s*:\s*\[\s*\d') else None
+        has_shapes = not evidence or self.holds(rb'"(?:x|cx|all_points_x)"+\s*:|"xy"\s*:\s*\[\s*\d', MAX_BYTES)
+        return evidence if has_shapes or not self.holds(_FILE_ATTRIBUTE, MAX_BYTES) else None
 
     def has_regions(self) -> bool:
-        return self._has(rb'"(?:polygon|polyline|circle|ellipse)"|"xy"\s*:\s*\[\s*[3467]\s*,')
+        return self.holds(rb'"(?:polygon|polyline|circle|ellipse)"|"xy"\s*:\s*\[\s*[3467]\s*,', MAX_BYTES)
 
-    def parse(self, path: str) -> annotation_files.Document:
+    def parse(self, path: str) -> annotation_files.AnnotationFile:
         images = _images(path, problems := list[Problem]())
         written = (attributes for image in images.values() for _, attributes in image.regions)
         attribute = _class_attribute(path, written, self.options.attribute, "via")
@@ -238,11 +238,11 @@ class Via(AnnotationFiles):
             with json_xml.reading(path, f"a region of {name}"):
                 used |= {label for geometry, names in regions if _has_area(geometry) for label in names}
         ids = dict.fromkeys(class_names.checked(sorted(used, key=folders.natural_key), path))
-        return annotation_files.Document(path, entries, ids, problems)
+        return annotation_files.AnnotationFile(path, entries, ids, problems)
 
 
 @register("via_attributes", Options)
-class ViaAttributes(ListedClasses):
+class ViaAttributes(class_files.ListedClasses):
     """A file attribute is the class of the whole image."""
 
     layouts = ("VGG Image Annotator (VIA) with file attributes, and the images",)

@@ -1,7 +1,8 @@
-"""Gathers predictions into a data set, whose lists have the least certain images first."""
+"""`predict --labels`: predictions as a data set for a labelling tool, with the least certain images first."""
 
 import csv
 import dataclasses
+import io
 import itertools
 import json
 import os
@@ -9,23 +10,25 @@ import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from official_ext.common import manifest, safe_yaml
-from official_ext.common.errors import UserError
+from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.data import folders
+from official_ext.data import folders, images
+from official_ext.data.readers import writers
 from official_ext.data.readers.parsers import class_names, data_yaml
+from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError
+from official_ext.kinds import Kind
 from official_ext.kinds import outputs as output_kinds
 from official_ext.serving.frames import Frame, frame_name
 from official_ext.serving.inputs import FRAME_ENDING, InputFile, stem_key
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Outputs, Predictor
-from official_ext.serving.prelabels import formats, pictures
-from official_ext.serving.prelabels.layout import Entry, Picture
 from official_ext.serving.sink import Sink
 from official_ext.serving.tables import as_stored, as_text
 
@@ -37,6 +40,10 @@ _RESERVED_STEMS = ("classes", "class_names")
 # How far above a folder a data set's splits are looked for, as in images/val/day_2/batch.
 _MOST_LEVELS = 4
 _SCORED_SPLITS = ("validation", "test")
+_PLAIN = {"JPEG": (".jpg", ".jpeg"), "MPO": (".jpg", ".jpeg"), "PNG": (".png",)}
+_PLAIN_MODES = ("RGB", "L", "P", "1")
+_LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".heic", ".heif", ".avif")
+_PNG_DEPTH_BYTE = 24
 
 
 def _stems(sources: Sequence[InputFile]) -> dict[str, str]:
@@ -81,6 +88,68 @@ def require_outside_data(folder: Path, training_data: str | None) -> None:
     )
 
 
+class Encoded(NamedTuple):
+    suffix: str
+    content: bytes
+
+
+def _encoded(pixels: np.ndarray, is_lossy: bool = False) -> Encoded:
+    options = (
+        {"format": "JPEG", "quality": 95, "subsampling": 0} if is_lossy else {"format": "PNG", "compress_level": 3}
+    )
+    Image.fromarray(pixels).save(content := io.BytesIO(), **options)  # type: ignore[arg-type]
+    return Encoded(".jpg" if is_lossy else ".png", content.getvalue())
+
+
+def _plain_suffixes(data: bytes) -> tuple[str, ...]:
+    """Those of its format, if it is upright and opaque, with 8 bits. Tools differ on any other image."""
+    try:
+        with Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as picture:
+            is_deep = picture.format == "PNG" and data[_PNG_DEPTH_BYTE] > 8
+            is_plain = picture.mode in _PLAIN_MODES and not (is_deep or picture.has_transparency_data)
+            return _PLAIN[str(picture.format)] if is_plain and images.orientation_of(picture) == 1 else ()
+    except OSError:
+        return ()
+
+
+def _copy_of(path: str, pixels: np.ndarray) -> Encoded:
+    """The file's own bytes where that is safe, or else the `pixels` that it was read as."""
+    data, suffix = images.read_bytes(path), folders.suffix(path)
+    if usual := _plain_suffixes(data):
+        return Encoded(os.path.splitext(path)[1] if suffix in usual else usual[0], data)
+    return _encoded(pixels, suffix in _LOSSY_SUFFIXES)
+
+
+def _fault(name: str, form: str, classes: Sequence[str]) -> str | None:
+    if form not in writers.WRITERS[name]:
+        return f"cannot hold {form}"
+    bad = writers.WRITERS[name][form].part.bad_name(classes)
+    return None if bad is None else f"cannot hold the class name '{bad}'"
+
+
+def _choose_writer(name: str, model: Predictor, classes: Sequence[str]) -> tuple[Kind, type[LabelWriter]]:
+    """The kind of output that becomes the labels, and what writes it."""
+    if name not in writers.WRITERS:
+        raise UserError(f"--labels: '{name}' is not a format. {suggest(name, writers.WRITERS)}")
+    if model.takes_rasters:
+        raise UserError(
+            "--labels: labelling tools take pictures, and this model takes rasters. Leave the flag out: its GeoTIFFs"
+            " can be corrected in a GIS, and read as masks."
+        )
+    kind = next((kind for kind in model.expected_kinds if kind.annotates), None)
+    if kind is None or kind.annotates is None or not classes:
+        raise UserError("--labels: this model gives no boxes, masks or classes. Leave the flag out.")
+    if fault := _fault(name, kind.annotates, classes):
+        others = [
+            f"--labels={other}" for other in sorted(writers.WRITERS) if not _fault(other, kind.annotates, classes)
+        ]
+        fix = f"Use {' or '.join(others)}." if others else "Register a writer that can, and pass it with --import."
+        raise UserError(f"--labels: {name} {fault}. {fix}")
+    if rest := [type(other).__name__ for other in model.expected_kinds if other is not kind]:
+        log.warning("--labels holds the model's %s, and leaves out its %s.", kind.annotates, ", ".join(rest))
+    return kind, writers.WRITERS[name][kind.annotates].part
+
+
 class DataSet(Sink):
     """Each image's files are written as it comes. The rest waits in a temporary database, to be sorted.
 
@@ -95,9 +164,9 @@ class DataSet(Sink):
         classes = class_names.checked(model.classes, "--labels")
         if odd := next((each for each in classes if not each.isprintable()), None):
             raise UserError(f"--labels: no format can hold the class name {odd!r}. Rename it in metadata.json.")
-        self._kind, layout = formats.choose(name, model, classes)
+        self._kind, writer = _choose_writer(name, model, classes)
         self._sources, self._stems = sources, _stems(sources)
-        self._layout = layout(folder, classes, model.metadata.get("class_ids"))
+        self._writer = writer(folder, classes, model.metadata.get("class_ids"))
         self._rows = sqlite3.connect("")
         self._rows.execute("CREATE TABLE images (uncertainty REAL, place TEXT, kept TEXT)")
         self._rows.execute("CREATE INDEX ranking ON images (uncertainty DESC)")
@@ -117,7 +186,7 @@ class DataSet(Sink):
                 continue
             elif suffix in folders.IMAGE_SUFFIXES:
                 # Moving an image to another class's folder corrects its label.
-                is_moved = path.is_relative_to(top / self._layout.subfolders[0])
+                is_moved = path.is_relative_to(top / self._writer.subfolders[0])
                 yield from [] if is_moved and written.has_content(manifest.digest_of(path)) else [name]
                 continue
             else:
@@ -126,7 +195,7 @@ class DataSet(Sink):
 
     def _require_own_folder(self) -> None:
         """Our lists and data.yaml would hide a data set's own splits, so not even --overwrite writes them there."""
-        for subfolder in self._layout.subfolders:
+        for subfolder in self._writer.subfolders:
             self.folder.require_plain_folders(f"{subfolder}/image")
         if found := list(itertools.islice(self._signs_of_a_data_set(), manifest.MOST_NAMED + 1)):
             raise UserError(
@@ -142,12 +211,12 @@ class DataSet(Sink):
 
     def _require_same_form(self, replaced: set[str]) -> None:
         """One data set has one format and one list of classes."""
-        layout, staying = self._layout, [row for row in self._earlier_rows() if row["input"] not in replaced]
-        is_alike = all((self.folder.path / name).exists() for name in layout.lists) and all(
-            row["file_name"].startswith(f"{layout.subfolders[0]}/") for row in staying
+        writer, staying = self._writer, [row for row in self._earlier_rows() if row["input"] not in replaced]
+        is_alike = all((self.folder.path / name).exists() for name in writer.lists) and all(
+            row["file_name"].startswith(f"{writer.subfolders[0]}/") for row in staying
         )
         # A list that the user has changed is refused in its turn, by name.
-        if staying and not (is_alike and layout.earlier_classes() in ([], list(layout.classes))):
+        if staying and not (is_alike and writer.earlier_classes() in ([], list(writer.classes))):
             names = list(dict.fromkeys(row["input"] for row in staying))
             raise UserError(
                 f"--output: {self.folder.path} holds pre-labels in another format or with other classes, for"
@@ -160,7 +229,7 @@ class DataSet(Sink):
             {stem_key(self._stems[s.path]) for s in sources if s.is_clip == flag} for flag in (False, True)
         )
         for subfolder, suffixes in zip(
-            self._layout.subfolders, (folders.IMAGE_SUFFIXES, _LABEL_SUFFIXES), strict=False
+            self._writer.subfolders, (folders.IMAGE_SUFFIXES, _LABEL_SUFFIXES), strict=False
         ):
             for name in self.folder.files_in(subfolder):
                 stem, suffix = os.path.splitext(stem_key(os.path.basename(name)))
@@ -169,26 +238,26 @@ class DataSet(Sink):
                     yield name
 
     def file_names(self, sources: Sequence[InputFile]) -> Iterator[str]:
-        yield from (*self._layout.lists, RANKING, *self._files_of(sources))
+        yield from (*self._writer.lists, RANKING, *self._files_of(sources))
         # One name in each subfolder has it seen that none is a link or a file.
-        yield from (f"{subfolder}/{self._stems[sources[0].path]}.png" for subfolder in self._layout.subfolders)
+        yield from (f"{subfolder}/{self._stems[sources[0].path]}.png" for subfolder in self._writer.subfolders)
 
     def add(self, source: InputFile, image: np.ndarray, outputs: Outputs, frame: Frame | None = None) -> None:
         output_kinds.checked(outputs, [self._kind])
         annotation = self._kind.annotate(outputs, self.min_score)
         stem = self._stems[source.path] + (f"_{frame_name(frame.number)}" if frame else "")
-        suffix, content = pictures.encoded(image) if frame else pictures.copy_of(source.path, image)
-        picture = Picture(f"{self._layout.image_folder(annotation)}/{stem}{suffix}", stem, *image.shape[:2])
+        suffix, content = _encoded(image) if frame else _copy_of(source.path, image)
+        picture = Picture(f"{self._writer.image_folder(annotation)}/{stem}{suffix}", stem, *image.shape[:2])
         try:
-            kept = self._layout.add(picture, annotation)
+            kept = self._writer.add(picture, annotation)
         except ValueError as error:
             raise BadFileError(source.path, f"{error}.") from None
         self.note(source)
         self.folder.write(picture.path, content)
-        entry = Entry(picture, float(np.nan_to_num(annotation.uncertainty, nan=1)), kept)
+        entry = writers.Entry(picture, float(np.nan_to_num(annotation.uncertainty, nan=1)), kept)
         self._insert(entry, as_text(source.name), frame.number if frame else "")
 
-    def _insert(self, entry: Entry, source: str, frame: int | str) -> None:
+    def _insert(self, entry: writers.Entry, source: str, frame: int | str) -> None:
         place = json.dumps([dataclasses.astuple(entry.picture), source, frame])
         self._rows.execute("INSERT INTO images VALUES (?, ?, ?)", (entry.uncertainty, place, json.dumps(entry.kept)))
 
@@ -196,19 +265,19 @@ class DataSet(Sink):
         """Adds the images of earlier commands, but for those that were predicted again."""
         replaced = set(map(as_stored, self.added))
         stems = {stem_key(entry.picture.stem) for entry, _ in self._ranked()}
-        entry_of = self._layout.earlier()
+        entry_of = self._writer.earlier()
         for row in self._earlier_rows():
             picture = Picture(row["file_name"], Path(row["file_name"]).stem, 0, 0)
-            is_here = picture.path.startswith(f"{self._layout.subfolders[0]}/")
+            is_here = picture.path.startswith(f"{self._writer.subfolders[0]}/")
             is_replaced = row["input"] in replaced or stem_key(picture.stem) in stems
             if is_here and not is_replaced and (entry := entry_of(picture)):
                 self._insert(entry._replace(uncertainty=float(row["uncertainty"])), row["input"], row["frame"])
 
-    def _ranked(self) -> Iterator[tuple[Entry, list[Any]]]:
+    def _ranked(self) -> Iterator[tuple[writers.Entry, list[Any]]]:
         """Each entry, with its input and frame."""
         for uncertainty, place, kept in self._rows.execute("SELECT * FROM images ORDER BY uncertainty DESC, rowid"):
             picture, *origin = json.loads(place)
-            yield Entry(Picture(*picture), uncertainty, json.loads(kept)), origin
+            yield writers.Entry(Picture(*picture), uncertainty, json.loads(kept)), origin
 
     def _write_ranking(self) -> int:
         count = 0
@@ -221,17 +290,17 @@ class DataSet(Sink):
 
     def finish(self) -> None:
         self._keep_earlier()
-        self._layout.finish(lambda: (entry for entry, _ in self._ranked()))
+        self._writer.finish(lambda: (entry for entry, _ in self._ranked()))
         count = self._write_ranking()
         # Such as an image's copy in the folder of the class that an earlier model gave it.
         self.folder.remove_stale(self._files_of([source for source in self._sources if source.name in self.added]))
-        every_list = {name for form in formats.FORMATS.values() for layout in form.values() for name in layout.lists}
+        every_list = {name for forms in writers.WRITERS.values() for each in forms.values() for name in each.part.lists}
         self.folder.remove_stale(filter(self.folder.is_ours, every_list))  # Those of an earlier format.
-        present = self.folder.files_in(self._layout.subfolders[0])
+        present = self.folder.files_in(self._writer.subfolders[0])
         if others := sum(folders.suffix(name) in folders.IMAGE_SUFFIXES for name in present) - count:
             log.warning(
                 "%s also holds %d earlier images, which no list names: they were moved, or their command was"
                 " interrupted. Predict them again to list them.",
-                self.folder.path / self._layout.subfolders[0],
+                self.folder.path / self._writer.subfolders[0],
                 others,
             )

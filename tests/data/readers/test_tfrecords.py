@@ -2,6 +2,7 @@ import pytest
 import tensorflow as tf
 
 from official_ext.common.errors import UserError
+from official_ext.data.readers.tfrecords import read_label_map
 from tests.data.readers.writers import (
     at,
     configured,
@@ -71,3 +72,29 @@ def test_segmentation_records(tmp_path):
     masks = [{"image/encoded": flat(), "image/segmentation/class/encoded": flat(level)} for level in (2, 255)]
     source = read_masks(at(write_records(tmp_path / "a.tfrecord", masks)))
     assert [mask[0][0] for mask in load(source).each("mask")] == [2, -1]
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("item { id: 010, name: 'b' },\nitem: { name: \"a\"; id: 08 }", {8: "a", 10: "b"}),
+        (r'item { id: 1 name: "caf\303\251" } item { id: 2 name: "a \"b\"" }', {1: "café", 2: 'a "b"'}),
+        ("item { id: 1 name: 'a'  # name: 'old'\n}", {1: "a"}),
+        ("item { keypoints { id: 0 label: 'nose' } name: '/m/1' id: 5 display_name: 'é' }", {5: "é"}),
+        ("node { name: 'graph' }", {}),
+    ],
+)
+def test_label_maps(tmp_path, text, names):
+    (tmp_path / "a.pbtxt").write_text(text)
+    assert read_label_map(str(tmp_path / "a.pbtxt")) == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["item { id: 1 }", "item { name: 'a' }", "item { id: 1 name: 'a' }" * 2, "item { id: x }", "item {" * 5000],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_label_map_is_named(tmp_path, text):
+    (tmp_path / "a.pbtxt").write_text(text)
+    with pytest.raises(UserError, match=r"a\.pbtxt"):
+        read_label_map(str(tmp_path / "a.pbtxt"))

@@ -9,7 +9,7 @@ import json
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from tests.data.readers.writers import encode, flat, load, write
+from tests.data.readers.writers import at, encode, flat, load, read_boxes, write
 
 WIDTH, HEIGHT = 80, 50
 NAMES = ("ant", "bee é", "cat")
@@ -194,3 +194,30 @@ def box_table(root, truth, names=NAMES):
     rows = [[file, WIDTH, HEIGHT, name, *box] for file, objects in truth.items() for name, box in objects]
     lines = ["filename,width,height,class,xmin,ymin,xmax,ymax", *(",".join(map(str, row)) for row in rows)]
     return write(root / "_annotations.csv", "\n".join(lines) + "\n")
+
+
+# One cat, as each format has it.
+BOX = (10, 20, 50, 30)
+CAT = [("cat", *BOX)]
+CVAT_BOX = '<box label="cat" xtl="10" ytl="20" xbr="50" ybr="30" {}/>'
+CORNERS = [(10, 5, 30, 20), (40, 20, 70, 45), (50, 30, 75, 40)]
+PERCENT = {"x": 12.5, "y": 40, "width": 50, "height": 20}
+RESULT = studio_result("rectanglelabels", "cat", **PERCENT)
+OTHER = studio_result("rectanglelabels", "cat", x=1, y=1, width=9, height=9)
+LINE = "0 0.375 0.5 0.5 0.2"
+PLAIN = {"bbox": [10, 20, 40, 10]}
+SIZED = {"x": 12.5, "y": 40, "width": 50, "height": 20, "original_width": WIDTH, "original_height": HEIGHT}
+
+
+def one(root, name, content, **request):
+    image(root / "a.jpg")
+    write(root / name, content if isinstance(content, str) else json.dumps(content))
+    return read_boxes(at(root, **request))
+
+
+def files(root, contents, images=("a.jpg",)):
+    for name in images:
+        image(root / name)
+    for name, content in contents.items():
+        write(root / name, content if isinstance(content, str) else json.dumps(content))
+    return at(root)

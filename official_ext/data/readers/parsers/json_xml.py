@@ -12,9 +12,11 @@ from lxml import etree
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.data.source import BadFileError
+from official_ext.data.source import BadFileError, Rules
 
 _HEAD_BYTES = 1 << 16
+# A stored run's rule: valid UTF-8 overrules a file's declaration, `unless` the file matches that pattern.
+XML_RULE = "xml_as_utf8"
 
 
 @contextlib.contextmanager
@@ -96,30 +98,33 @@ def read_json(path: str, max_bytes: int, finish: Callable[[dict[str, Any]], Any]
         raise BadFileError(path, f"not valid JSON ({error}). Correct it, or export it again.") from None
 
 
-def _for_parser(data: bytes) -> bytes:
-    """The file, without the faults that labelling tools and editors leave in its XML declaration."""
-    # A short name in GBK can be valid UTF-8 by chance. Chinese in real UTF-8 has bytes from E0 up.
-    is_gbk = re.fullmatch(rb"""(?i)\s*<\?xml[^>]*["']gb[^\xe0-\xff]*""", data)
-    if not is_gbk and data.decode(errors="ignore").encode() == data:
-        # UTF-8 is often declared as something else, and needs no declaration.
-        return re.sub(rb"^(?:\xef\xbb\xbf)?\s*<\?xml[^>]*>", b"", data)
-    return re.sub(rb"(?i)^(<\?xml[^>]*latin)[-_]", rb"\1", data.lstrip())  # Python writes latin-1 for latin1.
+def _xml_text(path: str, data: bytes, utf8_unless: str) -> str:
+    # A declaration that can be read as ASCII is not in UTF-16, whatever it says.
+    declared = re.match(rb"""(?i)\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf-?(?:16|32))([-\w.]+)""", data)
+    encoding = declared[1].decode() if declared else json.detect_encoding(data)
+    if utf8_unless and declared and not re.fullmatch(utf8_unless.encode(), data):
+        with contextlib.suppress(UnicodeError):
+            return data.decode()
+    try:
+        return data.decode(encoding)
+    except (UnicodeError, LookupError) as error:
+        fix = "Save it as UTF-8, and name no other encoding in its first line."
+        raise BadFileError(path, f"not valid XML in {encoding} ({error}). {fix}") from None
 
 
-def read_xml(path: str, max_bytes: int) -> etree._Element:
-    """The root element. Tags are in lower case, with no namespace."""
+def read_xml(path: str, max_bytes: int, rules: Rules | None = None) -> etree._Element:
+    """The root element. Tags are in lower case, with no namespace. `rules` are those of a stored run."""
     with as_bad_file(path):
         data = files.read_bytes(path, max_bytes)
-    if b"<!ENTITY" in data.replace(b"\0", b""):
+    text = _xml_text(path, data, (rules or {}).get(XML_RULE, {}).get("unless", ""))
+    if "<!ENTITY" in text:
         raise BadFileError(path, "declares XML entities, which are not expanded. Remove its DOCTYPE.")
-    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True, recover=True)
-    with contextlib.suppress(etree.XMLSyntaxError):
-        root = etree.fromstring(_for_parser(data), parser)
-    # The one fault to recover from is a blank line above the declaration.
-    for error in parser.error_log.filter_from_fatals():
-        if error.type != etree.ErrorTypes.ERR_RESERVED_XML_NAME:
-            cause = f"line {error.line}: {error.message.strip()}"
-            raise BadFileError(path, f"not valid XML ({cause}). Correct it, or export it again as UTF-8.")
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    try:
+        root = etree.fromstring(re.sub(r"^(\s*)<\?xml[^>]*>", r"\1", text), parser)
+    except (etree.XMLSyntaxError, ValueError) as error:
+        cause = str(error).partition(" (<")[0]
+        raise BadFileError(path, f"not valid XML ({cause}). Correct it, or export it again.") from None
     for element in root.iter(etree.Element):
         element.tag = element.tag.rpartition("}")[2].lower()
     return root

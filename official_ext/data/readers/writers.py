@@ -1,15 +1,27 @@
-"""What each format of pre-labels implements."""
+"""The writers of pre-labels by name, for `predict --labels`. Each shipped one is in its format's file."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from official_ext.common import safe_yaml
+from official_ext.common.errors import UserError
+from official_ext.common.registry import Registry
 from official_ext.kinds import Annotation
-from official_ext.serving.output_folder import OutputFolder
 
 DATA_YAML = "data.yaml"
+
+
+class Folder(Protocol):
+    """Where a writer's files go. Each is written atomically, and replaces no file of the user's."""
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+    def writing_text(self, name: str) -> contextlib.AbstractContextManager[IO[str]]: ...
+
+    def reading_own(self, name: str) -> contextlib.AbstractContextManager[IO[str]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +39,7 @@ class Picture:
 
 
 class Entry(NamedTuple):
-    """An image, with what `Layout.add` returned for it."""
+    """An image, with what `LabelWriter.add` returned for it."""
 
     picture: Picture
     uncertainty: float
@@ -52,7 +64,7 @@ def pixel_boxes(annotation: Annotation, picture: Picture) -> Iterator[PixelBox]:
             yield box
 
 
-class Layout(abc.ABC):
+class LabelWriter(abc.ABC):
     """One format, for one form of annotation.
 
     Attributes:
@@ -63,7 +75,7 @@ class Layout(abc.ABC):
     subfolders: ClassVar[Sequence[str]]
     lists: ClassVar[Sequence[str]]
 
-    def __init__(self, folder: OutputFolder, classes: Sequence[str], class_ids: Sequence[int | str] | None) -> None:
+    def __init__(self, folder: Folder, classes: Sequence[str], class_ids: Sequence[int | str] | None) -> None:
         self.folder, self.classes, self.class_ids = folder, classes, class_ids
 
     @staticmethod
@@ -102,3 +114,21 @@ class Layout(abc.ABC):
     def write_data_yaml(self, **places: Any) -> None:
         """It keeps the model's classes in their order, even those that were predicted nowhere."""
         self.folder.write(DATA_YAML, safe_yaml.dump({**places, "names": dict(enumerate(self.classes))}).encode())
+
+
+# By `--labels`, and then by `Kind.annotates`, so that a plug-in can also add its kind to a shipped format.
+WRITERS: dict[str, Registry[type[LabelWriter]]] = {}
+WriterClass = TypeVar("WriterClass", bound=type[LabelWriter])
+
+
+def register_writer(name: str, form: str, *other_forms: str) -> Callable[[WriterClass], WriterClass]:
+    """Decorates a subclass of `LabelWriter`, which writes the kinds whose `annotates` is one of the forms."""
+
+    def add(writer: WriterClass) -> WriterClass:
+        if not (isinstance(writer, type) and issubclass(writer, LabelWriter)):
+            raise UserError(f"The writer '{name}' must be a subclass of readers.LabelWriter.")
+        for each in (form, *other_forms):
+            WRITERS.setdefault(name, Registry(f"{name} writer of")).add(each, writer)
+        return writer
+
+    return add

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,9 +10,9 @@ from pycocotools import mask as coco_masks
 
 from official_ext.common.errors import UserError
 from official_ext.data import images
-from official_ext.data.readers.detection import boxes, run_lengths, shapes
-from official_ext.data.readers.parsers import class_names
+from official_ext.data.readers.parsers import boxes, class_names, shapes
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions, compact
+from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import UNLABELLED, BadFileError, Example, note
 
 BACKGROUND, FOREGROUND = "background", "foreground"
@@ -109,14 +109,14 @@ def _fill(rings: Iterable[np.ndarray], height: int, width: int) -> shapes.Bitmap
     if not (across and down):
         return shapes.Bitmap(np.zeros((0, 0), bool))
     runs = coco_masks.merge(coco_masks.frPyObjects([(ring - start).ravel().tolist() for ring in rings], down, across))
-    return shapes.Bitmap(run_lengths.coco(runs["counts"].decode(), down, across), *start.tolist())
+    return shapes.Bitmap(shapes.decode_coco_runs(runs["counts"].decode(), down, across), *start.tolist())
 
 
-def _pixels(box: boxes.Box, truth: boxes.Truth, height: int, width: int) -> shapes.Bitmap:
-    shape = box if isinstance(box, shapes.Shape) else shapes.rectangle(box.name, box.corners)
-    if isinstance(shape.region, shapes.Bitmap):
-        return shape.region
-    rings = [ring * (width, height) for ring in shape.region] if truth.in_fractions else list(shape.region)
+def _pixels(box: Box, truth: GroundTruth, height: int, width: int) -> shapes.Bitmap:
+    shape = box if box.has_region else shapes.rectangle(box.name, box.corners)
+    if shape.bitmaps:
+        return shape.bitmaps[0]
+    rings = [ring * (width, height) for ring in shape.polygons] if truth.in_fractions else list(shape.polygons)
     length = sum(np.abs(ring - np.roll(ring, 1, axis=0)).sum() for ring in rings)
     if length > MAX_OUTLINE_PIXELS or any((np.abs(ring) > _FURTHEST * max(width, height)).any() for ring in rings):
         raise BadFileError(
@@ -127,10 +127,10 @@ def _pixels(box: boxes.Box, truth: boxes.Truth, height: int, width: int) -> shap
     return _fill(rings, height, width)
 
 
-def _paint(truth: boxes.Truth, key: Legend, height: int, width: int) -> np.ndarray:
+def _paint(truth: GroundTruth, key: Legend, height: int, width: int) -> np.ndarray:
     # A box says that an object is somewhere in it, so its pixels are neither that class nor background.
-    bare = [box for box in truth.boxes if not isinstance(box, shapes.Shape)]
-    drawn = [box for box in truth.boxes if isinstance(box, shapes.Shape)]
+    bare = [box for box in truth.boxes if not box.has_region]
+    drawn = [box for box in truth.boxes if box.has_region]
     note("boxes with no outline, whose pixels have no label", len(bare))
     note("rectangles, filled", sum(not shape.form for shape in drawn))
     values = [key.ground, *[UNLABELLED] * len(bare), *(key.values[shape.name] for shape in drawn)]
@@ -149,22 +149,22 @@ def _paint(truth: boxes.Truth, key: Legend, height: int, width: int) -> np.ndarr
     return mask
 
 
-def covered_share(truth: boxes.Truth) -> float:
+def covered_share(truth: GroundTruth) -> float:
     """How much of an image its shapes cover, without opening it; 0 if that cannot be told."""
     width, height = map(round, truth.size or (_FRACTIONS_SIDE * truth.in_fractions,) * 2)
     if not (min(width, height) > 0 and width * height <= images.MAX_PIXELS):
         return 0
-    drawn = dataclasses.replace(truth, boxes=[box for box in truth.boxes if isinstance(box, shapes.Shape)])
+    drawn = dataclasses.replace(truth, boxes=[box for box in truth.boxes if box.has_region])
     return float(_paint(drawn, Legend((), {box.name: 1 for box in drawn.boxes}, 0), height, width).mean())
 
 
-def classes_in(truth: boxes.Truth, key: Legend) -> list[int]:
+def classes_in(truth: GroundTruth, key: Legend) -> list[int]:
     """The classes that the mask is likely to have, without painting it."""
-    values = (key.values.get(box.name, UNLABELLED) for box in truth.boxes if isinstance(box, shapes.Shape))
+    values = (key.values.get(box.name, UNLABELLED) for box in truth.boxes if box.has_region)
     return sorted({key.ground, *values} - {UNLABELLED})
 
 
-def example(data: bytes, name: str, truth: boxes.Truth, key: Legend) -> Example:
+def example(data: bytes, name: str, truth: GroundTruth, key: Legend) -> Example:
     """An encoded image and its shapes as an example. Later shapes cover earlier ones."""
     key = key.knowing({box.name for box in truth.boxes})
     boxes.require_known(truth, key.values)
@@ -182,3 +182,11 @@ def example(data: bytes, name: str, truth: boxes.Truth, key: Legend) -> Example:
     drawn = paint(round(truth.size[1]), round(truth.size[0]))
     resized = Image.fromarray(drawn.astype(np.int32)).resize(size, Image.Resampling.NEAREST)
     return {"image": image, "mask": np.asarray(resized).astype(drawn.dtype)}
+
+
+def regions_by_class(mask: np.ndarray, classes: Sequence[str]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each class's pixels. A background is what no shape covers."""
+    background = next((label for label, name in enumerate(classes) if is_background(name)), None)
+    for label in np.flatnonzero(np.bincount(mask[mask >= 0])).tolist():
+        if label != background:
+            yield label, mask == label

@@ -10,7 +10,7 @@ import pytest
 from pycocotools import mask as coco_masks
 
 from official_ext.common.errors import UserError
-from official_ext.data.readers.detection import run_lengths
+from official_ext.data.readers import label_studio
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions
 from official_ext.data.source import UNLABELLED
 from tests.data.readers import tool_exports as tools
@@ -189,7 +189,7 @@ def test_bad_regions_are_named(tmp_path, region, message):
 
 def test_a_brush_mask_that_is_cut_short_is_refused():
     with pytest.raises(ValueError, match="cut short"):
-        run_lengths.label_studio(tools.brush(np.eye(8, dtype=bool))[:-9], 8, 8)
+        label_studio.decode_brush(tools.brush(np.eye(8, dtype=bool))[:-9], 8, 8)
 
 
 @pytest.mark.parametrize("form", [*FORMS, "box_table"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from official_ext.common.errors import UserError
-from official_ext.data.readers.detection import coco
+from official_ext.data.readers import coco
 from tests.data.readers.writers import at, configured, encode, flat, litter, load, read_boxes, write, write_records
 
 WIDTH, HEIGHT = 40, 20

@@ -1,0 +1,181 @@
+"""Boxes from an image's objects: what their four numbers mean, the checks that all formats share, and the example."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from official_ext.common.errors import UserError
+from official_ext.common.reader_registry import AUTO
+from official_ext.common.settings import setting
+from official_ext.data import images
+from official_ext.data.readers.parsers import class_names, shapes
+from official_ext.data.readers.parsers.shapes import Box, GroundTruth
+from official_ext.data.source import BadFileError, Example, note
+
+SIZES, CORNERS, CENTRES = "xywh", "xyxy", "cxcywh"
+WORDS = {
+    SIZES: "sizes (left, top, width, height)",
+    CORNERS: "corners (left, top, right, bottom)",
+    CENTRES: "centres (x, y, width, height)",
+}
+# A box that reaches further than this share of the image past its edge was not drawn there.
+_OVERHANG = 0.02
+_FEWEST_BOXES, _SHARE_OUTSIDE = 3, 0.25
+# In pixels: an overhang smaller than this is a rounded decimal, not worth a mention.
+_ROUNDING = 0.01
+# A fraction further than this outside 0 to 1 is not a slip of the mouse.
+_FRACTION_SLACK = 0.5
+# Resizing rounds the sides, which alters the proportions by up to this much.
+_PROPORTION_SLACK = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    box_format: str = setting(
+        AUTO, "What a box's four numbers are: sizes (xywh), corners (xyxy) or centres (cxcywh).", choices=(AUTO, *WORDS)
+    )
+
+
+def corners_of(values: Sequence[float], box_format: str) -> shapes.Corners:
+    x, y, third, fourth = values
+    if box_format == CORNERS:
+        return x, y, third, fourth
+    if box_format == CENTRES:
+        return x - third / 2, y - fourth / 2, x + third / 2, y + fourth / 2
+    return x, y, x + third, y + fourth
+
+
+def refuse_if_misplaced(fractions: Sequence[Sequence[float]], expected: str, file: str, reader: str) -> None:
+    """Raises UserError if many boxes leave their images as `expected`, and none does in another format."""
+
+    def outside(box_format: str) -> int:
+        found = np.array([corners_of(values, box_format) for values in fractions])
+        is_wrong = (np.abs(found - 0.5) > 0.5 + _OVERHANG).any(axis=1) | (found[:, 2:] <= found[:, :2]).any(axis=1)
+        return int(is_wrong.sum())
+
+    fractions = [values for values in fractions if min(values[2:]) > 0]
+    if len(fractions) < _FEWEST_BOXES or (count := outside(expected)) < _SHARE_OUTSIDE * len(fractions):
+        return
+    # Boxes that a crop has cut also leave their images, so one alone is evidence of nothing but corners.
+    others = [name for name in WORDS if name != expected and (name == CORNERS or count >= _FEWEST_BOXES)]
+    if fitting := next((name for name in others if not outside(name)), None):
+        raise UserError(
+            f"{file}: read as {WORDS[expected]}, {count} of {len(fractions)} boxes leave their images, but as"
+            f" {WORDS[fitting]} all fit. Say which they are with --params_override=task.data.format={reader},"
+            f"task.data.format.box_format={fitting} (or {expected})."
+        )
+
+
+def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
+    """Joins the parts of each object, and reads once what is listed twice."""
+    groups: dict[object, list[Box]] = {}
+    for index, box in enumerate(drawn):
+        groups.setdefault((box.name, box.group) if box.group else index, []).append(box)
+    found: list[Box] = []
+    for parts in groups.values():
+        forms = [part.form for part in parts if part.form]
+        for form in forms:
+            note(f"{form} read as the boxes around them")
+        # Two boxes are two objects, whatever their group stands for.
+        if len(parts) == 1 or len(parts) - len(forms) > 1:
+            found += parts
+        else:
+            note("groups of shapes read as one object")
+            corners = shapes.bounds(np.reshape([part.corners for part in parts], (-1, 2)))
+            polygons = tuple(ring for part in parts for ring in part.polygons)
+            bitmaps = tuple(pixels for part in parts for pixels in part.bitmaps)
+            found.append(Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps))
+    # No model can find one object twice, so a second copy would count as a miss.
+    distinct: dict[object, Box] = {}
+    for box in found:
+        distinct.setdefault((box.name, *box.corners, box.is_crowd), box)
+    note("boxes listed twice, read once", len(found) - len(distinct))
+    return list(distinct.values())
+
+
+def require_known(truth: GroundTruth, index: Mapping[str, int]) -> None:
+    for box in truth.boxes:
+        if box.name not in index:
+            raise BadFileError(truth.file, class_names.unknown(box.name, index))
+
+
+def checked_corners(truth: GroundTruth, image_name: str) -> np.ndarray:
+    """The corners as written, [boxes, 4]."""
+    corners = np.array([box.corners for box in truth.boxes], np.float64).reshape(-1, 4)
+    wrong = ~np.isfinite(corners).all(axis=1) | (corners[:, 2:] < corners[:, :2]).any(axis=1)
+    if wrong.any():
+        raise BadFileError(
+            truth.file,
+            f"the box {corners[wrong][0].tolist()} (left, top, right, bottom) of {image_name} has a "
+            "negative size or is not finite. Correct it.",
+        )
+    if not len(corners):
+        return corners
+    if truth.in_fractions and np.abs(corners - 0.5).max() > 0.5 + _FRACTION_SLACK:
+        raise BadFileError(truth.file, "has boxes far outside 0 to 1. Divide pixel values by the image's size.")
+    if not truth.in_fractions and corners.max() <= 1 and (corners % 1).any():
+        message = f"the boxes of {image_name} are all within one pixel. Give them in pixels, not as fractions."
+        raise BadFileError(truth.file, message)
+    return corners
+
+
+def is_on_stored_pixels(truth: GroundTruth, size: tuple[int, int], orientation: int, image_name: str) -> bool:
+    """Whether the labels were drawn before the image was turned upright to `size`. Refuses any other size."""
+    if truth.size is None or truth.size == size:
+        return False
+    if truth.size == size[::-1] and images.TURNS[orientation][0]:
+        note("images whose boxes were turned upright with them")
+        return True
+    stretch = truth.size[0] * size[1] / (truth.size[1] * size[0]) if truth.may_be_resized else 0
+    if not truth.in_fractions and abs(stretch - 1) > _PROPORTION_SLACK:
+        raise BadFileError(
+            truth.file,
+            f"says that {image_name} is {truth.size[0]:g} x {truth.size[1]:g}, but it is {size[0]} x "
+            f"{size[1]}. If the image was resized or turned, do the same to its boxes; "
+            "then correct the size.",
+        )
+    return False
+
+
+def _upright_fractions(points: np.ndarray, truth: GroundTruth, size: tuple[int, int], orientation: int) -> np.ndarray:
+    """[..., 2] x and y as the file has them, as fractions of the image. `orientation` is 1 unless they need turning."""
+    swap, flip_rows, flip_columns = images.TURNS[orientation]
+    fractions = points if truth.in_fractions else points / np.array(truth.size or size)
+    fractions = fractions[..., ::-1] if swap else fractions
+    return np.where([flip_columns, flip_rows], 1 - fractions, fractions)
+
+
+def classes_in(truth: GroundTruth, index: Mapping[str, int]) -> list[int]:
+    return [index[box.name] for box in truth.boxes if box.name in index and not box.is_crowd]
+
+
+def example(data: bytes, name: str, truth: GroundTruth, index: Mapping[str, int]) -> Example:
+    """An encoded image and its objects as an example. `index` gives each class name's number."""
+    require_known(truth, index)
+    truth = dataclasses.replace(truth, boxes=_whole_objects(truth.boxes))
+    note("boxes whose keypoints were passed over", sum(box.keypoints is not None for box in truth.boxes))
+    image, orientation = images.decode_oriented(data, name)
+    height, width = image.shape[:2]
+    corners = checked_corners(truth, name).reshape(-1, 2, 2)
+    if not (len(corners) and is_on_stored_pixels(truth, (width, height), orientation, name)):
+        orientation = 1
+    written = np.sort(_upright_fractions(corners, truth, (width, height), orientation), axis=1).reshape(-1, 4)
+    clipped = written.clip(0, 1)
+    boxes = clipped[:, [1, 0, 3, 2]].astype(np.float32)
+    kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    had_area = (written[:, 2:] > written[:, :2]).all(axis=1)
+    overhang = np.abs(written - clipped) * [width, height, width, height]
+    note("boxes with no area, dropped", (~had_area).sum())
+    note("boxes outside the image, dropped", (had_area & ~kept).sum())
+    note("boxes clipped to the image", (kept & (overhang > _ROUNDING).any(axis=1)).sum())
+    measured = (clipped[:, 2:] - clipped[:, :2]).prod(axis=1) * width * height
+    areas = [box.area if box.area and box.area > 0 else area for box, area in zip(truth.boxes, measured, strict=True)]
+    # A field for each object is made here, from its `Box`: points go through `_upright_fractions`, and rows by `kept`.
+    return {
+        "image": image,
+        "boxes": boxes[kept],
+        "classes": np.array([index[box.name] for box in truth.boxes], np.int64)[kept],
+        "is_crowd": np.array([box.is_crowd for box in truth.boxes], bool)[kept],
+        "area": np.array(areas, np.float32)[kept],
+    }
