@@ -14,19 +14,9 @@ from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers import object_files
-from official_ext.data.readers.parsers import (
-    data_yaml,
-    file_pairs,
-    json_xml,
-    missing_labels,
-)
+from official_ext.data.readers.parsers import data_yaml, file_pairs, json_xml, missing_labels
 from official_ext.data.readers.parsers.shapes import GroundTruth
-from official_ext.data.source import (
-    SPLITS,
-    BadFileError,
-    Problem,
-    Request,
-)
+from official_ext.data.source import SPLITS, BadFileError, Problem, Request
 
 # An annotation file, and its images' folder or None to have that found.
 Place = tuple[str, str | None]
@@ -329,8 +319,7 @@ class AnnotationFileReader(object_files.ObjectReader):
         if all(split == "test" for split, _ in found):
             further = (at for name, at in folders.subfolders(root).items() if _FURTHER_FOLDER.fullmatch(name))
             more = [(None, path) for at in further for path in self._accepted(at)]
-            if more := [each for each in more if each[1] not in dict(found).values()]:
-                found += [] if self.request.follows("usual_folders") else more
+            found += more if more and not self.request.follows("usual_folders") else []
         groups = collections.defaultdict(list)
         for split, path in found:
             words = re.split(r"[-_. ]", os.path.basename(path))

@@ -4,6 +4,7 @@ import abc
 import collections
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -12,19 +13,12 @@ from official_ext.common.errors import UserError
 from official_ext.common.reader_registry import AUTO, READERS
 from official_ext.data import folders
 from official_ext.data.readers import annotation_files, object_files
-from official_ext.data.readers.parsers import (
-    data_yaml,
-    file_pairs,
-    missing_labels,
-    tables,
-)
+from official_ext.data.readers.parsers import data_yaml, file_pairs, missing_labels, tables
 from official_ext.data.readers.parsers.shapes import GroundTruth
-from official_ext.data.source import (
-    Problem,
-    Request,
-)
+from official_ext.data.source import Problem, Request
 
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns", "jsons", "json")
+_PROBED_FILES = 50
 _FIFTYONE_IMAGES = "data"
 _NOT_LABELS = ("classes", "class_names", "labels", "labelmap", "predefined_classes", "readme", "license")
 _WHOLE_SPLITS = (".json", ".xml", *tables.SUFFIXES)
@@ -177,14 +171,18 @@ def _is_flat(place: str, suffix: str) -> bool:
     return may_have_labels(place, suffix) and not any(map(folders.split_of, folders.subfolders(images)))
 
 
-def _folders_of_any_name(root: str, suffix: str) -> tuple[str, str] | None:
+def _folders_of_any_name(root: str, suffix: str, accepts: Callable[[str], bool]) -> tuple[str, str] | None:
     """The folder of images and the folder of label files, of those in `root`, that have the most names in common."""
 
     def stems(folder: str, suffixes: Collection[str]) -> set[str]:
         return {folders.key_of(path, os.path.dirname(path)) for path in folders.walk(folder, suffixes)}
 
+    def holds_labels(folder: str) -> bool:
+        first = itertools.islice(folders.walk(folder, (suffix,)), _PROBED_FILES)
+        return any(map(accepts, first)) and not folders.has_images(folder)
+
     inside = [path for name, path in folders.subfolders(root).items() if not folders.split_of(name)]
-    labels = {path: own for path in inside if (own := stems(path, (suffix,))) and not folders.has_images(path)}
+    labels = {path: stems(path, (suffix,)) for path in filter(holds_labels, inside)}
     images = {path: stems(path, folders.IMAGE_SUFFIXES) for path in inside} if labels else {}
     shared = {(one, other): len(images[one] & labels[other]) for one in images for other in labels}
     best = [pair for pair, count in shared.items() if count and count == max(shared.values())]
@@ -320,9 +318,9 @@ class LabelFileReader(object_files.ObjectReader):
         self.root, self.splits, self.warnings = root, {}, []
         if os.path.isdir(root) and may_have_labels(root, self.suffix):
             found = _splits(self.request, root, self.suffix, _image_folder(root, self.suffix), None)
-            named = None if found else _folders_of_any_name(root, self.suffix)
-            if named and not self.request.follows("usual_folders"):
-                found = _splits(self.request, root, self.suffix, *named)
+            if not found and not self.request.follows("usual_folders"):
+                named = _folders_of_any_name(root, self.suffix, self.accepts)
+                found = _splits(self.request, root, self.suffix, *named) if named else None
             self.splits, self.warnings = found or ({}, [])
         return next(iter(self.labels), None)
 

@@ -24,15 +24,7 @@ from official_ext.data.readers.parsers import (
     shapes,
 )
 from official_ext.data.readers.parsers.shapes import GroundTruth
-from official_ext.data.source import (
-    Example,
-    Item,
-    Problem,
-    Request,
-    Source,
-    Split,
-    note,
-)
+from official_ext.data.source import Example, Item, Problem, Request, Source, Split, note
 
 _SAMPLE, _WHOLLY_COVERED = 10, 0.99
 Entries = Mapping[str, Sequence[data_yaml.Entry]]

@@ -33,3 +33,9 @@ def test_label_files_with_the_prefix_of_an_upload(tmp_path, suffix, content):
     assert objects(read_boxes(of_format(2, tmp_path))) == [[], CAT, []]
     write(tmp_path / f"labels/ffffffff-my_cat.{suffix}", content)
     assert "my cat.jpg: has the label files" in load(read_boxes(request)).problems[0]
+
+
+def test_a_folder_of_captions_is_not_one_of_labels(tmp_path):
+    tools.cvat(tmp_path, {"a.jpg": [("cat", BOX)]})
+    write(tmp_path / "captions/a.txt", "A cat.")
+    assert objects(read_boxes(at(tmp_path))) == [CAT]

@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from official_ext.data import images
-from official_ext.data.source import (
-    note,
-)
+from official_ext.data.source import note
 
 Corners = tuple[float, float, float, float]
 Point = tuple[float, float]
