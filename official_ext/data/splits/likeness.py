@@ -57,7 +57,8 @@ def signature(image: np.ndarray) -> np.ndarray:
     grey[~is_known] = grey[is_known].min()
     is_known &= _inside_padding(grey)
     left, top, width, height = cv2.boundingRect(is_known.view(np.uint8))
-    grey, is_known = (each[top : top + height, left : left + width] for each in (grey, is_known))
+    window = np.s_[top : top + height, left : left + width]
+    grey, is_known = grey[window], is_known[window]
     if not is_known.any() or not (is_kept := _resized(is_known.astype(np.float32)) > 0.98).any():
         return result
     small = _resized(grey)
@@ -437,7 +438,8 @@ def _look_alikes(signatures: np.ndarray, is_query: np.ndarray, is_target: np.nda
             # A symmetric picture may have been aligned with its own mirror image.
             is_turned = seen.is_turned and not np.array_equal(both[0], both[1])
             pairs[index], evidence[index] = (*ends, seen.similarity, is_turned, 0, 0, 0), _evidence(both, seen)
-    pairs, evidence = (each[pairs["similarity"] > 0.5] for each in (pairs, evidence))
+    is_alike = pairs["similarity"] > 0.5
+    pairs, evidence = pairs[is_alike], evidence[is_alike]
 
     images, distances = np.r_[pairs["first"], pairs["second"]], np.tile(1 - pairs["similarity"], 2)
     nearest = _best_of_each(images, -distances, _CROWD)
