@@ -72,7 +72,9 @@ def test_the_saved_model_gets_the_evaluated_score(scoring_run, tmp_path):
     model = trained.load(remote.open_run(run))
     model.open_data()
     # Tiles are cut and merged outside the graph, by what the export's metadata says.
-    serve = (official_ext.load_model if model.task.tiler else signature_of)(tmp_path / "export")
+    export = tmp_path / "export"
+    tiled = official_ext.load_model(export) if model.task.tiler else None
+    serve = (lambda image: tiled.run([image])[0]) if tiled else signature_of(export)
     sums = {"num_examples": 5}
     for example in model.task.dataset["validation"].sample(5):
         for name, value in model.task.measure(example, serve(example["image"])).items():

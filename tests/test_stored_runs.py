@@ -33,7 +33,7 @@ def test_a_stored_run_scores_predicts_and_goes_on(archive, tmp_path):
     assert {name: metrics[name] for name in scores} == pytest.approx(scores, abs=2e-3)
 
     expected = np.load(tmp_path / "expected.npz")
-    outputs = official_ext.load_model(run / "export")(expected["input"])
+    (outputs,) = official_ext.load_model(run / "export").run([expected["input"]])
     name = "logits" if "logits" in expected else "detection_scores"
     np.testing.assert_allclose(outputs[name], expected[name], atol=1e-3)
 

@@ -13,6 +13,7 @@ from official_ext.common.logs import log
 from official_ext.common.quiet import quietly
 from official_ext.data import images, raster_io
 from official_ext.data.source import Problem
+from official_ext.kinds.box_matching import DEFAULT_MIN_SCORE
 from official_ext.serving import formats, predicting, predictor, threshold, tiling, video
 from official_ext.serving import inputs as input_files
 from official_ext.serving.output_folder import OutputFolder
@@ -20,8 +21,6 @@ from official_ext.serving.predictor import Predictor
 from official_ext.serving.prelabels import formats as label_formats
 from official_ext.serving.prelabels.data_set import DataSet, require_outside_data
 from official_ext.serving.results import Results
-
-DEFAULT_MIN_SCORE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +107,7 @@ def load_model(
     params_override: Overrides | Sequence[Overrides] = (),
     imports: Paths = (),
     tile_size: int | None = None,
+    min_score: float | str | None = None,
 ) -> Predictor:
     """A model to call with a path, a PIL image or an array. An export needs none of its task's code.
 
@@ -118,16 +118,11 @@ def load_model(
             For other images: `task.data.pixel_range` and `image_bands`.
         imports: What registers a run's task, or an export's format.
         tile_size: The side of the tiles that a photograph is cut into; by default the run's, if it has one.
+        min_score: As on `predict`. With 0, a call gives every detection.
     """
+    threshold.check(min_score, as_list(params_override))
     model = _load(os.fspath(run_or_export), checkpoint, imports, as_list(params_override)).in_tiles(tile_size)
-    return _with_overrides(model, as_list(params_override)) if params_override else model
-
-
-def _require_one_threshold(layers: Sequence[Overrides]) -> None:
-    from official_ext.serving import overrides
-
-    if threshold.OWN_KEY in overrides.parse(layers):
-        raise UserError(f"--min_score=best and {threshold.OWN_KEY} both set the threshold. Leave one out.")
+    return (_with_overrides(model, as_list(params_override)) if params_override else model).at_threshold(min_score)
 
 
 def _training_data(run_or_export: files.PathLike | Predictor) -> str | None:
@@ -143,11 +138,7 @@ def _training_data(run_or_export: files.PathLike | Predictor) -> str | None:
     return value if isinstance(value, str) and os.path.isabs(value) else None
 
 
-def _check_options(
-    output: files.PathLike, inputs: Paths, min_score: float | str, tile_size: int | None, batch_size: int, stride: int
-) -> None:
-    if not isinstance(min_score, str) and not 0 <= min_score <= 1:
-        raise UserError(f"--min_score: must be from 0 to 1, not {min_score}.")
+def _check_options(output: files.PathLike, inputs: Paths, tile_size: int | None, batch_size: int, stride: int) -> None:
     if tile_size is not None and not 1 <= tile_size <= tiling.MAX_TILE_SIZE:
         raise UserError(f"--tile_size: must be from 1 to {tiling.MAX_TILE_SIZE}, not {tile_size}.")
     if batch_size < 1:
@@ -164,7 +155,7 @@ def predict(
     inputs: Paths,
     output: files.PathLike,
     *,
-    min_score: float | str = DEFAULT_MIN_SCORE,
+    min_score: float | str | None = None,
     tile_size: int | None = None,
     batch_size: int = 16,
     pictures: bool = True,
@@ -181,15 +172,16 @@ def predict(
 
     Args:
         run_or_export: A run, an export of any format, or what `load_model` returned.
-        min_score: Detections below it are left out. `best` is the threshold with the best F1 in validation, and
-            also cuts binary masks and several labels an image.
+        min_score: Detections below it are left out, and binary masks and several labels an image are cut at it.
+            By default it is the model's own: the threshold with the best F1 in validation.
         tile_size: The side of the tiles that images are cut into. By default it is the run's, or for rasters 512.
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
         frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
         labels: `coco`, `yolo`, `voc` or `label_studio`: `output` becomes a data set of pre-labels in that format.
     """
-    _check_options(output, inputs, min_score, tile_size, batch_size, frame_stride)
+    threshold.check(min_score, as_list(params_override))
+    _check_options(output, inputs, tile_size, batch_size, frame_stride)
     if labels is not None:
         label_formats.require_known(labels)
     if not isinstance(run_or_export, Predictor):
@@ -198,10 +190,11 @@ def predict(
         raise UserError("checkpoint: this model is loaded already. Pass `checkpoint` to `load_model`.")
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
-    if min_score == threshold.BEST and params_override:
-        _require_one_threshold(as_list(params_override))
-    sets_min_score = min_score not in (DEFAULT_MIN_SCORE, threshold.BEST)
-    model, min_score = threshold.resolve(model.in_tiles(tile_size, batch_size), min_score)
+    model = model.in_tiles(tile_size, batch_size).at_threshold(min_score)
+    cut = DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
+    if model.takes_threshold and min_score in (None, threshold.BEST):
+        origin = "best threshold" if cut == model.metadata.get(threshold.KEY) else "threshold"
+        log.info("Using the %s, %s. --min_score sets another.", origin, cut)
     folder, problems = Path(output).expanduser(), []
     suffixes = raster_io.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
@@ -211,13 +204,11 @@ def predict(
     sources = input_files.beside_earlier(sources, target.manifest.inputs.values())
     if labels:
         require_outside_data(folder, _training_data(run_or_export))
-    data_set = DataSet(target, model, labels, min_score, sources) if labels else None
-    sink = data_set or Results(target, model, min_score, pictures, has_clips)
+    data_set = DataSet(target, model, labels, cut, sources) if labels else None
+    sink = data_set or Results(target, model, cut, pictures, has_clips)
     predicting.require_no_overwrite(sink, sources)
     if frame_stride != 1 and not has_clips:
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
-    if sets_min_score and not any(kind.has_scores for kind in model.expected_kinds):
-        log.warning("--min_score has no effect: this model gives no detections.")
     if tile_size and model.takes_rasters and not model.mask_kind:
         log.warning("--tile_size has no effect: this model takes each raster in one piece.")
     try:

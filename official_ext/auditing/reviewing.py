@@ -74,7 +74,7 @@ def as_csv(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
 
 def examples_table(evaluation: Evaluation, examples: Sequence[Reviewed], classes: Sequence[str]) -> bytes:
     """examples.csv."""
-    threshold, rows = evaluation.metrics.get(thresholds.BEST), []
+    threshold, rows = evaluation.metrics.get(thresholds.MIN_SCORE), []
     for each in examples:
         cells = [review.cells(classes, threshold) for _, review in each.reviews]
         own = {name: value for part in (each.numbers, *cells) for name, value in part.items()}

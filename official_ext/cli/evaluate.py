@@ -8,7 +8,7 @@ from absl import flags as absl_flags
 import official_ext
 from official_ext.cli import shared
 
-USAGE = "RUN [--data=PATH] [--split=NAME] [--output=DIR] [--json]"
+USAGE = "RUN [--data=PATH] [--split=NAME] [--min_score=X] [--output=DIR] [--json]"
 
 _MOST_CLASSES_IN_A_MATRIX = 12
 
@@ -20,6 +20,7 @@ def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_string("output", None, text, flags)
     text = "Replace files in --output that `eval` did not write, or that changed since."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
+    shared.define_min_score(flags)
     shared.define_checkpoint(flags)
     shared.define_overrides(flags)
     shared.define_json(flags)
@@ -31,7 +32,7 @@ def _print_matrix(details: Mapping[str, Any]) -> None:
     matrix, classes = details.get("confusion_matrix"), details.get("classes")
     if matrix and classes and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
         rows, columns = confusion.labels_of(details, classes)
-        print("\n  Boxes at the best threshold, matched at IoU 0.5:" if rows != columns else "")
+        print("\n  Boxes at min_score, matched at IoU 0.5:" if rows != columns else "")
         cells = [[name, *row] for name, row in zip(rows, matrix, strict=True)]
         shared.print_table(["truth \\ predicted", *columns], cells)
 

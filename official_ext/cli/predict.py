@@ -11,17 +11,9 @@ from official_ext.common.errors import UserError
 USAGE = "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N] [--labels=FORMAT]"
 
 
-def _number_or_word(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
 def define(flags: shared.Flags) -> None:
     absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
-    text = "Leave out detections below this; 0.25 by default, 0 keeps all. `best` is validation's best threshold."
-    absl_flags.DEFINE_string("min_score", "0.25", text, flags)
+    shared.define_min_score(flags)
     absl_flags.DEFINE_integer(
         "tile_size",
         None,
@@ -49,7 +41,6 @@ def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     if not flags.output:
         raise UserError("--output is missing. Name a folder for the results.")
     keywords = shared.keywords(flags)
-    keywords["min_score"] = _number_or_word(flags.min_score)
     with shared.only_results_on_stdout():
         result = official_ext.predict(location, arguments[1:], **keywords)
     if flags.json:

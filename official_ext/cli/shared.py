@@ -25,6 +25,19 @@ def define_overrides(flags: Flags) -> None:
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
 
 
+class _NumberOrWord(absl_flags.ArgumentParser):  # type: ignore[type-arg]  # It is generic only in its stubs.
+    def parse(self, argument: str) -> float | str:
+        try:
+            return float(argument)
+        except ValueError:
+            return argument
+
+
+def define_min_score(flags: Flags) -> None:
+    text = "The confidence threshold, from 0 to 1. By default it is the run's: the one with the best F1 in validation."
+    absl_flags.DEFINE(_NumberOrWord(), "min_score", None, text, flags, absl_flags.ArgumentSerializer())
+
+
 def define_checkpoint(flags: Flags) -> None:
     absl_flags.DEFINE_string("checkpoint", None, "best, last or a step. The default is the best, if any.", flags)
 

@@ -10,6 +10,7 @@ from official_ext.config.keys import lookup
 KEYS = "task.auto.keys"
 INPUT_SIZE, STEPS, VIEWS = "task.model.input_size", "trainer.train_steps", "task.feature_cache.views"
 TILE_SIZE = "task.tile_size"
+THRESHOLD, USE_BEST_THRESHOLD = "task.threshold", "task.use_best_threshold"
 MAX_DETECTIONS, CANDIDATES, MAX_BOXES = "task.nms.max_detections", "task.nms.candidates", "task.model.head.max_boxes"
 ACROSS_CLASSES, OVERLAPPING_CLASSES = "task.nms.across_classes", "task.nms.overlapping_classes"
 FROM_BOXES = (MAX_DETECTIONS, CANDIDATES, MAX_BOXES, ACROSS_CLASSES, OVERLAPPING_CLASSES)

@@ -123,6 +123,10 @@ def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
         raise UserError(layer.named("sets both trainer.train_steps and trainer.epochs; keep one."))
     if given:
         setattr(config.trainer, (lengths - given).pop(), None)
+    # A threshold that is given is used. That also keeps the runs of earlier formats at theirs.
+    gives_threshold = auto.THRESHOLD in layer.assigned and auto.USE_BEST_THRESHOLD not in layer.assigned
+    if gives_threshold and hasattr(config.task, "use_best_threshold"):
+        config.task.use_best_threshold = False
     auto.keep_given(config, layer.assigned, to_choose, is_recipe=settings.origin.startswith(_RECIPE))
     return layer
 

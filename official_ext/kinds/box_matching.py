@@ -7,6 +7,8 @@ import numpy as np
 from official_ext.kinds.comparison import TOLERANCE, Comparison
 from official_ext.kinds.fields import Arrays
 
+# For a detector that has no stored threshold.
+DEFAULT_MIN_SCORE = 0.25
 # A box whose overlap is just at the limit may be suppressed in one runtime only.
 LEAST_MATCHED_SHARE = 0.98
 _BOX_PIXELS = 1.0
@@ -30,6 +32,20 @@ def detections(outputs: Arrays, min_score: float | None = None) -> Detections:
     rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
     rows = rows if min_score is None else rows[scores[rows] >= min_score]
     return Detections(outputs["detection_boxes"][rows], scores[rows], outputs["detection_classes"][rows])
+
+
+def confident(outputs: Arrays, min_score: float, pads: bool) -> Arrays:
+    """The outputs that change when the detections under `min_score` are left out. `pads` keeps their shapes."""
+    scores = outputs["detection_scores"]
+    rows = np.flatnonzero(scores[: int(outputs.get("num_detections", len(scores)))] >= min_score)
+    # Further outputs, such as a plug-in's, may have a row for each detection too.
+    names = [name for name, value in outputs.items() if name.startswith("detection_") and len(value) == len(scores)]
+    kept = {name: outputs[name][rows] for name in names}
+    if "num_detections" not in outputs:
+        return kept
+    if pads:
+        kept = {name: np.concatenate([own, np.zeros_like(outputs[name][len(rows) :])]) for name, own in kept.items()}
+    return {**kept, "num_detections": np.array(len(rows), outputs["num_detections"].dtype)[()]}
 
 
 def find_twins(comparison: Comparison, own: Detections, others: Detections) -> None:

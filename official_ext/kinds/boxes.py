@@ -64,7 +64,7 @@ class Boxes(Kind):
 
     min_visibility: float = 0.25
     per_box: Sequence[str] = ()
-    overlapping_classes: Sequence[Sequence[int]] | None = dataclasses.field(default=None, compare=False)
+    overlapping_classes: Sequence[Sequence[int]] | None = dataclasses.field(default=None, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "per_box", (self.per_box,) if isinstance(self.per_box, str) else tuple(self.per_box))

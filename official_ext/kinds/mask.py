@@ -80,7 +80,13 @@ def _solid(mask: np.ndarray, count: int, side: int) -> Image.Image:
 @register("mask")
 @dataclasses.dataclass(frozen=True)
 class Mask(Kind):
-    """Label and output alike are class indices of the image's size. A label may be UNLABELLED."""
+    """Label and output alike are class indices of the image's size. A label may be UNLABELLED.
+
+    Attributes:
+        threshold: Where the merged tiles' `foreground_probability` is cut. With None, the tiles' own masks decide.
+    """
+
+    threshold: float | None = dataclasses.field(default=None, compare=False, kw_only=True)
 
     style = "regions"
     unit = "labelled pixel"
@@ -141,7 +147,7 @@ class Mask(Kind):
         return {**outputs, "mask": resize_mask(outputs["mask"], size)}
 
     def tile_merger(self, windows: Windows) -> TileMerger:
-        return MaskMerger(windows)
+        return MaskMerger(windows, self.threshold)
 
     def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
         """A tile's part in its scene's mask: the `inner` part, which no other tile covers, less the gaps."""

@@ -17,10 +17,11 @@ class MaskRows:
     """Finishes a mask from the top down, holding only one row of windows.
 
     Without `logits` of the tile's size, each pixel is taken from the window whose centre is nearest.
+    `threshold` is as in `Mask`.
     """
 
-    def __init__(self, windows: Windows) -> None:
-        self._windows = windows
+    def __init__(self, windows: Windows, threshold: float | None = None) -> None:
+        self._windows, self._threshold = windows, threshold
         # By name, [window's height, image's width, ...], from the top of the present row of windows.
         self._bands: Arrays = {}
 
@@ -69,13 +70,15 @@ class MaskRows:
         np.copyto(mask, votes.argmax(axis=-1), casting="unsafe", where=(mask >= 0) & (mask < logits.shape[-1]))
         if has_probability and logits.shape[-1] == 2:
             rows[_PROBABILITY] = (1 + np.tanh((logits[..., 1] - logits[..., 0]) / 2)) / 2
+            if self._threshold is not None:
+                np.copyto(mask, rows[_PROBABILITY] > self._threshold, where=mask >= 0)
         return rows
 
 
 class MaskMerger(TileMerger):
-    def __init__(self, windows: Windows) -> None:
+    def __init__(self, windows: Windows, threshold: float | None = None) -> None:
         super().__init__(windows)
-        self._rows, self._top = MaskRows(windows), 0
+        self._rows, self._top = MaskRows(windows, threshold), 0
         self._whole: Arrays = {}
 
     def add(self, number: int, outputs: Arrays) -> None:

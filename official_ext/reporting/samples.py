@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,9 +11,11 @@ import tf_keras
 
 from official_ext.data.examples import Examples
 from official_ext.data.source import Example, is_photograph
+from official_ext.kinds.box_matching import DEFAULT_MIN_SCORE
 from official_ext.kinds.canvas import thumbnail
 from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing
+from official_ext.tasks import thresholds
 from official_ext.tasks.interface import AnyTask
 
 
@@ -38,6 +41,15 @@ def on_first_replica(model: tf_keras.Model) -> Iterator[None]:
         return
     with strategy.scope(), tf.distribute.ReplicaContext(strategy, replica_id_in_sync_group=0):
         yield
+
+
+def at_threshold(task: AnyTask, scores: Mapping[str, Any]) -> AnyTask:
+    """The task as `predict` would serve the checkpoint that has those validation scores."""
+    return task.at_threshold(task.default_threshold(scores.get(thresholds.BEST)))
+
+
+def min_score_of(task: AnyTask) -> float:
+    return DEFAULT_MIN_SCORE if task.min_score is None else task.min_score
 
 
 def predict(task: AnyTask, model: tf_keras.Model, examples: Examples, indices: Sequence[int]) -> list[Sample]:

@@ -64,7 +64,7 @@ class TensorBoard:
                 self._write("train", step, metrics)
             case events.Validated(step=step, evaluation=evaluation):
                 self._write("validation", step, evaluation.metrics_to_show())
-                self._draw(step)
+                self._draw(step, evaluation.metrics)
             case events.Ended():
                 for writer in self._writers.values():
                     writer.close()
@@ -83,11 +83,11 @@ class TensorBoard:
                     tf.summary.scalar(name, value)
         self._writers[split].flush()
 
-    def _draw(self, step: int) -> None:
+    def _draw(self, step: int, metrics: Mapping[str, Any]) -> None:
         task = adapt(self._started.task)
         if not (self._count and task.dataset):
             return
-        examples = task.dataset["validation"]
+        examples, task = task.dataset["validation"], samples.at_threshold(task, metrics)
         found = samples.predict(task, self._started.model, examples, spread(len(examples), self._count))
         if not found[0].overlays(task)[1].style:
             self._count = 0
@@ -95,6 +95,9 @@ class TensorBoard:
         pictures = samples.thumbnails([sample.example["image"] for sample in found], _SIDE)
         with self._writers["validation"].as_default(step):
             for number, (sample, plain) in enumerate(zip(found, pictures, strict=True)):
-                pair = [drawing.draw(plain, each, task.info.classes) for each in sample.overlays(task)]
+                pair = [
+                    drawing.draw(plain, each, task.info.classes, samples.min_score_of(task))
+                    for each in sample.overlays(task)
+                ]
                 tf.summary.image(f"truth_and_prediction/{number}", _side_by_side(pair)[None])
         self._writers["validation"].flush()

@@ -70,7 +70,9 @@ def _new_threshold(trained: Trained, has_data: bool) -> dict[str, Any]:
         log.warning("The export's best_threshold is the run's, from before the overrides. --data finds theirs.")
         return {}
     log.info("Scoring the validation split with the overrides, for its best threshold.")
-    return threshold.describe(trained.evaluate().metrics)
+    scores = trained.evaluate().metrics
+    trained.use_threshold(scores[threshold.KEY])
+    return threshold.describe(scores)
 
 
 def _write_params(trained: Trained, path: Path) -> None:

@@ -21,10 +21,10 @@ from official_ext.data import images, pixel_rule, ranges, raster_io, resizing, s
 from official_ext.data.pixel_rule import PixelRule
 from official_ext.data.readers.parsers import raster_bands
 from official_ext.data.source import CORRECTED, FIRST_RELEASE, BadFileError, collecting_notes
-from official_ext.kinds import Declared, Kind, Mask, outputs, stored
+from official_ext.kinds import Boxes, Declared, Kind, Mask, box_matching, outputs, stored
 from official_ext.kinds import tiler as tiling
 from official_ext.kinds.overlay import Overlay
-from official_ext.serving import drawing, formats
+from official_ext.serving import drawing, formats, threshold
 
 Outputs = dict[str, np.ndarray]
 Input = files.PathLike | Image.Image | np.ndarray
@@ -48,18 +48,20 @@ MOST_LOGITS = 1 << 27
 class Predictor:
     """Call it with a path, a PIL image or an array, for that image's outputs as arrays with no batch axis.
 
-    A list of such inputs gives a list.
+    A list of such inputs gives a list. Detections that score under `min_score` are left out.
 
     Attributes:
         run_batch: From raw images [batch, height, width, channels] to the served outputs.
         metadata: As in an export's metadata.json.
         keras_model: A run's network, with the scored weights; it takes preprocessed images. None for an export.
+        given_min_score: What `at_threshold` set.
     """
 
     run_batch: Callable[[np.ndarray], Outputs]
     metadata: dict[str, Any]
     tiles_at_once: int = 16
     keras_model: Any = None
+    given_min_score: float | None = None
 
     def __repr__(self) -> str:
         origin = f"{self.metadata.get('experiment')}, {self.metadata.get('export_format') or 'a run'}"
@@ -78,7 +80,10 @@ class Predictor:
         """As the task declared them."""
         if stored.unregistered(self.metadata):
             plugins.load_installed()
-        return stored.output_kinds(self.metadata)
+        kinds, cut = stored.output_kinds(self.metadata), self.given_min_score
+        if kinds is None or cut is None:
+            return kinds
+        return [dataclasses.replace(kind, threshold=cut) if isinstance(kind, Mask) else kind for kind in kinds]
 
     @property
     def expected_kinds(self) -> Sequence[Kind]:
@@ -108,35 +113,85 @@ class Predictor:
         model = dataclasses.replace(self, metadata={**self.metadata, **own}, tiles_at_once=batch_size)
         return model if model.tiler else self
 
+    @property
+    def takes_threshold(self) -> bool:
+        return any(kind.takes_threshold(self.metadata["outputs"]) for kind in self.expected_kinds)
+
+    @property
+    def _threshold_in_force(self) -> float | None:
+        """The one that `run_batch` cuts at: given, or built into the model."""
+        settings = self.metadata.get("inference_settings")
+        built_in = settings.get(threshold.OWN_KEY) if isinstance(settings, dict) else None
+        return threshold.as_number(built_in) if self.given_min_score is None else self.given_min_score
+
+    @property
+    def min_score(self) -> float | None:
+        """The confidence threshold: by default, the best one of the run's validation. None if it has none."""
+        own = self._threshold_in_force
+        return threshold.as_number(self.metadata.get(threshold.KEY)) if own is None else own
+
+    def at_threshold(self, min_score: float | str | None) -> "Predictor":
+        """This model at another threshold: a number, or `best`. With None, at its own."""
+        threshold.check(min_score)
+        if min_score is None:
+            is_due = self._threshold_in_force is None and self.min_score is not None and self.takes_threshold
+            return self.at_threshold(self.min_score) if is_due else self
+        if not self.takes_threshold:
+            if isinstance(min_score, str):
+                raise threshold.not_taken()
+            log.warning("--min_score has no effect: this model has no threshold.")
+            return self
+        cut = threshold.require_stored(self.metadata.get(threshold.KEY)) if isinstance(min_score, str) else min_score
+        kinds, run_batch = self.expected_kinds, self.run_batch
+
+        def run_and_cut(images: np.ndarray) -> Outputs:
+            served = run_batch(images)
+            for kind in kinds:
+                served = served | kind.at_threshold(served, cut)
+            return served
+
+        return dataclasses.replace(self, run_batch=run_and_cut, given_min_score=float(cut))
+
+    def _confident(self, served: Outputs) -> Outputs:
+        """Weak detections become padding. Merged tiles have none, so there they are dropped."""
+        if self.min_score is None or not any(isinstance(kind, Boxes) for kind in self.expected_kinds):
+            return served
+        return served | box_matching.confident(served, self.min_score, pads=not self.tiler)
+
     def size_warning(self, image: np.ndarray) -> str | None:
         """What is lost if the model takes this image whole."""
         return None if self.tiler else shrinking.warning(image.shape, self.expected_kinds, self.metadata)
 
     @overload
-    def __call__(self, image: Input) -> Outputs: ...  # type: ignore[overload-overlap]  # A str is a Sequence too.
+    def __call__(  # type: ignore[overload-overlap]  # A str is a Sequence too.
+        self, image: Input, min_score: float | str | None = None
+    ) -> Outputs: ...
 
     @overload
-    def __call__(self, image: Sequence[Input]) -> list[Outputs]: ...
+    def __call__(self, image: Sequence[Input], min_score: float | str | None = None) -> list[Outputs]: ...
 
-    def __call__(self, image: Any) -> Outputs | list[Outputs]:
+    def __call__(self, image: Any, min_score: float | str | None = None) -> Outputs | list[Outputs]:
+        if min_score is not None:
+            return self.at_threshold(min_score)(image)
         # Nested lists of numbers are one image.
         if not isinstance(image, list | tuple) or any(isinstance(each, list | tuple) for each in image):
-            return self.run([self.read(image)])[0]
+            return self._confident(self.run([self.read(image)])[0])
         results: list[Outputs] = []
         for shape, alike in itertools.groupby(map(self.read, image), np.shape):
             count = min(max(_MOST_VALUES_IN_A_BATCH // math.prod(shape), 1), self.tiles_at_once)
             while batch := list(itertools.islice(alike, count)):
-                results += self.run(batch)
+                results += map(self._confident, self.run(batch))
         return results
 
-    def draw(self, image: Input, min_score: float = 0.25) -> Image.Image:
+    def draw(self, image: Input, min_score: float | str | None = None) -> Image.Image:
         """The image with its prediction and a legend."""
-        pixels = self.read(image)
-        overlay = Overlay.of_outputs(self.run_in_bounded_memory([pixels])[0], self.output_kinds)
-        return Image.fromarray(drawing.draw(pixels, overlay, self.classes, min_score))
+        model, pixels = self.at_threshold(min_score), self.read(image)
+        overlay = Overlay.of_outputs(model.run_in_bounded_memory([pixels])[0], self.output_kinds)
+        cut = box_matching.DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
+        return Image.fromarray(drawing.draw(pixels, overlay, self.classes, cut))
 
     def run(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
-        """The outputs for images of one size, as `read` gives them."""
+        """The outputs for images of one size, as `read` gives them. They have the weak detections too."""
         if self.tiler:
             return [self.tiler.predict(image, self._run_whole, self.tiles_at_once) for image in batch]
         return self._run_whole(batch)

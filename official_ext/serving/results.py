@@ -13,7 +13,7 @@ from PIL import Image
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.kinds import Writer
+from official_ext.kinds import Boxes, Writer, box_matching
 from official_ext.kinds import outputs as output_kinds
 from official_ext.kinds.overlay import Overlay
 from official_ext.serving import drawing, predicting, scenes, video
@@ -25,6 +25,7 @@ from official_ext.serving.sink import Sink
 from official_ext.serving.tables import Tables
 
 _LONGEST_PICTURE_SIDE = 2048
+COUNTS, _COUNT_COLUMNS = "counts.csv", ("file_name", "frame", "total")
 
 
 def shrunk(image: np.ndarray) -> np.ndarray:
@@ -48,11 +49,14 @@ class Results(Sink):
     ) -> None:
         super().__init__(folder, model, min_score)
         self.classes, self.pictures, self.has_clips = model.classes, pictures, has_clips
+        self._has_warned_of_limit = False
         self.tables = self.enter_context(Tables(folder))
         self._open_video: Callable[[], video.VideoWriter] | None = None
 
     def file_names(self, sources: Sequence[InputFile]) -> Iterator[str]:
         kinds = self.model.expected_kinds
+        if any(isinstance(kind, Boxes) for kind in kinds):
+            yield COUNTS
         for source in sources:
             if source.is_clip:
                 stem = f"{_frames_folder(source)}/{frame_name(0)}"
@@ -74,11 +78,34 @@ class Results(Sink):
         writer = _InputWriter(self, source, image.shape[:2], frame)
         for kind in kinds:
             kind.write(writer, outputs)
+        if any(isinstance(kind, Boxes) for kind in kinds):
+            self._count(source, frame, outputs)
         overlay = Overlay(outputs, kinds, are_outputs=True)
         if frame is None:
             self.draw(source, image, overlay)
         elif self.pictures and overlay.style and self._open_video:
             self._open_video().add(drawing.draw_frame(shrunk(image), overlay, self.classes, self.min_score), frame)
+
+    def _count(self, source: InputFile, frame: Frame | None, outputs: Outputs) -> None:
+        """Every image has a row, also one in which nothing is found."""
+        labels = box_matching.detections(outputs, self.min_score).classes.astype(int)
+        cells: dict[str, object] = dict(
+            zip(_COUNT_COLUMNS, (source.name, frame.number if frame else "", len(labels)), strict=True)
+        )
+        for name, count in zip(self.classes, np.bincount(labels, minlength=len(self.classes)).tolist(), strict=False):
+            while name in cells:  # Such as a receipt's `total`.
+                name = f"{name} (class)"
+            cells[name] = count
+        self.tables.add_csv_row(COUNTS, cells)
+        is_full = 0 < len(labels) == len(outputs["detection_scores"]) and "num_detections" in outputs
+        if is_full and self.min_score and not (self.model.tiler or self._has_warned_of_limit):
+            self._has_warned_of_limit = True
+            log.warning(
+                "%s may have more than the %d objects that this model gives. Raise task.nms.max_detections with"
+                " --params_override, or pass --tile_size.",
+                source.path,
+                len(labels),
+            )
 
     @contextlib.contextmanager
     def clip(self, source: InputFile, rate: Fraction) -> Iterator[None]:

@@ -184,7 +184,7 @@ def _tile_by_tile(model: Predictor, kind: Mask, read: _Read, tiling: Tiling, sou
 
 def _blended(model: Predictor, kind: Mask, read: _Read, windows: Windows) -> Iterator[_Part | None]:
     """As a photograph is predicted in tiles, but a row of them at a time. It yields once for each tile."""
-    rows = MaskRows(windows)
+    rows = MaskRows(windows, kind.threshold)
     for number in range(len(windows)):
         tile = windows[number]
         pixels, _ = read(Window(tile.top, tile.left, *tile.size))

@@ -1,14 +1,10 @@
-"""The confidence threshold that validation found best: how an export keeps it, and how `predict` applies it."""
+"""The confidence threshold that validation found best: how an export keeps it, and what `--min_score` may be."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.serving.predictor import Outputs, Predictor
 
 BEST = "best"
 # In the scores and in the metadata; and the config key of a model that holds a threshold of its own.
@@ -21,35 +17,37 @@ def describe(scores: Mapping[str, Any]) -> dict[str, Any]:
     return {KEY: scores.get(KEY), "best_class_thresholds": by_class}
 
 
-def _best_of(model: Predictor) -> float:
-    best = model.metadata.get(KEY)
-    if isinstance(best, int | float) and 0 <= best <= 1:
-        return float(best)
-    if not any(kind.takes_threshold(model.metadata["outputs"]) for kind in model.expected_kinds):
-        raise UserError(
-            "--min_score=best: this model has no threshold. Only detectors, and models of binary masks or of several"
-            " labels an image, have one. Leave the flag out."
-        )
-    fix = "--min_score" if any(kind.has_scores for kind in model.expected_kinds) else OWN_KEY
-    raise UserError(
-        "--min_score=best: no best threshold is stored for this checkpoint. It was not validated, found nothing right,"
-        f" or is from an earlier release. `official-ext eval RUN` prints best_threshold: give that number as {fix}."
+def as_number(value: Any) -> float | None:
+    """A threshold from metadata, which may be a stranger's."""
+    return float(value) if isinstance(value, int | float) and 0 <= value <= 1 else None
+
+
+def check(min_score: float | str | None, layers: Sequence[Overrides] = ()) -> None:
+    """Raises UserError unless `--min_score` is valid, beside those overrides."""
+    if min_score is None:
+        return
+    if not (min_score == BEST if isinstance(min_score, str) else 0 <= min_score <= 1):
+        raise UserError(f"--min_score: must be from 0 to 1, or `{BEST}`, not {min_score!r}.")
+    if layers:
+        from official_ext.serving import overrides
+
+        if OWN_KEY in overrides.parse(layers):
+            raise UserError(f"--min_score and {OWN_KEY} both set the threshold. Leave one out.")
+
+
+def not_taken() -> UserError:
+    return UserError(
+        "--min_score: this model has no threshold. Only detectors, and models of binary masks or of several labels an"
+        " image, have one. Leave the flag out."
     )
 
 
-def resolve(model: Predictor, min_score: float | str) -> tuple[Predictor, float]:
-    """`--min_score` as a number. For `best`, the model's masks and labels are cut at that threshold too."""
-    if not isinstance(min_score, str):
-        return model, min_score
-    if min_score != BEST:
-        raise UserError(f"--min_score: must be from 0 to 1, or `{BEST}`, not {min_score!r}.")
-    best, kinds, run_batch = _best_of(model), model.expected_kinds, model.run_batch
-    log.info("Using the best threshold, %g.", best)
-
-    def cut(images: np.ndarray) -> Outputs:
-        outputs = run_batch(images)
-        for kind in kinds:
-            outputs = outputs | kind.at_threshold(outputs, best)
-        return outputs
-
-    return dataclasses.replace(model, run_batch=cut), best
+def require_stored(best: Any) -> float:
+    """For `--min_score=best`."""
+    if (number := as_number(best)) is None:
+        raise UserError(
+            "--min_score=best: no best threshold is stored for this checkpoint. It was not validated, found nothing"
+            " right, or is from an earlier release. `official-ext eval RUN` prints best_threshold: give that number as"
+            " --min_score."
+        )
+    return number

@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -27,7 +29,7 @@ from official_ext.data.source import Example, Request, Source
 from official_ext.data.splits.record import History
 from official_ext.data.survey import Survey
 from official_ext.data.tiles import Tiles
-from official_ext.kinds import undeclared
+from official_ext.kinds import Mask, MultiLabel, box_matching, undeclared
 from official_ext.kinds.labels import count_labels
 from official_ext.kinds.tiler import Tiler
 from official_ext.tasks import (
@@ -53,6 +55,7 @@ from official_ext.tasks.tally import Origin, Tally
 
 # Made on first use, each from one task: a copy makes its own.
 _DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder", "_tiles", "_origins")
+_EVEN_ODDS = 0.5
 
 
 class Task(AnyTask):
@@ -73,6 +76,7 @@ class Task(AnyTask):
         packs_inputs: Whether `build_inputs` is the shared one, whose batches can travel in a compact form.
         sums_loss_terms: Whether the loss comes from `compute_losses`, and not from `build_losses`.
         serves_through_hooks: Whether `serve` is `preprocess`, the model and `postprocess`, and no more.
+        cuts_probabilities: Whether `task.threshold` does no more than cut the served probabilities.
         claims: The method that each of those flags, and `merges_scores`, speaks for. A subclass that replaces
             the method has the flag turned off, unless it declares the flag again.
     """
@@ -83,6 +87,7 @@ class Task(AnyTask):
     history = History()
     cached_features: CachedFeatures | None = None
     cores: int | None = None
+    cuts_probabilities = False
     observer: observing.Observer | None = None
     can_accumulate = packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
     claims: ClassVar[Mapping[str, str]] = {
@@ -156,7 +161,9 @@ class Task(AnyTask):
         """Scores for each bootstrap resample. By default `summarize` gives them."""
         is_higher = functools.partial(directions.higher_is_better, declared=self.score_directions)
         found = draws.summarized(self.summarize, is_higher)
-        return {name: own for name, own in found.items() if not name.startswith(thresholds.BEST)}
+        return {
+            name: own for name, own in found.items() if not name.startswith((thresholds.BEST, thresholds.MIN_SCORE))
+        }
 
     # `measure` and `summarize` give the scores. The rest is shared; first, the data.
 
@@ -286,6 +293,44 @@ class Task(AnyTask):
         task = self._copy(history=history)
         vars(task).pop("dataset", None)
         return task
+
+    @property
+    def _has_threshold_key(self) -> bool:
+        return hasattr(self.task_config, "use_best_threshold") and "threshold" in self.inference_keys
+
+    @functools.cached_property
+    def follows_best_threshold(self) -> bool:
+        """Whether validation's best threshold takes the place of `task.threshold`."""
+        settings = self.task_config
+        is_open = self._has_threshold_key and settings.use_best_threshold and settings.threshold == _EVEN_ODDS
+        return bool(is_open and self.cuts_probabilities)
+
+    @property
+    def awaits_threshold(self) -> bool:
+        """Whether predictions are measured before their threshold is known, so that `summarize` must cut them again."""
+        return self.min_score is None and self.follows_best_threshold
+
+    def default_threshold(self, best: float | None) -> float | None:
+        if self._has_threshold_key:
+            return best if best is not None and self.follows_best_threshold else float(self.task_config.threshold)
+        if any(kind.has_scores for kind in self.output_kinds or ()):
+            return box_matching.DEFAULT_MIN_SCORE if best is None else best
+        return None
+
+    def at_threshold(self, threshold: float | None) -> Self:
+        if threshold is None or not self._has_threshold_key or threshold == self.task_config.threshold:
+            return self._copy(min_score=threshold)
+        settings = copy.copy(self.task_config)
+        vars(settings)["threshold"] = threshold
+        kinds = [
+            dataclasses.replace(kind, threshold=threshold) if isinstance(kind, Mask | MultiLabel) else kind
+            for kind in self.output_kinds or ()
+        ]
+        changes = {
+            "_task_config": settings,
+            "output_kinds": tuple(kinds) if self.cuts_probabilities else self.output_kinds,
+        }
+        return self._copy(min_score=threshold, follows_best_threshold=self.follows_best_threshold, **changes)
 
     def with_info(self, info: DataInfo) -> Self:
         return self._copy(info=info)

@@ -133,6 +133,8 @@ def _with(task: Task, config: ExperimentConfig, chosen: dict[str, Chosen]) -> tu
 
 
 def _tile_size(task: Task, config: ExperimentConfig) -> Chosen:
+    if config.task.tile_size:  # An experiment that builds on ours has set it.
+        return Chosen(config.task.tile_size, "")
     if shrinking.can_tile(task) and shrinking.needs_whole_masks(task):
         task = _with(task, config, {auto.TILE_SIZE: Chosen(tiler.MOST_SIZE, "")})[0]  # With tiles, none is shrunk.
     if not (shrinking.can_tile(task) and (small := shrinking.small_classes(task))):

@@ -44,6 +44,7 @@ class AnyTask(base_task.Task):
         checks_data: Whether it has a `dataset`. Asking this opens no file.
         merges_scores: Whether `aggregate_logs` keeps a Tally, so that processes can share a validation.
         takes_raw_images: Whether `serve` holds the preprocessing.
+        min_score: What `at_threshold` set. Without it, a validation takes the `default_threshold` for its own best.
     """
 
     best_metric = "validation_loss"
@@ -55,6 +56,7 @@ class AnyTask(base_task.Task):
     checks_data = False
     merges_scores = False
     takes_raw_images = True
+    min_score: float | None = None
 
     # tf.Module's would wrap lists and dicts for checkpoints, which never hold a task, and read lazy attributes.
     __setattr__ = object.__setattr__
@@ -131,6 +133,14 @@ class AnyTask(base_task.Task):
     @abc.abstractmethod
     def for_stored_run(self, metadata: Mapping[str, Any]) -> Self:
         """The task with the classes and statistics in a run's metadata. It needs none of the run's data."""
+
+    def default_threshold(self, best: float | None) -> float | None:
+        """The threshold to score and serve at, given a validation's best one. None if the task takes none."""
+        return None
+
+    def at_threshold(self, threshold: float | None) -> Self:
+        """The task that scores, draws and serves at that threshold."""
+        return self
 
     @abc.abstractmethod
     def with_info(self, info: DataInfo) -> Self:

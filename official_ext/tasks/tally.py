@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from official_ext.common.logs import log
-from official_ext.tasks import bootstrap
+from official_ext.tasks import bootstrap, thresholds
 
 if TYPE_CHECKING:
     from official_ext.tasks.tiled import Assembly
@@ -138,7 +138,14 @@ class Tally:
         if self.class_groups and (few := {name: count for name, count in counts.items() if count < FEWEST_GROUPS}):
             results["too_few_to_score"] = few
         if self.unseen and len(self.unseen.losses) < len(self.losses):
-            own = self.unseen.results(summarize, resample, classes) if self.unseen.losses else {"num_examples": 0}
+            held = {name: value for name, value in scores.items() if name == thresholds.MIN_SCORE}
+
+            def at_same_threshold(sums: dict[str, Any]) -> dict[str, Any]:
+                return summarize(sums | held)
+
+            own = (
+                self.unseen.results(at_same_threshold, resample, classes) if self.unseen.losses else {"num_examples": 0}
+            )
             results["unseen"] = {name: value for name, value in own.items() if name in _OF_UNSEEN or _is_score(value)}
         return results
 

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 BEST = "best_threshold"
+# The threshold that the other scores are taken at, and the share of images with no object in which one is found.
+# Among the sums of a part of a split, MIN_SCORE is that of the whole.
+MIN_SCORE, FALSE_ALARMS = "min_score", "false_alarm_rate"
 SCORE_NAMES = ("precision", "recall", "f1")
 # Pixels are too many to sort, so their probabilities are counted in this many bins.
 BINS = 100
@@ -83,21 +86,23 @@ def histogram(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return counts.reshape(2, BINS)
 
 
+def bins_above(threshold: float) -> np.ndarray:
+    """[BINS]: whether a bin of `histogram` lies above a threshold that `Curve.of_histogram` chose."""
+    return np.asarray((np.arange(BINS) + 0.5) / BINS >= threshold)
+
+
+def scores_at(curve: Curve, threshold: float) -> dict[str, float | None]:
+    return {name: None if np.isnan(value) else float(value) for name, value in curve.at(threshold).items()}
+
+
 def _at_best(curve: Curve) -> dict[str, float | None]:
     best = curve.best()
-    found = curve.at(np.inf if best is None else best)
-    return {BEST: best, **{name: None if np.isnan(value) else float(value) for name, value in found.items()}}
+    return {BEST: best, **scores_at(curve, np.inf if best is None else best)}
 
 
-def summarize(
-    overall: Curve, by_class: Sequence[Curve] = (), classes: Sequence[str] = (), prefix: str = ""
-) -> dict[str, Any]:
-    """The best threshold with the scores at it, each class's own, and the curves for the report.
-
-    Args:
-        prefix: For the scores' names, where the plain ones are those at the model's own threshold.
-    """
-    results: dict[str, Any] = {name if name == BEST else prefix + name: at for name, at in _at_best(overall).items()}
+def summarize(overall: Curve, by_class: Sequence[Curve] = (), classes: Sequence[str] = ()) -> dict[str, Any]:
+    """This split's best threshold with the scores at it, each class's own, and the curves for the report."""
+    results: dict[str, Any] = {name if name == BEST else f"best_{name}": at for name, at in _at_best(overall).items()}
     own = dict(zip(classes, map(_at_best, by_class), strict=True))
     results |= {f"{BEST}/{name}": scores[BEST] for name, scores in own.items()}
     results |= {f"best_f1/{name}": scores["f1"] for name, scores in own.items()}

@@ -15,6 +15,7 @@ from official_ext.data import migrations, shrinking
 from official_ext.data.summary import Summary
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
+from official_ext.tasks import thresholds
 from official_ext.tasks.interface import AnyTask
 from official_ext.training import models, seen, stopping, stored_settings
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
@@ -84,6 +85,10 @@ class Trained:
         logged = [row for row in self.run.read_metrics() if (row["split"], row["step"]) == ("validation", self.step)]
         return dict(self.state["evaluation"]["metrics"] if "evaluation" in self.state else (logged or [{}])[-1])
 
+    def use_threshold(self, best: float | None) -> None:
+        """Scores and serves at a validation's best threshold, unless the config has one of its own."""
+        self.task = self.task.at_threshold(self.task.default_threshold(best))
+
     def open_data(self, split: str | None = None) -> None:
         """Checks one split, and makes it `task.dataset["validation"]`. By default it is the validation split."""
         if self.absent_reader:  # Another reader might find the files, and read them otherwise.
@@ -152,4 +157,5 @@ def load(
             trained.restore(holders[choice], int(choice))
     except DamagedCheckpointError as error:
         raise UserError(f"{error} Pick another with --checkpoint: last, {', '.join(holders)}.") from None
+    trained.use_threshold(trained.scores().get(thresholds.BEST))
     return trained

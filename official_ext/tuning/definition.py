@@ -17,6 +17,7 @@ _MAY_CHANGE = (
     "runtime.num_gpus",
     "task.data.cache_",
     "task.data.path",
+    auto.USE_BEST_THRESHOLD,  # `Layers.continuing` keeps the trials' own.
 )
 _NOT_CONFIG = ("sampler", "the data's fingerprint", "space.", "grid order")
 _MOST_SHOWN = 20

@@ -63,6 +63,9 @@ class Layers:
         for key in HOLDOUT_KEYS:
             if keys.flatten(stored).get(key) is False and keys.lookup(base, key) is None:
                 kept[key] = False
+        task = migrations.block_at(stored, "task")
+        if keys.lookup(base, auto.USE_BEST_THRESHOLD) and not task.get("use_best_threshold", "threshold" not in task):
+            kept[auto.USE_BEST_THRESHOLD] = False
         newer = set(auto.SINCE_FORMAT_3) - set(migrations.block_at(stored, "task.auto").get("keys", ()))
         if newer & set(listed := keys.lookup(base, auto.KEYS) or ()):
             kept[auto.KEYS] = [key for key in listed if key not in newer]

@@ -15,9 +15,9 @@ def test_an_export_and_a_run_honour_the_same_suppression(tiny_run, exported, tmp
     run, given = tiny_run("yolo_custom"), "task.nms.max_detections=3,task.nms={min_score: 0, vote_threshold: null}"
     command = ["export", str(run), "--format=onnx", f"--export_dir={tmp_path}", f"--params_override={given}"]
     assert dispatch.main(command) == 0
-    usual = official_ext.load_model(exported("yolo_custom", "onnx"))(IMAGE)
+    usual = official_ext.load_model(exported("yolo_custom", "onnx"))(IMAGE, min_score=0)
     for source in (run, tmp_path):
-        found = official_ext.load_model(source, params_override=given)(IMAGE)
+        found = official_ext.load_model(source, params_override=given)(IMAGE, min_score=0)
         assert len(usual["detection_scores"]) == 10
         np.testing.assert_allclose(found["detection_scores"], usual["detection_scores"][:3], atol=1e-5)
     metadata = json.loads((tmp_path / "metadata.json").read_text())

@@ -4,13 +4,17 @@ import collections
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn import metrics as sklearn_metrics
 
+import official_ext
+from official_ext.data.dataset import DataInfo
 from official_ext.kinds import box_pairs
 from official_ext.tasks import confusion, thresholds
 from official_ext.tasks.boxes import operating_point
 from official_ext.tasks.classification import multi_label
 from official_ext.tasks.tally import Tally
+from official_ext.training import models
 from official_ext.training.evaluator import Evaluation
 from tests.tasks.boxes.test_box_scores import CLASSES, make_image
 
@@ -96,6 +100,51 @@ def test_a_detector_that_finds_nothing_has_no_threshold():
     assert [scores[name] for name in ("best_threshold", "precision", "recall", "f1")] == [None, None, 0, 0]
 
 
+def test_scores_at_a_given_threshold_and_false_alarms_in_empty_images():
+    found = [([("v", 0), ("w", 0)], [("v", 0, 0.9), ("w", 0, 0.4)]), ([], [("x", 0, 0.6)]), ([], [("x", 0, 0.3)])]
+    images = [box_pairs.pair(*one_image(*each)) for each in [*found, ([], []), ([], [("x", 0, 0.2)])]]
+    scores = operating_point.scores(images, ["a"], min_score=0.5, has_crowd=[False] * 4 + [True])
+    assert [scores[name] for name in ("precision", "recall", "false_alarm_rate")] == [0.5, 0.5, 1 / 3]
+    assert (scores["best_threshold"], scores["best_recall"]) == (0.35, 1)
+
+
+def test_no_threshold_lets_an_objects_second_class_back_in():
+    images = [box_pairs.pair(*one_image([("v", label)], [("v", 0, 0.6), ("v", 1, 0.025)])) for label in (0, 1)]
+    assert operating_point.scores(images, "ab")["best_threshold"] < 0.025
+    assert operating_point.scores(images, "ab", across_classes=True)["best_threshold"] > 0.025
+
+
+@pytest.mark.parametrize(
+    ("experiment", "overrides"), [("icnet_binary", {}), ("vgg16_custom", {"task.multi_label": True})]
+)
+def test_validation_reports_what_the_model_gives_at_its_best_threshold(experiment, overrides):
+    rng = np.random.default_rng(0)
+    task = models.make_task(official_ext.load_config(experiment, params_override=overrides))
+    task, is_mask = task.with_info(DataInfo(["a", "b"])), not overrides
+    truth = rng.random((30, 2, 2) if is_mask else (30, 2)) < 0.25
+    logits = rng.normal(truth - 3.0, 1).astype(np.float32)
+
+    def scored(task):
+        tally, both = Tally({"loss": 1.0}), tf.constant(np.stack([0 * logits, logits], axis=-1))
+        served = task.classify_pixels(both) if is_mask else task.postprocess(tf.constant(logits), None)
+        for index, has in enumerate(truth):
+            prediction = {name: value.numpy()[index] for name, value in served.items()}
+            tally.add(index, np.ones((1, 2)), task.measure({"mask": has.astype(int), "labels": has}, prediction))
+        scores = task.summarize(tally.measures())
+        return Evaluation.of(scores | tally.intervals(scores, task.resample))
+
+    first = scored(task)
+    cut = first.metrics["best_threshold"]
+    again, found = scored(task.at_threshold(cut)), (1 / (1 + np.exp(-logits)) > cut).reshape(30, -1)
+    assert cut < 0.4 and first.metrics == pytest.approx(again.metrics)
+    assert first.metrics["f1"] == pytest.approx(sklearn_metrics.f1_score(truth.ravel(), found.ravel()))
+    assert first.metrics["false_alarm_rate"] == found[~truth.reshape(30, -1).any(axis=1)].any(axis=1).mean() > 0
+    for name in ("f1", "false_alarm_rate"):
+        assert first.intervals[name] == pytest.approx(again.intervals[name])
+    given = official_ext.load_config(experiment, params_override={**overrides, "task.threshold": 0.5})
+    assert models.make_task(given).with_info(task.info).default_threshold(cut) == 0.5
+
+
 def test_many_classes_keep_the_details_small():
     images = [one_image([("v", label)], [("v", label, 0.9), ("w", label, 0.1)]) for label in range(0, 2000, 4)]
     names = list(map(str, range(2000)))
@@ -112,9 +161,9 @@ def test_a_binary_masks_best_threshold_has_scikit_learns_scores(seed, monkeypatc
     curve = thresholds.Curve.of_histogram(sum(map(thresholds.histogram, masks, probabilities)))
     scores, truth, own = thresholds.summarize(curve), masks[masks >= 0], probabilities[masks >= 0]
     expected = sklearn_metrics.precision_recall_fscore_support(truth, own > scores["best_threshold"], average="binary")
-    assert [scores[name] for name in ("precision", "recall", "f1")] == pytest.approx(expected[:3])
+    assert [scores[f"best_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(expected[:3])
     cuts = [own > at / 100 for at in range(1, 100)]
-    assert scores["f1"] == pytest.approx(max(2 * truth[cut].sum() / (cut.sum() + truth.sum()) for cut in cuts))
+    assert scores["best_f1"] == pytest.approx(max(2 * truth[cut].sum() / (cut.sum() + truth.sum()) for cut in cuts))
 
 
 def test_the_best_threshold_of_several_labels_has_scikit_learns_best_f1():

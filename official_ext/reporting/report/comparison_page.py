@@ -45,7 +45,7 @@ def _is_higher(name: str, runs: Sequence[History]) -> bool:
 
 
 def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
-    defined = [value for value in values if value is not None and name != thresholds.BEST]
+    defined = [value for value in values if value is not None and name not in (thresholds.BEST, thresholds.MIN_SCORE)]
     return (max if _is_higher(name, runs) else min)(defined) if len(set(defined)) > 1 else None
 
 

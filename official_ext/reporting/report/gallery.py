@@ -21,7 +21,6 @@ from official_ext.tasks.interface import AnyTask
 _LAYOUTS = {"text": (160, 8), "masks": (256, 6), "boxes": (400, 4)}
 _BATCH_SIDE, _MOST_IN_A_BATCH = 256, 12
 _MOST_TAGS, _MOST_VALUES = 6, 8
-_MIN_SCORE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +57,11 @@ def _as_text(value: np.ndarray) -> str:
 
 
 class Painter:
-    """Draws a task's labels and predictions, less those that score under `min_score`."""
+    """Draws a task's labels and predictions, less those that score under `min_score`: by default, the task's."""
 
-    def __init__(self, task: AnyTask, min_score: float = _MIN_SCORE) -> None:
-        self._task, self._classes, self._min_score = task, task.info.classes, min_score
+    def __init__(self, task: AnyTask, min_score: float | None = None) -> None:
+        self._task, self._classes = task, task.info.classes
+        self.min_score = samples.min_score_of(task) if min_score is None else min_score
         self._colors = charts.colors(len(self._classes))
 
     def _tags(self, overlay: Overlay, canvas: Canvas) -> list[tuple[str, str]]:
@@ -76,7 +76,7 @@ class Painter:
 
     def panel(self, plain: np.ndarray, overlay: Overlay, as_map: bool = False) -> Panel:
         """`as_map` shows a mask in solid colours, with white where there is no label."""
-        overlay.draw(canvas := Canvas(Image.fromarray(plain), self._classes, self._min_score, solid=as_map))
+        overlay.draw(canvas := Canvas(Image.fromarray(plain), self._classes, self.min_score, solid=as_map))
         return Panel(
             "" if layout_of(overlay) == "text" else jpeg(np.asarray(canvas.image)), self._tags(overlay, canvas)
         )
@@ -103,7 +103,7 @@ def predictions(task: AnyTask, model: tf_keras.Model, examples: Examples, worst:
     cards = dict(zip(indices, map(painter.card, found, pictures), strict=True))
     chosen = {name: [cards[index] for index in group] for name, group in groups.items()}
     has_scores = any(kind.has_scores for kind in found[0].overlays(task)[1].kinds)
-    return {"layout": layout, "has_scores": has_scores, "min_score": _MIN_SCORE, **chosen}
+    return {"layout": layout, "has_scores": has_scores, "min_score": painter.min_score, **chosen}
 
 
 def first_batch(task: AnyTask, total_steps: int) -> list[Panel]:

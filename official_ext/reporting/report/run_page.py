@@ -13,7 +13,7 @@ from official_ext.config import keys, loading
 from official_ext.data import migrations
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
-from official_ext.reporting import console
+from official_ext.reporting import console, samples
 from official_ext.reporting.report import blocks, classes, confidence, curves, gallery, page
 from official_ext.reporting.report.history import History
 from official_ext.tasks.garden.adapter import adapt
@@ -50,7 +50,9 @@ def _from_model(history: History, task: AnyTask, model: tf_keras.Model, weights_
         examples = _unchanged(history, task.dataset, "validation")
         if weights_step != (history.best or history.last)["step"]:
             _restore(history, model)
-        return gallery.predictions(task, model, examples, history.details.get("worst_examples", ()))
+        return gallery.predictions(
+            samples.at_threshold(task, history.scores), model, examples, history.details.get("worst_examples", ())
+        )
 
     def batch() -> list[gallery.Panel]:
         _unchanged(history, task.dataset, "train")

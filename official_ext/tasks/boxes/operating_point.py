@@ -1,4 +1,4 @@
-"""What a detector does at its best threshold: its right, false and missed boxes, and the classes it confuses."""
+"""What a detector does at a threshold: its right, false and missed boxes, and the classes it confuses."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.kinds import box_merging
+from official_ext.kinds import box_matching, box_merging
 from official_ext.kinds.box_pairs import Pairs
-from official_ext.tasks import confusion, thresholds
+from official_ext.tasks import bootstrap, confusion, thresholds
 
 
 def _joined(images: Sequence[Pairs], *names: str) -> list[np.ndarray]:
@@ -22,23 +22,57 @@ def _overall_curve(images: Sequence[Pairs], across_classes: bool) -> thresholds.
     return dataclasses.replace(thresholds.Curve.of(scores, is_right, len(true_classes)), floor=floor)
 
 
-def scores(images: Sequence[Pairs], classes: Sequence[str], across_classes: bool = False) -> dict[str, Any]:
-    """The best threshold, overall and for each class, and the confusion matrix at it.
+def _alarms(counts: np.ndarray, has_crowd: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each image has no object and is given one, and whether it has none."""
+    is_empty = (counts[:, 2] == 0) & ~np.array(has_crowd or False)
+    return (is_empty & (counts[:, 1] > 0)).astype(int), is_empty.astype(int)
+
+
+def scores(
+    images: Sequence[Pairs],
+    classes: Sequence[str],
+    min_score: float | None = None,
+    across_classes: bool = False,
+    has_crowd: Sequence[bool] = (),
+) -> dict[str, Any]:
+    """The scores and the confusion matrix at `min_score`, and the best threshold, overall and for each class.
 
     The matrix has one more row, for false boxes, and one more column, for missed ones.
+
+    Args:
+        min_score: By default, the best threshold for these images.
+        across_classes: Whether the detections were suppressed across classes.
+        has_crowd: By image. One that has only a crowd is not empty.
     """
     labels, own, is_right, true_classes = _joined(images, "classes", "scores", "is_right", "true_classes")
     order, to_find = np.argsort(labels, kind="stable"), np.bincount(true_classes, minlength=len(classes))
     parts = np.split(order, np.searchsorted(labels[order], np.arange(1, len(classes))))
     curves = [thresholds.Curve.of(own[rows], is_right[rows], to_find[label]) for label, rows in enumerate(parts)]
-    results: dict[str, Any] = thresholds.summarize(_overall_curve(images, across_classes), curves, classes)
-    if (best := results[thresholds.BEST]) is None:
-        return results
-    truth, predicted = np.hstack([each.cells(best, len(classes)) for each in images])
-    matrix = confusion.count(truth, predicted, len(classes) + 1)
-    return {**results, **confusion.as_details(matrix), confusion.BACKGROUND: ["missed", "false"]}
+    best = thresholds.summarize(overall := _overall_curve(images, across_classes), curves, classes)
+    cut = next(each for each in (min_score, best[thresholds.BEST], box_matching.DEFAULT_MIN_SCORE) if each is not None)
+    alarms, empty = _alarms(np.array([each.counts(cut) for each in images]), has_crowd)
+    truth, predicted = np.hstack([each.cells(cut, len(classes)) for each in images])
+    return {
+        thresholds.MIN_SCORE: cut,
+        **thresholds.scores_at(overall, cut),
+        thresholds.FALSE_ALARMS: confusion.ratio(alarms.sum(), empty.sum()),
+        **best,
+        **confusion.as_details(confusion.count(truth, predicted, len(classes) + 1)),
+        confusion.BACKGROUND: ["missed", "false"],
+    }
 
 
-def counts_at(images: Sequence[Pairs], threshold: float | None) -> np.ndarray:
-    """[images, 3]: each one's `counts`. With no threshold, nothing is kept."""
-    return np.array([each.counts(np.inf if threshold is None else threshold) for each in images])
+def resample(
+    images: Sequence[Pairs], draws: bootstrap.Resamples, has_crowd: Sequence[bool] = ()
+) -> bootstrap.Resampled:
+    """The overall ones of `scores`, with the thresholds held."""
+    best = draws.scores.get(thresholds.BEST)
+    counts, at_best = (
+        np.array([each.counts(cut) for each in images])
+        for cut in (draws.scores[thresholds.MIN_SCORE], np.inf if best is None else best)
+    )
+    return {
+        **draws.precision_recall_f1(*counts.T),
+        **draws.precision_recall_f1(at_best[:, 0], at_best[:, 1], at_best[:, 2], "best_"),
+        thresholds.FALSE_ALARMS: draws.ratio(*_alarms(counts, has_crowd)),
+    }

@@ -61,6 +61,9 @@ class ClassificationTaskConfig(config.TaskConfig):
     threshold: float = setting(
         0.5, "With `multi_label`, the probability above which a class is predicted.", minimum=0, maximum=1
     )
+    use_best_threshold: bool = setting(
+        True, "Score and serve at validation's best threshold instead. Setting `threshold` turns this off."
+    )
     model: ClassifierConfig = section(ClassifierConfig)
     losses: ClassificationLossConfig = section(ClassificationLossConfig)
     augmentation: ClassificationAugmentationConfig = section(ClassificationAugmentationConfig)

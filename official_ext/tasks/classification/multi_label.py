@@ -60,9 +60,26 @@ def _tables(sums: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
 def _best_thresholds(truth: np.ndarray, logits: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
     probs = special.expit(logits)
     by_class = [thresholds.Curve.of(own, has, has.sum()) for own, has in zip(probs.T, truth.T, strict=True)]
-    return thresholds.summarize(
-        thresholds.Curve.of(probs.ravel(), truth.ravel(), truth.sum()), by_class, classes, "best_"
-    )
+    return thresholds.summarize(thresholds.Curve.of(probs.ravel(), truth.ravel(), truth.sum()), by_class, classes)
+
+
+def best_threshold(sums: dict[str, Any]) -> float | None:
+    truth, logits = _tables(sums)
+    return thresholds.Curve.of(special.expit(logits).ravel(), truth.ravel(), truth.sum()).best()
+
+
+def cut_at(threshold: float, sums: dict[str, Any]) -> dict[str, Any]:
+    """The sums as `measure` would have given them at that threshold."""
+    truth, logits = _tables(sums)
+    found = special.expit(logits) > threshold
+    counts, exact = np.stack([truth & found, truth, found]).sum(axis=1), int((truth == found).all(axis=1).sum())
+    return {**sums, "counts": counts, "found": list(map(np.flatnonzero, found)), "exact": exact}
+
+
+def _alarms(sums: dict[str, Any]) -> np.ndarray:
+    """[2, images]: whether an image that has no class is given one, and whether it has none."""
+    is_empty = np.array([not len(labels) for labels, _ in sums["rows"]])
+    return np.stack([is_empty & [len(found) > 0 for found in sums["found"]], is_empty]).astype(int)
 
 
 def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
@@ -93,6 +110,7 @@ def summarize(sums: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
         "precision": ratio(hits.sum(), found.sum()),
         "recall": ratio(hits.sum(), true.sum()),
         "exact_match": sums["exact"] / sums["num_examples"],
+        thresholds.FALSE_ALARMS: ratio(*_alarms(sums).sum(axis=1)),
         **{f"{score}/{name}": own[at] for score, own in by_class.items() for at, name in enumerate(classes)},
         **_best_thresholds(truth, logits, classes),
         "classes": list(classes),
@@ -138,6 +156,7 @@ def resample(sums: dict[str, Any], classes: Sequence[str], draws: bootstrap.Resa
         "roc_auc": by_class["roc_auc"][1],
         "macro_f1": draws.of_classes(np.where(truth.any(axis=0), f1, np.nan), true + found)[1],
         "exact_match": draws.ratio((truth == found).all(axis=1), np.ones(len(truth))),
+        thresholds.FALSE_ALARMS: draws.ratio(*_alarms(sums)),
     }
     for prefix, kept in (("", found), ("best_", probs >= cuts[0])):
         scores |= draws.precision_recall_f1((truth & kept).sum(axis=1), kept.sum(axis=1), truth.sum(axis=1), prefix)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +18,18 @@ from official_ext.data.examples import Examples
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
 from official_ext.losses.factory import LossInputs, compute_loss, named_terms
-from official_ext.tasks import Example, Loss, Request, Source, Task, bootstrap, confusion, image_ops, plain_settings
+from official_ext.tasks import (
+    Example,
+    Loss,
+    Request,
+    Source,
+    Task,
+    bootstrap,
+    confusion,
+    image_ops,
+    plain_settings,
+    thresholds,
+)
 from official_ext.tasks.classification import config, decoders, model, multi_label  # noqa: F401  (registers the decoders)
 from official_ext.tasks.classification.pipeline import ClassificationPipeline, MultiLabelPipeline
 
@@ -27,7 +39,11 @@ class ClassificationTask(Task):
     best_metric = "accuracy"
     label_kinds: kinds.Declared = (kinds.Class(),)
     output_kinds: kinds.Declared = (kinds.Class(),)
-    score_directions = dict.fromkeys(("accuracy", "top_5_accuracy", *multi_label.SCORE_NAMES), "higher")
+    score_directions = dict.fromkeys(("accuracy", "top_5_accuracy", *multi_label.SCORE_NAMES), "higher") | {
+        thresholds.FALSE_ALARMS: "lower"
+    }
+    cuts_probabilities = True
+    claims: ClassVar[Mapping[str, str]] = {**Task.claims, "cuts_probabilities": "postprocess"}
     is_multi_label = False
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,10 +147,17 @@ class ClassificationTask(Task):
         rank = np.count_nonzero(logits[:label] >= logits[label]) + np.count_nonzero(logits[label:] > logits[label])
         return {"pairs": [(label, int(prediction["classes"]))], "top_5": int(rank < 5)}
 
+    def _multi_label_scores(self, sums: dict[str, Any]) -> dict[str, Any]:
+        threshold = self.task_config.threshold
+        if self.awaits_threshold:
+            threshold = sums.get(thresholds.MIN_SCORE) or self.default_threshold(multi_label.best_threshold(sums))
+            sums = multi_label.cut_at(threshold, sums)
+        return multi_label.summarize(sums, self.info.classes) | {thresholds.MIN_SCORE: threshold}
+
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         classes = self.info.classes
         if self.is_multi_label:
-            return multi_label.summarize(sums, classes)
+            return self._multi_label_scores(sums)
         truth, predicted = np.array(sums["pairs"]).T
         matrix = confusion.count(truth, predicted, len(classes))
         return {
@@ -150,6 +173,7 @@ class ClassificationTask(Task):
         # Scores that a subclass adds can only come from its `summarize`.
         found = {} if type(self).summarize is ClassificationTask.summarize else super().resample(sums, draws)
         if self.is_multi_label:
+            sums = multi_label.cut_at(draws.scores[thresholds.MIN_SCORE], sums) if self.awaits_threshold else sums
             return found | multi_label.resample(sums, classes, draws)
         truth, predicted = np.array(sums["pairs"]).T
         rows, ones, is_right = np.arange(len(truth)), np.ones(len(truth)), truth == predicted

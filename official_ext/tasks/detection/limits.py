@@ -12,7 +12,13 @@ from official_ext.data.source import Example
 from official_ext.kinds import box_geometry
 from official_ext.tasks import Chosen, Task, shrinking
 from official_ext.tasks.boxes import suppression
+from official_ext.tasks.detection.config import AnchorFreeHeadConfig
 
+_USUAL = {
+    MAX_DETECTIONS: suppression.SuppressionConfig.max_detections,
+    CANDIDATES: suppression.SuppressionConfig.candidates,
+    MAX_BOXES: AnchorFreeHeadConfig.max_boxes,
+}
 # New images may be fuller than any that was labelled.
 _HEADROOM, _ROUNDED_TO = 1.5, 50
 _CANDIDATES_A_ROW = 30
@@ -66,12 +72,12 @@ def _overlapping_classes(task: Task) -> tuple[int, list[list[int]]]:
 
 
 def choose(task: Task, config: ExperimentConfig) -> dict[str, Chosen]:
-    """Those of `auto.FROM_BOXES` that are still to be chosen. No limit falls below its default."""
+    """Those of `auto.FROM_BOXES` that are still to be chosen. A limit is raised only where the usual one is too low."""
     wanted, chosen = auto.pending(config), dict[str, Chosen]()
 
     def at_least(key: str, value: int, reason: str) -> None:
         if key in wanted:
-            chosen[key] = Chosen(value, reason) if value > wanted[key] else Chosen(wanted[key], "")
+            chosen[key] = Chosen(value, reason) if value > max(wanted[key], _USUAL[key]) else Chosen(wanted[key], "")
 
     if wanted.keys() & {MAX_DETECTIONS, MAX_BOXES}:
         most = most_objects(task, "train", "validation")

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import tensorflow as tf
 import tf_keras
@@ -13,7 +13,7 @@ from official.core import task_factory
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig
+from official_ext.config import ExperimentConfig, auto
 from official_ext.data import readers
 from official_ext.data.examples import Examples
 from official_ext.data.resizing import SizeLimit
@@ -46,7 +46,9 @@ class DetectionTask(Task):
     label_kinds: kinds.Declared = (kinds.Boxes(),)
     output_kinds: kinds.Declared = (kinds.Boxes(),)
     inference_keys = ("nms",)
-    score_directions = dict.fromkeys(boxes.SCORE_NAMES, "higher") | {"unassigned_boxes": "lower"}
+    score_directions = dict.fromkeys(boxes.SCORE_NAMES, "higher") | dict.fromkeys(
+        ("unassigned_boxes", thresholds.FALSE_ALARMS), "lower"
+    )
 
     def __init__(self, params: config.DetectionTaskConfig, *args: Any, **kwargs: Any) -> None:
         config.check(params)
@@ -73,6 +75,19 @@ class DetectionTask(Task):
         # Mosaics vary the stored features at each step, so detail is worth more than a second view.
         chosen, task = choosing.for_task(self, config, choosing.Needs(letterbox=True, views=1))
         return chosen | limits.choose(task, config)
+
+    def for_scoring(self, *args: Any, **kwargs: Any) -> Self:
+        task, limit = super().for_scoring(*args, **kwargs), self.task_config.nms.max_detections
+        if (most := limits.most_objects(task, "validation")) > limit:
+            log.warning(
+                "An image has %d objects, but this model gives at most %d. Pass --params_override=%s=%d, to `predict`"
+                " and `export` too.",
+                most,
+                limit,
+                auto.MAX_DETECTIONS,
+                limits.rows_for(most),
+            )
+        return task
 
     @functools.cached_property
     def _head(self) -> heads.DetectionHead:
@@ -125,17 +140,18 @@ class DetectionTask(Task):
         return {
             "matches": [boxes.match(example, prediction, self.num_tiles(example))],
             "pairs": [box_pairs.pair(example, prediction)],
+            "has_crowd": [bool(example["is_crowd"].any())],
         }
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        scores = boxes.coco_scores(sums["matches"], self.info.classes)
-        return scores | (
-            operating_point.scores(sums["pairs"], self.info.classes, self.task_config.nms.across_classes)
-            if "pairs" in sums
-            else {}
-        )
+        classes, across_classes = self.info.classes, self.task_config.nms.across_classes
+        scores = boxes.coco_scores(sums["matches"], classes)
+        if "pairs" not in sums:
+            return scores
+        min_score, has_crowd = sums.get(thresholds.MIN_SCORE, self.min_score), sums.get("has_crowd", ())
+        return scores | operating_point.scores(sums["pairs"], classes, min_score, across_classes, has_crowd)
 
     def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
-        classes, counts = self.info.classes, operating_point.counts_at(sums["pairs"], draws.scores.get(thresholds.BEST))
-        found = resampling.coco_scores(sums["matches"], classes, draws) | draws.precision_recall_f1(*counts.T)
-        return found | resampling.class_f1s(sums["pairs"], classes, draws)
+        classes, pairs = self.info.classes, sums["pairs"]
+        found = resampling.coco_scores(sums["matches"], classes, draws) | resampling.class_f1s(pairs, classes, draws)
+        return found | operating_point.resample(pairs, draws, sums.get("has_crowd", ()))

@@ -1,17 +1,17 @@
 """Scores over pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from official_ext.tasks import bootstrap, confusion
+from official_ext.tasks import bootstrap, confusion, thresholds
 
 DIRECTIONS = {
     **dict.fromkeys(("mean_iou", "iou", "accuracy", "f1", "precision", "recall"), "higher"),
-    "error_rate": "lower",
+    **dict.fromkeys(("error_rate", thresholds.FALSE_ALARMS), "lower"),
 }
 
 
@@ -36,9 +36,14 @@ def binary_scores(matrix: np.ndarray) -> dict[str, float | None]:
     }
 
 
-def resample(classes: Sequence[str], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+def resample(
+    classes: Sequence[str],
+    draws: bootstrap.Resamples,
+    measure: str = "confusion",
+    as_matrix: Callable[[Any], confusion.Matrix] = lambda matrix: matrix,
+) -> bootstrap.Resampled:
     """`class_scores` and `binary_scores`. A group counts in each by its pixels of that class."""
-    pools, margins = draws.pooled("confusion", confusion.margins)
+    pools, margins = draws.pooled(measure, lambda sums: confusion.margins(as_matrix(sums)))
     hits, true, predicted = margins.transpose(1, 0, 2)
     ious, mean = pools.class_ratios(hits, true + predicted - hits)
     right, labelled = hits.sum(axis=1), true.sum(axis=1)

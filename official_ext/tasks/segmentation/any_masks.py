@@ -49,6 +49,8 @@ class AnyMasksTask(BinarySegmentationTask):
     def is_binary(self) -> bool:  # type: ignore[override]
         return bool(self.task_config.binary_masks)
 
+    cuts_probabilities = BinarySegmentationTask.cuts_probabilities
+
     @property
     def _has_one_foreground(self) -> bool:
         return len(self.info.classes) == 2

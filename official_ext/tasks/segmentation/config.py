@@ -62,6 +62,9 @@ class BinaryTaskConfig(SegmentationTaskConfig):
 
     ignore_label: int | None = setting(None, "A mask value to leave out. By default 255 is foreground.")
     threshold: float = setting(0.5, "The probability above which a pixel is foreground.", minimum=0, maximum=1)
+    use_best_threshold: bool = setting(
+        True, "Score and serve at validation's best threshold instead. Setting `threshold` turns this off."
+    )
 
 
 @dataclasses.dataclass
@@ -71,6 +74,9 @@ class AnyMasksTaskConfig(SegmentationTaskConfig):
     binary_masks: bool = setting(False, "Read masks as a bright foreground on black, and not as class indices.")
     threshold: float = setting(
         0.5, "With two classes, the probability above which a pixel is foreground.", minimum=0, maximum=1
+    )
+    use_best_threshold: bool = setting(
+        True, "Score and serve at validation's best threshold instead. Setting `threshold` turns this off."
     )
     upright_views: int | None = setting(
         2, "Cached views beyond this many are turned by a multiple of 90 degrees; null turns none.", minimum=1

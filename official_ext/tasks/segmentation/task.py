@@ -1,8 +1,10 @@
 """Segmentation of photographs, into any classes or into one foreground class."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 from official.core import task_factory
@@ -13,7 +15,7 @@ from official_ext.data import augment, readers
 from official_ext.data.mask_pipeline import PhotographPipeline
 from official_ext.data.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Example, Request, Source, plain_settings, shrinking, thresholds
+from official_ext.tasks import Example, Request, Source, bootstrap, confusion, plain_settings, shrinking, thresholds
 from official_ext.tasks.pixels import scores
 from official_ext.tasks.pixels.task import PixelTask
 from official_ext.tasks.segmentation import config
@@ -68,12 +70,27 @@ class SegmentationTask(PixelTask):
         return {name: logits for name, logits in outputs.items() if name != "logits"}
 
 
+def _confusion_at(threshold: float, histogram: np.ndarray) -> np.ndarray:
+    above = thresholds.bins_above(threshold)
+    return np.stack([histogram @ ~above, histogram @ above], axis=1)
+
+
+def _alarms_at(threshold: float, empty_peaks: np.ndarray) -> np.ndarray:
+    """Of the images with no foreground, how many are given some, and how many there are."""
+    return np.array([empty_peaks @ thresholds.bins_above(threshold), empty_peaks.sum()])
+
+
 @task_factory.register_task_cls(config.BinaryTaskConfig)
 class BinarySegmentationTask(SegmentationTask):
     best_metric = "f1"
     output_kinds = (kinds.Mask(),)
     is_binary = True
     first_dice_class = 1
+    claims: ClassVar[Mapping[str, str]] = {**PixelTask.claims, "cuts_probabilities": "classify_pixels"}
+
+    @property
+    def cuts_probabilities(self) -> bool:  # type: ignore[override]
+        return self.scores_in_strips
 
     @property
     def inference_keys(self) -> tuple[str, ...]:
@@ -87,11 +104,37 @@ class BinarySegmentationTask(SegmentationTask):
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         measures = super().measure(example, prediction)
         if "foreground_probability" in prediction:
-            measures["probabilities"] = thresholds.histogram(example["mask"], prediction["foreground_probability"])
+            counts = thresholds.histogram(example["mask"], prediction["foreground_probability"])
+            is_empty = counts[0].any() and not counts[1].any()
+            measures["probabilities"] = counts
+            measures["alarms"] = is_empty * np.array([measures["confusion"][0, 1] > 0, 1])
+            # For a threshold that is yet to be chosen: of an image with no foreground, the highest bin in use.
+            measures["empty_peaks"] = is_empty * (
+                np.arange(thresholds.BINS) == np.flatnonzero(counts[0]).max(initial=0)
+            )
         return measures
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        results = {**scores.binary_scores(sums["confusion"]), **super().summarize(sums)}
-        if "probabilities" in sums:
-            results |= thresholds.summarize(thresholds.Curve.of_histogram(sums["probabilities"]), prefix="best_")
-        return results
+        if "probabilities" not in sums:
+            return {**scores.binary_scores(sums["confusion"]), **super().summarize(sums)}
+        curves = thresholds.summarize(thresholds.Curve.of_histogram(sums["probabilities"]))
+        threshold = self.task_config.threshold
+        if self.awaits_threshold:
+            threshold = sums.get(thresholds.MIN_SCORE, self.default_threshold(curves[thresholds.BEST]))
+            matrix, alarms = _confusion_at(threshold, sums["probabilities"]), _alarms_at(threshold, sums["empty_peaks"])
+            sums = {**sums, "confusion": matrix, "alarms": alarms}
+        own = {thresholds.MIN_SCORE: threshold, thresholds.FALSE_ALARMS: confusion.ratio(*sums["alarms"])}
+        return {**scores.binary_scores(sums["confusion"]), **super().summarize(sums), **own, **curves}
+
+    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+        """The threshold is held."""
+        found = super().resample(sums, draws)
+        if "probabilities" not in sums:
+            return found
+        if self.awaits_threshold:
+            cut = draws.scores[thresholds.MIN_SCORE]
+            found |= scores.resample(self.info.classes, draws, "probabilities", functools.partial(_confusion_at, cut))
+            pools, alarms = draws.pooled("empty_peaks", functools.partial(_alarms_at, cut))
+        else:
+            pools, alarms = draws.pooled("alarms")
+        return found | {thresholds.FALSE_ALARMS: pools.ratio(*alarms.T)}
