@@ -24,7 +24,7 @@ from official_ext.kinds import Declared
 from official_ext.kinds import stored as stored_kinds
 
 # Raise it whenever a reader or the record format changes what an entry would hold.
-_VERSION = 6
+_VERSION = 7
 
 # An example's record, its facts and its signature.
 Decoded = tuple[bytes, Facts, bytes]

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from official_ext.common.errors import UserError, import_extra
 from official_ext.common.files import PathLike
 from official_ext.data import containers, deep_images, pixel_rule, transparency
-from official_ext.data.source import BadFileError, note, note_correction
+from official_ext.data.source import BadFileError, note
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 1 << 30
@@ -192,7 +192,7 @@ def _colors(picture: Image.Image, name: str) -> np.ndarray:
         raise BadFileError(name, f"its colour mode, {picture.mode}, cannot be read. Save it as RGB.") from None
 
 
-def _as_released(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
+def _read_as_format_1(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
     """As the first release read it. What that destroys is noted."""
     if deep_images.has_deep_mode(picture):
         values = np.asarray(picture)[..., None]
@@ -203,17 +203,17 @@ def _as_released(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
     else:
         pixels = _colors(picture, name)
     if deep_images.has_deep_mode(picture) or (data and deep_images.is_cut_by_pillow(data)):
-        note_correction(pixel_rule.LOST_CONTRAST, int(np.ptp(pixels) < 255 * pixel_rule.LEAST_SPAN))
-        note_correction(pixel_rule.LOST_BANDS, deep_images.has_lost_bands(picture))
+        note(pixel_rule.LOST_CONTRAST, int(np.ptp(pixels) < 255 * pixel_rule.LEAST_SPAN))
+        note(pixel_rule.LOST_BANDS, deep_images.has_lost_bands(picture))
     if (alpha := transparency.alpha_of(picture)) is not None:
-        note_correction(transparency.ERASED, transparency.flatten_drawing(pixels, alpha) is not None)
+        note(transparency.ERASED, transparency.flatten_drawing(pixels, alpha) is not None)
     return pixels
 
 
 def _to_rgb(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
     rule = pixel_rule.current()
     if rule.is_released:
-        return _as_released(picture, data, name)
+        return _read_as_format_1(picture, data, name)
     values = deep_images.values_of(picture, data, name)
     pixels = _colors(picture, name) if values is None else rule.apply(values, name)
     return transparency.flatten(pixels, transparency.alpha_of(picture))

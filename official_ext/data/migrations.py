@@ -13,11 +13,13 @@ import yaml
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import fingerprint, pixel_rule
+from official_ext.data import fingerprint, pixel_rule, transparency
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import StreamedExamples
-from official_ext.data.readers.parsers import json_xml
-from official_ext.data.source import FIRST_RELEASE, READER_RULE
+from official_ext.data.readers.parsers import json_xml, raster_bands
+from official_ext.data.source import READER_RULE
+
+FIRST_RELEASE = "official-ext 0.1.0"
 
 # By the last format that read so: a rule's name, and what it gets wrong. `{}` is the reader's detail; a rule that
 # needs one and was given none has done no harm.
@@ -55,6 +57,15 @@ OLD_READINGS = {
         "points_unread": "{}",
     },
 }
+# The notes on examples that format 1 misread.
+MISREAD_NOTES = (
+    pixel_rule.LOST_CONTRAST,
+    pixel_rule.LOST_BANDS,
+    transparency.ERASED,
+    raster_bands.UNTAGGED_GAPS,
+    "boxes listed twice, read once",
+    "rotated boxes read as the boxes around them",
+)
 # By format, the readers that came after it.
 _LATER_READERS = {
     1: [
@@ -87,7 +98,7 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_format_1(dataset: Dataset) -> bool:
-    return OLD_READINGS[1].keys() <= dataset.stored_rules.keys()
+    return "advice" in dataset.stored_rules.get(READER_RULE, {})
 
 
 def _is_unchanged(dataset: Dataset, metadata: Mapping[str, Any], name: str) -> bool:
@@ -126,13 +137,12 @@ def _retyped(dataset: Dataset, metadata: Mapping[str, Any]) -> list[str]:
 
 def _misread(dataset: Dataset, names: Collection[str], recounted: list[str]) -> str:
     followed = (
-        (_MISREADINGS[name], rule["detail"]) for name, rule in dataset.source.rules.items() if name in _MISREADINGS
+        (_MISREADINGS[name], rule.get("detail")) for name, rule in dataset.source.rules.items() if name in _MISREADINGS
     )
     reasons = [text.format(detail) for text, detail in followed if detail or "{}" not in text]
     if _is_format_1(dataset):
-        summaries = (dataset[name].summary for name in names if name in dataset.splits)
-        reasons += dataset.source.corrections
-        reasons += [f"the cause is noted as '{what}'" for summary in summaries for what in summary.corrections]
+        notes = {what for name in names if name in dataset.splits for what in dataset[name].summary.notes}
+        reasons += [f"the cause is noted as '{what}'" for what in MISREAD_NOTES if what in notes]
     elif not reasons:
         return f"The data is not read as it was when this run began: {'; '.join(recounted)}." if recounted else ""
     release = FIRST_RELEASE if _is_format_1(dataset) else "an earlier release"

@@ -29,9 +29,8 @@ Example = dict[str, np.ndarray]
 
 SPLITS = ("train", "validation", "test")
 DEMO = "demo"
-FIRST_RELEASE = "official-ext 0.1.0"
 # A stored run's rule for the choice of reader: those that are `passed_over`, and `advice` for when it fails.
-READER_RULE = "reader"
+READER_RULE = "stored_reader"
 Rules = Mapping[str, Mapping[str, Any]]
 
 
@@ -145,7 +144,6 @@ class Source:
         left_out: Why a file, or all that a folder holds, is not used. Other unused files get a general reason.
         rules: What was chosen from all of the files, by name, as JSON. `check` prints each one's `description`.
             A run stores them, and its later requests carry them.
-        corrections: What the first release read wrongly in this data. Its runs are told so.
     """
 
     layout: str
@@ -158,7 +156,6 @@ class Source:
     other_files: Sequence[str] = ()
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     rules: Rules = dataclasses.field(default_factory=dict)
-    corrections: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -232,8 +229,6 @@ class Request:
         return self.has_rule(rule)
 
 
-CORRECTED = "corrected: "
-
 _notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.ContextVar("notes", default=None)
 
 
@@ -242,12 +237,6 @@ def note(what: str, count: int = 1) -> None:
     counter = _notes.get()
     if counter is not None and count:
         counter[what] += int(count)
-
-
-def note_correction(what: str, count: int = 1) -> None:
-    """As `note`, for something that the first release read otherwise. Its runs are told so."""
-    note(what, count)
-    note(CORRECTED + what, count)
 
 
 _read: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("read", default=None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.data.source import CORRECTED, BadFileError, Example, Item, Problem, collecting_notes
+from official_ext.data.source import BadFileError, Example, Item, Problem, collecting_notes
 from official_ext.kinds import Declared, check_labels, count_labels
 from official_ext.kinds.labels import complete_labels, counted_unit
 
@@ -77,7 +77,6 @@ class Summary:
         identities: Each image's `identity_of`, which a new name or label leaves as it is.
         label_unit: What `class_counts` counts, such as `box`; empty for labels that have no classes.
         empty_bands: The bands, counted from 0, that have no finite value in any example.
-        corrections: The notes that say what the first release read otherwise.
     """
 
     fingerprint: str = ""
@@ -93,7 +92,6 @@ class Summary:
     problems: list[Problem] = dataclasses.field(default_factory=list)
     label_unit: str = ""
     empty_bands: list[int] = dataclasses.field(default_factory=list)
-    corrections: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def lacks_labels(self) -> bool:
@@ -125,11 +123,7 @@ class Summary:
         self.identities.append(facts.identity)
         self.top_labels.append(max(facts.class_counts, default=-1))
         self.class_counts.update(facts.class_counts)
-        for what, count in facts.notes.items():
-            if not what.startswith(CORRECTED):
-                self.notes[what] += count
-            elif (correction := what.removeprefix(CORRECTED)) not in self.corrections:
-                self.corrections.append(correction)
+        self.notes.update(facts.notes)
         return True
 
     def to_json(self) -> dict[str, Any]:

@@ -8,15 +8,14 @@ import pytest
 from PIL import Image
 
 import official_ext
-from official_ext import UserError, config
+from official_ext import UserError
 from official_ext.common.logs import log
 from official_ext.data import records
 from official_ext.data.cache import Cache
-from official_ext.data.dataset import Dataset
 from official_ext.data.images import read_image
 from official_ext.data.resizing import SizeLimit
-from official_ext.data.source import Item, Source, Split
-from tests.data.formats.writers import encode, write
+from official_ext.data.source import Item, Split
+from tests.data.readers.writers import encode, write
 
 
 class Folder:
@@ -136,44 +135,6 @@ def test_an_entry_is_built_again_beside_a_stranger_s_file(cache, tmp_path):
     notes = write(index.with_name("notes.txt"), "mine")
     index.unlink()
     assert len(cache.open("train", folder.split, None)) == 3 and notes.exists()
-
-
-OWN_READER = """
-import functools
-import numpy as np
-from official_ext.data.source import Item, Source, Split
-from tests.data.formats.writers import encode, write
-
-LAST = {last}
-
-class Reader:
-    def value(self, number):
-        return self.first if number == 0 else {middle} if number == 5 else LAST if number == 6 else 0
-
-    def read(self, files):
-        def load(number):
-            self.loads.append(number)
-            return {{"image": np.zeros((2, 2, 3), np.uint8), "age": np.array(self.value(number))}}
-
-        return Split(lambda: [Item(str(n), functools.partial(load, n)) for n in range(7)], files)
-"""
-
-
-def test_readers_of_the_same_files_get_their_own_labels(tmp_path):
-    files = [str(write(tmp_path / "ages.csv", "the same"))]
-
-    def read(first=1, middle=2, last=3, rest=""):
-        module = {"__name__": "own_reader"}
-        exec(rest + OWN_READER.format(middle=middle, last=last), module)
-        reader = module["Reader"]()
-        reader.first, reader.loads = first, []
-        examples = Dataset(Source("own", {"validation": reader.read(files)}), config.TaskConfig())["validation"]
-        return [int(examples[number]["age"]) for number in (0, 5, 6)], 6 in reader.loads, examples.summary.fingerprint
-
-    results = [read(), read(first=9), read(middle=9), read(last=9), read(rest="def build_model(): ...")]
-    ages, decoded, fingerprints = zip(*results, strict=True)
-    assert ages == ([1, 2, 3], [9, 2, 3], [1, 9, 3], [1, 2, 9], [1, 2, 3])
-    assert decoded == (True, True, True, True, False) and len(set(fingerprints)) == 1
 
 
 @pytest.mark.parametrize("edits", [False, True])

@@ -12,7 +12,7 @@ import official_ext
 from official_ext.data.splits import by_position, holdout
 from tests import tiny
 from tests.data.datasets import class_folders, open_dataset
-from tests.data.formats.writers import flat, write, write_records
+from tests.data.readers.writers import flat, write, write_records
 
 
 def choose(classes, fraction=0.1, seed=0, groups=None, keys=None):

@@ -10,7 +10,7 @@ from official_ext import UserError
 from official_ext.data import migrations
 from official_ext.training import models, record
 from tests import tiny
-from tests.data.formats.test_mask_rules import BLACK, GREEN, RED, bands, masks_in, paletted
+from tests.data.readers.test_mask_rules import BLACK, GREEN, RED, bands, masks_in, paletted
 
 
 def task_for(experiment, data, **changes):

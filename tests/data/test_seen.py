@@ -18,7 +18,7 @@ from official_ext.training import models, seen, trained
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 from tests.data.datasets import open_dataset
-from tests.data.formats.writers import encode, write, write_records
+from tests.data.readers.writers import encode, write, write_records
 
 EXPERIMENT = "vgg16_custom"
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from official_ext.common.errors import UserError
-from official_ext.data.formats import folders, tables
-from official_ext.data.formats.image_labels import image_index
+from official_ext.data import folders
+from official_ext.data.readers.parsers import label_file_search, tables
 from official_ext.data.source import Source
 
 KEY = "task.data.group"
@@ -30,7 +30,7 @@ def _table_files(source: Source, root: str) -> list[str]:
 def _tails(path: str) -> Iterator[str]:
     """The ways in which a table may name a file, the fullest first."""
     *above, name = folders.normal(path).casefold().replace("\\", "/").split("/")
-    stem = os.path.splitext(name)[0] if image_index.has_image_suffix(name) else name
+    stem = os.path.splitext(name)[0] if label_file_search.has_image_suffix(name) else name
     for start in range(len(above) + 1):
         yield "/".join([*above[start:], name])
         yield "/".join([*above[start:], stem])
@@ -63,9 +63,9 @@ def _from_table(table: tables.Table, files: _Files, root: str, values: dict[str,
 
     image = next((place for place in usual if examples_named(place)), None)
     image = max(places, key=examples_named, default=0) if image is None else image
-    files_split = image_index.split_in(os.path.splitext(os.path.relpath(table.path, root or os.sep))[0])
+    files_split = folders.split_in(os.path.splitext(os.path.relpath(table.path, root or os.sep))[0])
     for row in rows:
-        found, own = files.named(row.cells[image]), image_index.split_in(table.cell(row, "split")) or files_split
+        found, own = files.named(row.cells[image]), folders.split_in(table.cell(row, "split")) or files_split
         # Each split may number its files from 1.
         if (value := table.cell(row, "group")).lower() not in _NO_VALUE:
             for split, index in [each for each in found if each[0] == own] or found:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official_ext.data import raster_io
-from official_ext.data.source import BadFileError, note, note_correction
+from official_ext.data.source import BadFileError, note
 
 RULE, BY_POSITION = "raster_bands", "bands_by_position"
 AUTO, BAND, TRANSPARENCY, APPLY, IGNORE = "auto", "band", "transparency", "apply", "ignore"
 CHOICES = {"alpha": (AUTO, BAND, TRANSPARENCY), "unit_tags": (AUTO, APPLY, IGNORE)}
+UNTAGGED_GAPS = "values such as -9999 or -3.4e38 read as gaps, with no nodata tag"
 # What a raster is compared with, in messages.
 OTHER_SCENES, TRAINING = "other scenes have", "the model was trained on"
 
@@ -95,7 +96,7 @@ def mark_gaps(values: np.ndarray, nodata: float | None = None) -> np.ndarray:
         untagged |= np.isin(values, _USUAL_NODATA)
     else:
         values[values == np.float32(nodata)] = np.nan
-    note_correction("values such as -9999 or -3.4e38 read as gaps, with no nodata tag", int(untagged.sum()))
+    note(UNTAGGED_GAPS, int(untagged.sum()))
     values[untagged] = np.nan
     return values
 
@@ -165,7 +166,7 @@ def is_by_position(rules: Mapping[str, Any] | None) -> bool:
     return rules is None or BY_POSITION in rules
 
 
-def as_released(header: Header, settings: BandSettings, file: str) -> Reading:
+def by_position(header: Header, settings: BandSettings, file: str) -> Reading:
     """With no rule: by position, with alpha as a band and no tags applied."""
     available = range(1, len(header.bands) + 1)
     indexes = _chosen(header, available, settings.bands, file) if settings.bands else available

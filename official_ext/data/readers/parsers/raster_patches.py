@@ -185,7 +185,7 @@ class Scenes:
         changes, doubts, plain, counts = [], [], [], collections.Counter[int]()
         for path, header, size in scenes:
             with contextlib.suppress(BadFileError):
-                counts[len(raster_bands.as_released(header, settings, path).indexes)] += 1
+                counts[len(raster_bands.by_position(header, settings, path).indexes)] += 1
             with contextlib.suppress(BadFileError):
                 reading = rule.reading(header, settings, path, others)
                 changes += [(path, message) for message in reading.changes]
@@ -206,7 +206,7 @@ class Scenes:
         header = raster_bands.header_of(image)
         if self.rule:
             return self.rule.reading(header, self.settings, path, self.others)
-        reading = raster_bands.as_released(header, self.settings, path)
+        reading = raster_bands.by_position(header, self.settings, path)
         if self.band_count and (count := len(reading.indexes)) != self.band_count:
             raise BadFileError(path, f"has {count} bands, but other scenes have {self.band_count}. Export it again.")
         return reading
