@@ -29,11 +29,11 @@ def test_each_class_gives_about_its_share_and_at_least_one():
         counts = np.bincount(labels[choose(labels[:, None].tolist(), fraction, seed)], minlength=len(sizes))
         shares = fraction * sizes
         assert (counts >= 1).all() and (counts < sizes).all()
-        assert (counts > shares / 2).all() and (counts <= np.maximum(1.5 * shares + 1, 5)).all()
+        assert (counts > shares / 2).all() and (counts <= np.maximum(1.5 * shares + 1, 6)).all()
 
 
 def test_a_rare_class_gives_up_to_a_third():
-    for rare, wanted in ((10, 3), (18, 5), (40, 5), (2, 1), (1, 0)):
+    for rare, wanted in ((10, 3), (18, 6), (40, 6), (2, 1), (1, 0)):
         assert choose([[0]] * 300 + [[1]] * rare)[300:].sum() == wanted
 
 

@@ -3,11 +3,14 @@
 import collections
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
+from scipy import stats
 
 import official_ext
 from official_ext import UserError
@@ -83,6 +86,46 @@ def test_identical_images_are_held_out_together(tmp_path, layout, stream):
     )
     assert np.bincount(dataset.groups("validation")).tolist() == [3] * len(validation)
     assert findings.examine(dataset).groups and not dataset.seen("validation").any()
+
+
+def test_the_accuracy_on_augmented_copies_holds_on_new_photographs(shared_data, tmp_path):
+    photographs = collections.defaultdict(list)
+    with tarfile.open(shared_data / "cifar10.tar.gz") as archive:
+        for member in archive:
+            if (label := Path(member.name).parent.name) in ("cat", "dog") and member.name.endswith(".png"):
+                photographs[label].append(np.array(Image.open(archive.extractfile(member)).convert("RGB")))
+    rng = np.random.default_rng(0)
+    for label, own in photographs.items():
+        for image in own[:100]:
+            image = np.array(Image.fromarray(image).resize((96, 96), Image.Resampling.BICUBIC))
+            for _ in range(3):
+                (top, left), step = rng.integers(0, 8, 2), rng.choice([1, -1])
+                copy = (image[top : top + 88, left : left + 88][:, ::step] * rng.uniform(0.8, 1.2)).clip(0, 255)
+                write(tmp_path / label / f"{name_of(rng.integers(2**40))}.jpg", encode(copy.astype(np.uint8), "JPEG"))
+
+    def features(pictures):
+        small = np.float32([np.array(Image.fromarray(each).resize((8, 8), Image.Resampling.BOX)) for each in pictures])
+        return stats.zscore((small + small[:, :, ::-1]).reshape(len(small), -1), axis=1)
+
+    def interval_and_truth(**changes):
+        """Of the nearest neighbour, which knows its training images by heart."""
+        dataset = open_dataset(EXPERIMENT, tmp_path, **changes)
+        train, validation = (list(dataset[name].sample(600)) for name in ("train", "validation"))
+        known, labels = features(each["image"] for each in train), np.array([each["label"] for each in train])
+
+        def accuracy(pictures, truth):
+            return np.mean(labels[(features(pictures) @ known.T).argmax(axis=1)] == truth)
+
+        reported = accuracy([each["image"] for each in validation], [each["label"] for each in validation])
+        count = len(set(dataset.groups("validation")))
+        new = accuracy([*photographs["cat"][100:], *photographs["dog"][100:]], np.repeat([0, 1], 1100))
+        print("FIGURES", changes, reported, count, len(validation), new, dataset.division.record.notes)
+        return stats.binomtest(round(reported * count), count).proportion_ci(), new
+
+    (low, high), truth = interval_and_truth()
+    assert low < truth < high
+    (low, _), truth = interval_and_truth(task__data__holdout_groups=False)
+    assert truth < low
 
 
 def test_an_image_is_decoded_once(tmp_path, monkeypatch):
@@ -214,6 +257,16 @@ def test_a_changed_copy_is_scored_on_what_the_model_has_not_seen(first, tmp_path
     if version == 3:
         with pytest.raises(UserError, match=path.name):
             scored(run, copy)
+
+
+def test_a_held_out_file_that_is_saved_again_stays_in_the_score(tmp_path):
+    dataset = open_dataset(EXPERIMENT, folders(tmp_path, range(20)))
+    record, names = dataset.division.record_to_store(), dataset["validation"].summary.names
+    write(Path(names[0]), picture(99))
+    again = open_dataset(EXPERIMENT, folders(tmp_path, [30]))
+    again.divide(history=History(lambda: record, is_own=True))
+    again.score_on(None)
+    assert again["validation"].summary.names == names
 
 
 def test_training_images_alone_are_scored_only_on_request(first, tmp_path):

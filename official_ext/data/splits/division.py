@@ -145,8 +145,8 @@ class Division:
         if self._has_own_record:
             return before
         signed = record.with_signatures(self.record, list(self.inventories.values()), before)
-        settings = locations.of_data(self.task), data.group, data.holdout_fraction
-        return dataclasses.replace(signed, location=settings[0], group_setting=settings[1], fraction=settings[2])
+        location = locations.of_data(self.task)
+        return dataclasses.replace(signed, location=location, group_setting=data.group, fraction=data.holdout_fraction)
 
     def rows(self, origin: str, summary: Summary) -> np.ndarray:
         """The row in `record` of each example in the summary, which is of that split or of a part of it."""

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 # With fewer independent examples, a class's score says next to nothing.
-ENOUGH_TO_SCORE = 5
+ENOUGH_TO_SCORE = 6
 
 _NO_CLASS, _ALL = -1, -2
 

@@ -173,6 +173,9 @@ def applied(record: Record, parts: Sequence[Inventory], group_setting: str, reme
     # Added frames move the cuts in a clip, but do not make the model know a frame that it did not.
     seen[is_settled] = record.seen[known[is_settled]]
     held = _held_rows(record, rows.names, rows.identities)
+    # A held-out file that was saved again in its place, or that another decoder reads a little differently.
+    held_names = {record.names[row] for row in np.flatnonzero(record.held).tolist()}
+    held |= (known < 0) & np.array([name in held_names for name in rows.names], bool)
     columns = {"names": rows.names, "identities": rows.identities, "given": rows.given, "groups": found.numbers}
     return Record(**columns, learned=learned, held=held, seen=seen, notes=found.notes, is_cut=record.is_cut)
 
@@ -219,7 +222,7 @@ def of_new_run(
         share: What to hold out of that split: how to choose it, or a mask of its examples.
     """
     rows, train = _Rows(list(parts.values()), inherited), parts.get("train")
-    found, count = rows.groups(remember), len(train) if train else 0
+    found, count = rows.groups(remember), len(train or ())
     learned = inherited.among(rows.identities, inherited.learned)
     kept = inherited.among(rows.identities, inherited.held & ~inherited.seen)
     if group_setting != inherited.group_setting:
