@@ -119,11 +119,10 @@ def test_the_accuracy_on_augmented_copies_holds_on_new_photographs(shared_data, 
         reported = accuracy([each["image"] for each in validation], [each["label"] for each in validation])
         count = len(set(dataset.groups("validation")))
         new = accuracy([*photographs["cat"][100:], *photographs["dog"][100:]], np.repeat([0, 1], 1100))
-        print("FIGURES", changes, reported, count, len(validation), new, dataset.division.record.notes)
         return stats.binomtest(round(reported * count), count).proportion_ci(), new
 
-    (low, high), truth = interval_and_truth()
-    assert low < truth < high
+    draws = [interval_and_truth(task__data__holdout_seed=seed) for seed in range(10)]
+    assert sum(low < truth < high for (low, high), truth in draws) >= 8
     (low, _), truth = interval_and_truth(task__data__holdout_groups=False)
     assert truth < low
 
