@@ -70,8 +70,8 @@ class Item:
         load: Decodes it, or raises BadFileError. It is called from several threads. For a streamed
             split to be read in other processes it must pickle, as a `functools.partial` of a module's function does.
         group: Items of one group, such as a scene's patches, are held out together.
-        peek_classes: Gives the indices of its classes without decoding the image, which makes a stratified
-            hold-out quicker. It is optional.
+        peek_classes: Gives the indices of its classes without decoding the image, which stratifies the share of
+            a streamed split that is too large to decode. It is optional.
     """
 
     name: str

@@ -291,7 +291,7 @@ class Task(AnyTask):
 
     def with_history(self, history: History) -> Self:
         task = self._copy(history=history)
-        vars(task).pop("dataset", None)
+        task.__dict__.pop("dataset", None)
         return task
 
     @property

@@ -176,8 +176,8 @@ def applied(record: Record, parts: Sequence[Inventory], group_setting: str, reme
     # A held-out file that was saved again in its place, or that another decoder reads a little differently.
     held_names = {record.names[row] for row in np.flatnonzero(record.held).tolist()}
     held |= (known < 0) & np.array([name in held_names for name in rows.names], bool)
-    columns = {"names": rows.names, "identities": rows.identities, "given": rows.given, "groups": found.numbers}
-    return Record(**columns, learned=learned, held=held, seen=seen, notes=found.notes, is_cut=record.is_cut)
+    columns = rows.names, rows.identities, rows.given, found.numbers
+    return Record(*columns, learned, held, seen, notes=found.notes, is_cut=record.is_cut)
 
 
 def _choose(
@@ -244,8 +244,9 @@ def of_new_run(
     groups = found.numbers.copy()
     if is_cut:  # Its stretches are too few to resample.
         groups[held] = len(groups) + np.unique(np.array(rows.identities)[held], return_inverse=True)[1]
-    columns = {"names": rows.names, "identities": rows.identities, "given": rows.given, "groups": groups}
-    return Record(**columns, learned=learned, held=held, seen=seen, notes=found.notes, is_cut=is_cut)
+    return Record(
+        rows.names, rows.identities, rows.given, groups, learned, held, seen, notes=found.notes, is_cut=is_cut
+    )
 
 
 def with_signatures(record: Record, parts: Sequence[Inventory], inherited: Record) -> Record:
