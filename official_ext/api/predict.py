@@ -203,7 +203,7 @@ def predict(
     target = OutputFolder(folder, overwrite)
     sources = input_files.beside_earlier(sources, target.manifest.inputs.values())
     if labels:
-        require_outside_data(folder, _training_data(run_or_export))
+        require_outside_data(folder, _training_data(run_or_export), sources)
     data_set = DataSet(target, model, labels, cut, sources) if labels else None
     sink = data_set or Results(target, model, cut, pictures, has_clips)
     predicting.require_no_overwrite(sink, sources)

@@ -1,5 +1,6 @@
 """`predict --labels`: predictions as a data set for a labelling tool, with the least certain images first."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -73,13 +74,28 @@ def _split_around(folder: Path) -> Path | None:
     return None
 
 
-def require_outside_data(folder: Path, training_data: str | None) -> None:
+def _is_read_at_any_depth(place: Path, sources: Sequence[InputFile]) -> bool:
+    """Whether it has images with their label files beside them, or nothing but class folders."""
+    with contextlib.suppress(UserError):  # A folder that cannot be listed is no data set.
+        labelled = {os.path.splitext(path)[0] for path in folders.files_in(str(place), (".xml", ".json", ".txt"))}
+        if any(os.path.splitext(path)[0] in labelled for path in folders.files_in(str(place), folders.IMAGE_SUFFIXES)):
+            return True
+        inner = [path for path in folders.subfolders(str(place)).values() if not Path(path, manifest.MANIFEST).exists()]
+        if len(inner) > 1 and all(folders.files_in(path, folders.IMAGE_SUFFIXES) for path in inner):
+            # Folders of unlabelled inputs look the same.
+            return not any(Path(source.path).resolve().is_relative_to(place) for source in sources)
+    return False
+
+
+def require_outside_data(folder: Path, training_data: str | None, sources: Sequence[InputFile] = ()) -> None:
     """Refuses a place where a data set's reader would take the pre-labels for labels, and score the model on them."""
     folder = folder.resolve()
     if split := _split_around(folder):
         where = f"the {folders.split_of(split.name)} split of the data set in {split.parent}"
     elif training_data and folder.is_relative_to(Path(training_data).resolve()):
         where = f"the model's training data, {training_data}"
+    elif (parent := next(filter(Path.is_dir, folder.parents), None)) and _is_read_at_any_depth(parent, sources):
+        where = f"the data set in {parent}"
     else:
         return
     raise UserError(
