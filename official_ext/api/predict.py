@@ -18,8 +18,7 @@ from official_ext.serving import formats, predicting, predictor, threshold, tili
 from official_ext.serving import inputs as input_files
 from official_ext.serving.output_folder import OutputFolder
 from official_ext.serving.predictor import Predictor
-from official_ext.serving.prelabels import formats as label_formats
-from official_ext.serving.prelabels.data_set import DataSet, require_outside_data
+from official_ext.serving.prelabels import DataSet, require_outside_data
 from official_ext.serving.results import Results
 
 
@@ -178,12 +177,10 @@ def predict(
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
         frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
-        labels: `coco`, `yolo`, `voc` or `label_studio`: `output` becomes a data set of pre-labels in that format.
+        labels: `coco`, `yolo`, `voc`, `label_studio` or a plug-in's: `output` becomes pre-labels in that format.
     """
     threshold.check(min_score, as_list(params_override))
     _check_options(output, inputs, tile_size, batch_size, frame_stride)
-    if labels is not None:
-        label_formats.require_known(labels)
     if not isinstance(run_or_export, Predictor):
         model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
     elif checkpoint is not None:
@@ -204,7 +201,7 @@ def predict(
     sources = input_files.beside_earlier(sources, target.manifest.inputs.values())
     if labels:
         require_outside_data(folder, _training_data(run_or_export), sources)
-    data_set = DataSet(target, model, labels, cut, sources) if labels else None
+    data_set = DataSet(target, model, labels, cut, sources) if labels is not None else None
     sink = data_set or Results(target, model, cut, pictures, has_clips)
     predicting.require_no_overwrite(sink, sources)
     if frame_stride != 1 and not has_clips:

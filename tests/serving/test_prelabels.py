@@ -16,7 +16,7 @@ from official_ext.common.manifest import MANIFEST
 from official_ext.data import readers
 from official_ext.data.readers import label_studio, writers, yolo
 from official_ext.data.readers.parsers import shapes
-from official_ext.serving.prelabels import data_set
+from official_ext.serving import prelabels
 from tests import tiny
 from tests.data.readers.writers import at, load, read_boxes, read_masks
 from tests.serving import helpers
@@ -328,7 +328,7 @@ def test_a_split_made_from_pre_labels_and_a_models_own_data_are_left_alone(tmp_p
     with pytest.raises(official_ext.UserError, match=r"images/val/9\.png"):
         official_ext.predict(DETECTOR, images[0], out, labels="yolo", overwrite=True)
     with pytest.raises(official_ext.UserError, match="the model's training data"):
-        data_set.require_outside_data(tmp_path / "pets/batch_2", str(tmp_path / "pets"))
+        prelabels.require_outside_data(tmp_path / "pets/batch_2", str(tmp_path / "pets"))
 
 
 def test_a_format_of_ones_own(tmp_path, monkeypatch):

@@ -1,1 +1,0 @@
-"""`predict --labels`: predictions as a data set that labelling tools import, and that `check` reads back."""
