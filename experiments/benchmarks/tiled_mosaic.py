@@ -51,7 +51,7 @@ def keeping_outputs(model: Predictor, folder: Path) -> Predictor:
 def scores(model: Predictor, examples: list[Example]) -> dict[str, float]:
     matches, confident = [], 0
     for example in examples:
-        found = model(example["image"])
+        found = model(example["image"], min_score=0)
         tiles = len(model.tiler.windows(example["image"].shape)) if model.tiler else 1
         matches.append(boxes.match(example, found, tiles))
         confident += int((found["detection_scores"] >= 0.25).sum())

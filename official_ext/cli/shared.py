@@ -25,7 +25,7 @@ def define_overrides(flags: Flags) -> None:
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
 
 
-class _NumberOrWord(absl_flags.ArgumentParser):  # type: ignore[type-arg]  # It is generic only in its stubs.
+class _NumberOrWord(absl_flags.ArgumentParser):
     def parse(self, argument: str) -> float | str:
         try:
             return float(argument)

@@ -150,7 +150,7 @@ class ClassificationTask(Task):
     def _multi_label_scores(self, sums: dict[str, Any]) -> dict[str, Any]:
         threshold = self.task_config.threshold
         if self.awaits_threshold:
-            threshold = sums.get(thresholds.MIN_SCORE) or self.default_threshold(multi_label.best_threshold(sums))
+            threshold = sums.get(thresholds.MIN_SCORE) or multi_label.best_threshold(sums) or threshold
             sums = multi_label.cut_at(threshold, sums)
         return multi_label.summarize(sums, self.info.classes) | {thresholds.MIN_SCORE: threshold}
 

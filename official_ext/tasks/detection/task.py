@@ -55,9 +55,9 @@ class DetectionTask(Task):
         super().__init__(params, *args, **kwargs)
         self._size = tuple(params.model.input_size[:2])
         if params.nms.across_classes and self.output_kinds:  # Merging tiles then works across classes too.
-            pairs = {"overlapping_classes": params.nms.overlapping_classes}
+            pairs = params.nms.overlapping_classes
             self.output_kinds = tuple(
-                dataclasses.replace(kind, **pairs) if isinstance(kind, kinds.Boxes) else kind
+                dataclasses.replace(kind, overlapping_classes=pairs) if isinstance(kind, kinds.Boxes) else kind
                 for kind in self.output_kinds
             )
 

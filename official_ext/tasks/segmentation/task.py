@@ -120,7 +120,7 @@ class BinarySegmentationTask(SegmentationTask):
         curves = thresholds.summarize(thresholds.Curve.of_histogram(sums["probabilities"]))
         threshold = self.task_config.threshold
         if self.awaits_threshold:
-            threshold = sums.get(thresholds.MIN_SCORE, self.default_threshold(curves[thresholds.BEST]))
+            threshold = sums.get(thresholds.MIN_SCORE) or curves[thresholds.BEST] or threshold
             matrix, alarms = _confusion_at(threshold, sums["probabilities"]), _alarms_at(threshold, sums["empty_peaks"])
             sums = {**sums, "confusion": matrix, "alarms": alarms}
         own = {thresholds.MIN_SCORE: threshold, thresholds.FALSE_ALARMS: confusion.ratio(*sums["alarms"])}
