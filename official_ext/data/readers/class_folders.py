@@ -99,7 +99,7 @@ def _source(
 def _take_unlabelled(found: Mapping[str, _ClassFolders], given: Collection[str]) -> dict[str, str]:
     """Removes folders such as CVAT's `no_label`, and gives the reason for each of their images."""
     present = {name for inside in found.values() for name in inside.images}
-    unlabelled, left_out = class_names.meaning_unlabelled(present, given), {}
+    unlabelled, left_out = class_names.meaning_unlabelled(present, given), dict[str, str]()
     for inside in found.values():
         for name in unlabelled & inside.images.keys():
             if len(present - unlabelled) < 2 and not given:

@@ -661,6 +661,7 @@ class Vectors(Reader):
         import_extra("rasterio", "raster")
         self._with_points = not self.request.follows("points_unread")
         found, seen, options = self._found, self._survey(), self.task_options
+        names: Sequence[str] | None
         names = self._yaml.class_names if self._yaml else class_names.find_names(self.request, self._root)
         codes = options.class_values or (self._yaml.codes if self._yaml else ())
         names = names if codes else class_names.without_ignore(names, self.request.classes)
