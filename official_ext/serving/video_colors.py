@@ -52,11 +52,11 @@ def to_rgb(frame: Any, converter: Any) -> np.ndarray:
         return np.asarray(converter.reformat(frame, format="rgb24").to_ndarray())
     stored = converter.reformat(frame, format="yuv444p16le").to_ndarray(channel_last=True)
     if frame.color_range == _FULL_RANGE:
-        values = (stored - np.float32([0, 128 * 257, 128 * 257])) / 65535
+        values = (stored - np.array([0, 128 * 257, 128 * 257])) / 65535
     else:
-        values = (stored / np.float32(256) - np.float32([16, 128, 128])) / np.float32([219, 224, 224])
+        values = (stored / 256 - np.array([16, 128, 128])) / np.array([219, 224, 224])
     if matrix == _YCGCO:
-        rgb = values @ np.float32([[1, 1, 1], [-1, 1, -1], [1, 0, -1]])
+        rgb = values @ np.array([[1, 1, 1], [-1, 1, -1], [1, 0, -1]])
     elif matrix == _BT2020_CONSTANT:
         rgb = _from_constant_luminance(*np.moveaxis(values, 2, 0))
     else:
