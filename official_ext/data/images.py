@@ -15,6 +15,8 @@ from official_ext.common.files import PathLike
 from official_ext.data import containers, deep_images, pixel_rule, transparency
 from official_ext.data.source import BadFileError, note
 
+# What `_read_as_format_1` notes where it loses a picture's content.
+FORMAT_1_NOTES = (pixel_rule.LOST_CONTRAST, pixel_rule.LOST_BANDS, transparency.ERASED)
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 1 << 30
 

@@ -13,13 +13,11 @@ import yaml
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import fingerprint, pixel_rule, transparency
+from official_ext.data import fingerprint, images, pixel_rule
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import StreamedExamples
 from official_ext.data.readers.parsers import json_xml, raster_bands
-from official_ext.data.source import READER_RULE
-
-FIRST_RELEASE = "official-ext 0.1.0"
+from official_ext.data.source import FIRST_RELEASE, READER_RULE
 
 # By the last format that read so: a rule's name, and what it gets wrong. `{}` is the reader's detail; a rule that
 # needs one and was given none has done no harm.
@@ -59,9 +57,7 @@ OLD_READINGS = {
 }
 # The notes on examples that format 1 misread.
 MISREAD_NOTES = (
-    pixel_rule.LOST_CONTRAST,
-    pixel_rule.LOST_BANDS,
-    transparency.ERASED,
+    *images.FORMAT_1_NOTES,
     raster_bands.UNTAGGED_GAPS,
     "boxes listed twice, read once",
     "rotated boxes read as the boxes around them",

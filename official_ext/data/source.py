@@ -29,6 +29,7 @@ Example = dict[str, np.ndarray]
 
 SPLITS = ("train", "validation", "test")
 DEMO = "demo"
+FIRST_RELEASE = "official-ext 0.1.0"
 # A stored run's rule for the choice of reader: those that are `passed_over`, and `advice` for when it fails.
 READER_RULE = "stored_reader"
 Rules = Mapping[str, Mapping[str, Any]]

@@ -18,10 +18,9 @@ from official_ext.common import files, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data import images, pixel_rule, ranges, raster_io, resizing, shrinking
-from official_ext.data.migrations import FIRST_RELEASE, MISREAD_NOTES
 from official_ext.data.pixel_rule import PixelRule
 from official_ext.data.readers.parsers import raster_bands
-from official_ext.data.source import BadFileError, collecting_notes
+from official_ext.data.source import FIRST_RELEASE, BadFileError, collecting_notes
 from official_ext.kinds import Boxes, Declared, Kind, Mask, box_matching, outputs, stored
 from official_ext.kinds import tiler as tiling
 from official_ext.kinds.overlay import Overlay
@@ -245,7 +244,7 @@ class Predictor:
         for what in notes:
             if what in (pixel_rule.CLIPPED, pixel_rule.FLATTENED):
                 log.warning("%s: is one of the %s.", name, what)
-            elif what in MISREAD_NOTES:
+            elif what in images.FORMAT_1_NOTES:
                 log.warning(
                     "%s: %s, which trained this model, misreads %s. Train a new run.", name, FIRST_RELEASE, what
                 )
