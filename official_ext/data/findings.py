@@ -129,7 +129,7 @@ def _too_rare(dataset: Dataset, classes: list[str]) -> list[str]:
         for label in labels[row]:
             holders[label].add(dataset.division.record.groups[row])
     counts = sorted((len(groups), label) for label, groups in holders.items() if label < len(classes))
-    return [f"{classes[label]} ({count})" for count, label in counts if count < holdout.ENOUGH_TO_SCORE]
+    return [f"{classes[label]} ({count})" for count, label in counts if count < holdout.FEWEST_GROUPS]
 
 
 def _training_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
@@ -157,7 +157,7 @@ def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
     elif rare := _too_rare(dataset, classes):
         warnings.append(
             f"These classes have too few independent validation examples to be scored: {_some(rare)}."
-            f" Each needs {holdout.ENOUGH_TO_SCORE}. {fix}"
+            f" Each needs {holdout.FEWEST_GROUPS}. {fix}"
         )
     absent = [
         classes[index] for index in sorted(train.class_counts.keys() - validation.class_counts) if index < len(classes)

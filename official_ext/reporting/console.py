@@ -9,7 +9,7 @@ from tqdm import tqdm
 from official_ext.common import display
 from official_ext.common.logs import log, progress_bar
 from official_ext.config import schema
-from official_ext.tasks.tally import FEWEST_GROUPS
+from official_ext.data.splits.holdout import FEWEST_GROUPS
 from official_ext.training import events
 
 if TYPE_CHECKING:

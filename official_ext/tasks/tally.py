@@ -9,14 +9,13 @@ import numpy as np
 from scipy import sparse
 
 from official_ext.common.logs import log
+from official_ext.data.splits.holdout import FEWEST_GROUPS
 from official_ext.tasks import bootstrap, thresholds
 
 if TYPE_CHECKING:
     from official_ext.tasks.tiled import Assembly
 
 WORST_EXAMPLES = 8
-# With fewer groups of a class, not even a perfect score shows that the model is right more often than not.
-FEWEST_GROUPS = 6
 
 _OF_UNSEEN = ("intervals", "resamples", "resampling", "groups", "too_few_to_score")
 

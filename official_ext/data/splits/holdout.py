@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# With fewer independent examples, a class's score says next to nothing.
-ENOUGH_TO_SCORE = 6
+# With fewer groups of a class, not even a perfect score shows that the model is right more often than not.
+FEWEST_GROUPS = 6
 
 _NO_CLASS, _ALL = -1, -2
 
@@ -42,7 +42,7 @@ def _limits(groups: int, fraction: float, usual: float) -> tuple[float, float]:
     # Wide enough for most draws, but a few groups are not left to chance.
     slack = max(0.0, min(share - 4, 0.45 * share, 2 * math.sqrt(share * (1 - fraction))))
     # A rare class gives more than its share, up to a third.
-    least = max(1, share - slack, min(ENOUGH_TO_SCORE, max(share, min(groups // 3, usual))))
+    least = max(1, share - slack, min(FEWEST_GROUPS, max(share, min(groups // 3, usual))))
     return least, max(least, share + slack)
 
 
