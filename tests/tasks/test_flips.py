@@ -276,3 +276,8 @@ def test_the_sides_of_cars_are_found_with_their_names_and_without(shared_data, t
     ):
         path.write_text(path.read_text().replace("left", "one").replace("right", "two"))
     assert choose(tmp_path / "cars")[auto.FLIP_HORIZONTAL] is False
+
+
+@pytest.mark.parametrize("changes", [{"task__multi_label": True}, {"task__train_data__stream": True}])
+def test_several_labels_and_a_streamed_split(changes, tmp_path):
+    assert chosen("vgg16_custom", class_folders(tmp_path, {"a": "left", "b": "right"}), **changes) == LEFT_OUT

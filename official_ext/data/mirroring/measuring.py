@@ -209,7 +209,8 @@ class Orientations:
         if groups is not None and len({groups[index] for index in sources}) >= 4 * _LEAST_GROUPS:
             sources = [groups[index] for index in sources]
         # Each class is dealt out evenly among the folds, a group at a time.
-        dealt, folds = collections.defaultdict(itertools.count), {}
+        dealt: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+        folds: dict[int, int] = {}
         for source, each in zip(sources, self._objects, strict=True):
             if source not in folds:
                 folds[source] = next(dealt[each.labels]) % _FOLDS
@@ -276,7 +277,8 @@ class Orientations:
                 auc, surprise = self._auc(split.changed, first, second)
                 least = _LEAST_POSITION_AUC if cue == "position" else _LEAST_APPEARANCE_AUC
                 if surprise >= needed and auc >= least:
-                    kept = self._auc(split.kept, first, second)[0]
+                    # For a position, this only ranks the pairs: those that look alike are the ones to name.
+                    kept = self._auc(self._split("appearance", orbit).kept, first, second)[0]
                     if cue == "position" or 1 - auc < _MOST_ERROR_RATIO * (1 - kept):
                         found.append((auc - kept / 2, Finding((self._classes[first], self._classes[second]), cue, auc)))
             if found:
