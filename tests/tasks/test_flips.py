@@ -278,6 +278,16 @@ def test_the_sides_of_cars_are_found_with_their_names_and_without(shared_data, t
     assert choose(tmp_path / "cars")[auto.FLIP_HORIZONTAL] is False
 
 
-@pytest.mark.parametrize("changes", [{"task__multi_label": True}, {"task__train_data__stream": True}])
-def test_several_labels_and_a_streamed_split(changes, tmp_path):
-    assert chosen("vgg16_custom", class_folders(tmp_path, {"a": "left", "b": "right"}), **changes) == LEFT_OUT
+def test_a_streamed_split(tmp_path):
+    data = class_folders(tmp_path, {"a": "left", "b": "right"})
+    assert chosen("vgg16_custom", data, task__train_data__stream=True) == LEFT_OUT
+
+
+def test_several_labels_an_image(tmp_path):
+    rows = ["image,labels"]
+    for number, (_, _, rng) in enumerate(examples(60)):
+        draw_shape(image := noise(rng), ("left", "right")[number % 2], rng)
+        save(tmp_path / "images" / f"{number}.png", image)
+        rows.append(f"{number}.png,{'ab'[number % 2]}{';c' * (number % 3 == 0)}")
+    (tmp_path / "train.csv").write_text("\n".join(rows))
+    assert chosen("vgg16_custom", {"task.data.path": str(tmp_path)}, task__multi_label=True) == LEFT_OUT
