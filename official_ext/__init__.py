@@ -32,13 +32,13 @@ if TYPE_CHECKING:
     from official_ext.common.errors import ReportedError as ReportedError
     from official_ext.common.errors import StoppedBySignalError as StoppedBySignalError
     from official_ext.common.errors import UserError as UserError
-    from official_ext.data.findings import Findings as Findings
+    from official_ext.data.checks import Findings as Findings
     from official_ext.data.source import BadFileError as BadFileError
     from official_ext.diagnosis.checks import Diagnosis as Diagnosis
     from official_ext.distribute.failures import RankFailedError as RankFailedError
+    from official_ext.inference.predictor import Predictor as Predictor
     from official_ext.reporting.run_list import RunSummary as RunSummary
     from official_ext.serving.checking import ExportCheckError as ExportCheckError
-    from official_ext.serving.predictor import Predictor as Predictor
     from official_ext.training.estimate import Estimate as Estimate
     from official_ext.training.evaluator import Evaluation as Evaluation
 
@@ -66,9 +66,9 @@ _HOMES = {
     "Estimate": "training.estimate",
     "Evaluation": "training.evaluator",
     "ExportResult": "api.export",
-    "Findings": "data.findings",
+    "Findings": "data.checks",
     "PredictResult": "api.predict",
-    "Predictor": "serving.predictor",
+    "Predictor": "inference.predictor",
     "RunSummary": "reporting.run_list",
     "TrainResult": "api.train",
     "TuneResult": "api.tune",

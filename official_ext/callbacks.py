@@ -1,8 +1,21 @@
 """Events of a run, and callbacks that hear them and can ask it to save or to stop."""
 
-from official_ext.training.callbacks import Callback, Save, Stop, register_callback, unregister_callback
+from official_ext.training.callbacks import (
+    Callback,
+    Ended,
+    Event,
+    Listener,
+    Save,
+    Saved,
+    Started,
+    Stepped,
+    Stop,
+    Summarised,
+    Validated,
+    register_callback,
+    unregister_callback,
+)
 from official_ext.training.evaluator import Evaluation
-from official_ext.training.events import Ended, Event, Listener, Saved, Started, Stepped, Summarised, Validated
 from official_ext.training.run_directory import RunDirectory
 
 __all__ = [

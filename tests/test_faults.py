@@ -18,7 +18,7 @@ import official_ext
 from official_ext import cli
 from official_ext.common import files
 from official_ext.common.errors import ReportedError
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 from tests.tiny import AVERAGED
@@ -61,7 +61,7 @@ def test_a_full_disk_loses_nothing(tiny_run, tmp_path, capsys):
     unbroken = tiny_run("own_task")
     message = r"ckpt-4 cannot be written: File too large\. .*same command"
     with pytest.raises(ReportedError, match=message), disk_that_fills() as fill:
-        listener = {"listeners": [lambda event: isinstance(event, events.Saved) and fill(50_000)]}
+        listener = {"listeners": [lambda event: isinstance(event, callbacks.Saved) and fill(50_000)]}
         tiny.train("own_task", tmp_path / "run", listener, **AVERAGED)
     assert official_ext.evaluate(tmp_path / "run", checkpoint="last").metrics["num_examples"] == 5
     official_ext.train(model_dir=tmp_path / "run")

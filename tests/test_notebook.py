@@ -10,7 +10,7 @@ import nbformat
 import pytest
 from jupyter_client import AsyncKernelManager
 
-from official_ext.common.quiet import VERBOSE
+from official_ext.common.logs import VERBOSE
 from tests import tiny
 
 FOLDER = Path(__file__).parents[1] / "experiments" / "tutorial"

@@ -23,12 +23,12 @@ ROUNDS = 9
 def train_in_turns(experiment: str, data: str) -> None:
     """Prints each turn's CPU and wall seconds, and waits for a line before the next."""
     import official_ext
-    from official_ext.training import events
+    from official_ext.training import callbacks
 
     steps, began = TURNS[experiment], [0.0, 0.0]
 
-    def take_turn(event: events.Event) -> None:
-        if isinstance(event, events.Stepped):
+    def take_turn(event: callbacks.Event) -> None:
+        if isinstance(event, callbacks.Stepped):
             wall_s = time.monotonic() - began[1]
             print("turn", wall_s, time.process_time() - began[0], flush=True)
             began[0] = time.process_time()  # Batches that are made ahead meanwhile count too.

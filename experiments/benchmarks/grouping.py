@@ -14,7 +14,7 @@ import cv2
 import harness
 import numpy as np
 
-from official_ext.data.splits import likeness
+from official_ext.data.images import likeness
 from official_ext.data.splits.groups import find_groups
 
 RANDOM = np.random.default_rng(0)

@@ -21,10 +21,10 @@ BATCH_PER_RANK, STEPS_PER_TURN, ROUNDS = 8, 3, 15
 
 
 def train(cores: Sequence[int], sync_batch_norm: bool, line: Connection) -> None:
-    from official_ext.training import events
+    from official_ext.training import callbacks
 
-    def end_turn(event: events.Event) -> None:
-        if isinstance(event, events.Stepped):
+    def end_turn(event: callbacks.Event) -> None:
+        if isinstance(event, callbacks.Stepped):
             line.send(event.images_per_second)
             line.recv()
 

@@ -14,7 +14,7 @@ import harness
 
 import official_ext
 from official_ext.config import ExperimentConfig
-from official_ext.training import events, models, optimizers
+from official_ext.training import callbacks, learner, models
 
 # Steps in a turn: a second or two.
 TURNS = {"icnet_pets": 10, "vgg16_cifar10": 30, "fcn_land_cover": 30, "yolo_custom": 10}
@@ -26,8 +26,8 @@ def bare_loop(config: ExperimentConfig, task: Any) -> Callable[[int], float]:
     import tensorflow as tf
 
     model = models.build_model(task, config.runtime.mixed_precision_dtype)
-    optimizer = optimizers.create(task, config)
-    optimizers.create_slots(optimizer, model.trainable_variables)
+    optimizer = learner.create(task, config)
+    learner.create_slots(optimizer, model.trainable_variables)
     batch = next(iter(task.build_inputs(config.task.train_data)))
     step = tf.function(lambda inputs: task.train_step(inputs, model, optimizer)["loss"])
     step(batch)
@@ -44,11 +44,11 @@ def bare_loop(config: ExperimentConfig, task: Any) -> Callable[[int], float]:
 def compare(experiment: str, data: str) -> None:
     steps, ours, bare, loops, sizes = TURNS[experiment], [], [], [], []
 
-    def take_turn(event: events.Event) -> None:
-        if isinstance(event, events.Started):
+    def take_turn(event: callbacks.Event) -> None:
+        if isinstance(event, callbacks.Started):
             loops.append(bare_loop(event.config, event.task))
             sizes.append(4e-6 * sum(weight.shape.num_elements() for weight in event.model.trainable_weights))
-        elif isinstance(event, events.Stepped) and event.step > steps:
+        elif isinstance(event, callbacks.Stepped) and event.step > steps:
             ours.append(event.images_per_second)
             bare.append(loops[0](steps))
 

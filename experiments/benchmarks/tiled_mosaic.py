@@ -16,7 +16,7 @@ import numpy as np
 
 import official_ext
 from official_ext.config import locations
-from official_ext.serving.predictor import Predictor
+from official_ext.inference.predictor import Predictor
 from official_ext.tasks import Example, boxes
 from official_ext.training import models, remote, trained
 

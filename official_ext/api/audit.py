@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from official_ext.auditing import duplicates as near_duplicates
-from official_ext.auditing import page, ranking, reviewing
+from official_ext.auditing import page, ranking
+from official_ext.auditing import ranking as near_duplicates
 from official_ext.common import display, files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import log, quietly
 from official_ext.data.dataset import split_name
+from official_ext.inference.output_folder import OutputFolder
 from official_ext.kinds import AuditedSplit
 from official_ext.reporting.console import format_score
-from official_ext.serving.output_folder import OutputFolder
 from official_ext.tasks import catalog
 from official_ext.training import remote, trained
 
@@ -100,7 +99,7 @@ def audit(
     model = trained.load(remote.open_run(run), checkpoint, data, as_list(params_override))
     log.info("Auditing with %s", model.describe())
     model.open_data(split)
-    evaluation, examples = reviewing.review_split(model, for_audit=True)
+    evaluation, examples = ranking.review_split(model, for_audit=True)
     score = model.task.best_metric, evaluation.metrics.get(model.task.best_metric)
     log.info("On these labels the model's %s is %s.", score[0], format_score(score[1]))
     dataset = model.task.dataset
@@ -109,7 +108,7 @@ def audit(
     found = near_duplicates.find(dataset, name) if duplicates else {}
     ranked = ranking.rank(examples, AuditedSplit(model.task.info.classes, is_training=name == "train"), found)
     suspects = [Suspect(each.name, each.score, each.reason) for each in ranked]
-    folder.write(SUSPECTS, reviewing.as_csv(Suspect._fields, suspects))
+    folder.write(SUSPECTS, ranking.as_csv(Suspect._fields, suspects))
     if duplicates:
         folder.write(DUPLICATES, near_duplicates.table(found, dataset["validation"].summary.names))
     else:

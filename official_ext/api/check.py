@@ -4,11 +4,11 @@ from official_ext.api.experiments import load_config
 from official_ext.common import files
 from official_ext.common.arguments import ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import quietly
 from official_ext.config import auto
-from official_ext.data import findings
+from official_ext.data import checks
 from official_ext.data.splits.record import History
-from official_ext.training import choices, models, seen
+from official_ext.training import auto_settings, models, seen
 
 
 @quietly()
@@ -26,7 +26,7 @@ def check(
     tile_size: int | None = None,
     backbone: str | None = None,
     imports: Paths = (),
-) -> findings.Findings:
+) -> checks.Findings:
     """Decodes every file as `train` would, into the cache. Bad files are returned as `problems`, not raised."""
     config = load_config(
         experiment,
@@ -43,14 +43,14 @@ def check(
         imports=imports,
     )
     before = seen.inherited(config)
-    chosen = choices.with_reasons(config)
-    task = models.make_task(choices.applied(config, {key: each.value for key, each in chosen.items()}))
+    chosen = auto_settings.with_reasons(config)
+    task = models.make_task(auto_settings.applied(config, {key: each.value for key, each in chosen.items()}))
     task = task.with_history(History(lambda: before))
     if task.dataset is None:
         raise UserError(f"{config.experiment} reads its own data, so there is nothing to check. Train it instead.")
-    warnings, found = task.size_warnings(), findings.examine(task.dataset)
+    warnings, found = task.size_warnings(), checks.examine(task.dataset)
     found.warnings += warnings
     if (tiles := chosen.get(auto.TILE_SIZE)) and tiles.value:
-        found.warnings.append(choices.describe(auto.TILE_SIZE, tiles))
-    found.warnings += [choices.describe(key, each) for key, each in chosen.items() if key in auto.ORIENTATION]
+        found.warnings.append(auto_settings.describe(auto.TILE_SIZE, tiles))
+    found.warnings += [auto_settings.describe(key, each) for key, each in chosen.items() if key in auto.ORIENTATION]
     return found

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from official_ext.common import environment
-from official_ext.diagnosis import machine, process, trials
+from official_ext.diagnosis import checks, machine, trials
 from official_ext.diagnosis.checks import Check, Diagnosis
 
 
 def _checks(facts: dict[str, Any], folder: Path) -> Iterator[Check]:
     """Adds what it learns to `facts`."""
     yield machine.check_versions(facts["versions"])
-    with process.started([("survey", {}), ("horovod", {})], folder) as outcomes:
+    with checks.started([("survey", {}), ("horovod", {})], folder) as outcomes:
         survey, horovod = outcomes()
     if survey.error:
         yield Check("TensorFlow", "failed", f"It does not start. {survey.error}", machine.REINSTALL)

@@ -13,8 +13,8 @@ from official_ext.common import logs
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys
 from official_ext.distribute.cluster import Cluster
-from official_ext.reporting import console, listeners, recipe_hint
-from official_ext.training import seeds, session, timed_trial
+from official_ext.reporting import console, listeners
+from official_ext.training import models, session, timed_trial
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.estimate import Estimate, Timing
 from official_ext.training.run_directory import RunDirectory
@@ -62,7 +62,7 @@ def _summary(prepared: session.Prepared, timing: Timing, earlier_s: float) -> Es
     )
 
 
-@seeds.preserved()
+@models.preserved()
 def estimate(
     config: ExperimentConfig,
     run: RunDirectory | None,
@@ -90,5 +90,5 @@ def estimate(
     if timing.compute_s < (1 - _HARMFUL_WAIT_SHARE) * timing.step_s:
         logs.log.warning("The step will wait for input. %s", console.input_advice(config))
     if not prepared.steps.start:
-        recipe_hint.point_to_gpu_recipe(prepared.loop.config)
+        listeners.point_to_gpu_recipe(prepared.loop.config)
     return _summary(prepared, timing, earlier_s)

@@ -2,14 +2,13 @@
 
 import json
 
-from official_ext.auditing import reviewing
+from official_ext.auditing import ranking
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import log, quietly
+from official_ext.inference.output_folder import OutputFolder
 from official_ext.serving import threshold
-from official_ext.serving.output_folder import OutputFolder
 from official_ext.tasks import catalog
 from official_ext.training import remote, trained
 from official_ext.training.evaluator import Evaluation
@@ -59,8 +58,8 @@ def evaluate(
     model.require_unseen()
     if folder is None:
         return model.evaluate()
-    evaluation, examples = reviewing.review_split(model)
-    folder.write(EXAMPLES, reviewing.examples_table(evaluation, examples, model.task.info.classes))
+    evaluation, examples = ranking.review_split(model)
+    folder.write(EXAMPLES, ranking.examples_table(evaluation, examples, model.task.info.classes))
     folder.write(SCORES, f"{json.dumps(evaluation.as_dict())}\n".encode())
     log.info("Wrote %s and %s in %s", EXAMPLES, SCORES, folder.path)
     return evaluation

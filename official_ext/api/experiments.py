@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import ImageSize, OverrideLayers, Paths, as_list
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import quietly
 from official_ext.config import ExperimentConfig, length, loading, locations, recipes, saving
 from official_ext.tasks import catalog
 

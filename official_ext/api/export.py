@@ -7,10 +7,10 @@ import os
 from official_ext.common import files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import log, quietly
+from official_ext.inference import overrides
 from official_ext.reporting.mlflow.tracking import log_export
-from official_ext.serving import export_files, exporting, formats, overrides
+from official_ext.serving import exporting, formats, output_paths
 from official_ext.serving.checking import Check
 from official_ext.tasks import catalog
 from official_ext.training import remote
@@ -76,11 +76,11 @@ def export(
     source = remote.open_run(run)
     name = "-".join(map(str, filter(None, ["export", None if format == "saved_model" else format, quantize])))
     location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(source), name)
-    export_files.require_replaceable(location, overwrite)
+    output_paths.require_replaceable(location, overwrite)
     model = overrides.load(source, checkpoint, overrides.parse(as_list(params_override)), data, reads_files=False)
     log.info("Exporting %s", model.describe())
     check = exporting.export(model, location, format, chosen, max_score_drop, bool(data), overwrite)
     may_hold_others = overwrite and not files.is_remote(location)
-    with export_files.without_others(location) if may_hold_others else contextlib.nullcontext(location) as folder:
+    with output_paths.without_others(location) if may_hold_others else contextlib.nullcontext(location) as folder:
         log_export(model.run, model.config, folder, name)
     return ExportResult(location, check)

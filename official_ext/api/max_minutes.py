@@ -13,7 +13,7 @@ from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, auto, check, length
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting import listeners
-from official_ext.training import choices, frozen_features, seeds, session, time_budget, timed_trial
+from official_ext.training import auto_settings, estimate, frozen_features, models, session, timed_trial
 from official_ext.training.estimate import Timing, duration
 from official_ext.training.run_directory import RunDirectory
 
@@ -46,7 +46,7 @@ def _no_time(minutes: float, needed_s: float, caching_s: float = 0.0) -> UserErr
     )
 
 
-@seeds.preserved()
+@models.preserved()
 def _try(
     config: ExperimentConfig,
     cluster: Cluster,
@@ -67,7 +67,7 @@ def _try(
     if prepared.caching is None:
         return _Trial(timing, min(most_views, 1))
     caching_s = frozen_features.seconds_to_store(prepared.caching, cluster)
-    fixed_s = max(cluster.gather(time.monotonic() - started + time_budget.seconds_of(config, timing, 1, mode)))
+    fixed_s = max(cluster.gather(time.monotonic() - started + estimate.seconds_of(config, timing, 1, mode)))
     free_s = (1 - _RESERVE_SHARE) * seconds - fixed_s
     if caching_s > free_s:
         raise _no_time(minutes, fixed_s + caching_s, caching_s)
@@ -87,14 +87,14 @@ def _pick(
 ) -> dict[str, Any]:
     seconds, most_views = 60 * minutes, chosen.get(auto.VIEWS, 0)
     logs.log.info("Timing a trial, to find the length that fits in --max_minutes=%g.", minutes)
-    tried = choices.applied(config, {**chosen, **({auto.VIEWS: 1} if most_views else {})})
+    tried = auto_settings.applied(config, {**chosen, **({auto.VIEWS: 1} if most_views else {})})
     timing, views = _try(tried, cluster, mode, imports, started, minutes, most_views)
     gc.collect()  # The trial's model leaves the devices before the run's is built.
     spent = max(cluster.gather(time.monotonic() - started))
     timing = cluster.from_chief(lambda: timing)
-    steps = time_budget.steps_within(config, timing, (1 - _RESERVE_SHARE) * seconds - spent, mode)
+    steps = estimate.steps_within(config, timing, (1 - _RESERVE_SHARE) * seconds - spent, mode)
     if not steps:
-        raise _no_time(minutes, spent + time_budget.seconds_of(config, timing, 1, mode))
+        raise _no_time(minutes, spent + estimate.seconds_of(config, timing, 1, mode))
     if views < most_views:
         logs.log.info("Chose %s=%d instead: there is no time to cache more.", auto.VIEWS, views)
     reason = f"{duration(spent)} of --max_minutes={minutes:g} are spent, and a step takes {timing.step_s:.3g} s"
@@ -115,12 +115,12 @@ def fit(
     if minutes is None:
         return Fitted(config, {})
     if run and cluster.from_chief(lambda: session.has_checkpoint(run)):
-        steps = cluster.from_chief(lambda: time_budget.kept_steps(run, minutes))
+        steps = cluster.from_chief(lambda: estimate.kept_steps(run, minutes))
         return Fitted(length.with_settings(config, {auto.STEPS: steps}), {})
-    chosen = cluster.from_chief(lambda: choices.for_new_run(config))
-    earlier = cluster.from_chief(lambda: run and time_budget.earlier_choice(run, config, chosen, minutes))
+    chosen = cluster.from_chief(lambda: auto_settings.for_new_run(config))
+    earlier = cluster.from_chief(lambda: run and estimate.earlier_choice(run, config, chosen, minutes))
     chosen = {**chosen, **(earlier or _pick(config, chosen, cluster, mode, imports, started, minutes))}
-    config = choices.applied(config, chosen)
+    config = auto_settings.applied(config, chosen)
     if longer := check.schedule_past_the_end(config):
         logs.log.warning("--max_minutes: %s", longer)
-    return Fitted(config, {"chosen": chosen, time_budget.METADATA_KEY: minutes})
+    return Fitted(config, {"chosen": chosen, estimate.METADATA_KEY: minutes})

@@ -9,17 +9,17 @@ from typing import Any
 from official_ext.common import display, files, plugins, safe_yaml
 from official_ext.common.arguments import Overrides, Paths, as_list
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.common.quiet import quietly
-from official_ext.data import images, raster_io
+from official_ext.common.logs import log, quietly
+from official_ext.data.images import decoding, rasters
 from official_ext.data.source import Problem
-from official_ext.kinds.box_matching import DEFAULT_MIN_SCORE
-from official_ext.serving import formats, predicting, predictor, threshold, tiling, video
-from official_ext.serving import inputs as input_files
-from official_ext.serving.output_folder import OutputFolder
-from official_ext.serving.predictor import Predictor
-from official_ext.serving.prelabels import DataSet, require_outside_data
-from official_ext.serving.results import Results
+from official_ext.inference import inputs as input_files
+from official_ext.inference import predict_files, predictor, scenes, video
+from official_ext.inference.output_folder import OutputFolder
+from official_ext.inference.predictor import Predictor
+from official_ext.inference.prelabels import DataSet, require_outside_data
+from official_ext.inference.writers import Results
+from official_ext.kinds.boxes.matching import DEFAULT_MIN_SCORE
+from official_ext.serving import formats, threshold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,8 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths, layers: S
     if is_part and (model := _from_export(path.parent, location, checkpoint, imports, path.name)):
         return model
 
-    from official_ext.serving import graph, overrides
+    from official_ext.inference import overrides
+    from official_ext.serving import graph
     from official_ext.tasks import catalog
     from official_ext.training import remote, run_directory
 
@@ -93,7 +94,7 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths, layers: S
 
 
 def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
-    from official_ext.serving import overrides
+    from official_ext.inference import overrides
 
     return overrides.applied(model, overrides.parse(layers))
 
@@ -138,8 +139,8 @@ def _training_data(run_or_export: files.PathLike | Predictor) -> str | None:
 
 
 def _check_options(output: files.PathLike, inputs: Paths, tile_size: int | None, batch_size: int, stride: int) -> None:
-    if tile_size is not None and not 1 <= tile_size <= tiling.MAX_TILE_SIZE:
-        raise UserError(f"--tile_size: must be from 1 to {tiling.MAX_TILE_SIZE}, not {tile_size}.")
+    if tile_size is not None and not 1 <= tile_size <= scenes.MAX_TILE_SIZE:
+        raise UserError(f"--tile_size: must be from 1 to {scenes.MAX_TILE_SIZE}, not {tile_size}.")
     if batch_size < 1:
         raise UserError(f"--batch_size: must be at least 1, not {batch_size}.")
     if stride < 1:
@@ -193,9 +194,9 @@ def predict(
         origin = "best threshold" if cut == model.metadata.get(threshold.KEY) else "threshold"
         log.info("Using the %s, %s. --min_score sets another.", origin, cut)
     folder, problems = Path(output).expanduser(), []
-    suffixes = raster_io.SUFFIXES if model.takes_rasters else images.IMAGE_SUFFIXES | video.SUFFIXES
+    suffixes = rasters.SUFFIXES if model.takes_rasters else decoding.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
-    sources = predicting.with_clips_marked(model, sources)
+    sources = predict_files.with_clips_marked(model, sources)
     has_clips = any(source.is_clip for source in sources)
     target = OutputFolder(folder, overwrite)
     sources = input_files.beside_earlier(sources, target.manifest.inputs.values())
@@ -203,7 +204,7 @@ def predict(
         require_outside_data(folder, _training_data(run_or_export), sources)
     data_set = DataSet(target, model, labels, cut, sources) if labels is not None else None
     sink = data_set or Results(target, model, cut, pictures, has_clips)
-    predicting.require_no_overwrite(sink, sources)
+    predict_files.require_no_overwrite(sink, sources)
     if frame_stride != 1 and not has_clips:
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
     if tile_size and model.takes_rasters and not model.mask_kind:
@@ -220,5 +221,5 @@ def predict(
     for problem in unmatched:
         report(problem)
     with sink:
-        counts = predicting.predict_files(model, sources, sink, batch_size, tile_size, frame_stride, report)
+        counts = predict_files.predict_files(model, sources, sink, batch_size, tile_size, frame_stride, report)
     return PredictResult(str(folder), counts.files, problems, counts.frames, data_set.least_certain if data_set else ())

@@ -6,8 +6,7 @@ from pathlib import Path
 from official_ext.common import files
 from official_ext.common.arguments import Paths, as_list
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import log, quietly
 from official_ext.config import locations
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.report import comparison_page, run_page, sweep_page, writer

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, cast
 from official_ext.common import display, files
 from official_ext.common.arguments import MODES, ImageSize, OverrideLayers, Paths
 from official_ext.common.errors import UserError, suggest
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import quietly
 from official_ext.distribute import cluster_env, restarts
-from official_ext.training import callbacks, events
+from official_ext.training import callbacks
 from official_ext.training.estimate import Estimate
 
 if TYPE_CHECKING:
     from official_ext.training.evaluator import Evaluation
 
-_HERE = "official_ext.api.train_here"
+_HERE = "official_ext.api.train_in_process"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ def train(
     gin_file: Paths = (),
     gin_params: str | Sequence[str] = (),
     imports: Paths = (),
-    listeners: Sequence[events.Listener] = (),
+    listeners: Sequence[callbacks.Listener] = (),
     started: float | None = None,
     dry_run: bool = False,
 ) -> TrainResult:

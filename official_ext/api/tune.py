@@ -7,7 +7,7 @@ from pathlib import Path
 from official_ext.common import display, files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import ReportedError, UserError, import_extra
-from official_ext.common.quiet import quietly
+from official_ext.common.logs import quietly
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.sweep_summary import BEST, SweepSummary
 from official_ext.tasks import catalog

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from official_ext.auditing.duplicates import Duplicate, closest_first
-from official_ext.auditing.ranking import LIKELY, Ranked
+from official_ext.auditing.ranking import LIKELY, Duplicate, Ranked, closest_first
 from official_ext.common import display
-from official_ext.kinds.overlay import Overlay
-from official_ext.kinds.reviews.base import NOTHING
+from official_ext.kinds.dispatch import Overlay
+from official_ext.kinds.review import NOTHING
 from official_ext.reporting import samples
 from official_ext.reporting.report import gallery, page
 from official_ext.training.trained import Trained

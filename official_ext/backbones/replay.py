@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from official_ext.data.feature_cache import PREFIX
+from official_ext.data.cache.features import PREFIX
 
 Features = dict[str, tf.Tensor]
 # Given the function that runs the backbone, it returns the features to use.

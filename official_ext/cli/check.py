@@ -21,7 +21,7 @@ def define(flags: shared.Flags) -> None:
 def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
     shared.expect(arguments)
     with shared.only_results_on_stdout():
-        from official_ext.data.findings import problem_list
+        from official_ext.data.checks import problem_list
 
         findings = official_ext.check(**shared.keywords(flags))
     if flags.json:

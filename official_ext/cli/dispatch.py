@@ -15,7 +15,7 @@ from typing import NoReturn
 from absl import flags as absl_flags
 
 import official_ext
-from official_ext.common import environment, logs, quiet, signals
+from official_ext.common import environment, logs
 from official_ext.common.errors import ReportedError, StoppedBySignalError, UserError, suggest
 
 VERBS = {
@@ -125,7 +125,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     if not any(re.fullmatch(r"--?verbose(=(true|t|1))?", each, re.IGNORECASE) for each in arguments):
         logs.divert_noise()
     else:
-        os.environ[quiet.VERBOSE] = "1"
-    signals.exit_on_sigterm()
+        os.environ[logs.VERBOSE] = "1"
+    environment.exit_on_sigterm()
     environment.collect_garbage_rarely()
     sys.exit(main(arguments))

@@ -27,7 +27,7 @@ def define(flags: shared.Flags) -> None:
 
 
 def _print_matrix(details: Mapping[str, Any]) -> None:
-    from official_ext.tasks import confusion
+    from official_ext.evaluation import confusion
 
     matrix, classes = details.get("confusion_matrix"), details.get("classes")
     if matrix and classes and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:

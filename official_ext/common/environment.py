@@ -1,4 +1,4 @@
-"""The process and its machine: settings that are made once, at the start, and what the processor offers."""
+"""The process and its machine: start-up settings, what the processor offers, and signals that ask it to stop."""
 
 import contextlib
 import ctypes
@@ -8,9 +8,11 @@ import os
 import platform
 import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 # The package is the first thing that the command imports, so this is when its process began.
 STARTED = time.monotonic()
@@ -80,3 +82,34 @@ def starting_batch_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def exit_on_sigterm() -> None:
+    """For a process that we own: SIGTERM unwinds it, and it ends with status 143."""
+
+    def terminate(number: int, _: Any) -> None:
+        # Not an Exception, which a library's import or callback might swallow.
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, terminate)
+
+
+@contextlib.contextmanager
+def deferred_signals(pass_on: Callable[[int], object] = lambda number: None) -> Iterator[list[int]]:
+    """Yields a list that gains SIGTERM or SIGINT when one arrives. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        pass_on(number)
+
+    # Python lets only the main thread handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

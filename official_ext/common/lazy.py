@@ -13,7 +13,7 @@ def attributes(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        from official_ext.common.quiet import quietly
+        from official_ext.common.logs import quietly
 
         home = f"official_ext.{homes[name]}"
         with contextlib.nullcontext() if home in sys.modules else quietly():

@@ -69,3 +69,9 @@ class Registry(Mapping[str, Entry[Part]]):
                 " For one of your own, pass --import with the file that registers it."
             )
         return self[name]
+
+
+# The value of task.data.format that leaves the choice to the files.
+AUTO = "auto"
+
+READERS: Registry[Any] = Registry("reader")

@@ -1,9 +1,7 @@
 """Configs: Model Garden's dataclasses, loaded, overridden, checked and saved strictly."""
 
-from official_ext.config.choice import Choice
-from official_ext.config.fields import Config, section, setting
-from official_ext.config.optimization import cosine_recipe
-from official_ext.config.recipes import register_recipe
+from official_ext.config.fields import Choice, Config, section, setting
+from official_ext.config.recipes import cosine_recipe, register_recipe
 from official_ext.config.schema import (
     DataConfig,
     DatasetConfig,

@@ -8,6 +8,7 @@ import math
 import re
 import types
 import typing
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from official.modeling import hyperparams
@@ -15,9 +16,38 @@ from official.modeling import hyperparams
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import unknown_keys
-from official_ext.config.choice import Choice
-from official_ext.config.fields import Config, keys_of, rule_of
+from official_ext.config import short_flags
+from official_ext.config.fields import Choice, Config, keys_of, rule_of
+
+_MOST = 5
+
+
+def _full_keys(block: Any, prefix: str = "") -> Iterator[str]:
+    """Every key and block below `block`. Of the alternatives in a block, only the chosen one."""
+    is_one_of = isinstance(block, hyperparams.OneOfConfig)
+    for name in ["type", *filter(None, [block.type])] if is_one_of else keys_of(block):
+        yield prefix + name
+        if isinstance(inner := vars(block).get(name), hyperparams.ParamsDict):
+            yield from _full_keys(inner, f"{prefix}{name}.")
+
+
+def _ending_with(keys: Sequence[str], typed: str) -> list[str]:
+    """Those that end with whole names come first, then those that end with a name's last words; the shallow first."""
+    return [key for mark in "._" for key in sorted(keys, key=lambda key: key.count(".")) if key.endswith(mark + typed)]
+
+
+def advice(config: Any, block: Any, key: str, path: Sequence[str | int]) -> str:
+    """A sentence or two for `path`, whose first name `block` lacks. `block` is at `key` in `config`, or None."""
+    names = [part for part in path if isinstance(part, str)]
+    near = list(_full_keys(block, f"{key}." if key else ""))
+    everywhere = [] if config is None else list(_full_keys(config))
+    found = _ending_with(near, ".".join(names)) or _ending_with(everywhere, ".".join(names))
+    *others, last = [f"'{each}'" for each in found[:_MOST]] or [""]
+    flag = f" There is also the flag --{names[-1]}." if names[-1] in short_flags.FLAGS else ""
+    if not found:
+        return suggest(names[0], keys_of(block)) + flag
+    return f"Did you mean {', '.join(others)}{' or ' * bool(others)}{last}?{flag}"
+
 
 _PART = re.compile(r"([^.\[\]]+)((?:\[\d+\])*)")
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
@@ -220,7 +250,7 @@ def _assign_key(block: Any, path: list[str | int], value: Any, key: str, layer: 
     step, rest = str(path[0]), path[1:]
     child = f"{key}.{step}" if key else step
     if step not in keys_of(block):
-        raise UserError(f"{child}: unknown key. {unknown_keys.advice(layer.config, block, key, path)}")
+        raise UserError(f"{child}: unknown key. {advice(layer.config, block, key, path)}")
     current, hint = vars(block)[step], _field_hint(block, step)
     if step in _SIZES and not rest and _item_hint(hint) not in (None, Any) and int not in _options(hint):
         value = _as_square(value, step, current)

@@ -1,10 +1,12 @@
-"""Recipes: named overlays on an experiment's defaults."""
+"""Recipes: named overlays on an experiment's defaults, and the optimizer block that most of them share."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from official.modeling import optimization
 
 from official_ext.common import files, safe_yaml
 from official_ext.common.errors import UserError
@@ -56,3 +58,16 @@ def require(experiment: str, name: str) -> Recipe:
         advice = f"Choose from: {', '.join(known)}." if known else "It has none: use --config_file instead."
         raise UserError(f"{experiment} has no recipe '{name}'. {advice}")
     return known[name]
+
+
+def cosine_recipe(optimizer: str, learning_rate: float, **options: Any) -> optimization.OptimizationConfig:
+    """One of Model Garden's optimizers, with a linear warm-up and a cosine decay over the run's length."""
+    if optimizer == "adamw":
+        options.setdefault("exclude_from_weight_decay", ["bias", "gamma", "beta"])
+    return optimization.OptimizationConfig(
+        {
+            "optimizer": {"type": optimizer, optimizer: options},
+            "learning_rate": {"type": "cosine", "cosine": {"initial_learning_rate": learning_rate}},
+            "warmup": {"type": "linear"},
+        }
+    )

@@ -1,14 +1,70 @@
 """The keys that every experiment has. A task adds its own by subclassing TaskConfig."""
 
+import copy
 import dataclasses
+import functools
+import typing
 from typing import Any
 
 from official.core import config_definitions as garden
 
+from official_ext.common.registry import AUTO, READERS
 from official_ext.config.auto import AutoConfig
-from official_ext.config.data_format import FormatConfig
-from official_ext.config.fields import Config, section, setting
+from official_ext.config.fields import Choice, Config, keys_of, section, setting
 from official_ext.kinds import tiler
+
+
+@dataclasses.dataclass
+class FormatConfig(Choice):
+    """A reader's options are a plain dataclass, so that its module needs no TensorFlow. Its block is made from that."""
+
+    registry = READERS
+
+    type: str = setting(AUTO, "The reader; `auto` lets the files decide. `task.data.format=NAME` is short for it.")
+
+    @classmethod
+    def block_class(cls, name: str, key: str = "type") -> Any:
+        options = None if name == AUTO else READERS.require(name, key).config
+        return _block_class(options) if options else FormatConfig
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in keys_of(self) if name != "type"}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(FormatConfig.of, self.type, **copy.deepcopy(self.options())), ()
+
+
+@functools.cache
+def _block_class(options: Any) -> Any:
+    hints = typing.get_type_hints(options)
+    fields = [(field.name, hints[field.name], copy.copy(field)) for field in dataclasses.fields(options)]
+    return dataclasses.make_dataclass(options.__name__, fields, bases=(FormatConfig,))
+
+
+SWAP_HORIZONTAL_HELP = "Pairs of class names that change places in a horizontal flip, as `[[left_eye, right_eye]]`."
+SWAP_VERTICAL_HELP = "Pairs of class names that change places in a vertical flip."
+
+
+@dataclasses.dataclass
+class FlipsConfig(Config):
+    """Changes that only rearrange the pixels."""
+
+    flip_horizontal: bool = setting(True, "Mirror half of the images left to right.")
+    flip_vertical: bool = setting(False, "Mirror half of the images top to bottom.")
+    quarter_turns: bool = setting(False, "Turn by a random multiple of 90 degrees, as suits views from above.")
+    swap_horizontal: list[list[str | int]] = setting([], SWAP_HORIZONTAL_HELP)
+    swap_vertical: list[list[str | int]] = setting([], SWAP_VERTICAL_HELP)
+
+
+@dataclasses.dataclass
+class AugmentationConfig(FlipsConfig):
+    """Random changes to training images."""
+
+    scale: list[float] = setting([1.0, 1.0], "Least and most zoom; above 1 is a random crop.", minimum=0.05, length=2)
+    shift: float = setting(0.0, "Further shift, as a share of the size: pad and crop.", minimum=0, maximum=0.5)
+    rotation: float = setting(0.0, "Most degrees to turn by.", minimum=0, maximum=180)
+    color: float = setting(0.0, "Most change of brightness, contrast and saturation.", minimum=0, maximum=1)
+
 
 STRATEGIES = ("mirrored", "one_device", "horovod", "multi_worker_mirrored", "parameter_server")
 

@@ -11,10 +11,14 @@ import numpy as np
 from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.common.reader_registry import AUTO, READERS
+from official_ext.common.registry import AUTO, READERS
 from official_ext.config import locations
-from official_ext.data import code_identity, fingerprint, pixel_survey, readers  # noqa: F401  (it registers the shipped readers)
-from official_ext.data.cache import Cache, cache_root
+from official_ext.data import (
+    fingerprint,
+    readers,  # noqa: F401  (it registers the shipped readers)
+    survey,
+)
+from official_ext.data.cache.decoded import Cache, cache_root
 from official_ext.data.examples import (
     STREAM_SAMPLE,
     CachedExamples,
@@ -23,8 +27,8 @@ from official_ext.data.examples import (
     StreamedExamples,
     unknown_label,
 )
-from official_ext.data.pixel_rule import PixelRule
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.images.pixel_rule import PixelRule
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.source import SPLITS, Problem, Request, Source, Split, SplitLocation
 from official_ext.data.splits.division import Division
 from official_ext.data.survey import Survey
@@ -118,7 +122,7 @@ class Dataset:
         self.stored_rules = (run.rules if run else None) or {}
         self._cache = Cache(cache_root(task.data.cache_dir), task.data.cache_limit_gb, kinds)
         stored = PixelRule.stored_in(run.rules) if run else None
-        source = pixel_survey.with_rule(source, task, stored, self._cache.remember)
+        source = survey.with_rule(source, task, stored, self._cache.remember)
         self.source, self.splits = source, dict(source.splits)
         self._task, self._limit, self._kinds = task, limit, kinds
         self._classes = classes or source.classes or task.data.classes
@@ -145,7 +149,7 @@ class Dataset:
     def _code(self, source_name: str) -> str:
         if source_name not in self._codes:
             reader = READERS.get(self.source.format)
-            code = code_identity.of(self.source.splits[source_name], reader.part if reader else None)
+            code = fingerprint.of(self.source.splits[source_name], reader.part if reader else None)
             # The rules are not in the splits' settings, so that the fingerprints of stored runs still hold.
             self._codes[source_name] = json.dumps([code, self.source.rules], sort_keys=True)
         return self._codes[source_name]

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.data.images import IMAGE_SUFFIXES
+from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.source import SPLITS, Problem, note_read
 
 MAX_DEPTH = 32

@@ -13,9 +13,10 @@ import yaml
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data import fingerprint, images, pixel_rule
+from official_ext.data import fingerprint
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import StreamedExamples
+from official_ext.data.images import decoding, pixel_rule
 from official_ext.data.readers.parsers import json_xml, raster_bands
 from official_ext.data.source import FIRST_RELEASE, READER_RULE
 
@@ -57,7 +58,7 @@ OLD_READINGS = {
 }
 # The notes on examples that format 1 misread.
 MISREAD_NOTES = (
-    *images.FORMAT_1_NOTES,
+    *decoding.FORMAT_1_NOTES,
     raster_bands.UNTAGGED_GAPS,
     "boxes listed twice, read once",
     "rotated boxes read as the boxes around them",

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.kinds import UNLABELLED as UNLABELLED
 
 Example = dict[str, np.ndarray]

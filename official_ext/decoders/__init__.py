@@ -1,12 +1,12 @@
 """What joins a backbone to a head, chosen by name. This is the API for a decoder of your own."""
 
-from official_ext.decoders.config import (
+from official_ext.decoders.factory import (
     ClassificationDecoderConfig,
+    DecoderInputs,
     DetectionDecoderConfig,
     SegmentationDecoderConfig,
     register,
 )
-from official_ext.decoders.factory import DecoderInputs
 
 __all__ = [
     "ClassificationDecoderConfig",

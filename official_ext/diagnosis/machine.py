@@ -13,9 +13,8 @@ import numpy as np
 
 import official_ext
 from official_ext.common import environment
-from official_ext.data import shared_memory
-from official_ext.diagnosis.checks import Check
-from official_ext.diagnosis.process import Outcome, tail
+from official_ext.data.workers import shared_memory
+from official_ext.diagnosis.checks import Check, Outcome, tail
 from official_ext.distribute import compute_capability, install_horovod
 
 REINSTALL = "Install again in a new virtual environment: pip install '.[all]' in a clone, or '.[all,gpu]' for a GPU."

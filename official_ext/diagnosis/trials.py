@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.diagnosis import machine, process
-from official_ext.diagnosis.checks import Check
-from official_ext.diagnosis.process import Outcome, Stage
+from official_ext.diagnosis import checks, machine
+from official_ext.diagnosis.checks import Check, Outcome, Stage
 from official_ext.distribute import install_horovod
 
 # On a CPU, float16 changes the update by 2%. A GPU's float32 convolutions may round as much, in TF32.
@@ -89,7 +88,7 @@ def _compare(own: dict[str, Any], reference: dict[str, Any]) -> tuple[bool, str]
 def judge(trial: Trial, outcome: Outcome, reference: Outcome) -> Check:
     if outcome.error:
         known = (fix for pattern, fix in _KNOWN_ERRORS.items() if re.search(pattern, outcome.error, re.IGNORECASE))
-        first = "If the machine is busy, try again when it is idle. " * outcome.error.startswith(process.TIMED_OUT)
+        first = "If the machine is busy, try again when it is idle. " * outcome.error.startswith(checks.TIMED_OUT)
         return Check(trial.name, "failed", outcome.error, first + next(known, trial.fix))
     if outcome.value is None:
         return Check(trial.name, "skipped", "It needs what failed above.")
@@ -120,7 +119,7 @@ def run(gpus: int, has_horovod: bool, folder: Path) -> Iterator[Check]:
     with contextlib.ExitStack() as stack:
 
         def start(group: list[Trial]) -> Callable[[], list[Outcome]]:
-            return stack.enter_context(process.started([trial.stage for trial in group], folder))
+            return stack.enter_context(checks.started([trial.stage for trial in group], folder))
 
         # The CPU trains beside the first of the others. Those take turns, as they use the same devices.
         early = [start(group) for group in groups[:2]]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from official_ext import replica
 from official_ext.common import environment
-from official_ext.data import worker_count
+from official_ext.data.workers import pool
 
 T = TypeVar("T")
 DatasetFunction = Callable[[tf.distribute.InputContext], tf.data.Dataset]
@@ -90,7 +90,7 @@ class Cluster:
         """This process's fair share of its machine's cores, whether or not a launcher has bound it to some."""
         host, own = socket.gethostname(), environment.usable_core_numbers()
         machine = [cores for name, cores in self.gather((host, own)) if name == host]
-        return worker_count.fair_share(own, machine, worker_count.cpu_quota())
+        return pool.fair_share(own, machine, pool.cpu_quota())
 
     def prepare_optimizer(self, optimizer: Any) -> None:
         """Makes a new optimizer combine the replicas' gradients, where the strategy does not."""

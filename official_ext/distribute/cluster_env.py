@@ -1,10 +1,11 @@
-"""What the environment says about the job that this process is part of. It does not load TensorFlow."""
+"""What the environment says about this process's job, and warnings of odd launches. It does not load TensorFlow."""
 
 import dataclasses
 import json
 import os
 import socket
 
+from official_ext.common import environment
 from official_ext.common.errors import UserError
 
 # Set by our own launcher: the process's place among those of its kind on this machine.
@@ -128,3 +129,48 @@ def strategy_for(asked: str) -> str:
     if found and asked != "mirrored":
         raise UserError(f"--strategy={asked}: this process is one of several, by {starter}. Use --strategy={found}.")
     return found or asked
+
+
+# One core is two of the system's CPUs where it has two threads.
+_ONE_CORE = 2
+
+
+def of_binding() -> list[str]:
+    """Warnings about the cores and GPUs that Slurm or mpirun has given this process."""
+    warnings = []
+    cores, ranks = environment.usable_cores(), local_size()
+    share = (os.cpu_count() or 1) // ranks
+    if cores <= _ONE_CORE and share >= 2 * cores and (fix := _how_to_get_cores(cores, share)):
+        warnings.append(
+            f"This process may use {cores} of the machine's {os.cpu_count()} CPUs, too few to keep a GPU fed. {fix}"
+        )
+    if is_bound_to_a_gpu() and ranks > 1:
+        warnings.append(
+            "--gpus-per-task hides the other ranks' GPUs, which can make NCCL fail or hang."
+            f" Ask Slurm for --gpus-per-node={ranks} instead."
+        )
+    return warnings
+
+
+def _how_to_get_cores(cores: int, share: int) -> str:
+    if local_rank() is not None:
+        return ""
+    if mpi_size():
+        return "Start mpirun with --bind-to none."
+    if "SLURM_JOB_ID" in os.environ and not 0 < number("SLURM_CPUS_PER_TASK") <= cores:
+        return f"Give --cpus-per-task={share} to both sbatch and srun."
+    return ""
+
+
+def of_restarts(strategy: str, max_restarts: int, min_workers: int | None) -> list[str]:
+    """Warnings about restart settings that cannot act in this job."""
+    if max_restarts and local_rank() is None:
+        return [
+            "runtime.max_restarts has no effect: only processes that --workers starts are restarted, under"
+            f" {', '.join(MULTI_PROCESS_STRATEGIES)}. Under Slurm, requeue the job."
+        ]
+    if min_workers and not max_restarts:
+        return ["runtime.min_workers has no effect while runtime.max_restarts is 0."]
+    if min_workers and strategy == "parameter_server":
+        return ["runtime.min_workers has no effect under parameter_server, which goes on while any worker is left."]
+    return []

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from official_ext.common import environment, logs, signals
+from official_ext.common import environment, logs
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import failures
 
@@ -86,7 +86,7 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
     _send_note = None if job.rank else lambda notes: send("note", notes)
     outcome: tuple[str, Any]
     try:
-        signals.exit_on_sigterm()
+        environment.exit_on_sigterm()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.path[:] = job.search_path
         logs.console_handler.setLevel(job.console_level)

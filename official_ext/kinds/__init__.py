@@ -4,22 +4,17 @@ This package needs NumPy, OpenCV and Pillow only.
 """
 
 from official_ext.kinds import box_geometry
-from official_ext.kinds.annotation import Annotation
-from official_ext.kinds.base import Declared, Kind
-from official_ext.kinds.boxes import Boxes
+from official_ext.kinds.base import Annotation, Declared, Kind, Values, Writer, register
+from official_ext.kinds.boxes.kind import Boxes
 from official_ext.kinds.canvas import Canvas
+from official_ext.kinds.classes.kind import Class, MultiLabel
 from official_ext.kinds.comparison import Comparison
+from official_ext.kinds.dispatch import check_labels, count_labels, warp_labels
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
-from official_ext.kinds.image_class import Class
-from official_ext.kinds.labels import check_labels, count_labels, warp_labels
-from official_ext.kinds.mask import Mask
-from official_ext.kinds.multi_label import MultiLabel
-from official_ext.kinds.registry import register
-from official_ext.kinds.reviews.base import AuditedSplit, Review, Suspicion
+from official_ext.kinds.masks.kind import Mask
+from official_ext.kinds.review import AuditedSplit, Review, Suspicion
 from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Tile, Transform
-from official_ext.kinds.values import Values
 from official_ext.kinds.windows import TileMerger, Windows
-from official_ext.kinds.writer import Writer
 
 __all__ = [
     "UNLABELLED",

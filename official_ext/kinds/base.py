@@ -1,21 +1,82 @@
-"""The interface of a kind of label or output."""
+"""The interface of a kind of label or output, what it writes to, and the registry of kinds."""
 
+import abc
 import dataclasses
 import io
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.kinds.annotation import Annotation
+from official_ext.common.registry import Registry
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field, mismatch
-from official_ext.kinds.reviews.base import AuditedSplit, Review, Suspicion
+from official_ext.kinds.review import AuditedSplit, Review, Suspicion
 from official_ext.kinds.transforms import Transform
 from official_ext.kinds.windows import TileMerger, Windows
-from official_ext.kinds.writer import Writer
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotation:
+    """One image's prediction, in the terms that labelling tools share. A kind fills in the field of its form.
+
+    Attributes:
+        uncertainty: From 0 to 1. The images with the most are the ones to label next.
+        boxes: Each one's edges (top, left, bottom and right, in fractions of the image), class and score.
+        mask: Class indices of the image's size.
+        classes: Those of the whole image.
+    """
+
+    uncertainty: float
+    boxes: Sequence[tuple[Sequence[float], int, float]] = ()
+    mask: np.ndarray | None = None
+    classes: Sequence[int] = ()
+
+
+def doubt(probability: np.ndarray) -> np.ndarray:
+    """Of a yes or no: 1 at even odds, and 0 where it is sure."""
+    return 1 - np.abs(2 * probability - 1)
+
+
+def doubt_among(probs: np.ndarray) -> np.ndarray:
+    """Of a choice along the last axis: 1 less the lead of the likeliest over the next."""
+    if probs.shape[-1] < 2:
+        return np.zeros(probs.shape[:-1])
+    second, best = np.moveaxis(np.sort(probs, axis=-1)[..., -2:], -1, 0)
+    return np.asarray(1 - (best - second))
+
+
+class Writer(abc.ABC):
+    """One image's place in the output folder of `predict`.
+
+    Attributes:
+        size: The image's height and width.
+        class_ids: The user's own id for each class, where the data had ids.
+        min_score: Predictions that score less are to be left out.
+    """
+
+    size: tuple[int, ...]
+    classes: Sequence[str]
+    class_ids: Sequence[int | str] | None
+    min_score: float
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label] if label < len(self.classes) else str(label)
+
+    @abc.abstractmethod
+    def json_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Adds rows to predictions.json, each after the image's `file_name`. They may hold arrays."""
+
+    @abc.abstractmethod
+    def csv_row(self, cells: Mapping[str, str]) -> None:
+        """Adds a row to predictions.csv, after the image's `file_name`. Every row has the same columns."""
+
+    @abc.abstractmethod
+    def file(self, suffix: str, content: bytes) -> str:
+        """Writes the image's own file that ends in `suffix`, and returns its name."""
+
 
 MOST_VALUES_IN_JSON = 10_000
 
@@ -140,3 +201,40 @@ class Kind:
 
 # None stands for a task that declares nothing.
 Declared = Sequence[Kind] | None
+
+
+KindClass = TypeVar("KindClass", bound=type[Kind])
+
+KINDS: Registry[type[Kind]] = Registry("kind")
+
+
+def register(name: str) -> Callable[[KindClass], KindClass]:
+    """Decorates a subclass of `Kind`. Runs and exports record the name."""
+    return KINDS.register(name)
+
+
+def name_of(kind: Kind) -> str:
+    own = type(kind)
+    for name, entry in KINDS.items():
+        # By definition, since a notebook's cell may have defined the class again.
+        if (entry.part.__module__, entry.part.__qualname__) == (own.__module__, own.__qualname__):
+            return name
+    raise UserError(f'The kind {own.__name__} is not registered. Decorate it with @kinds.register("its_name").')
+
+
+@register("values")
+@dataclasses.dataclass(frozen=True)
+class Values(Kind):
+    """Such as an age, a weight or an embedding. Augmentation leaves them alone, and `predict` writes them as is."""
+
+    keys: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", (self.keys,) if isinstance(self.keys, str) else tuple(self.keys))
+
+    @property
+    def label_fields(self) -> dict[str, Field]:
+        return dict.fromkeys(self.keys, Field("any", (...,)))
+
+    def warp(self, example: Arrays, transform: Transform) -> Arrays:
+        return {}

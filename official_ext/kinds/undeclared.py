@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.kinds.base import Kind
-from official_ext.kinds.boxes import Boxes
+from official_ext.kinds.base import Kind, Values
+from official_ext.kinds.boxes.kind import Boxes
+from official_ext.kinds.classes.kind import Class
 from official_ext.kinds.fields import mismatch
-from official_ext.kinds.image_class import Class
-from official_ext.kinds.mask import Mask
-from official_ext.kinds.values import Values
+from official_ext.kinds.masks.kind import Mask
 
 _CLASS, _MASK, _BOXES = Class(), Mask(), Boxes()
 # A declaration describes what these methods give.

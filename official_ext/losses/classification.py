@@ -2,9 +2,7 @@
 
 import tensorflow as tf
 
-from official_ext.losses.config import ClassificationLossConfig, register
-from official_ext.losses.factory import LossInputs
-from official_ext.losses.terms import Loss
+from official_ext.losses.base import ClassificationLossConfig, Loss, LossInputs, register
 
 
 @register("cross_entropy", ClassificationLossConfig)

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from official_ext.losses.config import PixelLossConfig, register
-from official_ext.losses.factory import LossInputs
-from official_ext.losses.terms import Loss
+from official_ext.losses.base import Loss, LossInputs, PixelLossConfig, register
 
 
 def mask_like(masks: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

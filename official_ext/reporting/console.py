@@ -10,7 +10,7 @@ from official_ext.common import display
 from official_ext.common.logs import log, progress_bar
 from official_ext.config import schema
 from official_ext.data.splits.holdout import FEWEST_GROUPS
-from official_ext.training import events
+from official_ext.training import callbacks
 
 if TYPE_CHECKING:
     from official_ext.training.evaluator import Evaluation
@@ -116,11 +116,11 @@ class ConsoleProgress:
         self._config: Any = None
         self._has_advised = False
 
-    def __call__(self, event: events.Event) -> None:
+    def __call__(self, event: callbacks.Event) -> None:
         match event:
-            case events.Started() if self._is_evaluator:
+            case callbacks.Started() if self._is_evaluator:
                 log.info("Scoring each new checkpoint, up to step %d.", event.total_steps)
-            case events.Started(step=step, total_steps=total):
+            case callbacks.Started(step=step, total_steps=total):
                 self._total, self._config = total, event.config
                 if step >= total:
                     log.info("The run has done its %d steps. Raise trainer.train_steps to make it longer.", total)
@@ -130,25 +130,25 @@ class ConsoleProgress:
                     steps = "1 step" if total == 1 else f"{total} steps"
                     log.info("%s to go, with %s parameters.", steps, f"{event.model.count_params():,}")
                 self._bar = _bar(total, step)
-            case events.Stepped():
+            case callbacks.Stepped():
                 self._show(event)
-            case events.Summarised(step=step, metrics=metrics):
+            case callbacks.Summarised(step=step, metrics=metrics):
                 log.debug("Step %d: %s", step, ", ".join(f"{key} {format_score(metrics[key])}" for key in metrics))
                 self._count_wait(event)
-            case events.Validated(step=step, evaluation=evaluation):
+            case callbacks.Validated(step=step, evaluation=evaluation):
                 scores, count = _headline(evaluation.metrics, event.metric), evaluation.metrics["num_examples"]
                 if (unseen := evaluation.unseen) and event.metric in unseen.metrics:
                     own = format_score(unseen.metrics[event.metric])
                     scores += f"; on the {unseen.metrics['num_examples']} unseen, {event.metric} {own}"
                 log.info("Step %d, %d validation examples: %s%s", step, count, scores, " (best)" * event.is_best)
-            case events.Ended():
+            case callbacks.Ended():
                 if self._bar is not None:
                     self._bar.close()
                 if self._seconds:
                     share = 100 * self._seconds_waited / self._seconds
                     log.info("Waiting for input took %.1f%% of the training time.", share)
 
-    def _count_wait(self, event: events.Summarised) -> None:
+    def _count_wait(self, event: callbacks.Summarised) -> None:
         """The first summary is left out: its loop traces the step and fills the pipeline."""
         earlier, self._summarised_step = self._summarised_step, event.step
         share, speed = event.metrics["input_wait_share"], event.metrics["images_per_second"]
@@ -166,7 +166,7 @@ class ConsoleProgress:
             self._has_advised = True
             log.warning("The step waits for input %.0f%% of the time. %s", 100 * share, input_advice(self._config))
 
-    def _show(self, event: events.Stepped) -> None:
+    def _show(self, event: callbacks.Stepped) -> None:
         speed = f"loss {event.loss:.4f}, {event.images_per_second:.1f} images/s"
         now = time.monotonic()
         # The first loop includes tracing, so the time left is judged from those after it.

@@ -3,15 +3,39 @@
 import contextlib
 from collections.abc import Iterator
 
+import tensorflow as tf
+
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig
-from official_ext.reporting import recipe_hint
+from official_ext.config import ExperimentConfig, keys, loading, recipes
 from official_ext.reporting.console import ConsoleProgress
 from official_ext.reporting.mlflow.server import Server
 from official_ext.reporting.mlflow.tracking import MlflowTracker
 from official_ext.reporting.report.writer import ReportWriter
 from official_ext.reporting.tensorboard import TensorBoard
-from official_ext.training import events
+from official_ext.training import callbacks
+
+
+def has_cpu_settings(config: ExperimentConfig) -> bool:
+    """Whether most of the keys that the `gpu` recipe changes are still at their defaults."""
+    if "gpu" not in recipes.recipes_of(config.experiment):
+        return False
+    default = loading.default_config(config.experiment)
+    for_gpu = loading.build_config(config.experiment, loading.from_flag("--recipe", "recipe", "gpu"))
+    # A run fills in the nulls that follow from its length, so those say nothing.
+    telling = {key: old for key, (old, _) in keys.differences(default, for_gpu).items() if old is not None}
+    changed = keys.differences(default, config)
+    return 2 * len(telling.keys() - changed.keys()) > len(telling)
+
+
+def point_to_gpu_recipe(config: ExperimentConfig) -> None:
+    if tf.config.get_visible_devices("GPU") and has_cpu_settings(config):
+        log.info("These settings are sized for a CPU. Add --recipe=gpu for ones that make use of the GPU.")
+
+
+def listener(event: callbacks.Event) -> None:
+    """A run that has begun cannot change its recipe."""
+    if isinstance(event, callbacks.Started) and event.step == 0:
+        point_to_gpu_recipe(event.config)
 
 
 @contextlib.contextmanager
@@ -27,18 +51,18 @@ def only_warning(what: str, warned: set[str] | None = None) -> Iterator[None]:
             log.debug("The cause:", exc_info=True)
 
 
-def _warn_on_error(what: str, listener: events.Listener) -> events.Listener:
+def _warn_on_error(what: str, listener: callbacks.Listener) -> callbacks.Listener:
     """A training is worth more than a record of it: `listener` may fail, and warns once."""
     warned: set[str] = set()
 
-    def listen(event: events.Event) -> None:
+    def listen(event: callbacks.Event) -> None:
         with only_warning(what, warned):
             listener(event)
 
     return listen
 
 
-def file_listeners(is_evaluator: bool = False) -> list[events.Listener]:
+def file_listeners(is_evaluator: bool = False) -> list[callbacks.Listener]:
     """Those that only write in the run's directory."""
     return [
         _warn_on_error("A TensorBoard event", TensorBoard(is_evaluator)),
@@ -46,11 +70,11 @@ def file_listeners(is_evaluator: bool = False) -> list[events.Listener]:
     ]
 
 
-def standard_listeners(config: ExperimentConfig, is_evaluator: bool = False) -> list[events.Listener]:
+def standard_listeners(config: ExperimentConfig, is_evaluator: bool = False) -> list[callbacks.Listener]:
     """For the chief, or for a `continuous_eval` beside it. They hear each event in this order."""
     listeners = [_warn_on_error("The progress", ConsoleProgress(is_evaluator)), *file_listeners(is_evaluator)]
     if not is_evaluator:
-        listeners.append(_warn_on_error("The hint on recipes", recipe_hint.listener))
+        listeners.append(_warn_on_error("The hint on recipes", listener))
     if server := Server.of(config):
         listeners.append(_warn_on_error("The MLflow run", MlflowTracker(server, is_evaluator)))
     return listeners

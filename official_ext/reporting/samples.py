@@ -11,12 +11,12 @@ import tf_keras
 
 from official_ext.data.examples import Examples
 from official_ext.data.source import Example, is_photograph
-from official_ext.kinds.box_matching import DEFAULT_MIN_SCORE
+from official_ext.evaluation import thresholds
+from official_ext.inference import drawing
+from official_ext.kinds.boxes.matching import DEFAULT_MIN_SCORE
 from official_ext.kinds.canvas import thumbnail
-from official_ext.kinds.overlay import Overlay
-from official_ext.serving import drawing
-from official_ext.tasks import thresholds
-from official_ext.tasks.interface import AnyTask
+from official_ext.kinds.dispatch import Overlay
+from official_ext.tasks.base.interface import AnyTask
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from official_ext.common import files
 from official_ext.data.examples import spread
+from official_ext.inference import drawing
 from official_ext.reporting import samples
-from official_ext.serving import drawing
 from official_ext.tasks.garden.adapter import adapt
-from official_ext.training import events
+from official_ext.training import callbacks
 
 _SIDE = 320
 _GAP = 6
@@ -51,21 +51,21 @@ class TensorBoard:
         self._is_evaluator = is_evaluator
         self._writers: dict[str, tf.summary.SummaryWriter] = {}
 
-    def __call__(self, event: events.Event) -> None:
+    def __call__(self, event: callbacks.Event) -> None:
         match event:
-            case events.Started():
+            case callbacks.Started():
                 self._started, self._count = event, event.config.tracking.sample_predictions
                 if not self._is_evaluator:
                     self._open(event.run.path / "train", event.step)
                 # The validation of the step that the run resumes at may be about to be done again.
                 validated = [row["step"] for row in event.run.read_metrics() if row["split"] == "validation"]
                 self._open(event.run.path / "validation", max(validated, default=0))
-            case events.Summarised(step=step, metrics=metrics):
+            case callbacks.Summarised(step=step, metrics=metrics):
                 self._write("train", step, metrics)
-            case events.Validated(step=step, evaluation=evaluation):
+            case callbacks.Validated(step=step, evaluation=evaluation):
                 self._write("validation", step, evaluation.metrics_to_show())
                 self._draw(step, evaluation.metrics)
-            case events.Ended():
+            case callbacks.Ended():
                 for writer in self._writers.values():
                     writer.close()
 

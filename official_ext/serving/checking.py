@@ -1,4 +1,4 @@
-"""Runs a written export in its own runtime, beside the evaluator."""
+"""Runs a written export in its own runtime, and measures how far its outputs are from the evaluated model's."""
 
 import contextlib
 import dataclasses
@@ -13,17 +13,45 @@ import tensorflow as tf
 from official_ext.common import logs
 from official_ext.common.errors import ReportedError
 from official_ext.data.source import Example
-from official_ext.kinds import Declared
+from official_ext.evaluation import metric_direction
+from official_ext.evaluation.metric_accumulator import Tally
+from official_ext.kinds import Arrays, Comparison, Declared, dispatch
 from official_ext.kinds.tiler import Tiler
-from official_ext.serving.agreement import Agreement
 from official_ext.serving.graph import Graph
-from official_ext.tasks import directions
-from official_ext.tasks.interface import AnyTask
-from official_ext.tasks.predictions import first_of
-from official_ext.tasks.tally import Tally
+from official_ext.tasks.base.interface import AnyTask
+from official_ext.tasks.base.predictions import first_of
+from official_ext.training.early_stopping import Scoreboard
 from official_ext.training.evaluator import Evaluation
-from official_ext.training.stopping import Scoreboard
 from official_ext.training.trained import Trained
+
+
+class Agreement(Comparison):
+    """Gathers the differences, one image at a time. `kinds` are the task's `output_kinds`.
+
+    Attributes:
+        faults: Differences that no rounding or quantisation explains.
+    """
+
+    def __init__(self, quantized: bool = False, kinds: Declared = None) -> None:
+        super().__init__(quantized)
+        self._kinds = kinds
+        self.faults: list[str] = []
+
+    def add(self, expected: Arrays, found: Arrays, size: tuple[int, ...]) -> None:
+        """Compares the outputs for one image of `size` (height, width)."""
+        shapes = [{name: np.shape(value) for name, value in each.items()} for each in (expected, found)]
+        if shapes[0] != shapes[1]:
+            self.faults.append(f"its outputs are {shapes[1]}, not {shapes[0]}")
+            return
+        done: set[str] = set()
+        for kind in dispatch.to_compare(expected, self._kinds):
+            done.update(kind.compare(self, expected, found, size))
+        for name, value in expected.items():
+            if value.dtype.kind == "f" and (np.isfinite(value) != np.isfinite(found[name])).any():
+                self.faults.append(f"{name} is not finite where the model's is, or the reverse")
+            elif name not in done:
+                self.add_output(name, expected, found)
+
 
 Runtime = Callable[[np.ndarray], dict[str, np.ndarray]]
 
@@ -204,11 +232,11 @@ def _score_faults(
     if name == board.metric:
         drop = -score["change"] if board.higher_is_better else score["change"]
     else:
-        direction = directions.declared_direction(name, task.score_directions) or directions.named_direction(
-            name, task.info.classes
-        )
+        direction = metric_direction.declared_direction(
+            name, task.score_directions
+        ) or metric_direction.named_direction(name, task.info.classes)
         # With no known direction, a change either way may be a loss.
-        drop = {directions.HIGHER: -score["change"], directions.LOWER: score["change"]}.get(
+        drop = {metric_direction.HIGHER: -score["change"], metric_direction.LOWER: score["change"]}.get(
             direction or "", abs(score["change"])
         )
     text = "{metric} goes from {evaluated:.4f} to {exported:.4f}, by more than --max_score_drop".format(**score)

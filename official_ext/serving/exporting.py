@@ -17,8 +17,8 @@ from official_ext.common import files, plugins, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys
-from official_ext.data import pixel_rule
-from official_ext.serving import checking, formats, graph, placing, threshold
+from official_ext.data.images import pixel_rule
+from official_ext.serving import checking, formats, graph, output_paths, threshold
 from official_ext.training.trained import Trained
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -92,7 +92,7 @@ def export(
 ) -> checking.Check:
     """`name` is a registered format's, and `options` its checked block."""
     form, quantize = formats.FORMATS[name].part(), getattr(options, "quantize", None)
-    with _naming_a_full_disk(location), placing.staging(location, overwrite) as folder:
+    with _naming_a_full_disk(location), output_paths.staging(location, overwrite) as folder:
         try:
             has_data = _open_data(trained, required=data_given or quantize == "int8")
         except UserError as error:

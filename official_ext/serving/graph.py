@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from official_ext.config import keys
-from official_ext.data.pixel_rule import PixelRule, overridden
+from official_ext.data.images.pixel_rule import PixelRule, overridden
 from official_ext.data.source import Rules
-from official_ext.kinds import stored
+from official_ext.kinds import dispatch
 from official_ext.serving import threshold
 from official_ext.serving.formats import INPUT
-from official_ext.tasks.interface import AnyTask
+from official_ext.tasks.base.interface import AnyTask
 from official_ext.training.trained import Trained
 
 SETTINGS = "inference_settings"
@@ -91,7 +91,7 @@ def describe(trained: Trained, graph: Graph, batch: int | None = None) -> dict[s
         **(dataclasses.asdict(trained.task.info) if graph.takes_raw_images else {}),
         **trained.metadata,
         "rules": _rules(trained),
-        **stored.describe(trained.task.label_kinds, trained.task.output_kinds),
+        **dispatch.describe(trained.task.label_kinds, trained.task.output_kinds),
         "checkpoint": {"which": trained.which, "step": trained.step},
         **threshold.describe(trained.scores()),
         "input": {"name": INPUT, "dtype": graph.dtype, "shape": [batch, *graph.shape]},

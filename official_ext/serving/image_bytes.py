@@ -1,14 +1,56 @@
-"""The `image_bytes` signature: encoded images, decoded and turned upright in TensorFlow ops alone."""
+"""The `image_bytes` signature: encoded images, decoded and turned upright in TensorFlow ops alone.
+
+It repeats `data/images/pixel_rule.py` and `transparency.py`, and tests hold the two equal.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from official_ext.data.images import TURNS
-from official_ext.data.pixel_rule import EIGHT_BIT, PixelRule
-from official_ext.serving import pixel_ops
+from official_ext.data.images.decoding import TURNS
+from official_ext.data.images.pixel_rule import EIGHT_BIT, LEAST_SPAN, RANGE_KEY, PixelRule
+from official_ext.data.images.transparency import GREY, LEAST_SHARE, TOLERANCE
 from official_ext.serving.formats import INPUT
+
+_TOP = 65535.0
+
+
+def to_8_bits(values: tf.Tensor, rule: PixelRule) -> tf.Tensor:
+    """From uint16."""
+    levels, (low, high) = tf.cast(values, tf.float32), rule.value_range or (0.0, _TOP)
+    checks = []
+    if not rule.value_range:
+        span = tf.reduce_max(levels) - tf.reduce_min(levels)
+        message = f"This 16-bit image would lose its contrast. Send 8 bits, or export with {RANGE_KEY}."
+        checks.append(tf.Assert(tf.equal(span, 0) | (span >= _TOP * LEAST_SPAN), [message]))
+    with tf.control_dependencies(checks):
+        return tf.cast(tf.round(tf.clip_by_value((levels - low) * (255 / (high - low)), 0, 255)), tf.uint8)
+
+
+def _share_near(colors: tf.Tensor, color: Any) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(tf.reduce_max(tf.abs(colors - color), axis=1) <= TOLERANCE, tf.float64))
+
+
+def _flatten_drawing(rgba: tf.Tensor) -> tf.Tensor:
+    colors, alpha = tf.cast(rgba[:, :, :3], tf.int32), tf.cast(rgba[:, :, 3], tf.int32)
+    is_ground, is_clear = tf.equal(alpha, tf.reduce_min(alpha)), tf.equal(tf.reduce_min(alpha), 0)
+    ground, strokes = tf.boolean_mask(colors, is_ground), tf.boolean_mask(colors, ~is_ground)
+    color = tf.reduce_min(ground, axis=0)
+    is_flat = tf.reduce_max(tf.reduce_max(ground, axis=0) - color) <= TOLERANCE
+    share = _share_near(strokes, color)
+    is_drawing = is_flat & ((share >= 1) | (is_clear & (share >= LEAST_SHARE)))
+    paper = tf.where(tf.reduce_sum(color) < 3 * GREY, 255, 0)
+    paper = tf.where(_share_near(strokes, paper) >= LEAST_SHARE, GREY, paper)
+    weight = tf.where(is_drawing, alpha[:, :, None], 255)
+    return tf.cast((colors * weight + paper * (255 - weight) + 127) // 255, tf.uint8)
+
+
+def flatten(image: tf.Tensor) -> tf.Tensor:
+    """From uint8 RGB or RGBA to RGB."""
+    alpha = image[:, :, 3:]
+    return tf.cond(tf.reduce_any(alpha != alpha[:1, :1]), lambda: _flatten_drawing(image), lambda: image[:, :, :3])
+
 
 _JPEG, _PNG, _WEBP, _BMP, _GIF = b"\xff\xd8", b"\x89PNG", b"RIFF", b"BM", b"GIF8"
 _EXIF_HEADER = b"Exif\x00\x00"
@@ -145,7 +187,7 @@ def decode(data: tf.Tensor, rule: PixelRule = EIGHT_BIT) -> tf.Tensor:
     def deep_png() -> tf.Tensor:
         values = tf.io.decode_png(data, channels=4, dtype=tf.uint16)
         alpha = tf.where(png_type >= 4, tf.cast(values[:, :, 3:], tf.int32) // 256, 255)
-        return tf.concat([pixel_ops.to_8_bits(values[:, :, :3], rule), tf.cast(alpha, tf.uint8)], axis=2)
+        return tf.concat([to_8_bits(values[:, :, :3], rule), tf.cast(alpha, tf.uint8)], axis=2)
 
     is_png, is_bmp, png_type = _starts_with(data, _PNG), _starts_with(data, _BMP), _number(data, 25, 1)
     bmp_bits = _number(data, 28, 2, True)
@@ -162,7 +204,7 @@ def decode(data: tf.Tensor, rule: PixelRule = EIGHT_BIT) -> tf.Tensor:
         kinds.append((is_png & tf.equal(_number(data, 24, 1), 16), deep_png))
         kinds.append(((is_png & (png_type >= 3)) | is_alpha_bmp, with_alpha))
     image = tf.ensure_shape(tf.case(kinds, other), [None, None, None])
-    stored = tf.ensure_shape(image[:, :, :3] if rule.is_released else pixel_ops.flatten(image), [None, None, 3])
+    stored = tf.ensure_shape(image[:, :, :3] if rule.is_released else flatten(image), [None, None, 3])
     turn = tf.constant([TURNS[number] for number in sorted(TURNS)])[orientation(data) - 1]
     swapped = tf.cond(turn[0], lambda: tf.transpose(stored, [1, 0, 2]), lambda: stored)
     return tf.ensure_shape(tf.reverse(swapped, tf.where(turn[1:])[:, 0]), [None, None, 3])

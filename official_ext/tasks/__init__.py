@@ -6,27 +6,26 @@ What needs TensorFlow loads on first use, so that a process which only runs a ta
 from typing import TYPE_CHECKING
 
 from official_ext.common import lazy
-from official_ext.data.order import Draw
-from official_ext.data.pipeline import Pipeline, plain_settings
+from official_ext.data.augment.pipeline import Pipeline, plain_settings
+from official_ext.data.sampling import Draw
 from official_ext.data.source import BadFileError, Example, Item, Request, Source, Split
 
 if TYPE_CHECKING:
     from official_ext.losses import Loss
-    from official_ext.tasks.base import Task
-    from official_ext.tasks.choosing import Chosen
-    from official_ext.tasks.pixels.config import PixelTaskConfig
-    from official_ext.tasks.pixels.task import PixelTask
-    from official_ext.tasks.transfer import InitCheckpoint
+    from official_ext.tasks.base.auto_settings import Chosen
+    from official_ext.tasks.base.init_checkpoint import InitCheckpoint
+    from official_ext.tasks.base.task import Task
+    from official_ext.tasks.pixels.task import PixelTask, PixelTaskConfig
 
 __getattr__ = lazy.attributes(
     __name__,
     {
-        "Task": "tasks.base",
-        "Chosen": "tasks.choosing",
+        "Task": "tasks.base.task",
+        "Chosen": "tasks.base.auto_settings",
         "Loss": "losses",
         "PixelTask": "tasks.pixels.task",
-        "PixelTaskConfig": "tasks.pixels.config",
-        "InitCheckpoint": "tasks.transfer",
+        "PixelTaskConfig": "tasks.pixels.task",
+        "InitCheckpoint": "tasks.base.init_checkpoint",
     },
 )
 __all__ = [

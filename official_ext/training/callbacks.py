@@ -1,14 +1,89 @@
-"""Users' code that hears a run's events and may answer them. A launcher runs it too, so it loads no TensorFlow."""
+"""A run's events, and users' callbacks that hear and answer them. A launcher runs it, so it loads no TensorFlow."""
+
+from __future__ import annotations
 
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.registry import Registry
-from official_ext.training import events
+
+if TYPE_CHECKING:  # A launcher imports this module, and needs no TensorFlow.
+    from official.core import base_task
+
+    from official_ext.config import ExperimentConfig
+    from official_ext.training.evaluator import Evaluation
+    from official_ext.training.run_directory import RunDirectory
+
+
+@dataclasses.dataclass(frozen=True)
+class Started:
+    """A run begins or resumes at `step`. `model` is the one that is scored; it is current at each Validated.
+
+    Attributes:
+        callback_states: What the checkpoint has kept of each registered callback, by name.
+        chief_callbacks: The names that are registered in the chief's process.
+    """
+
+    run: RunDirectory
+    config: ExperimentConfig
+    task: base_task.Task
+    model: Any
+    step: int
+    total_steps: int
+    callback_states: dict[str, Any] = dataclasses.field(default_factory=dict)
+    chief_callbacks: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepped:
+    """An inner loop has ended. The speed is the whole job's."""
+
+    step: int
+    loss: float
+    images_per_second: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Summarised:
+    """Training metrics since the last such event, as written to metrics.jsonl."""
+
+    step: int
+    metrics: dict[str, float | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Validated:
+    """A validation has ended. `metric` names the score that picks the best checkpoint."""
+
+    step: int
+    evaluation: Evaluation
+    metric: str
+    is_best: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The checkpoint of `step` is whole, and any validation of that step is over."""
+
+    step: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Ended:
+    """Follows every Started. `outcome` is finished, stopped_early, stopped, interrupted, diverged or failed."""
+
+    step: int
+    outcome: str
+
+
+Event = Started | Stepped | Summarised | Validated | Saved | Ended
+# Only the chief has listeners. One may return `callbacks.Save()` or `callbacks.Stop()`.
+Listener = Callable[[Event], object]
+
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
@@ -41,22 +116,22 @@ Request = Save | Stop | KeepState
 class Callback:
     """Override the methods of the events that you need. Each may return `Save()`, `Stop(reason)` or None."""
 
-    def on_started(self, event: events.Started) -> Save | Stop | None:
+    def on_started(self, event: Started) -> Save | Stop | None:
         return None
 
-    def on_stepped(self, event: events.Stepped) -> Save | Stop | None:
+    def on_stepped(self, event: Stepped) -> Save | Stop | None:
         return None
 
-    def on_summarised(self, event: events.Summarised) -> Save | Stop | None:
+    def on_summarised(self, event: Summarised) -> Save | Stop | None:
         return None
 
-    def on_validated(self, event: events.Validated) -> Save | Stop | None:
+    def on_validated(self, event: Validated) -> Save | Stop | None:
         return None
 
-    def on_saved(self, event: events.Saved) -> Save | Stop | None:
+    def on_saved(self, event: Saved) -> Save | Stop | None:
         return None
 
-    def on_ended(self, event: events.Ended) -> None:
+    def on_ended(self, event: Ended) -> None:
         return None
 
     def get_state(self) -> Any:
@@ -66,7 +141,7 @@ class Callback:
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state` gave, before `on_started` of a resumed run."""
 
-    def __call__(self, event: events.Event) -> Any:
+    def __call__(self, event: Event) -> Any:
         return getattr(self, f"on_{type(event).__name__.lower()}")(event)
 
 
@@ -84,7 +159,7 @@ def unregister_callback(name: str) -> None:
     CALLBACKS.remove(name)
 
 
-def ask(listeners: Iterable[events.Listener], event: events.Event) -> list[Request]:
+def ask(listeners: Iterable[Listener], event: Event) -> list[Request]:
     """Calls each listener, and returns their requests. Whatever else they return means nothing."""
     answers = [listener(event) for listener in listeners]
     flat = [each for answer in answers for each in (answer if isinstance(answer, list) else [answer])]
@@ -106,17 +181,17 @@ class Dispatcher:
         in_launcher: Leaves out the callbacks that the chief's process has registered too, and so runs itself.
     """
 
-    def __init__(self, listeners: Sequence[events.Listener], in_launcher: bool = False) -> None:
+    def __init__(self, listeners: Sequence[Listener], in_launcher: bool = False) -> None:
         self._listeners, self._in_launcher = listeners, in_launcher
-        self._callbacks: dict[str, events.Listener] = {}
+        self._callbacks: dict[str, Listener] = {}
 
-    def __call__(self, event: events.Event) -> list[Request]:
-        if isinstance(event, events.Started):
+    def __call__(self, event: Event) -> list[Request]:
+        if isinstance(event, Started):
             self._start(event)
         requests = ask([*self._callbacks.values(), *self._listeners], event)
         return [*requests, *(_state_of(*each) for each in self._callbacks.items())]
 
-    def _start(self, event: events.Started) -> None:
+    def _start(self, event: Started) -> None:
         for name, entry in CALLBACKS.items():
             if self._in_launcher and name in event.chief_callbacks:
                 continue
@@ -125,6 +200,6 @@ class Dispatcher:
                 callback.set_state(event.callback_states[name])
 
 
-def for_launcher(listeners: Sequence[events.Listener]) -> list[events.Listener]:
+def for_launcher(listeners: Sequence[Listener]) -> list[Listener]:
     """What a launcher must relay the chief's events to; nothing if no one here listens."""
     return [Dispatcher(listeners, in_launcher=True)] if listeners or CALLBACKS else []

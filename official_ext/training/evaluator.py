@@ -15,9 +15,9 @@ from official_ext.common import display, files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import confusion
-from official_ext.tasks.interface import AnyTask
-from official_ext.training import memory, metric_sums
+from official_ext.evaluation import confusion, keras_metrics
+from official_ext.tasks.base.interface import AnyTask
+from official_ext.training import out_of_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Evaluator(orbit.AbstractEvaluator):
     def score(self, step: int, batches: int | None = None) -> Evaluation:
         """Scores the split, or only its first `batches`."""
         self._step, self._batch_losses = step, []
-        with memory.advice_for_scoring(self._config), self._task.input_errors():
+        with out_of_memory.advice_for_scoring(self._config), self._task.input_errors():
             return Evaluation.of(self.evaluate(tf.constant(batches or self._steps)))
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, Any]:
@@ -149,16 +149,16 @@ class Evaluator(orbit.AbstractEvaluator):
     def eval_end(self, state: Any = None) -> dict[str, Any]:
         if not self._batch_losses:
             raise UserError("task.validation_data: it gave no batch. Check its path, and that no remainder is dropped.")
-        sums = metric_sums.drain(self._metrics)
+        sums = keras_metrics.drain(self._metrics)
         if self._is_sharded:
             states, parts = zip(*self._cluster.gather((state, sums)), strict=True)
             state, sums = (
                 functools.reduce(lambda total, other: total.merge(other), states),
-                metric_sums.add(parts),
+                keras_metrics.add(parts),
             )
         losses, sizes = zip(*self._batch_losses, strict=True)
         results = {"num_examples": sum(sizes), "validation_loss": np.average(losses, weights=sizes)}
-        results.update(metric_sums.results(self._metrics, sums))
+        results.update(keras_metrics.results(self._metrics, sums))
         if state is not None:
             results.update(self._task.reduce_aggregated_logs(state, global_step=tf.constant(self._step, tf.int64)))
         return results

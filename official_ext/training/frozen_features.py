@@ -10,8 +10,8 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, keys
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks.feature_caching import FeatureCaching
-from official_ext.tasks.interface import AnyTask
+from official_ext.tasks.base.feature_caching import FeatureCaching
+from official_ext.tasks.base.interface import AnyTask
 from official_ext.training import models
 from official_ext.training.learner import Learner
 

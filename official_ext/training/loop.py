@@ -11,12 +11,13 @@ from typing import Any
 import tensorflow as tf
 
 from official_ext.common import files
+from official_ext.common.environment import deferred_signals
 from official_ext.common.errors import DivergedError, StoppedBySignalError
 from official_ext.common.logs import log
-from official_ext.common.signals import deferred_signals
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
-from official_ext.training import callbacks, events, memory, metric_sums, optimizers, stopping
+from official_ext.evaluation import keras_metrics
+from official_ext.training import callbacks, early_stopping, learner, out_of_memory
 from official_ext.training.checkpoints import INTERIM, Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -34,18 +35,18 @@ class Progress:
         callback_states: Of the registered callbacks, by name. Only the chief keeps them up to date.
     """
 
-    scoreboard: stopping.Scoreboard
+    scoreboard: early_stopping.Scoreboard
     step: int = 0
     validated_step: int | None = None
     elapsed_s: float = 0.0
-    window: metric_sums.Sums = dataclasses.field(default_factory=dict)
+    window: keras_metrics.Sums = dataclasses.field(default_factory=dict)
     validation_due: bool = False
     callback_states: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Progress":
         own = {field.name: state[field.name] for field in dataclasses.fields(cls) if field.name in state}
-        return cls(**{**own, "scoreboard": stopping.Scoreboard(**state["scoreboard"])})
+        return cls(**{**own, "scoreboard": early_stopping.Scoreboard(**state["scoreboard"])})
 
 
 @dataclasses.dataclass
@@ -68,7 +69,7 @@ class Loop:
     evaluator: Evaluator | None
     validation_interval: int
     progress: Progress
-    listeners: Sequence[events.Listener]
+    listeners: Sequence[callbacks.Listener]
     elapsed: Callable[[], float]
     upload: Callable[[], None] = lambda: None
 
@@ -77,17 +78,21 @@ class Loop:
         self._checkpoints, self._saved_step = Checkpoints(self.run.path), self.progress.step
         self._requests: list[callbacks.Save | callbacks.Stop] = []
         self._refreshed_step: int | None = None
-        self.progress.window = metric_sums.from_checkpoint(self.trainer.metrics, self.progress.window)
+        self.progress.window = keras_metrics.from_checkpoint(self.trainer.metrics, self.progress.window)
         self._profile, self._is_profiling = contextlib.ExitStack(), False
 
-    def emit(self, event: events.Event) -> None:
+    def emit(self, event: callbacks.Event) -> None:
         """Tells the listeners, and notes their requests for the end of the step."""
         states = self.progress.callback_states
-        if isinstance(event, events.Started):
+        if isinstance(event, callbacks.Started):
             event = dataclasses.replace(event, callback_states=dict(states), chief_callbacks=tuple(callbacks.CALLBACKS))
         requests = callbacks.ask(self.listeners, event)
         current = {each.name: each.state for each in requests if isinstance(each, callbacks.KeepState)}
-        if isinstance(event, events.Started) and self.cluster.is_chief and (absent := states.keys() - current.keys()):
+        if (
+            isinstance(event, callbacks.Started)
+            and self.cluster.is_chief
+            and (absent := states.keys() - current.keys())
+        ):
             log.warning("The run had callbacks that are not registered: %s. Pass --import.", ", ".join(sorted(absent)))
         states.update(current)
         self._requests += [each for each in requests if not isinstance(each, callbacks.KeepState)]
@@ -108,7 +113,7 @@ class Loop:
             raise
         finally:
             try:
-                self.emit(events.Ended(self.progress.step, outcome))
+                self.emit(callbacks.Ended(self.progress.step, outcome))
                 self.upload()
             finally:
                 self.trainer.release_input()
@@ -161,7 +166,7 @@ class Loop:
         received, stop = max(numbers), None
         if received or any(asked) or self._is_due(self.config.trainer.checkpoint_interval):
             self.checkpoint(is_interim=False)
-            self.emit(events.Saved(step))
+            self.emit(callbacks.Saved(step))
             stop, self._requests = self._agreed_stop(), []
         elif self._saved_step == step:
             self.checkpoint(is_interim=True)
@@ -197,18 +202,18 @@ class Loop:
     def train(self, steps: int) -> None:
         self._follow_profile_steps()
         started = time.perf_counter()
-        with memory.advice_for_training(self.config, self.cluster.replicas, self.trainer.can_accumulate):
+        with out_of_memory.advice_for_training(self.config, self.cluster.replicas, self.trainer.can_accumulate):
             own = self.trainer.run_steps(steps)
-        sums = metric_sums.add(self.cluster.gather(own))
+        sums = keras_metrics.add(self.cluster.gather(own))
         seconds = time.perf_counter() - started
         self.progress.step += steps
         self._follow_profile_steps()
-        loss = float(sums[metric_sums.LOSS]) / steps
+        loss = float(sums[keras_metrics.LOSS]) / steps
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}")
-        self.progress.window = metric_sums.add([self.progress.window, sums, {"steps": steps, "seconds": seconds}])
+        self.progress.window = keras_metrics.add([self.progress.window, sums, {"steps": steps, "seconds": seconds}])
         images = steps * self.config.task.train_data.global_batch_size
-        self.emit(events.Stepped(self.progress.step, loss, images / seconds))
+        self.emit(callbacks.Stepped(self.progress.step, loss, images / seconds))
 
     def _diverged(self, what: str) -> DivergedError:
         kept = f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
@@ -219,20 +224,20 @@ class Loop:
 
     def summarise(self) -> None:
         step, window = self.progress.step, self.progress.window
-        logs = metric_sums.logs_in(window)
+        logs = keras_metrics.logs_in(window)
         steps, seconds, waited = (logs.pop(name) for name in ("steps", "seconds", INPUT_WAIT))
         metrics = {
-            metric_sums.LOSS: logs.pop(metric_sums.LOSS) / steps,
+            keras_metrics.LOSS: logs.pop(keras_metrics.LOSS) / steps,
             **{name: total / steps for name, total in logs.items()},
-            **metric_sums.results(self.trainer.metrics, window),
-            "learning_rate": optimizers.learning_rate(self.learner.optimizer, step - 1),
+            **keras_metrics.results(self.trainer.metrics, window),
+            "learning_rate": learner.learning_rate(self.learner.optimizer, step - 1),
             "images_per_second": steps * self.config.task.train_data.global_batch_size / seconds,
             "input_wait_share": None if self.config.runtime.deterministic else waited / seconds,
         }
         self.progress.window = {}
         if self.cluster.is_chief:
             self.run.append_metrics(step, "train", self.elapsed(), metrics)
-        self.emit(events.Summarised(step, files.plain(metrics)))
+        self.emit(callbacks.Summarised(step, files.plain(metrics)))
 
     def _refresh(self) -> None:
         if self._refreshed_step == self.progress.step:
@@ -255,7 +260,7 @@ class Loop:
         if is_best and self.cluster.is_chief:
             state = self._state(evaluation=dataclasses.asdict(evaluation))
             Checkpoints(self.run.best).save(self.learner.checkpoint, progress.step, state, keep=1)
-        self.emit(events.Validated(progress.step, evaluation, progress.scoreboard.metric, is_best))
+        self.emit(callbacks.Validated(progress.step, evaluation, progress.scoreboard.metric, is_best))
         if progress.scoreboard.out_of_patience and progress.step < self._total:
             log.info(
                 "Stopping early: %s has not improved in %d validations.",

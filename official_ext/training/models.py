@@ -1,14 +1,35 @@
-"""Makes a config's task and its model."""
+"""Makes a config's task and its model, under the run's seed."""
+
+import contextlib
+import random
+from collections.abc import Iterator
 
 import gin
+import numpy as np
 import tf_keras
 from official.core import base_task, task_factory
+from tensorflow.python.eager import context
+from tf_keras.src import backend
 
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
+from official_ext.tasks.base.interface import AnyTask
 from official_ext.tasks.garden.adapter import adapt
-from official_ext.tasks.interface import AnyTask
-from official_ext.training import seeds
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Puts back all that `tf_keras.utils.set_random_seed` sets: Python's, NumPy's, TensorFlow's and Keras' state."""
+    python, numpy = random.getstate(), np.random.get_state()
+    # TensorFlow and Keras have no public way to read theirs. Seeding replaces these objects.
+    eager, keras = context.context(), backend._SEED_GENERATOR
+    seed, op_seeds, layer_seeds = eager._seed, getattr(eager, "_rng", None), getattr(keras, "generator", None)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        eager._seed, eager._rng, keras.generator = seed, op_seeds, layer_seeds
 
 
 def make_task(config: ExperimentConfig, logging_dir: str | None = None) -> AnyTask:
@@ -23,7 +44,7 @@ def make_task(config: ExperimentConfig, logging_dir: str | None = None) -> AnyTa
 
 def build_model(task: base_task.Task, dtype: str | None = None) -> tf_keras.Model:
     """The task's model with all its variables made, from the task's seed. `dtype` is for mixed precision."""
-    with seeds.preserved():
+    with preserved():
         return seed_and_build_model(adapt(task), dtype)
 
 

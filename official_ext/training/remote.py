@@ -14,8 +14,8 @@ import tensorflow as tf
 from official_ext.common import files
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
-from official_ext.data.cache import cache_root
-from official_ext.training import ownership
+from official_ext.data.cache.decoded import cache_root
+from official_ext.training import foreign_files
 from official_ext.training.checkpoints import POINTER, STATE_SUFFIX, Checkpoints, is_checkpoint_file
 from official_ext.training.run_directory import LATEST, OUTCOME, REPORT, RunDirectory, latest_run_path
 
@@ -71,14 +71,14 @@ def _download_run(copy: RunDirectory) -> None:
     entries = _entries(copy.remote)
     if entries.get(copy.metadata.name) is False:
         tf.io.gfile.copy(f"{copy.remote}/{copy.metadata.name}", str(copy.metadata))
-    if ownership.is_run(copy):
+    if foreign_files.is_run(copy):
         _download(copy.remote, copy.path)
         # An upload that was cut short leaves a checkpoint with no state file. It stays until its step is saved again.
         for folder in (copy.path, copy.best):
             for _, path in Checkpoints(folder).foreign_files():
                 path.unlink()
-    elif in_the_way := sorted(name for name in entries if ownership.is_reserved(name) or name == REPORT):
-        ownership.refuse(copy, in_the_way)
+    elif in_the_way := sorted(name for name in entries if foreign_files.is_reserved(name) or name == REPORT):
+        foreign_files.refuse(copy, in_the_way)
 
 
 def _newest_step(run: RunDirectory) -> int:

@@ -16,8 +16,8 @@ from official_ext.config import ExperimentConfig, TaskConfig, loading, locations
 from official_ext.data import fingerprint
 from official_ext.data.dataset import Dataset
 from official_ext.data.splits.record import History, Record, tail
-from official_ext.tasks import transfer
-from official_ext.training import models, ownership, remote, stored_settings
+from official_ext.tasks.base import init_checkpoint
+from official_ext.training import foreign_files, models, remote, stored_settings
 from official_ext.training.run_directory import HELD_OUT, SEEN, RunDirectory
 
 # Data in another place is taken for an old run's if it has this share of the run's held-out files, by their names.
@@ -33,14 +33,14 @@ def inherited(config: ExperimentConfig, later: Sequence[str] = (), data: Experim
     """What the starting weights of `config` had learned from. Weights that have no run around them tell nothing."""
     if not (isinstance(config.task, TaskConfig) and config.task.init_checkpoint):
         return Record()
-    folder = transfer.run_folder(config.task.init_checkpoint)
+    folder = init_checkpoint.run_folder(config.task.init_checkpoint)
     if not folder or folder in later:
         return Record()
     if files.is_remote(folder) and tf.io.gfile.exists(path := os.path.join(folder, SEEN)):
         with tf.io.gfile.GFile(path, "rb") as file:
             return Record.from_bytes(file.read(), path)
     run = remote.open_run(folder) if files.is_remote(folder) else RunDirectory(Path(folder))
-    return _of_run(run, data or config, [*later, folder]) if ownership.is_run(run) else Record()
+    return _of_run(run, data or config, [*later, folder]) if foreign_files.is_run(run) else Record()
 
 
 def _of_run(run: RunDirectory, config: ExperimentConfig, later: Sequence[str]) -> Record:

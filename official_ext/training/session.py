@@ -9,18 +9,18 @@ from official_ext.backbones import pretrained
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, length, saving
-from official_ext.data.findings import Findings
+from official_ext.data.checks import Findings
 from official_ext.data.splits.record import History
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks.feature_caching import FeatureCaching
-from official_ext.tasks.interface import AnyTask
-from official_ext.training import choices, events, frozen_features, models, ownership, ranks, record, seeds, seen
+from official_ext.tasks.base.feature_caching import FeatureCaching
+from official_ext.tasks.base.interface import AnyTask
+from official_ext.training import auto_settings, callbacks, foreign_files, frozen_features, models, run_metadata, seen
 from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.early_stopping import Scoreboard, announce
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
 from official_ext.training.loop import Loop, Progress
 from official_ext.training.run_directory import RunDirectory
-from official_ext.training.stopping import Scoreboard, announce
 from official_ext.training.trainer import Trainer
 
 
@@ -40,7 +40,7 @@ def has_checkpoint(run: RunDirectory) -> bool:
 
 
 def _chosen_settings(run: RunDirectory, config: ExperimentConfig) -> dict[str, Any]:
-    return choices.of_run(config, run) if has_checkpoint(run) else choices.for_new_run(config)
+    return auto_settings.of_run(config, run) if has_checkpoint(run) else auto_settings.for_new_run(config)
 
 
 def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: AnyTask) -> dict[str, Any] | None:
@@ -48,7 +48,7 @@ def _stored_metadata(run: RunDirectory, config: ExperimentConfig, task: AnyTask)
     if not has_checkpoint(run):
         return None
     run.require_run()
-    record.check_same_settings(run, config, task)
+    run_metadata.check_same_settings(run, config, task)
     return run.read_metadata()
 
 
@@ -103,16 +103,16 @@ class Prepared:
         if loop.evaluator:
             announce(loop.config, self.task)
         model = loop.learner.scored_model
-        loop.emit(events.Started(loop.run, loop.config, self.task.as_written, model, steps.start, steps.stop))
+        loop.emit(callbacks.Started(loop.run, loop.config, self.task.as_written, model, steps.start, steps.stop))
 
 
-@seeds.preserved()
+@models.preserved()
 def train(
     config: ExperimentConfig,
     run: RunDirectory,
     cluster: Cluster,
     mode: str,
-    listeners: Sequence[events.Listener],
+    listeners: Sequence[callbacks.Listener],
     imports: Sequence[str],
     started: float,
     upload: Callable[[], None] = lambda: None,
@@ -136,7 +136,7 @@ def prepare(
     run: RunDirectory,
     cluster: Cluster,
     mode: str,
-    listeners: Sequence[events.Listener],
+    listeners: Sequence[callbacks.Listener],
     imports: Sequence[str],
     started: float,
     upload: Callable[[], None] = lambda: None,
@@ -150,7 +150,7 @@ def prepare(
     """
     check_batch_size(config, cluster.replicas)
     chosen = cluster.from_chief(lambda: _chosen_settings(run, config))
-    config = choices.applied(config, chosen)
+    config = auto_settings.applied(config, chosen)
     task = models.make_task(config, str(run.path))
     stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
     if stored:
@@ -161,7 +161,7 @@ def prepare(
         task = task.with_history(History(lambda: before, is_own=bool(stored)))
     found, dataset = task.check_data(validates=mode != "train", resumes=stored is not None), task.dataset
     if dataset and stored:
-        record.check_same_data(run, stored, dataset)
+        run_metadata.check_same_data(run, stored, dataset)
     elif config.task.init_checkpoint:
         # Some statistics come from that run, which only the chief needs to reach.
         task = task.with_info(cluster.from_chief(lambda: task.info))
@@ -170,19 +170,19 @@ def prepare(
     total = config.trainer.train_steps
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
-    metadata = stored or {**record.new_metadata(config, task, found, imports), "chosen": chosen, **(notes or {})}
-    ranks.require_agreement(cluster, config, mode, dataset)
+    metadata = stored or {**run_metadata.new_metadata(config, task, found, imports), "chosen": chosen, **(notes or {})}
+    run_metadata.require_agreement(cluster, config, mode, dataset)
     if cluster.is_chief:
         # Under --mode=train, best/ belongs to an evaluator beside this process.
-        ownership.remove_leftovers(run, in_best=mode != "train")
-        ownership.require_free_steps(run, range(max([1, *Checkpoints(run.path).steps()]), total + 1))
+        foreign_files.remove_leftovers(run, in_best=mode != "train")
+        foreign_files.require_free_steps(run, range(max([1, *Checkpoints(run.path).steps()]), total + 1))
 
     building = time.monotonic()
     learner = Learner(config, task, cluster)
     build_s = time.monotonic() - building
     progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner, metadata))
     cluster.synchronise(learner.variables())
-    record.note_length(run, metadata, total, progress.step)
+    run_metadata.note_length(run, metadata, total, progress.step)
     if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
     caching = None
@@ -192,7 +192,7 @@ def prepare(
         task = task.with_features(caching.store(cluster.rank, cached_images))
     with run.writing("its record"):
         if cluster.is_chief:
-            record.write(run, params, metadata, dataset)
+            run_metadata.write(run, params, metadata, dataset)
         earlier_s = cluster.from_chief(lambda: _rewind(run, progress, resumes=stored is not None))
 
     task = task.for_training(range(progress.step, total), config.trainer.gradient_accumulation_steps)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from official_ext.common.logs import log
 from official_ext.distribute.cluster import Cluster
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.estimate import Timing
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.session import Prepared
@@ -104,7 +104,7 @@ def measure(prepared: Prepared, steps_s: float = STEPS_S) -> Timing:
         if loop.evaluator:
             validation, first_validation = _time_validation(prepared, loop.evaluator)
             once += first_validation
-        once += first_steps + _seconds(cluster, lambda: loop.emit(events.Ended(loop.progress.step, "stopped")))
+        once += first_steps + _seconds(cluster, lambda: loop.emit(callbacks.Ended(loop.progress.step, "stopped")))
     finally:
         loop.trainer.release_input()
     # Batches that were made while the step was traced can hide a slow input for the whole trial.

@@ -11,13 +11,14 @@ from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import migrations, shrinking
-from official_ext.data.summary import Summary
+from official_ext.data import migrations
+from official_ext.data.examples import Summary
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks import thresholds
-from official_ext.tasks.interface import AnyTask
-from official_ext.training import models, seen, stopping, stored_settings
+from official_ext.evaluation import thresholds
+from official_ext.kinds import tiler
+from official_ext.tasks.base.interface import AnyTask
+from official_ext.training import early_stopping, models, seen, stored_settings
 from official_ext.training.checkpoints import Checkpoints, DamagedCheckpointError
 from official_ext.training.evaluator import Evaluation, Evaluator
 from official_ext.training.run_directory import RunDirectory
@@ -111,7 +112,7 @@ class Trained:
     def _warn_of_large_images(self, summary: Summary) -> None:
         *size, name = max(zip(summary.heights, summary.widths, summary.names, strict=True), key=lambda x: x[0] * x[1])
         metadata = {**self.metadata, "network_input_size": self.task.input_size}
-        if not self.task.tiler and (warning := shrinking.warning(size, self.task.output_kinds or (), metadata)):
+        if not self.task.tiler and (warning := tiler.warning(size, self.task.output_kinds or (), metadata)):
             log.warning("%s: %s", name, warning)
 
     def evaluator(self) -> Evaluator:
@@ -152,7 +153,7 @@ def load(
             last.restore_newest(lambda step: trained.restore(last, step, choice))
         elif choice == "best":
             trained.restore(best, best.steps()[-1], choice)
-            stopping.warn_if_reversed(trained.state, config, trained.task)
+            early_stopping.warn_if_reversed(trained.state, config, trained.task)
         else:
             trained.restore(holders[choice], int(choice))
     except DamagedCheckpointError as error:

@@ -11,8 +11,8 @@ import tensorflow as tf
 from official_ext import replica
 from official_ext.config import ExperimentConfig
 from official_ext.distribute.cluster import Cluster
-from official_ext.tasks.interface import AnyTask
-from official_ext.training import metric_sums
+from official_ext.evaluation import keras_metrics
+from official_ext.tasks.base.interface import AnyTask
 from official_ext.training.learner import Learner
 
 MOST_LOGS = 64
@@ -47,7 +47,7 @@ class Trainer(orbit.StandardTrainer):
         batches = cluster.distribute(functools.partial(task.build_packed_inputs, config.task.train_data))
         super().__init__(batches, options)
 
-    def run_steps(self, count: int) -> metric_sums.Sums:
+    def run_steps(self, count: int) -> keras_metrics.Sums:
         """Trains for `count` steps. Returns this process's sums of the logs and of the metrics' variables."""
         with replica.using(self._cluster.collectives), self._task.input_errors():
             if self._cluster.is_asynchronous:
@@ -61,7 +61,7 @@ class Trainer(orbit.StandardTrainer):
         sums[INPUT_WAIT] = self._input_wait.numpy() / self._cluster.size
         self._log_sums.assign(np.zeros(MOST_LOGS))
         self._input_wait.assign(0.0)
-        return {**sums, **metric_sums.drain(self.metrics)}
+        return {**sums, **keras_metrics.drain(self.metrics)}
 
     def release_input(self) -> None:
         """Stops what makes batches. A thread that is running Python when the process exits hangs it."""
@@ -97,7 +97,7 @@ class Trainer(orbit.StandardTrainer):
         learner, batch = self._learner, self._task.unpack_batch(batch)
         logs = self._task.train_step(batch, model=learner.model, optimizer=learner.optimizer, metrics=self.metrics)
         scalars = {name: tf.cast(value, tf.float64) for name, value in logs.items() if _is_scalar(value)}
-        scalars[metric_sums.LOSS] = scalars.pop(self._task.loss)
+        scalars[keras_metrics.LOSS] = scalars.pop(self._task.loss)
         if len(scalars) > MOST_LOGS:
             raise ValueError(f"train_step logs {len(scalars)} values; the limit is {MOST_LOGS}.")
         self._log_names[:] = scalars

@@ -8,7 +8,7 @@ from pathlib import Path
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.reporting import sweep_summary
-from official_ext.reporting.mlflow.mirror import LINK
+from official_ext.reporting.mlflow.tracking import LINK
 from official_ext.reporting.report import writer
 from official_ext.tuning import trial
 

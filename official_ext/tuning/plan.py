@@ -16,18 +16,17 @@ from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, check, keys, loading, locations, migrations, saving
 from official_ext.config.schema import HOLDOUT_KEYS
 from official_ext.distribute import rendezvous
-from official_ext.tasks import directions
-from official_ext.tasks.interface import AnyTask
-from official_ext.training import choices, metric_sums, models, session, stopping
+from official_ext.evaluation import keras_metrics, metric_direction
+from official_ext.tasks.base.interface import AnyTask
+from official_ext.training import auto_settings, early_stopping, models, session
 from official_ext.training.evaluator import Evaluation
-from official_ext.tuning import space
-from official_ext.tuning.space import Dimension
-from official_ext.tuning.sweep_file import SweepFile
+from official_ext.tuning import sweep_file
+from official_ext.tuning.sweep_file import Dimension, SweepFile
 
 METRIC_KEY, DIRECTION_KEY = "trainer.best_checkpoint_eval_metric", "trainer.best_checkpoint_metric_comp"
 
 _LENGTHS = {"trainer.train_steps", "trainer.epochs"}
-_DIRECTIONS = {"maximize": directions.HIGHER, "minimize": directions.LOWER}
+_DIRECTIONS = {"maximize": metric_direction.HIGHER, "minimize": metric_direction.LOWER}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Plan:
         """Raises UserError for whatever would fail every trial: a key, a value, the data or the metric."""
         with file.naming_errors():
             plan = cls(file, layers, layers.build(), list(imports))
-        task = models.make_task(choices.settled(plan.base))
+        task = models.make_task(auto_settings.settled(plan.base))
         with file.naming_errors("space"):
             if {dimension.key for dimension in file.space} >= _LENGTHS:
                 raise UserError("has both trainer.train_steps and trainer.epochs; keep one.")
@@ -122,11 +121,11 @@ class Plan:
 
     @property
     def higher_is_better(self) -> bool:
-        return self.base.trainer.best_checkpoint_metric_comp == directions.HIGHER
+        return self.base.trainer.best_checkpoint_metric_comp == metric_direction.HIGHER
 
     @property
     def most_trials(self) -> int:
-        return int(min(self.file.trials, space.size(self.file.space)))
+        return int(min(self.file.trials, sweep_file.size(self.file.space)))
 
     def config(self, settings: Mapping[str, Any]) -> ExperimentConfig:
         """A trial's config. Raises UserError if its settings do not fit together."""
@@ -166,16 +165,16 @@ class Plan:
     def check_shared_parts(self) -> None:
         """A slower check, for when a trial is refused: raises UserError if the cause is common to all trials."""
         with _off_the_gpu(), quiet():
-            _check_data(task := models.make_task(choices.settled(self.base)))
+            _check_data(task := models.make_task(auto_settings.settled(self.base)))
             task.initialize(models.build_model(task))
 
 
 def _choose_direction(metric: str, task: AnyTask, given: str) -> str:
     """The user's direction, or else the score's own. Says which, before any trial has run."""
-    own = stopping.own_direction(metric, task)
-    direction = given or own or directions.HIGHER
+    own = early_stopping.own_direction(metric, task)
+    direction = given or own or metric_direction.HIGHER
     advice = "" if given or own else " If lower is better, put `direction: minimize` in the sweep file."
-    best = "highest" if direction == directions.HIGHER else "lowest"
+    best = "highest" if direction == metric_direction.HIGHER else "lowest"
     log.info("The best trial is the one with the %s %s.%s", best, metric, advice)
     if own and own != direction:
         log.warning("%s is better when %s. Remove the sweep's direction unless you mean it.", metric, own)
@@ -218,7 +217,7 @@ def _score_names(task: AnyTask) -> set[str]:
     model, metrics = models.build_model(task), task.build_metrics(training=False)
     batch = next(iter(task.build_inputs(task.task_config.validation_data)))
     logs = task.validation_step(batch, model=model, metrics=metrics)
-    results = metric_sums.results(metrics, metric_sums.drain(metrics))
+    results = keras_metrics.results(metrics, keras_metrics.drain(metrics))
     if (state := task.aggregate_logs(None, tf.nest.map_structure(lambda each: (each,), logs))) is not None:
         results.update(task.reduce_aggregated_logs(state, global_step=tf.constant(0, tf.int64)))
     return set(Evaluation.of(results).metrics)

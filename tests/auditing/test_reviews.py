@@ -7,7 +7,7 @@ from sklearn import linear_model
 from sklearn import metrics as sklearn_metrics
 
 from official_ext import kinds
-from official_ext.kinds.reviews import second_opinion
+from official_ext.kinds.classes import linear_probe
 
 CLASSES = ["a", "b", "c"]
 
@@ -19,10 +19,10 @@ def judged(kind, pairs, **split):
 
 
 def test_leaving_one_out_equals_fitting_without_it(monkeypatch):
-    monkeypatch.setattr(second_opinion, "_BLOCK", 7)
+    monkeypatch.setattr(linear_probe, "_BLOCK", 7)
     rng = np.random.default_rng(0)
     embeddings, table, weights = rng.normal(size=(20, 5)), np.eye(3)[rng.integers(0, 3, 20)], rng.uniform(0.2, 1, 20)
-    found = second_opinion._Ridge(embeddings, table.__getitem__, weights).left_out(np.arange(20), 0.3)
+    found = linear_probe._Ridge(embeddings, table.__getitem__, weights).left_out(np.arange(20), 0.3)
     features = (embeddings - np.average(embeddings, 0, weights)) / embeddings.std(axis=0)
     alpha = 0.3 * (weights @ features**2).mean()
     for row in range(20):

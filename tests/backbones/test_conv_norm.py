@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from official_ext.backbones import ConvNorm, small_maps
+from official_ext.backbones import ConvNorm, layers
 from official_ext.common import environment
 
 
@@ -36,7 +36,7 @@ def test_the_gradients_on_small_maps(shape):
 
     @tf.function
     def gradients(*arguments):
-        return tf.gradients(small_maps.convolve(*arguments), arguments, tf.constant(weights, tf.float32))
+        return tf.gradients(layers.convolve(*arguments), arguments, tf.constant(weights, tf.float32))
 
     found = gradients(tf.constant(maps, tf.float32), tf.constant(kernel, tf.float32))
     np.testing.assert_allclose(found[0], by_padded[:, 1:-1, 1:-1], atol=1e-4)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import tensorflow as tf
 
-from official_ext.common.quiet import VERBOSE, quietly
+from official_ext.common.logs import VERBOSE, quietly
 
 CHATTER = (
     "WARNING: All log messages before absl::InitializeLog() is called are written to STDERR\n"

@@ -8,7 +8,7 @@ import pytest
 
 import official_ext
 from official_ext import cli
-from official_ext.data import account
+from official_ext.data import file_report
 from official_ext.data.source import Source, Split
 from tests.data.readers.writers import LITTER, encode, flat, litter, write
 
@@ -52,7 +52,7 @@ def test_the_counts_add_up_for_any_reader(tmp_path, seed):
     source = Source(
         "own", {"train": Split(tuple, used[1:])}, other_files=used[:1], left_out={f"{tmp_path}/b": "drafts"}
     )
-    found = account.of(str(tmp_path), source, [])
+    found = file_report.of(str(tmp_path), source, [])
     counts = {each.reason: each.count for each in found.left_out}
     assert (found.used, sum(counts.values())) == (len(used), 80 - len(used)) and len(counts) <= 10
     assert counts["drafts"] == sum(folder[0] == "b" for folder in folders)
@@ -64,7 +64,7 @@ def test_links_loops_and_runs_are_not_taken_for_lost_data(tmp_path):
     (tmp_path / "store/loop").symlink_to(tmp_path)
     for name in ("params.yaml", "metadata.json", "report.png"):
         write(tmp_path / "runs/first" / name, "")
-    found = account.of(str(tmp_path), Source("own", {"train": Split(tuple, [str(tmp_path / "train/a.png")])}), [])
+    found = file_report.of(str(tmp_path), Source("own", {"train": Split(tuple, [str(tmp_path / "train/a.png")])}), [])
     assert (found.used, found.litter, found.left_out) == (2, 1, [])
 
 

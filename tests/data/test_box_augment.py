@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from official_ext.data.box_augment import augment
-from official_ext.data.order import Draw
+from official_ext.data.augment.mosaic import augment
+from official_ext.data.sampling import Draw
 from official_ext.tasks.detection.config import BoxAugmentationConfig
 
 SIZE = (96, 128)

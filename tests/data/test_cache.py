@@ -10,10 +10,10 @@ from PIL import Image
 import official_ext
 from official_ext import UserError
 from official_ext.common.logs import log
-from official_ext.data import records
-from official_ext.data.cache import Cache
-from official_ext.data.images import read_image
-from official_ext.data.resizing import SizeLimit
+from official_ext.data import serialization
+from official_ext.data.cache.decoded import Cache
+from official_ext.data.images.decoding import read_image
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.source import Item, Split
 from tests.data.readers.writers import encode, write
 
@@ -102,7 +102,7 @@ def test_records_keep_every_array():
             kind: np.asarray(rng.random(shape) * 9).astype(kind)
             for kind, shape in zip(("u1", "f4", "i8"), shapes, strict=True)
         }
-        decoded = records.decode(bytearray(records.encode(example)))
+        decoded = serialization.decode(bytearray(serialization.encode(example)))
         for kind, array in example.items():
             np.testing.assert_array_equal(decoded[kind], array, strict=True)
 

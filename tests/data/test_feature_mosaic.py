@@ -3,8 +3,9 @@ import types
 import numpy as np
 import pytest
 
-from official_ext.data import box_augment, feature_mosaic
-from official_ext.data.order import Draw
+from official_ext.data.augment import feature_mosaic
+from official_ext.data.augment import mosaic as augment_mosaic
+from official_ext.data.sampling import Draw
 
 SIZE = (192, 256)
 SETTINGS = {"mosaic": 1, "mosaic_until": 0.5, "min_visibility": 0.25, "hue": 0, "saturation": 0, "brightness": 0}
@@ -73,6 +74,6 @@ def test_the_end_of_a_run_sees_whole_views():
 
 def test_the_plain_view_is_the_letterbox():
     example = {**view(0, np.random.default_rng(0)), "boxes": np.array([[0, 0, 1, 0.5]], np.float32)}
-    plain = box_augment.plain({**example, "image": np.full((30, 120, 3), 7, np.uint8)}, (64, 64))
+    plain = augment_mosaic.plain({**example, "image": np.full((30, 120, 3), 7, np.uint8)}, (64, 64))
     assert (plain["boxes"] * 64).tolist() == [[24, 0, 40, 32]]
     assert np.flatnonzero(plain["image"][:, 0, 0] == 7).tolist() == list(range(24, 40))

@@ -12,8 +12,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from official_ext.data.images import likeness
 from official_ext.data.readers import demo
-from official_ext.data.splits import likeness, naming
+from official_ext.data.splits import naming
 from official_ext.data.splits.groups import find_groups
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from official_ext.data import images
+from official_ext.data.images import decoding
 from official_ext.data.source import BadFileError, collecting_notes
 from tests.data.readers.writers import encode, write
 
@@ -44,7 +44,7 @@ def raw_png(width, height, depth, rows):
     ids=lambda data: "",
 )
 def test_red_stays_red(data):
-    image = images.decode_image(data, "a.jpg")
+    image = decoding.decode_image(data, "a.jpg")
     assert image.shape == (6, 8, 3) and image.dtype == np.uint8 and image.flags.writeable
     np.testing.assert_allclose(image, np.asarray(RED), atol=3)
 
@@ -60,13 +60,13 @@ def test_red_stays_red(data):
     ],
 )
 def test_grey_keeps_its_level(picture, kind, level):
-    np.testing.assert_array_equal(images.decode_image(encode(picture, kind), "a"), np.full((6, 8, 3), level))
+    np.testing.assert_array_equal(decoding.decode_image(encode(picture, kind), "a"), np.full((6, 8, 3), level))
 
 
 def test_wrong_and_upper_case_extensions_are_counted(tmp_path):
     with collecting_notes() as notes:
         for name, kind in (("a.jpg", "GIF"), ("b.jpg", "WEBP"), ("c.JPG", "JPEG"), ("d.jpeg", "JPEG")):
-            images.read_image(write(tmp_path / name, encode(RED, kind)))
+            decoding.read_image(write(tmp_path / name, encode(RED, kind)))
     assert notes["images whose extension names another format"] == 2
     assert notes["images with an upper-case extension"] == 1
 
@@ -75,7 +75,7 @@ def test_wrong_and_upper_case_extensions_are_counted(tmp_path):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_orientation_is_applied_as_pillow_applies_it(kind, orientation):
     data = encode(NOISE, kind, orientation)
-    image = images.decode_image(data, "a")
+    image = decoding.decode_image(data, "a")
     assert image.shape[:2] == ((40, 20) if orientation > 4 else (20, 40))
     np.testing.assert_array_equal(image, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
@@ -101,29 +101,29 @@ def test_orientation_is_applied_as_pillow_applies_it(kind, orientation):
 )
 def test_bad_files_are_named(tmp_path, data, cause):
     with pytest.raises(BadFileError, match=rf"bad\.jpg: .*{cause}"):
-        images.read_image(write(tmp_path / "bad.jpg", data))
+        decoding.read_image(write(tmp_path / "bad.jpg", data))
 
 
 def test_heic_is_turned_once_or_its_extra_is_named(monkeypatch):
-    image = images.decode_image(HEIC, "IMG_1.HEIC")
+    image = decoding.decode_image(HEIC, "IMG_1.HEIC")
     assert image.shape == (96, 64, 3)
     np.testing.assert_allclose(image[24::48, 16::32], [[[0, 0, 255], [255, 0, 0]], [[255] * 3, [0, 255, 0]]], atol=8)
     monkeypatch.setitem(sys.modules, "pi_heif", None)
     with pytest.raises(BadFileError, match=r"IMG_1.HEIC: .*official-ext\[heic\]"):
-        images.decode_image(HEIC, "IMG_1.HEIC")
+        decoding.decode_image(HEIC, "IMG_1.HEIC")
 
 
 def test_further_frames_are_counted_but_overviews_are_not():
     with collecting_notes() as notes:
         for kind in ("TIFF", "GIF", "PNG", "WEBP", "MPO"):
-            images.decode_image(encode(RED, kind, save_all=True, append_images=[Image.new("RGB", (8, 6))]), "a")
-        images.decode_image(encode(RED, "TIFF", save_all=True, append_images=[RED], tiffinfo={254: 1}), "a")
+            decoding.decode_image(encode(RED, kind, save_all=True, append_images=[Image.new("RGB", (8, 6))]), "a")
+        decoding.decode_image(encode(RED, "TIFF", save_all=True, append_images=[RED], tiffinfo={254: 1}), "a")
     assert notes["images of several frames or pages, read as their first"] == 4
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(BadFileError, match=r"gone\.jpg: cannot be read"):
-        images.read_image(tmp_path / "gone.jpg")
+        decoding.read_image(tmp_path / "gone.jpg")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -134,7 +134,7 @@ def test_damage_gives_an_image_or_a_named_error(kind):
         data = np.frombuffer(encode(NOISE, kind, 6), np.uint8).copy()
         data[random.integers(12, 200, 3)] = random.integers(0, 256, 3)
         try:
-            assert images.decode_image(data.tobytes(), "a").shape[2] == 3
+            assert decoding.decode_image(data.tobytes(), "a").shape[2] == 3
         except BadFileError:
             refused += 1
     assert refused

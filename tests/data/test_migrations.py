@@ -8,7 +8,7 @@ import pytest
 import official_ext
 from official_ext import UserError
 from official_ext.data import migrations
-from official_ext.training import models, record
+from official_ext.training import models, run_metadata
 from tests import tiny
 from tests.data.readers.test_mask_rules import BLACK, GREEN, RED, bands, masks_in, paletted
 
@@ -25,7 +25,7 @@ def begun(experiment, data, released=False, **changes):
     if released:
         task = task.for_stored_run({"classes": [], "class_ids": None, "channels": 3, "dtype": "", "statistics": {}})
         del task.info
-    metadata = json.loads(json.dumps(record.new_metadata(config, task, task.check_data(), [])))
+    metadata = json.loads(json.dumps(run_metadata.new_metadata(config, task, task.check_data(), [])))
     return {key: value for key, value in metadata.items() if key != "rules" or not released}
 
 
@@ -70,11 +70,11 @@ def test_other_counts_from_the_same_files_stop_a_resume(tmp_path):
     metadata = begun("icnet_custom", masks_in(tmp_path, *[bands(0, 1)] * 3), released=True)
     metadata["data"]["splits"]["train"]["class_counts"]["1"] += 1
     with pytest.raises(UserError, match=r"read this data wrongly: the same files gave .* 181 of '1', and give 180"):
-        record.check_same_data("run", metadata, reopened("icnet_custom", tmp_path, metadata).dataset)
+        run_metadata.check_same_data("run", metadata, reopened("icnet_custom", tmp_path, metadata).dataset)
 
 
 def test_a_name_that_the_first_release_took_for_a_number(tmp_path):
     masks_in(tmp_path, *[bands(0, 1)] * 3, yaml="names: [1.1, 1.20]")
     metadata = {**begun("icnet_custom", tmp_path, released=True), "classes": ["1.1", "1.2"]}
     with pytest.raises(UserError, match=r"read this data wrongly: it read the class name '1\.20' as '1\.2'"):
-        record.check_same_data("run", metadata, reopened("icnet_custom", tmp_path, metadata).dataset)
+        run_metadata.check_same_data("run", metadata, reopened("icnet_custom", tmp_path, metadata).dataset)

@@ -3,18 +3,18 @@ import types
 import numpy as np
 import pytest
 
-from official_ext.data import augment, order
-from official_ext.data.resizing import resize_mask
+from official_ext.data import augment, sampling
+from official_ext.data.images.resizing import resize_mask
 
 
 def test_each_epoch_is_another_permutation():
-    epochs = [[order.training_index(3, epoch * 50 + place, 50) for place in range(50)] for epoch in range(2)]
+    epochs = [[sampling.training_index(3, epoch * 50 + place, 50) for place in range(50)] for epoch in range(2)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(50)) and epochs[0] != epochs[1]
-    assert epochs[0] != [order.training_index(4, place, 50) for place in range(50)]
+    assert epochs[0] != [sampling.training_index(4, place, 50) for place in range(50)]
 
 
 def test_records_stored_in_class_order_give_mixed_batches():
-    labels = np.array([order.training_index(0, place, 100_000) // 10_000 for place in range(6400)]).reshape(-1, 64)
+    labels = np.array([sampling.training_index(0, place, 100_000) // 10_000 for place in range(6400)]).reshape(-1, 64)
     assert np.mean([len(set(batch)) for batch in labels]) > 9.9
 
 
@@ -30,7 +30,7 @@ def test_evaluation_holds_each_example_once(mix_sizes):
         count, size, replicas = rng.integers(1, (30, 9, 5))
         heights = rng.integers(1, 4, count)
         examples = Sized(summary=types.SimpleNamespace(heights=heights, widths=heights))
-        batches = order.evaluation_batches(examples, size, replicas, mix_sizes)
+        batches = sampling.evaluation_batches(examples, size, replicas, mix_sizes)
         assert sorted(batches[batches >= 0]) == list(range(count)) and len(batches) % replicas == 0
         assert mix_sizes or all(len(set(heights[batch[batch >= 0]])) <= 1 for batch in batches)
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import official_ext
-from official_ext.data import parsed_files
+from official_ext.data.cache import decoded
 from official_ext.data.readers.parsers import json_xml
 from official_ext.training import models
 
@@ -41,7 +41,7 @@ def opened(tmp_path, monkeypatch):
         Image.new("RGB", (40, 20)).save(tmp_path / "data" / f"{number}.png")
     write(tmp_path / "data", 4)
     source.parses, read = [], json_xml.read_json
-    monkeypatch.setattr(parsed_files, "LEAST_BYTES", 1000)
+    monkeypatch.setattr(decoded, "LEAST_BYTES", 1000)
     monkeypatch.setattr(json_xml, "read_json", lambda *given: source.parses.append(given) or read(*given))
     return source
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from official_ext import UserError
-from official_ext.data.cache import Cache
+from official_ext.data.cache.decoded import Cache
 from official_ext.data.source import BadFileError
 from tests.data.datasets import class_folders, open_dataset
 from tests.data.readers.writers import flat, write, write_records

@@ -9,9 +9,10 @@ from PIL import Image
 
 import official_ext
 from official_ext.common.errors import UserError
-from official_ext.data import deep_images, findings, images, migrations, pixel_rule, records
+from official_ext.data import checks, migrations, serialization
 from official_ext.data.dataset import DataInfo
-from official_ext.data.pixel_rule import PixelRule
+from official_ext.data.images import decoding, high_bit_depth, pixel_rule
+from official_ext.data.images.pixel_rule import PixelRule
 from official_ext.data.source import BadFileError, collecting_notes
 from official_ext.training import models
 from tests import tiny
@@ -62,7 +63,7 @@ def test_a_narrow_range_keeps_its_contrast_in_training_and_in_predict(tmp_path, 
     data, suffix, values = DEEP[case]
     path = classes(tmp_path / "data", data, suffix)
     dataset = open_dataset("vgg16_custom", tmp_path / "data")
-    found = findings.examine(dataset)
+    found = checks.examine(dataset)
     assert not found.problems and "is white (task.data.pixel_range)" in "".join(found.describe())
     image, model = dataset["validation"][0]["image"], model_for(dataset)
     np.testing.assert_allclose(image, stretched(values), atol=0.6)
@@ -115,8 +116,8 @@ def test_one_range_serves_all_images_and_dead_pixels_do_not_widen_it(tmp_path):
 
 def test_jpegs_are_not_opened_for_the_rule(tmp_path, monkeypatch):
     classes(tmp_path, flat(kind="JPEG"), ".jpg")
-    monkeypatch.setattr(images, "read_bytes", None)
-    monkeypatch.setattr(deep_images, "may_be_deep", None)
+    monkeypatch.setattr(decoding, "read_bytes", None)
+    monkeypatch.setattr(high_bit_depth, "may_be_deep", None)
     assert "pixels" not in open_dataset("vgg16_custom", tmp_path).source.rules
 
 
@@ -124,7 +125,7 @@ def test_many_bands_are_named_and_can_be_picked(tmp_path):
     path = classes(tmp_path / "data", geotiff(THIRTEEN), ".tif")
     dataset = open_dataset("vgg16_custom", tmp_path / "data")
     problems = official_ext.predict(model_for(dataset), path, tmp_path / "out").problems
-    for problem in (findings.examine(dataset).problems[0], problems[0]):
+    for problem in (checks.examine(dataset).problems[0], problems[0]):
         assert "13 bands" in problem.message and "task.data.image_bands=[4,3,2]" in problem.message
     dataset = open_dataset("vgg16_custom", tmp_path / "data", task__data__image_bands=[4, 3, 2])
     for image in (dataset["validation"][0]["image"], model_for(dataset).read(path)):
@@ -154,14 +155,14 @@ def test_what_the_rule_does_not_suit_is_named(tmp_path):
 
 @pytest.mark.parametrize("data", [*DRAWINGS.values(), encode(drawing(), "TIFF")], ids=[*DRAWINGS, "TIFF"])
 def test_strokes_in_alpha_stay_visible(data):
-    image = images.decode_image(data, "a").astype(int)
+    image = decoding.decode_image(data, "a").astype(int)
     assert np.abs(image[STROKES][:, None] - image[~STROKES][:1]).min() > 200
 
 
 def test_a_photograph_keeps_its_colours_whatever_its_alpha():
     colors = helpers.blocks(24, 40)
     with collecting_notes() as notes:
-        image = images.decode_image(encode(np.dstack([colors, STROKES.astype(np.uint8) * 255])), "a")
+        image = decoding.decode_image(encode(np.dstack([colors, STROKES.astype(np.uint8) * 255])), "a")
     assert np.array_equal(image, colors) and any("alpha" in what for what in notes)
 
 
@@ -174,10 +175,12 @@ def test_arrays_and_pillow_images_are_read_as_their_files():
 
 
 def test_a_large_cached_image_does_not_lose_its_rule(monkeypatch):
-    monkeypatch.setattr(records, "LARGE_BYTES", 1)
-    with pixel_rule.using(PixelRule((7350, 7469))), images.remembering_files(1) as files:
-        image = images.decode_image(png16(np.tile(THERMAL, (8, 8))), "a")
-    np.testing.assert_array_equal(records.decode(bytearray(records.encode({"image": image}, files)))["image"], image)
+    monkeypatch.setattr(serialization, "LARGE_BYTES", 1)
+    with pixel_rule.using(PixelRule((7350, 7469))), decoding.remembering_files(1) as files:
+        image = decoding.decode_image(png16(np.tile(THERMAL, (8, 8))), "a")
+    np.testing.assert_array_equal(
+        serialization.decode(bytearray(serialization.encode({"image": image}, files)))["image"], image
+    )
 
 
 @pytest.mark.parametrize(
@@ -200,12 +203,12 @@ def test_a_released_run_reads_as_it_did_and_is_told_so(tmp_path, data, level, ca
 @pytest.mark.parametrize("case", ["degrees", "signed"])
 def test_a_released_run_still_refuses_values_outside_the_type_s_range(case):
     with pixel_rule.using(PixelRule(is_released=True)), pytest.raises(BadFileError, match="outside 0 to"):
-        images.decode_image(DEEP[case][0], "a")
+        decoding.decode_image(DEEP[case][0], "a")
 
 
 def test_a_released_run_is_told_of_scrambled_bands():
     with pixel_rule.using(PixelRule(is_released=True)), collecting_notes() as notes:
-        images.decode_image(DEEP["RGB in planes"][0], "a")
+        decoding.decode_image(DEEP["RGB in planes"][0], "a")
     assert notes[pixel_rule.LOST_BANDS] == 1
 
 
@@ -218,7 +221,7 @@ def test_damage_gives_an_image_or_a_named_error(case):
         data[random.integers(4, 200, 3)] = random.integers(0, 256, 3)
         try:
             with pixel_rule.using(PixelRule((0, 9000))):
-                assert images.decode_image(data.tobytes(), "a").shape[2] == 3
+                assert decoding.decode_image(data.tobytes(), "a").shape[2] == 3
         except BadFileError:
             refused += 1
     assert refused

@@ -6,9 +6,10 @@ import pickle
 import numpy as np
 import pytest
 
-from official_ext.data import record_store, records
-from official_ext.data.cache_folder import RECORDS, CacheFolder
-from official_ext.data.order import IdentityRing
+from official_ext.data import serialization
+from official_ext.data.cache import store as cache_store
+from official_ext.data.cache.store import RECORDS, CacheFolder
+from official_ext.data.sampling import IdentityRing
 from official_ext.data.survey import stable_sample
 
 pytestmark = pytest.mark.quick
@@ -23,9 +24,9 @@ def get(folder, numbers, rank=0, fails_at=None):
             if len(made) == fails_at:
                 raise KeyboardInterrupt
             made.append(numbers[position])
-            yield records.encode({"value": np.array(numbers[position])})
+            yield serialization.encode({"value": np.array(numbers[position])})
 
-    store = record_store.RecordStore(CacheFolder(folder, 10**9), "numbers", "", rank)
+    store = cache_store.RecordStore(CacheFolder(folder, 10**9), "numbers", "", rank)
     stored = store.get([f"<{number}>" for number in numbers], make)
     copy = pickle.loads(pickle.dumps(stored))
     assert [int(copy[index]["value"]) for index in range(len(copy))] == numbers
@@ -47,10 +48,10 @@ def test_a_kill_or_damage_costs_one_pack(tmp_path):
 
 
 def test_the_packs_of_many_rounds_are_joined(tmp_path, monkeypatch):
-    monkeypatch.setattr(record_store, "_MOST_PACKS", 4)
+    monkeypatch.setattr(cache_store, "_MOST_PACKS", 4)
     for count in range(1, 15):
         assert get(tmp_path, range(count)) == [count - 1]
-    store = record_store.RecordStore(CacheFolder(tmp_path, 10**9), "numbers", "")
+    store = cache_store.RecordStore(CacheFolder(tmp_path, 10**9), "numbers", "")
     assert len(store.get([f"<{number}>" for number in range(14)], None)._files) <= 4
 
 

@@ -14,7 +14,8 @@ from scipy import stats
 
 import official_ext
 from official_ext import UserError
-from official_ext.data import examples, findings, images
+from official_ext.data import checks, examples
+from official_ext.data.images import decoding
 from official_ext.data.splits import inventory
 from official_ext.data.splits.record import History, Record
 from official_ext.training import models, seen, trained
@@ -85,7 +86,7 @@ def test_identical_images_are_held_out_together(tmp_path, layout, stream):
         not train & validation and len(train | validation) == 30 and len(dataset["validation"]) == 3 * len(validation)
     )
     assert np.bincount(dataset.groups("validation")).tolist() == [3] * len(validation)
-    assert findings.examine(dataset).groups and not dataset.seen("validation").any()
+    assert checks.examine(dataset).groups and not dataset.seen("validation").any()
 
 
 def test_the_accuracy_on_augmented_copies_holds_on_new_photographs(shared_data, tmp_path):
@@ -128,9 +129,9 @@ def test_the_accuracy_on_augmented_copies_holds_on_new_photographs(shared_data, 
 
 
 def test_an_image_is_decoded_once(tmp_path, monkeypatch):
-    decoded, read = collections.Counter(), images.read_image
-    monkeypatch.setattr(images, "read_image", lambda path: decoded.update([path]) or read(path))
-    findings.examine(open_dataset(EXPERIMENT, folders(tmp_path, range(30))))
+    decoded, read = collections.Counter(), decoding.read_image
+    monkeypatch.setattr(decoding, "read_image", lambda path: decoded.update([path]) or read(path))
+    checks.examine(open_dataset(EXPERIMENT, folders(tmp_path, range(30))))
     assert list(decoded.values()) == [1] * 30
 
 
@@ -170,7 +171,7 @@ def test_the_users_own_splits_are_kept_and_what_they_share_is_said(tmp_path):
     folders(tmp_path / "val", range(8, 14))
     folders(tmp_path / "test", range(13, 16))
     dataset = open_dataset(EXPERIMENT, tmp_path)
-    warnings = "\n".join(findings.examine(dataset).warnings)
+    warnings = "\n".join(checks.examine(dataset).warnings)
     assert "2 of the 6 validation examples are training" in warnings and "1 of the 3 test examples" in warnings
     names = np.array([Path(name).stem for name in dataset["validation"].summary.names])
     assert set(names[dataset.seen("validation")]) == {name_of(8), name_of(9)}
@@ -214,7 +215,7 @@ def test_weights_that_learned_from_every_image_leave_nothing_to_hold_out(tmp_pat
     folders(tmp_path / "val", range(10, 12))
     record = open_dataset(EXPERIMENT, tmp_path).division.record_to_store()
     with pytest.raises(UserError, match="starting weights learned from all of these images"):
-        findings.require_usable(started_from(record, tmp_path / "train"), ["train", "validation"], False)
+        checks.require_usable(started_from(record, tmp_path / "train"), ["train", "validation"], False)
     grown = started_from(record, folders(tmp_path / "train", range(20, 22)))
     assert len(stems(grown)) == 1 and stems(grown) < {name_of(20), name_of(21)}
 

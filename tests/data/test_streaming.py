@@ -7,7 +7,7 @@ import pytest
 
 import official_ext
 from official_ext import UserError
-from official_ext.data import examples, findings
+from official_ext.data import checks, examples
 from tests.data.datasets import open_dataset
 from tests.data.readers.writers import flat, write, write_records
 
@@ -39,9 +39,9 @@ def test_labels_that_the_sample_misses_are_looked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "STREAM_SAMPLE", 2)
     labelled(tmp_path, "icnet_custom", [255, 1, 255])
     labelled(tmp_path, "icnet_custom", [0, 1], "val")
-    assert findings.examine(open_dataset("icnet_custom", tmp_path, task__train_data__stream=True)).problems == []
+    assert checks.examine(open_dataset("icnet_custom", tmp_path, task__train_data__stream=True)).problems == []
     write(tmp_path / "masks/train/1.png", flat(255))
-    (problem,) = findings.examine(open_dataset("icnet_custom", tmp_path, task__train_data__stream=True)).problems
+    (problem,) = checks.examine(open_dataset("icnet_custom", tmp_path, task__train_data__stream=True)).problems
     assert "the train split has no labelled pixel" in problem.message
 
 
@@ -49,8 +49,8 @@ def test_a_run_that_began_with_no_validation_labels_may_resume(tmp_path):
     labelled(tmp_path, "icnet_custom", [0, 1])
     labelled(tmp_path, "icnet_custom", [255], "val")
     dataset = open_dataset("icnet_custom", tmp_path)
-    assert findings.require_usable(dataset, ["train", "validation"], False, resumes=True).problems == []
-    assert "has no labelled pixel" in findings.require_usable(dataset, ["validation"], False).warnings[-1]
+    assert checks.require_usable(dataset, ["train", "validation"], False, resumes=True).problems == []
+    assert "has no labelled pixel" in checks.require_usable(dataset, ["validation"], False).warnings[-1]
 
 
 def test_a_streamed_validation_split_has_the_cached_one_s_examples(tmp_path):

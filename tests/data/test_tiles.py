@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import official_ext
-from official_ext.data import order
-from official_ext.data.batch_plan import EvaluationPlan, Shard, TrainingPlan
-from official_ext.training import choices, models
+from official_ext.data import sampling
+from official_ext.data.loader.batch_plan import EvaluationPlan, Shard, TrainingPlan
+from official_ext.training import auto_settings, models
 from tests import tiny
 from tests.serving.helpers import save
 
@@ -75,7 +75,7 @@ def test_each_validation_image_goes_to_one_shard_whole_and_in_order(data, shards
     plans = [EvaluationPlan.of(tiles, dict, batch_size, Shard(n, shards, replicas), True, tiles) for n in range(shards)]
     (count,) = {len(plan.numbers) for plan in plans}
     assert count % (replicas // shards) == 0
-    shares = [[corner_of(tiles[index]) for index in plan.indices.flat if index != order.PADDING] for plan in plans]
+    shares = [[corner_of(tiles[index]) for index in plan.indices.flat if index != sampling.PADDING] for plan in plans]
     assert all(share == sorted(set(share)) for share in shares)
     assert sorted(number for share in shares for number in {each[0] for each in share}) == list(range(len(SIZES)))
     assert sum(map(len, shares)) == 4 * 5 + 1 + 3 + 3 * 2 + 2 * 2
@@ -98,7 +98,7 @@ def test_the_input_follows_the_tiles_unless_it_is_given(experiment, given, expec
 
 def test_the_length_follows_the_number_of_tiles(data):
     limits = {"task.auto.epochs": 10, "task.auto.min_steps": 1}
-    config = choices.settled(official_ext.load_config("segment", data=data, tile_size=64, params_override=limits))
+    config = auto_settings.settled(official_ext.load_config("segment", data=data, tile_size=64, params_override=limits))
     assert config.trainer.train_steps == 10 * 30 / config.task.train_data.global_batch_size
 
 

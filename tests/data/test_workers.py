@@ -17,10 +17,13 @@ from PIL import Image
 import official_ext
 from official_ext.common import environment, plugins
 from official_ext.common.logs import log
-from official_ext.data import batch_plan, scanning, shared_memory, worker_count, workers
+from official_ext.data.cache import decoded
+from official_ext.data.loader import batch_plan
+from official_ext.data.workers import pool, shared_memory
+from official_ext.data.workers.pool import NAME, WorkerDiedError, Workers
 from official_ext.distribute import cluster
 from official_ext.tasks.classification.task import ClassificationTask
-from official_ext.training import events, models
+from official_ext.training import callbacks, models
 from tests import tiny
 
 TASKS_FILE = Path(__file__).with_name("worker_tasks.py")
@@ -29,7 +32,7 @@ FAMILIES = ("vgg16_custom", "icnet_binary", "yolo_custom", "fcn_land_cover")
 
 def running_workers():
     alive = [each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE]
-    return [each for each in alive if workers.NAME in each.cmdline()]
+    return [each for each in alive if NAME in each.cmdline()]
 
 
 def task_of(experiment, **changes):
@@ -60,7 +63,7 @@ def imported():
 @pytest.fixture
 def remote(imported, tmp_path):
     """Makes a Job of the imported file run in one worker. `remote.failures` has the reasons why it could not."""
-    pool = workers.Workers()
+    pool = Workers()
 
     def make():
         job = imported.Job(os.getpid(), tmp_path / "marker")
@@ -104,7 +107,7 @@ def test_a_dead_worker_is_replaced_and_a_call_that_keeps_killing_them_ends_the_r
     assert call("die once")["pid"] != os.getpid()
     (said,) = warnings()
     assert said.startswith("Input worker 1 ") and "killed by SIGKILL" in said
-    with pytest.raises(workers.WorkerDiedError, match=r"Input worker 4 .* SIGKILL.*num_workers"):
+    with pytest.raises(WorkerDiedError, match=r"Input worker 4 .* SIGKILL.*num_workers"):
         call("die")
 
 
@@ -130,7 +133,7 @@ def test_a_notebooks_task_gives_its_batches_on_threads_and_says_so(warnings):
 
 UNGUARDED_SCRIPT = """
 import functools, signal, time
-from official_ext.data.workers import Workers
+from official_ext.data.workers.pool import Workers
 print("script", flush=True)
 call = Workers().function(functools.partial(eval), 1, print, bytes)
 call("print(__import__('os').getpid(), flush=True) or __import__('re').match('(a+)+b', 'a' * 99)")
@@ -216,7 +219,7 @@ def test_one_replica_outside_a_strategy_gets_its_own_share_prefetched():
 
 def test_a_run_that_resumes_with_other_workers_ends_as_one_with_none(tiny_run, tmp_path):
     seen = []
-    options = tiny.crash_at(events.Validated, 2)
+    options = tiny.crash_at(callbacks.Validated, 2)
     options["listeners"].insert(0, lambda event: seen.append(len(running_workers())))
     with pytest.raises(tiny.CrashError):
         tiny.train("vgg16_custom", tmp_path, options, **tiny.AVERAGED, task__train_data__num_workers=2)
@@ -237,12 +240,12 @@ def test_a_run_that_resumes_with_other_workers_ends_as_one_with_none(tiny_run, t
     ],
 )
 def test_ranks_share_a_machines_cores(machine, quota, share):
-    assert worker_count.fair_share(machine[0], machine, quota) == share
+    assert pool.fair_share(machine[0], machine, quota) == share
 
 
 def test_the_default_number_of_workers():
     cases = {(2, 0): 0, (32, 0): 4, (1, 1): 0, (2, 1): 1, (6, 1): 5, (96, 1): 8, (48, 8): 40, (8, 8): 4}
-    assert {case: worker_count.default_count(*case) for case in cases} == cases
+    assert {case: pool.default_count(*case) for case in cases} == cases
 
 
 def test_a_large_split_is_checked_in_workers_with_the_same_outcome(tmp_path, monkeypatch):
@@ -258,10 +261,10 @@ def test_a_large_split_is_checked_in_workers_with_the_same_outcome(tmp_path, mon
         dataset = models.make_task(config).dataset
         return [(dataset[name].summary.to_json(), list(dataset[name].sample(99))) for name in ("train", "validation")]
 
-    expected, replies, call = opened("threads"), [], workers.Workers.call
-    monkeypatch.setattr(scanning, "ITEMS_FOR_A_WORKER", 10)
+    expected, replies, call = opened("threads"), [], Workers.call
+    monkeypatch.setattr(decoded, "ITEMS_FOR_A_WORKER", 10)
     monkeypatch.setattr(environment, "usable_cores", lambda: 2)
-    monkeypatch.setattr(workers.Workers, "call", lambda *given: replies.append(reply := call(*given)) or reply)
+    monkeypatch.setattr(Workers, "call", lambda *given: replies.append(reply := call(*given)) or reply)
     np.testing.assert_equal(opened("workers"), expected)
     assert len(replies) == 3 and all(reply.stored for reply in replies) and not running_workers()
     assert sum(len(summary["problems"]) for summary, _ in expected) == 1

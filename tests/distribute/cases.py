@@ -15,7 +15,7 @@ from official_ext import callbacks
 from official_ext.common import files
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import cluster_env, mirrored
-from official_ext.training import events
+from official_ext.training.callbacks import Started, Stepped, Validated
 from tests import tiny
 from tests.distribute import small_tasks
 
@@ -67,14 +67,14 @@ def train(folder, name, overrides=None, **options):
     # Optimising the graph of a real network also takes far longer than its three steps.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": name in TASKS})
     try:
-        with mock.patch("official_ext.api.train_here.standard_listeners", lambda *_, **__: []):
+        with mock.patch("official_ext.api.train_in_process.standard_listeners", lambda *_, **__: []):
             layers = [*layers, overrides or {}]
             return official_ext.train(experiment, model_dir=Path(folder, name), params_override=layers, **options)
     finally:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
 
-def at(step, action, kind=events.Stepped):
+def at(step, action, kind=Stepped):
     return lambda event: action() if isinstance(event, kind) and event.step == step else None
 
 
@@ -84,9 +84,9 @@ def signal_self(number=signal.SIGTERM):
 
 def call_the_model(event, held={}):  # noqa: B006
     """As the report does, on the chief alone."""
-    if isinstance(event, events.Started):
+    if isinstance(event, Started):
         held["model"] = event.model
-    elif isinstance(event, events.Validated):
+    elif isinstance(event, Validated):
         held["model"](held["model"].weights[0].numpy().reshape(-1, 4, 4, 3))
         held["model"].get_weights()
 

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from official_ext.common.errors import ReportedError, UserError
-from official_ext.distribute import install_horovod, nccl_build
+from official_ext.distribute import install_horovod
 
 SETUP = """
 config = 'RelWithDebInfo'
@@ -67,8 +67,8 @@ def machine(tmp_path, monkeypatch):
     """The environment of a machine that has no tools until a test writes them."""
     found = functools.partial(importlib.metadata.distributions, path=[str(tmp_path / "site")])
     monkeypatch.setattr(importlib.metadata, "distributions", found)
-    monkeypatch.setattr(nccl_build, "SYSTEM_PREFIXES", ())
-    monkeypatch.setattr(nccl_build, "tensorflow_cuda", lambda: "12.5")
+    monkeypatch.setattr(install_horovod, "SYSTEM_PREFIXES", ())
+    monkeypatch.setattr(install_horovod, "tensorflow_cuda", lambda: "12.5")
     return {"PATH": str(tmp_path / "bin"), "CUDA_HOME": str(tmp_path / "cuda")}
 
 
@@ -158,7 +158,7 @@ def test_nvcc_must_have_tensorflows_major_version(tmp_path, machine, toolkits, v
     write_pips_nccl(tmp_path)
     for name, version in toolkits.items():
         write_nvcc(tmp_path / name / "bin/nvcc", version)
-    build = nccl_build.choose(machine | variables)
+    build = install_horovod.choose(machine | variables)
     assert build.options.get("HOROVOD_CUDA_HOME") == (chosen and str(tmp_path / chosen))
     assert warning in build.warning and bool(warning) == bool(build.warning)
 
@@ -167,7 +167,7 @@ def test_tensorflows_cuda_version_is_the_one_that_it_reports():
     import tensorflow as tf
 
     reported = tf.sysconfig.get_build_info().get("cuda_version", "")
-    assert nccl_build.tensorflow_cuda().split(".") == reported.split(".")[:2]
+    assert install_horovod.tensorflow_cuda().split(".") == reported.split(".")[:2]
 
 
 def test_the_cache_key_follows_tensorflow_and_build_options_only(machine):

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from official_ext.common import environment
-from official_ext.distribute import cluster_env, launch_warnings
+from official_ext.distribute import cluster_env
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "4", "HOROVOD_LOCAL_SIZE": "4"}
 MPI = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
@@ -32,7 +32,7 @@ def assert_warns(warnings, expected):
 def test_a_binding_that_starves_or_hides_gpus_is_warned_of(monkeypatch, variables, cores, machine, expected):
     monkeypatch.setattr(environment, "usable_cores", lambda: cores)
     with mock.patch.dict(os.environ, variables), mock.patch("os.cpu_count", lambda: machine):
-        assert_warns(launch_warnings.of_binding(), expected)
+        assert_warns(cluster_env.of_binding(), expected)
 
 
 @pytest.mark.parametrize(
@@ -49,4 +49,4 @@ def test_a_binding_that_starves_or_hides_gpus_is_warned_of(monkeypatch, variable
 def test_restart_settings_that_cannot_act_are_warned_of(monkeypatch, is_ours, settings, expected):
     if is_ours:
         monkeypatch.setenv(cluster_env.LOCAL_RANK, "0")
-    assert_warns(launch_warnings.of_restarts(*settings), expected)
+    assert_warns(cluster_env.of_restarts(*settings), expected)

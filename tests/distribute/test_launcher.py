@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from official_ext.common.errors import UserError
-from official_ext.distribute import layouts
+from official_ext.distribute import launcher
 from official_ext.distribute.failures import RankFailedError
 from tests.distribute import ranks
 
@@ -72,8 +72,8 @@ def test_no_process_outlives_the_launcher(tmp_path, request, number, status):
 
 def test_the_launcher_does_not_load_tensorflow():
     program = (
-        "import sys, official_ext; from official_ext.distribute import layouts; official_ext.train\n"
-        "with layouts.process_specs('horovod', 2) as specs:\n"
+        "import sys, official_ext; from official_ext.distribute import launcher; official_ext.train\n"
+        "with launcher.process_specs('horovod', 2) as specs:\n"
         "    print(specs[1].environment['HOROVOD_GLOO_RENDEZVOUS_ADDR'])\n"
         "print('tensorflow' in sys.modules)"
     )
@@ -81,5 +81,5 @@ def test_the_launcher_does_not_load_tensorflow():
 
 
 def test_cores_are_shared_equally():
-    assert [layouts.cores_for([0, 1, 4, 5, 6], index, 2) for index in range(2)] == [(0, 1), (4, 5)]
-    assert layouts.cores_for([0, 1], 2, 3) == ()
+    assert [launcher.cores_for([0, 1, 4, 5, 6], index, 2) for index in range(2)] == [(0, 1), (4, 5)]
+    assert launcher.cores_for([0, 1], 2, 3) == ()

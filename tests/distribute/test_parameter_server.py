@@ -13,8 +13,8 @@ import tensorflow as tf
 import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import cluster_env, launcher, layouts, strategies
-from official_ext.training import events
+from official_ext.distribute import cluster_env, launcher, strategies
+from official_ext.training import callbacks
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 from tests.distribute import cases
@@ -68,7 +68,7 @@ def job(folder):
     def lose_a_worker():
         os.kill(int(Path(folder, "worker-1.pid").read_text()), signal.SIGKILL)
 
-    overrides, listeners = [tiny.settings("vgg16_custom"), VGG], [cases.at(60, lose_a_worker, events.Stepped)]
+    overrides, listeners = [tiny.settings("vgg16_custom"), VGG], [cases.at(60, lose_a_worker, callbacks.Stepped)]
     options = {"params_override": overrides, "strategy": STRATEGY, "listeners": listeners}
     return at_once, official_ext.train("vgg16_custom", model_dir=Path(folder, "vgg"), **options)
 
@@ -99,7 +99,7 @@ def test_vgg16_learns_although_a_worker_is_lost(finished):
 
 @pytest.mark.parametrize("setting", [{"mixed_precision_dtype": "float16"}, {"run_eagerly": True}])
 def test_what_cannot_run_remotely_is_refused(setting):
-    with layouts.process_specs(STRATEGY, 1) as specs, mock.patch.dict(os.environ, specs[0].environment):
+    with launcher.process_specs(STRATEGY, 1) as specs, mock.patch.dict(os.environ, specs[0].environment):
         runtime = RuntimeConfig(distribution_strategy=STRATEGY, **setting)
         with pytest.raises(UserError, match=f"runtime.{next(iter(setting))}"):
             strategies.connect(runtime)

@@ -13,7 +13,7 @@ from official_ext.common.errors import StoppedBySignalError
 from official_ext.data.source import UNLABELLED
 from official_ext.distribute import launcher
 from official_ext.distribute.failures import RankFailedError
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
@@ -30,7 +30,7 @@ def one_device(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_device")
 
     def keep_first_labels(event):
-        if isinstance(event, events.Started) and event.config.experiment in cases.TASKS:
+        if isinstance(event, callbacks.Started) and event.config.experiment in cases.TASKS:
             _, labels = next(iter(event.task.build_inputs(event.config.task.train_data)))
             np.savez(event.run.path / "labels.npz", **labels)
 

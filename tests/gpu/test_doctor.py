@@ -10,11 +10,12 @@ import pytest
 
 import official_ext
 from official_ext import cli
-from official_ext.diagnosis import machine, process, stages
-from official_ext.diagnosis.process import Outcome
+from official_ext.diagnosis import checks as diagnosis_checks
+from official_ext.diagnosis import machine, stages
+from official_ext.diagnosis.checks import Outcome
 
 TRAINED = {"losses": [2.0, 1.0], "update": [3.0, 4.0]}
-started = process.started
+started = diagnosis_checks.started
 
 
 def survey(count, capability=(8, 0)):
@@ -48,7 +49,9 @@ def fake(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(machine.shutil, "disk_usage", lambda _: types.SimpleNamespace(total=state.shm, free=2**40))
     monkeypatch.setattr(
-        process, "started", lambda group, _: contextlib.nullcontext(lambda: [outcome_of(*each) for each in group])
+        diagnosis_checks,
+        "started",
+        lambda group, _: contextlib.nullcontext(lambda: [outcome_of(*each) for each in group]),
     )
     return state
 
@@ -62,7 +65,7 @@ def problems():
 @pytest.mark.slow
 def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
     fake.outcomes["horovod"] = Outcome({"version": None, "libraries": []})
-    mocked = process.started
+    mocked = diagnosis_checks.started
 
     def on_the_cpu(group, folder):
         if group[0][0] == "survey":
@@ -75,7 +78,7 @@ def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
             return started(group, folder)
         return contextlib.nullcontext(lambda: [Outcome(**each) for each in stages.outcomes(group)])
 
-    monkeypatch.setattr(process, "started", on_the_cpu)
+    monkeypatch.setattr(diagnosis_checks, "started", on_the_cpu)
     checks = [check for check in official_ext.doctor().checks if check.name != "Horovod"]
     assert [check for check in checks if check.status != "ok"] == []
     trials = ["train with float16 and XLA", "train on one GPU", "resume", "export", "train on 2 GPUs"]
@@ -122,7 +125,7 @@ def test_each_set_of_devices_trains_on_the_same_batch(fake, gpus, batch, replica
             "train with float16 and XLA",
             ["XLA_FLAGS"],
         ),
-        ("train_on_2_GPUs", Outcome(error=process.TIMED_OUT), "train on 2 GPUs", ["failed", "is busy", "P2P"]),
+        ("train_on_2_GPUs", Outcome(error=diagnosis_checks.TIMED_OUT), "train on 2 GPUs", ["failed", "is busy", "P2P"]),
         ("resume", Outcome(1e-7), "resume", ["failed", "1e-07"]),
         ("export", Outcome(error="CUDA_ERROR_OUT_OF_MEMORY"), "export", ["failed", "nvidia-smi"]),
     ],
@@ -172,8 +175,8 @@ def test_a_crash_or_a_hang_belongs_to_the_stage_that_was_running(ending, words, 
     python = tmp_path / "python"
     python.write_text(f"""#!/bin/sh\necho '{{"value": 1}}' > "$5"\necho last words\n{ending}\n""")
     python.chmod(0o755)
-    monkeypatch.setattr(process.sys, "executable", str(python))
-    monkeypatch.setattr(process, "TIMEOUT_S", 2)
-    with process.started([("first", {}), ("second", {}), ("third", {})], tmp_path) as outcomes:
+    monkeypatch.setattr(diagnosis_checks.sys, "executable", str(python))
+    monkeypatch.setattr(diagnosis_checks, "TIMEOUT_S", 2)
+    with diagnosis_checks.started([("first", {}), ("second", {}), ("third", {})], tmp_path) as outcomes:
         first, second, third = outcomes()
     assert (first, third) == (Outcome(1), Outcome()) and second.error.endswith(words)

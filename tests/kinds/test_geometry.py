@@ -11,7 +11,7 @@ from pycocotools import mask as coco
 
 from official_ext import kinds
 from official_ext.data import augment
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.kinds import box_geometry
 
 BOTH = (kinds.Mask(), kinds.Boxes(min_visibility=0))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from official_ext import UserError, kinds
+from official_ext.data.examples import inspect
 from official_ext.data.source import Item
-from official_ext.data.summary import inspect
-from official_ext.kinds import labels, stored
+from official_ext.kinds import dispatch
 from official_ext.tasks.classification.task import ClassificationTask
 
 IMAGE = np.zeros((4, 6, 3), np.uint8)
@@ -20,8 +20,8 @@ MIRROR = kinds.Flip(horizontal=True)
 @pytest.fixture
 def warnings(monkeypatch):
     found = []
-    labels._warn_once.cache_clear()
-    monkeypatch.setattr(labels.log, "warning", lambda text, *values: found.append(text % values))
+    dispatch._warn_once.cache_clear()
+    monkeypatch.setattr(dispatch.log, "warning", lambda text, *values: found.append(text % values))
     return found
 
 
@@ -120,7 +120,7 @@ def test_a_subclass_with_its_own_labels_or_outputs_inherits_no_declaration():
 
 def test_kinds_survive_json_and_pickle():
     declared = [kinds.Class(), kinds.Mask(), kinds.Boxes(0.5, ["id"]), kinds.Values(["a", "b"])]
-    assert stored.output_kinds(stored.describe(None, declared)) == pickle.loads(pickle.dumps(declared)) == declared
+    assert dispatch.output_kinds(dispatch.describe(None, declared)) == pickle.loads(pickle.dumps(declared)) == declared
 
 
 @pytest.mark.parametrize(
@@ -129,4 +129,4 @@ def test_kinds_survive_json_and_pickle():
 )
 def test_a_wrong_declaration_is_refused(declared, message):
     with pytest.raises(UserError, match=message):
-        stored.to_json(declared)
+        dispatch.to_json(declared)

@@ -9,11 +9,11 @@ from PIL import Image
 
 import official_ext
 from official_ext import UserError, kinds
-from official_ext.data import order
-from official_ext.kinds import registry, stored
+from official_ext.data import sampling
+from official_ext.kinds import base, dispatch
 from official_ext.kinds.canvas import palette
 from official_ext.reporting.report import gallery
-from official_ext.serving.agreement import Agreement
+from official_ext.serving.checking import Agreement
 from official_ext.training import remote, trained
 from tests import tiny
 from tests.serving.helpers import model_of, save, warnings_logged
@@ -26,7 +26,7 @@ POINTS = np.float32([[0.25, 0.5], [0.75, 0.1]])
 @pytest.fixture(scope="module")
 def keypoints():
     official_ext.list_experiments(EXAMPLE)
-    return registry.KINDS["keypoints"].part()
+    return base.KINDS["keypoints"].part()
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_the_points_follow_the_augmented_pixels_and_are_drawn_in_the_report(run)
     examples, offsets = task.dataset["train"], []
     assert examples.summary.class_counts == {0: 20, 1: 20}
     for place in range(20):
-        example = task.augment(examples[place], order.Draw.at(0, 0, place, 1, examples))
+        example = task.augment(examples[place], sampling.Draw.at(0, 0, place, 1, examples))
         offsets.append(np.abs(example["points"] - examples[place]["points"]).max())
         if example["visible"][1]:
             y, x = (example["points"][1] * 64).astype(int)
@@ -90,7 +90,7 @@ def test_it_sets_its_own_tolerance(keypoints, pixels, passes):
 
 
 def test_predict_writes_and_draws_it(keypoints, tmp_path):
-    out = predicted(tmp_path, stored.describe(None, [keypoints]), points=POINTS)
+    out = predicted(tmp_path, dispatch.describe(None, [keypoints]), points=POINTS)
     assert rows(out) == [
         {"file_name": "a.png", "name": "red", "x": 300, "y": 100},
         {"file_name": "a.png", "name": "green", "x": 60, "y": 300},
@@ -107,12 +107,12 @@ def test_an_export_runs_without_the_plug_in_and_says_so(tmp_path):
 
 
 def test_a_declaration_decides_and_not_the_key(tmp_path):
-    out = predicted(tmp_path, stored.describe(None, [kinds.Values("probs")]), probs=np.float32([0.5, 1]))
+    out = predicted(tmp_path, dispatch.describe(None, [kinds.Values("probs")]), probs=np.float32([0.5, 1]))
     assert rows(out) == [{"file_name": "a.png", "probs": [0.5, 1]}] and not (out / "predictions.csv").exists()
 
 
 def test_every_declared_kind_is_written(keypoints, tmp_path):
-    declared = stored.describe(None, [keypoints, kinds.Class(), kinds.Mask()])
+    declared = dispatch.describe(None, [keypoints, kinds.Class(), kinds.Mask()])
     out = predicted(tmp_path, declared, points=POINTS, probs=np.float32([0, 1, 0]), mask=np.full((400, 600), 2))
     assert len(rows(out)) == 2 and "a.png,green,1.0" in (out / "predictions.csv").read_text()
     assert (np.asarray(Image.open(out / "a.png")) == 2).all()
@@ -122,7 +122,7 @@ def test_every_declared_kind_is_written(keypoints, tmp_path):
 
 def test_outputs_that_do_not_fit_their_kind_are_refused(keypoints, tmp_path):
     with pytest.raises(UserError, match=r"has Keypoints, .* 'points' is float32 \[4\]. Give it as float \[n, 2\]"):
-        predicted(tmp_path, stored.describe(None, [keypoints]), points=POINTS.ravel())
+        predicted(tmp_path, dispatch.describe(None, [keypoints]), points=POINTS.ravel())
 
 
 @pytest.mark.parametrize("damaged", ["mask", [{"kind": "mask"}], [{"kind": "mask", "settings": {"more": 1}}], 3])

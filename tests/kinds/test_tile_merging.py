@@ -7,7 +7,8 @@ import pytest
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.kinds import box_geometry, mask_merging
+from official_ext.kinds import box_geometry
+from official_ext.kinds.masks import tile_merging
 from official_ext.kinds.tiler import Tiler
 
 
@@ -85,7 +86,7 @@ def test_tiles_that_disagree_leave_no_step(monkeypatch):
     found = merged(kinds.Mask(), windows, predict)
     assert np.ptp(found["logits"][..., 1]) == pytest.approx(8)
     assert max(np.abs(np.diff(found["logits"], axis=axis)).max() for axis in (0, 1)) < 0.5
-    monkeypatch.setattr(mask_merging, "MOST_LOGITS_KEPT", 1000)
+    monkeypatch.setattr(tile_merging, "MOST_LOGITS_KEPT", 1000)
     np.testing.assert_equal(merged(kinds.Mask(), windows, predict), {"mask": found["mask"]})
 
 

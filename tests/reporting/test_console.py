@@ -4,7 +4,7 @@ import types
 import official_ext
 from official_ext.common import logs
 from official_ext.reporting.console import ConsoleProgress
-from official_ext.training import events
+from official_ext.training import callbacks
 
 
 class Terminal(io.StringIO):
@@ -15,12 +15,12 @@ class Terminal(io.StringIO):
 def shown(stream, monkeypatch):
     monkeypatch.setattr(logs, "_terminal", stream)
     progress = ConsoleProgress()
-    progress(events.Started(None, None, None, types.SimpleNamespace(count_params=lambda: 1234), 0, 30))
+    progress(callbacks.Started(None, None, None, types.SimpleNamespace(count_params=lambda: 1234), 0, 30))
     # Ten steps each. The last takes three times as long as the one before it.
     for step, speed, wait in ((10, 1.0, 0.9), (20, 300.0, 0.1), (30, 100.0, 0.5)):
-        progress(events.Stepped(step, 0.25, speed))
-        progress(events.Summarised(step, {"images_per_second": speed, "input_wait_share": wait}))
-    progress(events.Ended(30, "finished"))
+        progress(callbacks.Stepped(step, 0.25, speed))
+        progress(callbacks.Summarised(step, {"images_per_second": speed, "input_wait_share": wait}))
+    progress(callbacks.Ended(30, "finished"))
     return stream.getvalue()
 
 
@@ -39,9 +39,9 @@ def test_a_run_that_waits_for_input_is_told_once_which_setting_helps(monkeypatch
         monkeypatch.setattr(logs, "_terminal", stream := io.StringIO())
         config = official_ext.load_config("vgg16_custom", params_override="task.train_data.stream=true")
         progress = ConsoleProgress()
-        progress(events.Started(None, config, None, types.SimpleNamespace(count_params=lambda: 1), 0, 3000))
+        progress(callbacks.Started(None, config, None, types.SimpleNamespace(count_params=lambda: 1), 0, 3000))
         for step in (1000, 2000, 3000):
-            progress(events.Summarised(step, {"images_per_second": 100.0, "input_wait_share": wait}))
+            progress(callbacks.Summarised(step, {"images_per_second": 100.0, "input_wait_share": wait}))
         return stream.getvalue()
 
     assert said(0.4).count("40% of the time. Raise task.train_data.num_workers") == 1 and "stream=false" in said(0.4)

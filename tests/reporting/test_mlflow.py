@@ -14,11 +14,10 @@ import pytest
 from mlflow.utils.validation import _validate_metric_name
 
 import official_ext
-from official_ext.reporting.mlflow.mirror import Mirror, metric_key
 from official_ext.reporting.mlflow.server import Server, tracking_uri
-from official_ext.reporting.mlflow.tracking import tracking_sweep
+from official_ext.reporting.mlflow.tracking import Mirror, metric_key, tracking_sweep
 from official_ext.reporting.sweep_summary import SweepSummary, TrialSummary
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 
@@ -91,7 +90,7 @@ def assert_no_password(folder, *texts):
 
 def test_a_resumed_and_exported_run_is_read_back_as_one(server, tmp_path, monkeypatch, capfd, warned):
     def interrupt(event):
-        if isinstance(event, events.Summarised) and event.step == 3:
+        if isinstance(event, callbacks.Summarised) and event.step == 3:
             raise KeyboardInterrupt
 
     folder = tmp_path / "run"
@@ -182,7 +181,7 @@ def test_a_server_that_hangs_warns_once_and_later_gets_what_it_missed(server, tm
 
 def test_training_finishes_when_the_server_stops_in_mid_run(server, tmp_path, capfd, warned):
     def stop_the_server(event):
-        if event == events.Saved(2):
+        if event == callbacks.Saved(2):
             while not ((tmp_path / "mlflow.json").exists() and '"train"' in (tmp_path / "mlflow.json").read_text()):
                 assert not warned
                 time.sleep(0.05)

@@ -22,7 +22,7 @@ from official_ext.common.errors import DivergedError
 from official_ext.reporting import samples
 from official_ext.reporting.report import run_page
 from official_ext.reporting.sweep_summary import SweepSummary, TrialSummary
-from official_ext.training import events, trained
+from official_ext.training import callbacks, trained
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 
@@ -289,7 +289,7 @@ def test_a_diverged_run_has_a_report_that_says_so(browse, tmp_path):
 def test_a_resume_leaves_no_stale_step_in_tensorboard(browse, tmp_path):
     def stop_at(step):
         def listener(event):
-            if isinstance(event, events.Summarised) and event.step == step:
+            if isinstance(event, callbacks.Summarised) and event.step == step:
                 raise KeyboardInterrupt
 
         with pytest.raises(KeyboardInterrupt):

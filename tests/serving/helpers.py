@@ -11,8 +11,8 @@ import rasterio
 from PIL import Image
 
 from official_ext.common.logs import log
-from official_ext.serving import placing
-from official_ext.serving.predictor import Predictor
+from official_ext.inference.predictor import Predictor
+from official_ext.serving import output_paths
 
 PLACE = {"crs": "EPSG:32630", "transform": rasterio.Affine(10, 0, 600_000, 0, -10, 4_200_000)}
 
@@ -67,7 +67,7 @@ def read_raster(path):
 
 def place(location, model, text, overwrite=False):
     """Puts an export there whose model is a line of text."""
-    with placing.staging(str(location), overwrite) as folder:
+    with output_paths.staging(str(location), overwrite) as folder:
         (folder / "metadata.json").write_text(json.dumps({"export_format": text}))
         (folder / model).parent.mkdir(exist_ok=True)
         (folder / model).write_text(text)

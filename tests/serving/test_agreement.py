@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from official_ext.serving.agreement import Agreement
+from official_ext.serving.checking import Agreement
 
 BOXES = {
     "detection_boxes": np.float32([[0.1, 0.1, 0.5, 0.5], [0.4, 0.4, 0.9, 0.9], [0, 0, 0, 0]]),

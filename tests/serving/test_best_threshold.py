@@ -10,8 +10,8 @@ from PIL import Image
 import official_ext
 from official_ext import kinds
 from official_ext.cli import main
-from official_ext.kinds import stored
-from official_ext.serving.predictor import Predictor
+from official_ext.inference.predictor import Predictor
+from official_ext.kinds import dispatch
 from official_ext.training import remote, trained
 from tests.tasks.test_thresholds import counted
 
@@ -19,7 +19,7 @@ from tests.tasks.test_thresholds import counted
 def model_giving(kind, outputs, **metadata):
     described = {"classes": ["a", "b"], "raster": None, "network_input_size": None, "outputs": dict.fromkeys(outputs)}
     batched = {name: np.array(value)[None] for name, value in outputs.items()}
-    return Predictor(lambda _: batched, {**described, **stored.describe([kind], [kind]), **metadata})
+    return Predictor(lambda _: batched, {**described, **dispatch.describe([kind], [kind]), **metadata})
 
 
 @pytest.fixture

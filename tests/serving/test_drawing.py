@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from official_ext.serving import drawing
+from official_ext.inference import drawing
 
 BLACK = np.zeros((200, 400, 3), np.uint8)
 CLASSES = ["background", "cat", "dog"]

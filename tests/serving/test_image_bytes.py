@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from official_ext.data import images, pixel_rule
-from official_ext.data.pixel_rule import PixelRule
+from official_ext.data.images import decoding, pixel_rule
+from official_ext.data.images.pixel_rule import PixelRule
 from official_ext.serving import image_bytes
 from tests.data import pictures
 from tests.serving.helpers import blocks, encoded
@@ -36,13 +36,13 @@ def test_modes_are_read_as_in_training(form, mode):
     if "A" in mode:
         picture.putalpha(100)
     data = encoded(picture, form)
-    np.testing.assert_allclose(decode(data).numpy().astype(int), images.decode_image(data, "a"), atol=mode == "CMYK")
+    np.testing.assert_allclose(decode(data).numpy().astype(int), decoding.decode_image(data, "a"), atol=mode == "CMYK")
 
 
 @pytest.mark.parametrize("name", pictures.DRAWINGS)
 def test_drawings_are_read_as_in_training(name):
     data = pictures.DRAWINGS[name]
-    np.testing.assert_array_equal(decode(data), images.decode_image(data, "a"))
+    np.testing.assert_array_equal(decode(data), decoding.decode_image(data, "a"))
 
 
 def test_any_alpha_is_read_as_in_training():
@@ -51,7 +51,7 @@ def test_any_alpha_is_read_as_in_training():
         colors = rng.choice([0, 10, 20, 120, 245, 255], (3, 3)).astype(np.uint8)
         alphas, places = rng.choice([0, 0, 90, 255], (3, 1)).astype(np.uint8), rng.integers(0, 3, (6, 8))
         data = encoded(Image.fromarray(np.hstack([colors[rng.integers(0, 3, 3)], alphas])[places]), "PNG")
-        np.testing.assert_array_equal(decode(data), images.decode_image(data, "a"))
+        np.testing.assert_array_equal(decode(data), decoding.decode_image(data, "a"))
 
 
 @pytest.mark.parametrize("rule", [PixelRule((7350.0, 7469.0)), PixelRule(is_released=True)])
@@ -60,7 +60,7 @@ def test_the_pixel_rule_is_that_of_training(rule):
     deep = [pictures.png16(np.dstack([pictures.THERMAL, pictures.THERMAL[::-1]] * 2)[..., :n]) for n in (1, 3, 4)]
     for data in (*deep, pictures.DRAWINGS["RGBA"], pictures.DRAWINGS["GIF"]):
         with pixel_rule.using(rule):
-            np.testing.assert_allclose(by_rule(data).numpy().astype(int), images.decode_image(data, "a"), atol=1)
+            np.testing.assert_allclose(by_rule(data).numpy().astype(int), decoding.decode_image(data, "a"), atol=1)
 
 
 def test_a_narrow_16_bit_image_needs_a_range():

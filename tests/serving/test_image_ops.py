@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import tensorflow as tf
 
-from official_ext.tasks import image_ops
+from official_ext.tasks.base import image_ops
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (48, 60, 3), np.uint8)
 

@@ -13,7 +13,7 @@ from PIL import Image
 import official_ext
 from official_ext.common import files
 from official_ext.common.errors import ReportedError
-from official_ext.serving import output_folder
+from official_ext.inference import output_folder
 from tests.serving import helpers
 from tests.serving.helpers import blocks, contents, model_of, read_raster, save, write_raster
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import official_ext
-from official_ext.serving import export_files, placing
+from official_ext.serving import output_paths
 from official_ext.training import trained
 from tests.serving.helpers import place
 
@@ -23,7 +23,7 @@ def parent(request, tmp_path):
 
 
 def read(location):
-    return {name: gfile.GFile(f"{location}/{name}", "rb").read() for name in export_files.listing(location)}
+    return {name: gfile.GFile(f"{location}/{name}", "rb").read() for name in output_paths.listing(location)}
 
 
 def write(path, text):
@@ -84,7 +84,7 @@ def test_an_export_of_format_1_is_replaced_unless_something_was_added(tmp_path, 
 
 def test_metadata_cannot_claim_a_file_outside_the_export(tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
-    claimed = {"../thesis.txt": export_files.digest(f"{tmp_path}/thesis.txt")}
+    claimed = {"../thesis.txt": output_paths.digest(f"{tmp_path}/thesis.txt")}
     write(f"{tmp_path}/export/metadata.json", json.dumps({"export_format": "onnx", "files": claimed}))
     place(tmp_path / "export", MODEL, "new", overwrite=True)
     assert (tmp_path / "thesis.txt").read_text() == "mine"
@@ -93,7 +93,7 @@ def test_metadata_cannot_claim_a_file_outside_the_export(tmp_path):
 @pytest.mark.parametrize("failing_rename", range(5))
 @pytest.mark.parametrize("can_undo", [True, False], ids=["an error", "a kill"])
 def test_an_interrupted_upload_is_undone_or_can_be_repeated(failing_rename, can_undo, monkeypatch):
-    location, rename, calls = f"ram://{uuid.uuid4().hex}/export", placing._rename, iter(range(100))
+    location, rename, calls = f"ram://{uuid.uuid4().hex}/export", output_paths._rename, iter(range(100))
     place(location, MODEL, "old")
     before = read(location)
 
@@ -103,7 +103,7 @@ def test_an_interrupted_upload_is_undone_or_can_be_repeated(failing_rename, can_
         rename(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(Exception, match="The line is down"):
-        patch.setattr(placing, "_rename", unreliable)
+        patch.setattr(output_paths, "_rename", unreliable)
         place(location, "model.onnx", "new")
     assert read(location) == before or not can_undo
     place(location, "model.onnx", "newer")

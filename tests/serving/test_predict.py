@@ -12,7 +12,7 @@ from PIL import Image
 
 import official_ext
 from official_ext.cli import dispatch
-from official_ext.serving import inputs
+from official_ext.inference import inputs
 from tests.serving import helpers
 from tests.serving.helpers import blocks, model_of, save
 
@@ -108,7 +108,7 @@ def test_a_rotated_photograph_equals_its_upright_copy_in_every_form(exported, tm
 
 
 def test_a_large_photograph_is_scored_smaller_and_keeps_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("official_ext.serving.predictor.MOST_LOGITS", 3 * 50 * 100)
+    monkeypatch.setattr("official_ext.inference.predictor.MOST_LOGITS", 3 * 50 * 100)
     sizes, image = [], np.hstack([solid(1, (100, 60)), solid(2, (100, 140))])
     model = model_of(lambda images: sizes.append(images.shape[1:3]) or helpers.brightest_channel(images))
     official_ext.predict(model, save(tmp_path / "a.png", image), tmp_path / "out")

@@ -16,7 +16,7 @@ from official_ext.common.manifest import MANIFEST
 from official_ext.data import readers
 from official_ext.data.readers import label_studio, writers, yolo
 from official_ext.data.readers.parsers import shapes
-from official_ext.serving import prelabels
+from official_ext.inference import prelabels
 from tests import tiny
 from tests.data.readers.writers import at, load, read_boxes, read_masks
 from tests.serving import helpers

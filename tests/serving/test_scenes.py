@@ -3,9 +3,9 @@ import pytest
 import rasterio
 
 import official_ext
-from official_ext.serving import drawing
-from official_ext.serving.output_folder import MANIFEST
-from official_ext.serving.tiling import Tiling
+from official_ext.inference import drawing
+from official_ext.inference.output_folder import MANIFEST
+from official_ext.inference.scenes import Tiling
 from tests.serving import helpers
 from tests.serving.helpers import read_raster, write_raster
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 import official_ext
 from official_ext.cli import dispatch
-from official_ext.serving import video
-from official_ext.serving.predictor import Predictor
+from official_ext.inference import video
+from official_ext.inference.predictor import Predictor
 from tests.serving import helpers
 from tests.serving.helpers import blocks, model_of, save
 

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from official_ext.tasks import bootstrap, boxes, confusion
-from official_ext.tasks.boxes import resampling
-from official_ext.tasks.classification import multi_label
-from official_ext.tasks.pixels import scores as pixel_scores
-from official_ext.tasks.tally import Origin, Tally
+from official_ext.evaluation import confusion, detection_intervals, intervals, multi_label
+from official_ext.evaluation import confusion as pixel_scores
+from official_ext.evaluation.metric_accumulator import Origin, Tally
+from official_ext.tasks import boxes
 from tests.tasks.boxes.test_box_scores import CLASSES, make_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
@@ -49,9 +48,9 @@ def whole_weights(monkeypatch):
     """Resamples that repeat examples, so that they can be scored again. Gives the examples of one."""
 
     def weights(count):
-        return np.vstack([np.ones(count), np.random.default_rng(0).integers(1, 4, (bootstrap.RESAMPLES, count))])
+        return np.vstack([np.ones(count), np.random.default_rng(0).integers(1, 4, (intervals.RESAMPLES, count))])
 
-    monkeypatch.setattr(bootstrap, "_weights", weights)
+    monkeypatch.setattr(intervals, "_weights", weights)
     return lambda count, row: np.arange(count).repeat(weights(count)[row].astype(int))
 
 
@@ -116,9 +115,9 @@ def coverage(rng, groups, count, truth, score, draws):
     members, found = np.split(np.arange(len(groups)), np.flatnonzero(np.diff(groups)) + 1), []
     for _ in range(draws):
         rows = np.concatenate([members[each] for each in rng.choice(len(members), count, replace=False)])[:count]
-        resamples = bootstrap.Resamples(np.unique(groups[rows], return_inverse=True)[1])
+        resamples = intervals.Resamples(np.unique(groups[rows], return_inverse=True)[1])
         own = score(rows, resamples)
-        if ends := bootstrap.interval(own, resamples.count):
+        if ends := intervals.interval(own, resamples.count):
             found.append([getattr(own, "values", own)[0], *ends])
     values, lows, highs = np.array(found).T
     return np.mean((lows <= truth) & (truth <= highs)), np.mean(highs - lows) / (3.92 * values.std() + 4 / count)
@@ -158,10 +157,10 @@ def average_precisions(rng, grouping, level):
         for label in np.flatnonzero(to_find[0]):
             outcomes, images = ranked[label][0], places[ranked[label][1]]
             own = outcomes[images >= 0], images[images >= 0]
-            values[:, label] = resampling._average_precisions(*own, to_find[:, label], draws)
+            values[:, label] = detection_intervals._average_precisions(*own, to_find[:, label], draws)
         return draws.of_classes(values, true[rows])[1]
 
-    return groups, score(np.arange(len(groups)), bootstrap.Resamples(groups % 2)).values[0], score
+    return groups, score(np.arange(len(groups)), intervals.Resamples(groups % 2)).values[0], score
 
 
 @pytest.mark.parametrize("grouping", ["none", "equal", "unequal"])
@@ -182,29 +181,29 @@ def test_pairing_shows_a_small_steady_gain_that_separate_intervals_hide():
     details = [of_answers(each) for each in (first, better, reshuffled)]
     gains = better.astype(int) - first
     reach = 1.96 * gains.std() / 20
-    paired = bootstrap.difference(details[1], details[0], "accuracy", is_paired=True)
+    paired = intervals.difference(details[1], details[0], "accuracy", is_paired=True)
     assert paired == pytest.approx([gains.mean() - reach, gains.mean() + reach], abs=0.5 * reach) and paired[0] > 0
-    assert bootstrap.difference(details[1], details[0], "accuracy", is_paired=False)[0] < 0
-    assert bootstrap.difference(details[2], details[0], "accuracy", is_paired=True)[0] < 0
-    assert bootstrap.difference(details[1], {}, "accuracy", is_paired=True) is None
+    assert intervals.difference(details[1], details[0], "accuracy", is_paired=False)[0] < 0
+    assert intervals.difference(details[2], details[0], "accuracy", is_paired=True)[0] < 0
+    assert intervals.difference(details[1], {}, "accuracy", is_paired=True) is None
 
 
 def test_two_runs_on_a_few_examples_are_not_clearly_apart():
     def gain(wins, count):
-        return bootstrap.difference(*(of_answers(np.arange(count) >= each) for each in (0, wins)), "accuracy", True)
+        return intervals.difference(*(of_answers(np.arange(count) >= each) for each in (0, wins)), "accuracy", True)
 
     # As in the sign test, it takes six wins with no loss.
     assert gain(0, 6)[0] < -0.4 and gain(4, 4)[0] < 0 and gain(3, 300)[0] < 0 < gain(7, 300)[0]
     grouped = of_answers([True] * 6, origins=[Origin(index // 2) for index in range(6)])
-    assert bootstrap.can_pair(grouped, grouped) and not bootstrap.can_pair(grouped, of_answers([True] * 6))
-    assert not bootstrap.can_pair(grouped, {})
+    assert intervals.can_pair(grouped, grouped) and not intervals.can_pair(grouped, of_answers([True] * 6))
+    assert not intervals.can_pair(grouped, {})
 
 
 @pytest.mark.parametrize("classes", [2, 70, 300])
 def test_resampled_pixel_scores_are_those_of_the_drawn_images(classes, whole_weights):
     rng, names = np.random.default_rng(classes), list(map(str, range(classes)))
     matrices = [confusion.count(*rng.integers(0, classes, (2, 500)), classes) for _ in range(6)]
-    draws = bootstrap.Resamples(range(6), tally_of([{"confusion": each} for each in matrices], 2).group_sums)
+    draws = intervals.Resamples(range(6), tally_of([{"confusion": each} for each in matrices], 2).group_sums)
     found = pixel_scores.resample(names, draws)
     slow = draws.summarized(lambda sums: {"mean_iou": confusion.mean_iou(sums["confusion"])})
     assert slow["mean_iou"].values == pytest.approx(found["mean_iou"].values)
@@ -224,17 +223,17 @@ def assert_same(found, row, expected, slack=1e-6):
 def test_a_score_that_cannot_be_resampled_has_no_interval():
     huge = [{"right": 1, "map": np.ones(1 << 15)}] * 2
     assert list(details_of(huge, accuracy)["intervals"]) == ["validation_loss"]
-    draws = bootstrap.Resamples(range(3), scores={"accuracy": 0.3})
-    assert bootstrap.as_details(draws, {"accuracy": bootstrap.Share(np.full(501, 0.6), 3)})["intervals"] == {}
+    draws = intervals.Resamples(range(3), scores={"accuracy": 0.3})
+    assert intervals.as_details(draws, {"accuracy": intervals.Share(np.full(501, 0.6), 3)})["intervals"] == {}
 
 
 @pytest.mark.parametrize("most_points", [2000, 30])
 def test_resampled_coco_scores_are_those_of_the_drawn_images(most_points, monkeypatch, whole_weights):
-    monkeypatch.setattr(resampling, "_MOST_POINTS", most_points)
+    monkeypatch.setattr(detection_intervals, "_MOST_POINTS", most_points)
     rng = np.random.default_rng(1)
     images = [boxes.match(*make_image(rng, False, 40)) for _ in range(30)]
-    draws = bootstrap.Resamples(range(30), scores=boxes.coco_scores(images, CLASSES))
-    found = resampling.coco_scores(images, CLASSES, draws)
+    draws = intervals.Resamples(range(30), scores=boxes.coco_scores(images, CLASSES))
+    found = detection_intervals.coco_scores(images, CLASSES, draws)
     for row in (0, 1, 2, 500):
         expected = boxes.coco_scores([images[index] for index in whole_weights(30, row)], CLASSES)
         assert_same(found, row, expected, 0.03 if most_points < 100 else 2e-3 if row else 1e-6)
@@ -247,7 +246,7 @@ def test_resampled_multi_label_scores_are_those_of_the_drawn_images(whole_weight
     pairs = zip(truth, logits, strict=True)
     measures = [multi_label.measure({"labels": has}, {"logits": own, "labels": own > 0}) for has, own in pairs]
     scores = multi_label.summarize(sums := tally_of(measures).measures(), "abcd")
-    found = multi_label.resample(sums, "abcd", bootstrap.Resamples(range(25), scores=scores))
+    found = multi_label.resample(sums, "abcd", intervals.Resamples(range(25), scores=scores))
     assert [found[name].values[0] for name in ("best_f1", "best_f1/a")] == [scores["best_f1"], scores["best_f1/a"]]
     for row in range(6):
         drawn = tally_of([measures[index] for index in whole_weights(25, row)])

@@ -11,7 +11,7 @@ from official_ext.config import saving
 from official_ext.kinds import box_geometry
 from official_ext.kinds.windows import Windows
 from official_ext.tasks import boxes
-from official_ext.training import choices
+from official_ext.training import auto_settings
 
 
 def write_boxes(root, side, images):
@@ -28,7 +28,7 @@ def write_boxes(root, side, images):
 
 
 def settled(experiment, data, **given):
-    return choices.settled(official_ext.load_config(experiment, data=data, **given)).task
+    return auto_settings.settled(official_ext.load_config(experiment, data=data, **given)).task
 
 
 def grid(count, step, side):

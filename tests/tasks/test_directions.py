@@ -12,7 +12,7 @@ from official_ext import UserError
 from official_ext.common.logs import log
 from official_ext.reporting.report import comparison_page
 from official_ext.reporting.report.history import History
-from official_ext.training import models, stopping
+from official_ext.training import early_stopping, models
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 
@@ -44,23 +44,23 @@ def test_an_undeclared_score_is_known_by_its_words_and_never_by_its_class():
     names = f"{LOWER} {HIGHER}".split()
     tasks = [types.SimpleNamespace(best_metric=name, info=info, score_directions={}) for name in names]
     assert [
-        task.best_metric for task in tasks if stopping.Scoreboard.of(config, task).higher_is_better
+        task.best_metric for task in tasks if early_stopping.Scoreboard.of(config, task).higher_is_better
     ] == HIGHER.split()
 
 
 def test_the_config_beats_a_declaration_which_beats_the_name(messages):
     task = types.SimpleNamespace(score_directions={"drift": "lower", "distance": "higher", "bad": "min"})
-    assert not stopping.Scoreboard.of(config_with("drift/road"), task).higher_is_better
-    assert stopping.Scoreboard.of(config_with("distance"), task).higher_is_better
-    stopping.announce(config_with("drift", "higher"), task)
+    assert not early_stopping.Scoreboard.of(config_with("drift/road"), task).higher_is_better
+    assert early_stopping.Scoreboard.of(config_with("distance"), task).higher_is_better
+    early_stopping.announce(config_with("drift", "higher"), task)
     assert "the highest drift" in messages.text
     assert "drift is better when lower" in messages.text
-    stopping.announce(config_with("wobble"), task)
+    early_stopping.announce(config_with("wobble"), task)
     assert "highest wobble. If lower is better" in messages.text
     with pytest.raises(UserError, match="score_directions: 'bad'"):
-        stopping.Scoreboard.of(config_with("bad"), task)
+        early_stopping.Scoreboard.of(config_with("bad"), task)
     config = config_with("iou/forest_loss", experiment="icnet_custom")
-    assert stopping.Scoreboard.of(config, models.make_task(config)).higher_is_better
+    assert early_stopping.Scoreboard.of(config, models.make_task(config)).higher_is_better
 
 
 def test_a_comparison_marks_the_lowest_error(tiny_run):

@@ -11,13 +11,12 @@ from PIL import Image
 import official_ext
 from official_ext import UserError, kinds
 from official_ext.config import auto
-from official_ext.data import box_augment
-from official_ext.data.mirroring import names
-from official_ext.data.order import Draw
-from official_ext.data.pipeline import LabelSwaps
+from official_ext.data.augment import mirror_names, mosaic
+from official_ext.data.augment.pipeline import LabelSwaps
+from official_ext.data.sampling import Draw
 from official_ext.tasks.classification.task import ClassificationTask
 from official_ext.tasks.detection.config import BoxAugmentationConfig
-from official_ext.training import choices, models
+from official_ext.training import auto_settings, models
 from tests import tiny
 
 SIDE = 48
@@ -55,7 +54,7 @@ SHAPES = {
     ],
 )
 def test_names_are_paired(pair):
-    assert names.mirror_pairs(["background", pair[1], "heart", pair[0]]) == ([(1, 3)], [])
+    assert mirror_names.mirror_pairs(["background", pair[1], "heart", pair[0]]) == ([(1, 3)], [])
 
 
 @pytest.mark.quick
@@ -71,15 +70,15 @@ def test_names_are_paired(pair):
     ],
 )
 def test_names_that_have_no_pair(classes, lone):
-    assert names.mirror_pairs(classes) == ([], lone)
+    assert mirror_names.mirror_pairs(classes) == ([], lone)
 
 
 @pytest.mark.quick
 def test_the_other_mirrors_have_words_of_their_own():
     classes = ["upper_lip", "LowerLip", "Clockwise", "counter-clockwise", "cup"]
-    assert names.mirror_pairs(classes) == ([], [])
-    assert names.mirror_pairs(classes, names.UP_DOWN) == ([(0, 1)], [])
-    assert names.mirror_pairs(classes, names.CLOCKWISE) == ([(2, 3)], [])
+    assert mirror_names.mirror_pairs(classes) == ([], [])
+    assert mirror_names.mirror_pairs(classes, mirror_names.UP_DOWN) == ([(0, 1)], [])
+    assert mirror_names.mirror_pairs(classes, mirror_names.CLOCKWISE) == ([(2, 3)], [])
 
 
 @pytest.mark.quick
@@ -105,7 +104,7 @@ def test_each_image_of_a_mosaic_swaps_its_own_boxes():
     settings, seen = BoxAugmentationConfig(changes), set()
     for seed in range(8):
         draw = Draw(np.random.default_rng(seed), 0.0, [example])
-        view = box_augment.augment(example, (96, 96), settings, draw, LabelSwaps(((0, 1),)))
+        view = mosaic.augment(example, (96, 96), settings, draw, LabelSwaps(((0, 1),)))
         for (top, left, bottom, _), label in zip((view["boxes"] * 96).astype(int), view["classes"], strict=True):
             assert (view["image"][(top + bottom) // 2, left + 3, 0] < 128) == label
         seen.add(len(set(view["classes"].tolist())))
@@ -168,7 +167,7 @@ def config_of(experiment, data, **changes):
 
 
 def chosen(experiment, data, **changes):
-    values = choices.for_new_run(config_of(experiment, data, **changes))
+    values = auto_settings.for_new_run(config_of(experiment, data, **changes))
     return {key.rpartition(".")[2]: value for key, value in values.items() if key in auto.ORIENTATION}
 
 
@@ -194,7 +193,7 @@ def test_turns_and_both_flips_together(tmp_path):
     keys = {"task__auto__keys": [], "task__augmentation": {"flip_vertical": True, "quarter_turns": True}}
     config = config_of("vgg16_custom", class_folders(tmp_path, {"a": "six", "b": "nine"}), **keys)
     config.task.auto.keys = list(auto.ORIENTATION[:-1])
-    turned = choices.settled(config).task.augmentation
+    turned = auto_settings.settled(config).task.augmentation
     assert not turned.quarter_turns and not (turned.flip_horizontal and turned.flip_vertical)
 
 
@@ -212,7 +211,7 @@ def test_masks(classes, options, expected, tmp_path):
 
 
 def test_the_swapped_pair_stays_on_its_side(tmp_path):
-    task = models.make_task(choices.settled(config_of("icnet_custom", lungs(tmp_path, ["left", "right"]))))
+    task = models.make_task(auto_settings.settled(config_of("icnet_custom", lungs(tmp_path, ["left", "right"]))))
     example = task.dataset["train"][0]
     example["image"][:, :, 0] = np.arange(SIDE) * 5  # It shows a flip.
     flipped = set()
@@ -262,13 +261,13 @@ def test_check_says_the_choice_and_a_run_keeps_it(tmp_path):
 )
 def test_real_data_keeps_its_flips(experiment, name, shared_data):
     config = official_ext.load_config(experiment, data=shared_data / name)
-    assert not choices.for_new_run(config).keys() & set(auto.ORIENTATION)
+    assert not auto_settings.for_new_run(config).keys() & set(auto.ORIENTATION)
 
 
 @pytest.mark.slow
 def test_the_sides_of_cars_are_found_with_their_names_and_without(shared_data, tmp_path):
     def choose(folder):
-        return choices.for_new_run(official_ext.load_config("yolo_custom", data=folder))
+        return auto_settings.for_new_run(official_ext.load_config("yolo_custom", data=folder))
 
     assert len(choose(shared_data / "car_parts")[auto.SWAP_HORIZONTAL]) == 5
     for path in shutil.copytree(shared_data / "car_parts", tmp_path / "cars", copy_function=shutil.copyfile).rglob(

@@ -7,30 +7,32 @@ import pytest
 import tensorflow as tf
 
 import official_ext
-from official_ext.data import batches, images
-from official_ext.data.resizing import SizeLimit, resize_mask
+from official_ext.data.images import decoding
+from official_ext.data.images.resizing import SizeLimit, resize_mask
+from official_ext.data.loader import batches
 from official_ext.reporting import samples
 from official_ext.serving import checking, graph
-from official_ext.tasks import PixelTask, predictions
-from official_ext.tasks.pixels import upsampling
+from official_ext.tasks import PixelTask
+from official_ext.tasks.base import predictions
+from official_ext.tasks.pixels import task
 from official_ext.training import trained
 from official_ext.training.run_directory import RunDirectory
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_strips_are_tensorflows_resize_bit_for_bit(seed, monkeypatch):
-    monkeypatch.setattr(upsampling, "_MOST_LOGITS_IN_A_STRIP", 2000)
+    monkeypatch.setattr(task, "_MOST_LOGITS_IN_A_STRIP", 2000)
     rng = np.random.default_rng(seed)
     logits = rng.normal(size=(*rng.integers(1, 40, 2), 2 + seed % 4)).astype(np.float32)
     size = rng.integers(1, 150, 2).tolist()
-    strips = list(upsampling.strips(logits, size))
+    strips = list(task.strips(logits, size))
     assert max(strip.size for strip in strips) <= 2000
     np.testing.assert_array_equal(np.concatenate(strips), tf.image.resize(logits, size))
 
 
 def test_logits_are_there_for_a_task_that_reads_them():
     logits = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32)
-    prediction = dict(upsampling.LargePrediction(logits, (9, 7), lambda strip: {"mask": tf.argmax(strip, -1)}))
+    prediction = dict(task.LargePrediction(logits, (9, 7), lambda strip: {"mask": tf.argmax(strip, -1)}))
     np.testing.assert_array_equal(prediction["logits"].argmax(-1), prediction["mask"])
 
 
@@ -45,8 +47,8 @@ def test_one_at_a_time_gives_the_same_scores(experiment, tiny_run, monkeypatch):
 
     monkeypatch.setattr(batches.Batcher, "_features", watched)
     monkeypatch.setattr(batches, "_MOST_PIXELS_AT_ONCE", 1000)
-    monkeypatch.setattr(upsampling, "MOST_LOGITS_AT_ONCE", 1000)
-    monkeypatch.setattr(upsampling, "_MOST_LOGITS_IN_A_STRIP", 5000)
+    monkeypatch.setattr(task, "MOST_LOGITS_AT_ONCE", 1000)
+    monkeypatch.setattr(task, "_MOST_LOGITS_IN_A_STRIP", 5000)
     monkeypatch.setattr(PixelTask, "postprocess", lambda *_: pytest.fail("Whole logits were made."))
     assert official_ext.evaluate(run) == expected
     assert held == {1}
@@ -70,7 +72,7 @@ def test_samples_are_kept_at_a_size_for_drawing(segmenter, monkeypatch):
 
 
 def test_an_export_is_checked_on_images_whose_logits_fit(segmenter, monkeypatch):
-    monkeypatch.setattr(upsampling, "MOST_LOGITS_AT_ONCE", 2 * 40 * 40)
+    monkeypatch.setattr(task, "MOST_LOGITS_AT_ONCE", 2 * 40 * 40)
     served, pixels = graph.of(segmenter), []
 
     def runtime(batch):
@@ -98,6 +100,6 @@ def test_a_large_photograph_is_checked_alone_and_a_batch_still_is(mixes):
 
 
 def test_a_lack_of_memory_is_not_blamed_on_the_photograph(monkeypatch):
-    monkeypatch.setattr(images.Image, "open", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr(decoding.Image, "open", mock.Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
-        images.decode_image(b"sound", "a.jpg")
+        decoding.decode_image(b"sound", "a.jpg")

@@ -10,13 +10,13 @@ from sklearn import metrics as sklearn_metrics
 
 import official_ext
 from official_ext.data.dataset import DataInfo
-from official_ext.reporting.report import classes as class_sections
+from official_ext.evaluation import confusion, keras_metrics
+from official_ext.evaluation.confusion import TrainingScores, class_scores
+from official_ext.evaluation.metric_accumulator import Tally
 from official_ext.reporting.report import comparison_page, run_page
+from official_ext.reporting.report import sections as class_sections
 from official_ext.reporting.report.history import History
-from official_ext.tasks import confusion
-from official_ext.tasks.pixels.scores import TrainingScores, class_scores
-from official_ext.tasks.tally import Tally
-from official_ext.training import metric_sums, models
+from official_ext.training import models
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
@@ -69,9 +69,9 @@ def test_pixel_counts_merge_to_scikit_learns_scores(count, monkeypatch):
 
     running = TrainingScores(count)
     running.update_state(masks, predicted)
-    sums = metric_sums.drain([running])
+    sums = keras_metrics.drain([running])
     assert sum(map(np.size, sums.values())) == 3 * count
     stored_by_format_1 = dict.fromkeys(sums, matrix.tolist())
-    for each in (sums, metric_sums.from_checkpoint([running], stored_by_format_1)):
+    for each in (sums, keras_metrics.from_checkpoint([running], stored_by_format_1)):
         expected = {name: scores.metrics[name] for name in ("accuracy", "mean_iou")}
-        assert metric_sums.results([running], each) == pytest.approx(expected)
+        assert keras_metrics.results([running], each) == pytest.approx(expected)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import official_ext
-from official_ext.data.batch_plan import Shard, TrainingPlan
+from official_ext.data.loader.batch_plan import Shard, TrainingPlan
 from official_ext.tasks import Draw
 from official_ext.tasks.classification.task import ClassificationTask
 from official_ext.training import models

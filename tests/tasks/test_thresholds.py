@@ -9,11 +9,9 @@ from sklearn import metrics as sklearn_metrics
 
 import official_ext
 from official_ext.data.dataset import DataInfo
-from official_ext.kinds import box_pairs
-from official_ext.tasks import confusion, thresholds
-from official_ext.tasks.boxes import operating_point
-from official_ext.tasks.classification import multi_label
-from official_ext.tasks.tally import Tally
+from official_ext.evaluation import confusion, multi_label, operating_point, thresholds
+from official_ext.evaluation.metric_accumulator import Tally
+from official_ext.kinds.boxes import matching
 from official_ext.training import models
 from official_ext.training.evaluator import Evaluation
 from tests.tasks.boxes.test_box_scores import CLASSES, make_image
@@ -54,7 +52,7 @@ def f1_of(right, false, missed):
 def test_precision_and_recall_at_the_best_threshold_are_those_of_a_plain_matching(seed):
     rng = np.random.default_rng(seed)
     images = [make_image(rng, seed % 2, most=400 if seed == 7 else 25) for _ in range(5)]
-    result = Evaluation.of(operating_point.scores([box_pairs.pair(*each) for each in images], CLASSES))
+    result = Evaluation.of(operating_point.scores([matching.pair(*each) for each in images], CLASSES))
     scores, matrix = result.metrics, np.array(result.details["confusion_matrix"])
     by_class = counted(images, scores["best_threshold"])
     right, false, missed = sum(by_class.values())
@@ -89,27 +87,27 @@ def one_image(truth, found):
 def test_the_matrix_tells_a_wrong_class_from_a_missed_and_a_false_box():
     truth = [("v", 0), ("w", 0), ("x", 1), ("y", 1)]
     found = [("v", 0, 0.6), ("v", 1, 0.7), ("w", 1, 0.8), ("y", 1, 0.9), ("z", 0, 0.85), ("x", 0, 0.2)]
-    scores = operating_point.scores([box_pairs.pair(*one_image(truth, found))], ["a", "b"])
+    scores = operating_point.scores([matching.pair(*one_image(truth, found))], ["a", "b"])
     assert scores["best_threshold"] == 0.4
     assert scores["confusion_matrix"].tolist() == [[1, 1, 0], [0, 1, 1], [1, 1, 0]]
     assert confusion.labels_of(scores, ["a", "b"]) == (["a", "b", "(false)"], ["a", "b", "(missed)"])
 
 
 def test_a_detector_that_finds_nothing_has_no_threshold():
-    scores = operating_point.scores([box_pairs.pair(*one_image([("v", 0)], []))], ["a"])
+    scores = operating_point.scores([matching.pair(*one_image([("v", 0)], []))], ["a"])
     assert [scores[name] for name in ("best_threshold", "precision", "recall", "f1")] == [None, None, 0, 0]
 
 
 def test_scores_at_a_given_threshold_and_false_alarms_in_empty_images():
     found = [([("v", 0), ("w", 0)], [("v", 0, 0.9), ("w", 0, 0.4)]), ([], [("x", 0, 0.6)]), ([], [("x", 0, 0.3)])]
-    images = [box_pairs.pair(*one_image(*each)) for each in [*found, ([], []), ([], [("x", 0, 0.2)])]]
+    images = [matching.pair(*one_image(*each)) for each in [*found, ([], []), ([], [("x", 0, 0.2)])]]
     scores = operating_point.scores(images, ["a"], min_score=0.5, has_crowd=[False] * 4 + [True])
     assert [scores[name] for name in ("precision", "recall", "false_alarm_rate")] == [0.5, 0.5, 1 / 3]
     assert (scores["best_threshold"], scores["best_recall"]) == (0.35, 1)
 
 
 def test_no_threshold_lets_an_objects_second_class_back_in():
-    images = [box_pairs.pair(*one_image([("v", label)], [("v", 0, 0.6), ("v", 1, 0.025)])) for label in (0, 1)]
+    images = [matching.pair(*one_image([("v", label)], [("v", 0, 0.6), ("v", 1, 0.025)])) for label in (0, 1)]
     assert operating_point.scores(images, "ab")["best_threshold"] < 0.025
     assert operating_point.scores(images, "ab", across_classes=True)["best_threshold"] > 0.025
 
@@ -148,7 +146,7 @@ def test_validation_reports_what_the_model_gives_at_its_best_threshold(experimen
 def test_many_classes_keep_the_details_small():
     images = [one_image([("v", label)], [("v", label, 0.9), ("w", label, 0.1)]) for label in range(0, 2000, 4)]
     names = list(map(str, range(2000)))
-    details = Evaluation.of(operating_point.scores([box_pairs.pair(*each) for each in images], names)).details
+    details = Evaluation.of(operating_point.scores([matching.pair(*each) for each in images], names)).details
     assert len(details["confusion_counts"]) == 500 and len(str(details)) < 20_000
 
 

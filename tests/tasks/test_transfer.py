@@ -11,7 +11,8 @@ import tf_keras
 import official_ext
 from official_ext import UserError
 from official_ext.data.dataset import DataInfo
-from official_ext.tasks import InitCheckpoint, transfer
+from official_ext.tasks import InitCheckpoint
+from official_ext.tasks.base import init_checkpoint
 from official_ext.training import models, trained
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
@@ -76,7 +77,7 @@ def test_classes_are_matched_by_name(experiment, tmp_path, capsys):
     for classes in (["red", "sickle", "white"], ["white", "sickle", "red", "other"]):
         model = build(classes)
         fresh = by_class(model, classes, shared)
-        transfer.load(model, InitCheckpoint.find(str(tmp_path), "all"), classes)
+        init_checkpoint.load(model, InitCheckpoint.find(str(tmp_path), "all"), classes)
         assert by_class(model, classes, shared) == {name: stored.get(name, own) for name, own in fresh.items()}
     assert "Kept: red, white. New, with fresh weights: sickle. Dropped: platelet." in capsys.readouterr().err
 
@@ -93,7 +94,7 @@ def test_the_last_layer_is_the_head_of_a_model_that_names_none(tmp_path, folder)
     store(tmp_path / "first", source, ["cat", "dog"])
     run = (tmp_path / "first").rename(tmp_path / folder)
     for location in (run, run / "best", run / "best" / "ckpt-1", run / "best" / "ckpt-1.index"):
-        transfer.load(model, InitCheckpoint.find(str(location), "all"), ["dog", "cat"])
+        init_checkpoint.load(model, InitCheckpoint.find(str(location), "all"), ["dog", "cat"])
         np.testing.assert_allclose(model(np.eye(2)), source(np.eye(2))[:, ::-1], atol=1e-6)
 
 
@@ -105,7 +106,7 @@ def test_a_head_that_cannot_be_matched_starts_fresh(tmp_path, capsys, outputs, c
     store(tmp_path, layers(2, outputs), ["cat", "dog"])
     model = layers(2, outputs)
     fresh = weights(model.layers[-1])
-    transfer.load(model, InitCheckpoint.find(str(tmp_path), "all"), classes)
+    init_checkpoint.load(model, InitCheckpoint.find(str(tmp_path), "all"), classes)
     assert (weights(model.layers[-1]) == fresh).all() and message in capsys.readouterr().err
 
 
@@ -113,9 +114,9 @@ def test_a_checkpoint_with_no_run_loads_in_order_and_warns(tmp_path, capsys):
     source, model = layers(2), layers(2)
     prefix = tf.train.Checkpoint(model=source).write(str(tmp_path / "weights"))
     (tmp_path / "metadata.json").write_text("another tool's")
-    transfer.load(model, InitCheckpoint.find(prefix, "all"), ["cat", "dog"])
+    init_checkpoint.load(model, InitCheckpoint.find(prefix, "all"), ["cat", "dog"])
     assert (weights(model) == weights(source)).all() and "in this order: cat, dog" in capsys.readouterr().err
-    transfer.load(layers(3), InitCheckpoint.find(prefix, "all"), ["cat", "dog", "hen"])
+    init_checkpoint.load(layers(3), InitCheckpoint.find(prefix, "all"), ["cat", "dog", "hen"])
     assert "head starts fresh" in capsys.readouterr().err
     Path(f"{prefix}.state.json").write_text("{}")
     with pytest.raises(UserError, match=r"metadata\.json is damaged"):

@@ -13,15 +13,17 @@ from official_ext import UserError, backbones
 from official_ext.common import environment
 from official_ext.config import RuntimeConfig, auto, saving
 from official_ext.data.survey import Survey
-from official_ext.tasks import choosing
-from official_ext.training import choices, models, precision
+from official_ext.tasks.base import auto_settings
+from official_ext.training import auto_settings as training_auto_settings
+from official_ext.training import models
+from official_ext.training.auto_settings import settled
 from tests import tiny
 
 
 def choose(count, size, object_side=None, **overrides):
     config = official_ext.load_config("segment", params_override={"task.binary_masks": False, **overrides})
     survey = Survey(count, [{"image": np.zeros((*size, 3), np.uint8)}], [size])
-    chosen = choosing.standard(config, survey, lambda _: [object_side] if object_side else [])
+    chosen = auto_settings.standard(config, survey, lambda _: [object_side] if object_side else [])
     return [each.value for each in chosen.values()]
 
 
@@ -68,7 +70,7 @@ def test_a_limit_on_a_choice_that_is_not_made_is_warned_of(capsys):
 def test_a_key_that_cannot_be_chosen_is_refused():
     config = official_ext.load_config("classify", data="demo", params_override="task.auto.keys=[task.seed]")
     with pytest.raises(UserError, match=r"cannot choose task\.seed"):
-        choices.settled(config)
+        settled(config)
 
 
 def test_a_run_keeps_its_choices_and_names_its_weights(tmp_path, capsys, monkeypatch):
@@ -89,7 +91,7 @@ def test_a_run_keeps_its_choices_and_names_its_weights(tmp_path, capsys, monkeyp
     official_ext.train("classify", model_dir=tmp_path / "run", params_override=given)
     assert "Chose trainer.train_steps=4: 0.8 passes over 20 images" in capsys.readouterr().err
     metadata = json.loads((tmp_path / "run" / "metadata.json").read_text())
-    assert metadata["chosen"] == {auto.INPUT_SIZE: [56, 56], auto.STEPS: 4, precision.KEY: "float32"}
+    assert metadata["chosen"] == {auto.INPUT_SIZE: [56, 56], auto.STEPS: 4, training_auto_settings.KEY: "float32"}
     assert [each["sha256"] for each in metadata["pretrained_weights"]] == [
         hashlib.sha256(file.read_bytes()).hexdigest()
     ]
@@ -97,7 +99,7 @@ def test_a_run_keeps_its_choices_and_names_its_weights(tmp_path, capsys, monkeyp
     # The same command, on a machine and a release that would choose otherwise.
     again = shutil.copytree(tmp_path / "run", tmp_path / "again", ignore=shutil.ignore_patterns("ckpt-4.*"))
     monkeypatch.setattr(environment, "onednn_instructions", lambda: {"avx512_bf16"})
-    monkeypatch.setattr(choosing, "train_steps", lambda *_: choosing.Chosen(9, ""))
+    monkeypatch.setattr(auto_settings, "train_steps", lambda *_: auto_settings.Chosen(9, ""))
     official_ext.train("classify", model_dir=again, params_override=given)
     tiny.assert_same_tensors(again, tmp_path / "run")
 
@@ -116,9 +118,9 @@ def test_a_run_keeps_its_choices_and_names_its_weights(tmp_path, capsys, monkeyp
 )
 def test_auto_precision_follows_the_hardware(instructions, capabilities, strategy, expected, monkeypatch):
     monkeypatch.setattr(environment, "onednn_instructions", lambda: instructions)
-    monkeypatch.setattr(precision.devices, "usable_gpus", lambda _: capabilities)
+    monkeypatch.setattr(training_auto_settings.devices, "usable_gpus", lambda _: capabilities)
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: {"compute_capability": gpu})
-    assert precision.choose(RuntimeConfig(distribution_strategy=strategy)).value == expected
+    assert training_auto_settings.choose(RuntimeConfig(distribution_strategy=strategy)).value == expected
 
 
 def soft_edged():
@@ -147,7 +149,7 @@ def test_segment_tells_one_foreground_from_several_classes(mask, suffix, classes
         for folder, name, values in (("images", "png", np.full((40, 40, 3), index)), ("masks", suffix, mask)):
             (tmp_path / folder).mkdir(exist_ok=True)
             Image.fromarray(values.astype(np.uint8)).save(tmp_path / folder / f"{index}.{name}")
-    task = models.make_task(choices.settled(official_ext.load_config("segment", data=tmp_path)))
+    task = models.make_task(settled(official_ext.load_config("segment", data=tmp_path)))
     assert len(task.info.classes) == classes
     assert task.best_metric == ("f1" if classes == 2 else "mean_iou")
     assert ("foreground_probability" in task.classify_pixels(tf.zeros([1, 2, 2, classes]))) == (classes == 2)

@@ -13,10 +13,10 @@ from PIL import Image
 import official_ext
 from official_ext import UserError
 from official_ext.backbones import replay
-from official_ext.data.batch_plan import Shard
-from official_ext.data.order import Draw
-from official_ext.tasks import feeding
-from official_ext.tasks.feature_extraction import FrozenBackbone
+from official_ext.data.loader.batch_plan import Shard
+from official_ext.data.sampling import Draw
+from official_ext.tasks.base import feeding
+from official_ext.tasks.base.feature_caching import FrozenBackbone
 from official_ext.training import frozen_features, models
 from tests import tiny
 

@@ -8,9 +8,9 @@ import pytest
 import official_ext
 from official_ext import UserError
 from official_ext.api import max_minutes
-from official_ext.data import feature_cache
-from official_ext.tasks.feature_extraction import FrozenBackbone
-from official_ext.training import events, frozen_features, time_budget, timed_trial
+from official_ext.data.cache import features
+from official_ext.tasks.base.feature_caching import FrozenBackbone
+from official_ext.training import callbacks, estimate, frozen_features, timed_trial
 from official_ext.training.estimate import Timing
 from tests import tiny
 
@@ -42,7 +42,7 @@ def trials(monkeypatch):
 
 def test_the_length_is_picked_once_and_the_run_is_that_of_its_steps(trials, tiny_run, tmp_path):
     # 95% of 840 s, less 30, is 768. Four steps, two validations and two saves take 720; five steps take 880.
-    for kind, step in ((events.Started, 0), (events.Validated, 2)):
+    for kind, step in ((callbacks.Started, 0), (callbacks.Validated, 2)):
         with pytest.raises(tiny.CrashError):
             train("own_task", tmp_path, 14, {"started": 0.0, **tiny.crash_at(kind, step)}, **tiny.AVERAGED)
     train("own_task", tmp_path, 14, **tiny.AVERAGED)
@@ -63,12 +63,12 @@ def test_views_are_cached_while_there_is_time_and_too_little_is_refused_before(m
 
     monkeypatch.setattr(FrozenBackbone, "_extract", lambda self, images: extract(self, map(timed, images)))
     monkeypatch.setattr(timed_trial, "measure", lambda *_: TIMING)
-    for module in (feature_cache, frozen_features, max_minutes):
+    for module in (features, frozen_features, max_minutes):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     # A view of 40 images takes 120 s, and a run of one step 360.
     settings = {"task__data__cache_dir": str(tmp_path / "cache"), "task__data__demo_examples": 40}
     with pytest.raises(tiny.CrashError if views else UserError, match=None if views else "8 leaves no time.* to cache"):
-        options = {"started": 0.0, **tiny.crash_at(events.Started, 0)}
+        options = {"started": 0.0, **tiny.crash_at(callbacks.Started, 0)}
         train("classify", tmp_path / "run", minutes, options, task__feature_cache__views="auto", **settings)
     if views:
         assert json.loads((tmp_path / "run/metadata.json").read_text())["chosen"]["task.feature_cache.views"] == views
@@ -80,8 +80,8 @@ def test_views_are_cached_while_there_is_time_and_too_little_is_refused_before(m
 def test_the_length_counts_the_intervals_that_follow_from_it(mode):
     config, timing = official_ext.load_config("icnet_custom"), Timing(0, 1, 1, 20, 2, 100)
     validations = 5 if mode == "train_and_eval" else 1
-    assert time_budget.steps_within(config, timing, 1100 + 20 * validations + 2 * 5, mode) == 1000
-    assert time_budget.steps_within(config, timing, 120, mode) == 0
+    assert estimate.steps_within(config, timing, 1100 + 20 * validations + 2 * 5, mode) == 1000
+    assert estimate.steps_within(config, timing, 120, mode) == 0
 
 
 @pytest.mark.quick

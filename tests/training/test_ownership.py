@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import official_ext
 from official_ext import UserError, cli
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.checkpoints import Checkpoints
 from tests import tiny
 
@@ -67,7 +67,7 @@ def test_files_that_are_not_in_the_way_outlive_a_start_and_a_resume(tiny_run, tm
     put(tmp_path, "ckpt-100.pt", "ckpt-2.notes.txt", ".partial-thesis")
     changes = {"trainer__max_to_keep": 1, **tiny.AVERAGED}
     with pytest.raises(tiny.CrashError):
-        tiny.train("own_task", tmp_path, tiny.crash_at(events.Summarised, 3), **changes)
+        tiny.train("own_task", tmp_path, tiny.crash_at(callbacks.Summarised, 3), **changes)
     put(tmp_path, "best/ckpt-9.safetensors", "ckpt-900.index", "ckpt-901.state.json", "report.html")
     put(tmp_path, ".partial-0123456789ab-export/model")
     with tf.summary.create_file_writer(str(tmp_path / "train")).as_default(99):

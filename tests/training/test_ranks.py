@@ -9,7 +9,7 @@ from PIL import Image
 
 import official_ext
 from official_ext import UserError
-from official_ext.training import models, ranks
+from official_ext.training import models, run_metadata
 
 
 def compare(chiefs, theirs, with_data=False):
@@ -17,8 +17,8 @@ def compare(chiefs, theirs, with_data=False):
         config = official_ext.load_config("vgg16_custom", params_override=overrides)
         return config, "train", models.make_task(config).dataset if with_data else None
 
-    other = ranks.what_shapes_training(*rank(theirs))
-    ranks.require_agreement(types.SimpleNamespace(size=2, gather=lambda own: [own, other]), *rank(chiefs))
+    other = run_metadata.what_shapes_training(*rank(theirs))
+    run_metadata.require_agreement(types.SimpleNamespace(size=2, gather=lambda own: [own, other]), *rank(chiefs))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import tensorflow as tf
 import official_ext
 from official_ext import UserError
 from official_ext.common.errors import ReportedError
-from official_ext.training import events, remote
+from official_ext.training import callbacks, remote
 from official_ext.training.checkpoints import Checkpoints
 from tests import tiny
 
@@ -39,7 +39,7 @@ def test_a_run_outlives_a_failed_upload_a_storage_error_and_its_machine(place, t
     with pytest.raises(ReportedError, match="cannot be written: 401"), contextlib.ExitStack() as outage:
 
         def lose_access(event):
-            if isinstance(event, events.Stepped) and event.step == 1:
+            if isinstance(event, callbacks.Stepped) and event.step == 1:
                 outage.enter_context(refusing("copy"))
 
         tiny.train("own_task", place, {"listeners": [lose_access]}, **tiny.AVERAGED)
@@ -51,10 +51,10 @@ def test_a_run_outlives_a_failed_upload_a_storage_error_and_its_machine(place, t
         assert Checkpoints(local).steps() == [2]
 
     def note_start(event):
-        if isinstance(event, events.Started):
+        if isinstance(event, callbacks.Started):
             starts.append(event.step)
 
-    listeners = [note_start, *tiny.crash_at(events.Summarised, 3)["listeners"]]
+    listeners = [note_start, *tiny.crash_at(callbacks.Summarised, 3)["listeners"]]
     with pytest.raises(tiny.CrashError):
         tiny.train("own_task", place, {"listeners": listeners}, **tiny.AVERAGED)
 

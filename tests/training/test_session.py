@@ -11,11 +11,11 @@ import tensorflow as tf
 import official_ext
 from official_ext import UserError
 from official_ext.common.errors import DivergedError
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.checkpoints import Checkpoints
+from official_ext.training.early_stopping import Scoreboard
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.run_directory import RunDirectory
-from official_ext.training.stopping import Scoreboard
 from tests import tiny
 from tests.tiny import AVERAGED
 
@@ -111,7 +111,7 @@ def test_a_validation_that_fails_loses_no_training_and_is_done_on_resume(tmp_pat
         tiny.train("own_task", broken, **changes)
     assert Checkpoints(broken).steps() == [2]
     with pytest.raises(tiny.CrashError):  # After the row and best/ are written, and before the checkpoint knows.
-        tiny.train("own_task", broken, tiny.crash_at(events.Validated, 4), **changes)
+        tiny.train("own_task", broken, tiny.crash_at(callbacks.Validated, 4), **changes)
     heard = []
     tiny.train("own_task", broken, {"listeners": [heard.append]}, **changes)
     assert [(type(event).__name__, event.step) for event in heard[:3]] == [

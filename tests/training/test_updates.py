@@ -13,7 +13,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 import official_ext
 from official_ext import config
 from official_ext.tasks import Loss, Source, Split, Task
-from official_ext.training import seeds
+from official_ext.training import models
 from tests import tiny
 
 COUNT, RATE = 8, 0.1
@@ -249,7 +249,7 @@ def test_the_callers_random_numbers_are_left_alone(tmp_path):
         layer = tf_keras.initializers.RandomNormal()([])
         return random.random(), np.random.random(), float(tf.random.uniform([])), float(layer)
 
-    with seeds.preserved():
+    with models.preserved():
         expected = draws(lambda: None)
         assert draws(lambda: train(tmp_path)) == expected
         assert draws(lambda: official_ext.load_model(tmp_path)) == expected

@@ -11,7 +11,7 @@ import numpy as np
 
 from official_ext.common.files import PathLike
 from official_ext.common.settings import setting
-from official_ext.data.images import read_bytes, read_image
+from official_ext.data.images.decoding import read_bytes, read_image
 
 # Importing a shipped reader registers it.
 from official_ext.data.readers import (  # noqa: F401

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers import object_files
 from official_ext.data.readers.parsers import data_yaml, file_pairs, json_xml, missing_labels

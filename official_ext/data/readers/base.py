@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO, READERS
+from official_ext.common.registry import AUTO, READERS
 from official_ext.data.readers.parsers import class_names
 from official_ext.data.readers.parsers.class_names import ClassIndex
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers import annotation_files
 from official_ext.data.readers.base import register

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers import class_files
 from official_ext.data.readers.base import register

@@ -18,8 +18,9 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
-from official_ext.data import folders, images
+from official_ext.common.registry import AUTO
+from official_ext.data import folders
+from official_ext.data.images import decoding
 from official_ext.data.readers import class_folders
 from official_ext.data.readers.base import Reader
 from official_ext.data.readers.parsers import class_names, label_file_search, missing_labels, tables
@@ -172,13 +173,13 @@ class _Image:
 
 
 def _load_one(path: str, labels: Sequence[int], _: int) -> Example:
-    return {"image": images.read_image(path), "label": np.array(labels[0], np.int64)}
+    return {"image": decoding.read_image(path), "label": np.array(labels[0], np.int64)}
 
 
 def _load_several(path: str, labels: Sequence[int], class_count: int) -> Example:
     flags = np.zeros(class_count, bool)
     flags[list(labels)] = True
-    return {"image": images.read_image(path), "labels": flags}
+    return {"image": decoding.read_image(path), "labels": flags}
 
 
 def _split(labelled: Mapping[str, list[int]], class_count: int, is_multi: bool) -> Split:

@@ -12,8 +12,9 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
-from official_ext.data import folders, images
+from official_ext.common.registry import AUTO
+from official_ext.data import folders
+from official_ext.data.images import decoding
 from official_ext.data.readers import masks
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import class_names, data_yaml, file_pairs, input_paths
@@ -41,7 +42,7 @@ class _ClassFolders:
     def under(cls, places: Sequence[str], left_out: Collection[str]) -> "_ClassFolders":
         found = cls()
         for place in places:
-            found.loose += folders.files_in(place, images.IMAGE_SUFFIXES)
+            found.loose += folders.files_in(place, decoding.IMAGE_SUFFIXES)
             for name, path in folders.subfolders(place).items():
                 if inside := [each for each in folders.list_images(path) if each not in left_out]:
                     found.images.setdefault(class_names.clean(name), []).extend(inside)
@@ -49,7 +50,7 @@ class _ClassFolders:
 
 
 def _load(path: str, label: int) -> Example:
-    return {"image": images.read_image(path), "label": np.array(label, np.int64)}
+    return {"image": decoding.read_image(path), "label": np.array(label, np.int64)}
 
 
 def _split(labelled: Sequence[tuple[int, list[str]]]) -> Split:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from official_ext.common import files
 from official_ext.data import folders
-from official_ext.data.images import IMAGE_SUFFIXES
+from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers import class_csv, class_files
 from official_ext.data.readers.base import register
 from official_ext.data.readers.class_files import MULTI_LABEL, Entry, ListedClasses, Listing

@@ -17,7 +17,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.common import files
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers import annotation_files, label_studio, labelme, object_files, via, writers
 from official_ext.data.readers.base import register

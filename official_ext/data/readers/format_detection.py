@@ -10,8 +10,8 @@ from typing import Any
 from official_ext import kinds
 from official_ext.common import manifest
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO, READERS
-from official_ext.data import account, folders
+from official_ext.common.registry import AUTO, READERS
+from official_ext.data import file_report, folders
 from official_ext.data.readers import demo
 from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
 from official_ext.data.readers.parsers import class_names, data_yaml, input_paths, missing_labels
@@ -138,7 +138,7 @@ def _other_readings(request: Request, need: _Need) -> str:
             if found := _search(names, request, other):
                 if kind is kinds.Class and list(need.wanted) == [kinds.MultiLabel()]:
                     return f"It has one class an image, as {found[0]}. Leave task.multi_label unset."
-                if found[0].name == _CLASS_FOLDERS and account.has_label_files(request.location):
+                if found[0].name == _CLASS_FOLDERS and file_report.has_label_files(request.location):
                     break
                 too = " Its shapes suit segment too." * (kind is kinds.Boxes and _has_shapes(found[0], request))
                 return f"It looks like {job} data, {found[0]}. If it is, use --experiment={experiment}.{too}"
@@ -176,7 +176,7 @@ def _nothing_found(names: Sequence[str], request: Request, need: _Need) -> UserE
         message = f"{described}: its images have no labels for this task. {message.removeprefix(f'{described}: ')}"
     advice = [_other_readings(request, need)]
     if not advice[0] and os.path.isdir(where):
-        advice = list(map(str, account.unread(where, folders.IMAGE_SUFFIXES, with_labels=True)))
+        advice = list(map(str, file_report.unread(where, folders.IMAGE_SUFFIXES, with_labels=True)))
     return UserError("\n".join(filter(None, [message, *advice, _refused_classes(names, request, need)])))
 
 

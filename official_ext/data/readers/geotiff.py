@@ -11,7 +11,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import import_extra
-from official_ext.data import raster_io
+from official_ext.data.images import rasters
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
     class_names,
@@ -42,13 +42,13 @@ def on_one_grid(image: Any, mask: Any) -> bool:
     if not (_is_placed_beside(image, mask) and _is_placed_beside(mask, image)):
         return True
     corners = np.array([[0, 0], [image.width, 0], [0, image.height], [image.width, image.height]], float)
-    points = raster_io.reproject(raster_io.apply_transform(mask.transform, corners), mask.crs, image.crs)
-    return bool(np.abs(raster_io.apply_transform(~image.transform, points) - corners).max() < _MOST_PIXELS_OFF)
+    points = rasters.reproject(rasters.apply_transform(mask.transform, corners), mask.crs, image.crs)
+    return bool(np.abs(rasters.apply_transform(~image.transform, points) - corners).max() < _MOST_PIXELS_OFF)
 
 
-def _read_mask(mask: Any, window: raster_io.Window) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _read_mask(mask: Any, window: rasters.Window) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The values, where they equal the nodata tag, and where else they are no label."""
-    labels = raster_io.read_masked(mask, window, [1])[..., 0]
+    labels = rasters.read_masked(mask, window, [1])[..., 0]
     values = labels.data
     tagged = values == mask.nodata if mask.nodata is not None else np.zeros(values.shape, bool)
     return values, tagged, (np.ma.getmaskarray(labels) & ~tagged) | ~(values >= 0)
@@ -59,8 +59,8 @@ def _survey_masks(paths: Sequence[str]) -> dict[str, Any]:
     found: set[int] = set()
     nodata: dict[int, list[Any]] = {}
     for path in paths:
-        with contextlib.suppress(BadFileError), raster_io.open_raster(path) as mask:  # It is named with its scene.
-            for window in raster_io.windows(mask.height, mask.width, _SURVEY_WINDOW) if mask.count == 1 else ():
+        with contextlib.suppress(BadFileError), rasters.open_raster(path) as mask:  # It is named with its scene.
+            for window in rasters.windows(mask.height, mask.width, _SURVEY_WINDOW) if mask.count == 1 else ():
                 values, tagged, void = _read_mask(mask, window)
                 if len(found) <= label_codes.MAX_CODE:
                     found.update(mask_decoder.unique_values(mask_decoder.whole_numbers(values[~(tagged | void)], path)))
@@ -95,7 +95,7 @@ class MaskFiles:
     nodata_classes: Sequence[int] = ()
     nodata_values: Sequence[int] = ()
     warnings: Sequence[str] = ()
-    opened: raster_io.OpenRasters = dataclasses.field(default_factory=raster_io.OpenRasters)
+    opened: rasters.OpenRasters = dataclasses.field(default_factory=rasters.OpenRasters)
 
     @classmethod
     def of(
@@ -144,10 +144,10 @@ class MaskFiles:
         }
 
     def patches(self, image: Any, image_path: str, path: str | None, size: int) -> dict[int, Callable[[], np.ndarray]]:
-        windows = enumerate(raster_io.windows(image.height, image.width, size))
+        windows = enumerate(rasters.windows(image.height, image.width, size))
         if path is None:
             return {number: functools.partial(self._blank, image_path, window) for number, window in windows}
-        with raster_io.open_raster(path) as mask:
+        with rasters.open_raster(path) as mask:
             if mask.count != 1:
                 raise BadFileError(path, f"has {mask.count} bands. A mask has one, of class indices.")
             if mask.shape != image.shape:
@@ -157,10 +157,10 @@ class MaskFiles:
                 raise BadFileError(path, f"covers other ground than {image_path}. Warp it onto that grid.")
         return {number: functools.partial(self._labels, path, window) for number, window in windows}
 
-    def _blank(self, image_path: str, window: raster_io.Window) -> np.ndarray:
+    def _blank(self, image_path: str, window: rasters.Window) -> np.ndarray:
         return self.codes.apply(np.zeros((window.height, window.width), np.int32), image_path)
 
-    def _labels(self, path: str, window: raster_io.Window) -> np.ndarray:
+    def _labels(self, path: str, window: rasters.Window) -> np.ndarray:
         mask = self.opened[path]
         values, tagged, void = _read_mask(mask, window)
         void |= np.isin(values, self.nodata_values)

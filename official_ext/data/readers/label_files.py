@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO, READERS
+from official_ext.common.registry import AUTO, READERS
 from official_ext.data import folders
 from official_ext.data.readers import annotation_files, object_files
 from official_ext.data.readers.parsers import data_yaml, file_pairs, missing_labels, tables

@@ -14,7 +14,8 @@ import numpy as np
 from PIL import Image
 
 from official_ext import kinds
-from official_ext.data import folders, images
+from official_ext.data import folders
+from official_ext.data.images import decoding
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
     class_names,
@@ -72,8 +73,8 @@ def _read_tiff_page(path: str, page: int) -> bytes:
     try:
         with Image.open(path, formats=["TIFF"]) as stack:
             stack.seek(page)
-            if stack.width * stack.height > images.MAX_PIXELS:
-                raise ValueError(f"it is over the limit of {images.MAX_PIXELS:,} pixels")
+            if stack.width * stack.height > decoding.MAX_PIXELS:
+                raise ValueError(f"it is over the limit of {decoding.MAX_PIXELS:,} pixels")
             stack.copy().save(content := io.BytesIO(), "TIFF", compression="raw")
     except Exception as error:
         raise BadFileError(path, f"page {page + 1} cannot be read ({error}). Replace the file or remove it.") from None
@@ -92,7 +93,7 @@ class _Appearance:
 
 def _appearance(path: str) -> _Appearance:
     try:
-        picture = images.open_picture(images.read_bytes(path), path)
+        picture = decoding.open_picture(decoding.read_bytes(path), path)
     except BadFileError:
         return _Appearance()
     rows = np.asarray(picture if len(picture.getbands()) == 1 else picture.convert("RGB"))[:: 1 + picture.height // 64]
@@ -214,7 +215,7 @@ def source_from_pairs(
 
 
 def _mask_file(path: str, page: int | None) -> tuple[bytes, str]:
-    return (images.read_bytes(path) if page is None else _read_tiff_page(path, page)), path
+    return (decoding.read_bytes(path) if page is None else _read_tiff_page(path, page)), path
 
 
 def _by_own_rule(request: Request, options: MaskOptions, found: Paired, legend: Legend) -> Source:
@@ -240,7 +241,7 @@ def _listed_pairs(layout: str, root: str, images: str, masks: str, lists: str | 
 
 def _has_black(path: str) -> bool:
     with contextlib.suppress(BadFileError):
-        picture = images.open_picture(images.read_bytes(path), path)
+        picture = decoding.open_picture(decoding.read_bytes(path), path)
         return picture.mode in ("P", "RGB", "RGBA") and not mask_decoder.rgb_of(picture).any(axis=2).all()
     return False
 

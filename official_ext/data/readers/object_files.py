@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Protocol
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO, READERS
-from official_ext.data import folders, images
+from official_ext.common.registry import AUTO, READERS
+from official_ext.data import folders
+from official_ext.data.images import decoding
 from official_ext.data.readers.base import Reader
 from official_ext.data.readers.parsers import (
     boxes,
@@ -116,7 +117,7 @@ def classes_and_ids(
 
 def _load(example: Callable[..., Example], path: str, truth: Callable[[], GroundTruth]) -> Example:
     drawn = truth()
-    return example(drawn.image or images.read_bytes(path), path, drawn)
+    return example(drawn.image or decoding.read_bytes(path), path, drawn)
 
 
 def _peek(classes_in: Callable[..., list[int]], truth: Callable[[], GroundTruth]) -> list[int]:

@@ -16,7 +16,8 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 from official_ext import kinds
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.data import folders, images
+from official_ext.data import folders
+from official_ext.data.images import decoding
 from official_ext.data.readers import coco, masks, object_files
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
@@ -63,7 +64,7 @@ def _decode_class(image_key: str, label_key: str, table: Sequence[int | str], re
     if label.shape != (1,) or not 0 <= label[0] < class_names.MAX_CLASSES or label[0] % 1:
         raise BadFileError(record.name, f"'{label_key}' must be one class index, not {label[:5].tolist()}.")
     label = class_names.relabel(label.astype(np.int64), table, record.name)
-    return {"image": images.decode_image(record.blob(image_key), record.name), "label": label.reshape(())}
+    return {"image": decoding.decode_image(record.blob(image_key), record.name), "label": label.reshape(())}
 
 
 def _class_source(request: Request, sets: RecordSets) -> Source:

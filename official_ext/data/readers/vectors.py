@@ -20,9 +20,10 @@ import shapely
 
 from official_ext import kinds
 from official_ext.common.errors import UserError, import_extra
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.common.settings import setting
-from official_ext.data import folders, raster_io
+from official_ext.data import folders
+from official_ext.data.images.rasters import SUFFIXES, Window, open_raster, windows, without_place_warnings
 from official_ext.data.readers import geotiff
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
@@ -146,7 +147,7 @@ def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
     """`more` are vector files that may lie elsewhere."""
     if not (paths := vector_files(root)):
         return None
-    rasters = list(folders.walk(root, raster_io.SUFFIXES))
+    rasters = list(folders.walk(root, SUFFIXES))
     inside = [path for path in rasters if set(_folders_of(path, root)) & set(file_pairs.IMAGE_FOLDERS)]
     rasters = inside or [path for path in rasters if not set(_folders_of(path, root)) & set(file_pairs.MASK_FOLDERS)]
     divided = {path: _split_of(path, root) or split_in(folders.stem(path)) for path in rasters}
@@ -172,7 +173,7 @@ def _find_in_yaml(data: data_yaml.DataYaml, more: Sequence[str] = ()) -> VectorF
         return None
     for split, group in data.splits.items():
         listed = [data_yaml.list_entry(entry.images, data.root) for entry in group]
-        rasters = (path for own, _ in listed for path in own if folders.suffix(path) in raster_io.SUFFIXES)
+        rasters = (path for own, _ in listed for path in own if folders.suffix(path) in SUFFIXES)
         found.scenes[split] = list(dict.fromkeys(rasters))
         found.problems += [problem for _, problems in listed for problem in problems]
     found.uses = _all_uses(found.scenes, {split: list(dict.fromkeys([*own, *more])) for split, own in paths.items()})
@@ -209,7 +210,7 @@ class _Scenes:
         self.grids: dict[str, Grid] = {}
         self._trees: dict[str, shapely.STRtree] = {}
         for path in dict.fromkeys(paths):
-            with contextlib.suppress(BadFileError), raster_io.open_raster(path) as image:  # It is named later.
+            with contextlib.suppress(BadFileError), open_raster(path) as image:  # It is named later.
                 self.grids[path] = Grid.of(image, path)
         self._paths = np.array(list(self.grids), object)
 
@@ -493,7 +494,7 @@ class _Shapes:
         self._tree, self._values = shapely.STRtree(polygons), np.array(values, int)
         self.has_several_values = len(set(values)) > 1
 
-    def paint(self, block: raster_io.Window, backwards: bool = False) -> np.ndarray:
+    def paint(self, block: Window, backwards: bool = False) -> np.ndarray:
         """A pixel is in a polygon if its centre is. A point labels the pixel that it lies in."""
         top, left, height, width = block
         found = np.sort(self._tree.query(shapely.box(left, top, left + width, top + height)))[:: -1 if backwards else 1]
@@ -501,7 +502,7 @@ class _Shapes:
         if len(found):
             features, shift = import_extra("rasterio.features", "raster"), np.array([left, top])
             shapes = shapely.transform(self._tree.geometries[found], lambda points: points - shift)
-            with raster_io.without_place_warnings():
+            with without_place_warnings():
                 features.rasterize(zip(shapes, self._values[found].tolist(), strict=True), out=painted)
         return painted
 
@@ -544,13 +545,13 @@ class Rasterizer:
 
     def _blocks(
         self, grid: Grid, placed: Sequence[Any], size: int, notes: collections.Counter[str]
-    ) -> Iterator[tuple[raster_io.Window, np.ndarray]]:
+    ) -> Iterator[tuple[Window, np.ndarray]]:
         """Those that have a label."""
         (labels, areas), legend = self._shapes(grid, placed), self._legend
         # Where some scenes have an area and this one has none, it may only have samples.
         has_area = any(is_area for *_, is_area in placed)
         bare = legend.index(legend.background) if has_area or legend.is_everywhere else UNLABELLED
-        for block in raster_io.windows(grid.height, grid.width, size):
+        for block in windows(grid.height, grid.width, size):
             painted = labels.paint(block)
             if (is_drawn := painted >= 0).any() and labels.has_several_values:
                 notes[_OVERLAPPED] += int((is_drawn & (painted != labels.paint(block, backwards=True))).sum())
@@ -566,7 +567,7 @@ class Rasterizer:
         found: dict[int, Callable[[], np.ndarray]] = {}
         notes: collections.Counter[str] = collections.Counter()
         for block, painted in self._blocks(grid, placed, size * math.ceil(_BLOCK / size), notes):
-            for top, left, height, width in raster_io.windows(block.height, block.width, size):
+            for top, left, height, width in windows(block.height, block.width, size):
                 if (part := painted[top : top + height, left : left + width]).max() >= 0:
                     number = (block.top + top) // size * math.ceil(grid.width / size) + (block.left + left) // size
                     # The first patch reports for the whole scene.

@@ -19,7 +19,7 @@ import numpy as np
 from official_ext import kinds
 from official_ext.common import files
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.common.settings import setting
 from official_ext.data import folders
 from official_ext.data.readers import label_files, writers

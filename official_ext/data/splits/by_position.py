@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from official_ext.data import threads
 from official_ext.data.source import BadFileError, Item, Split
+from official_ext.data.workers import threads
 from official_ext.kinds import Declared, check_labels, count_labels
 
 # Finding the classes of more examples than this would take too long, where each must be decoded for it.

@@ -14,14 +14,13 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import locations
 from official_ext.data import fingerprint
-from official_ext.data.cache import Cache
-from official_ext.data.examples import CachedExamples, Examples
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.cache.decoded import Cache
+from official_ext.data.examples import CachedExamples, Examples, Summary, identity_of
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Item, Source, Split
 from official_ext.data.splits import by_position, holdout, inventory, record, user_groups
 from official_ext.data.splits.inventory import Inventory
 from official_ext.data.splits.record import History, Record
-from official_ext.data.summary import Summary, identity_of
 from official_ext.kinds import Declared
 
 _PROBED_ITEMS = 8

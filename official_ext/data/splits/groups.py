@@ -16,7 +16,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from official_ext.data.splits import likeness, naming
+from official_ext.data.images import likeness
+from official_ext.data.splits import naming
 
 # A group is too large if it has more than this share of the set, unless it has only a few examples.
 _LARGEST_SHARE, _FEW = 0.2, 8

@@ -56,7 +56,8 @@ class _Choice:
             self.totals.update(group.counts)
             holders.update(group.counts.keys())
         usual = fraction * float(np.mean([count for label, count in holders.items() if label >= 0] or [0]))
-        self.least, self.most = {}, {}
+        self.least: dict[int, float] = {}
+        self.most: dict[int, float] = {}
         for label, count in holders.items():
             limits = _limits(count, fraction, usual if label >= 0 else 0)
             least, most = (limit * self.totals[label] / count for limit in limits)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from official_ext.data import fingerprint, threads
+from official_ext.data import fingerprint
 from official_ext.data.examples import Scan
+from official_ext.data.images import likeness
 from official_ext.data.source import BadFileError, Item, Split
-from official_ext.data.splits import likeness
+from official_ext.data.workers import threads
 
 # A streamed training split with more examples than this is not decoded beforehand. They are known by their names.
 MAX_SCANNED = 50_000

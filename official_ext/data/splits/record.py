@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.data.splits import holdout, likeness, user_groups
+from official_ext.data.images import likeness
+from official_ext.data.splits import holdout, user_groups
 from official_ext.data.splits.groups import Groups, find_groups
 from official_ext.data.splits.inventory import BY_NAME, Inventory
 

@@ -1,19 +1,159 @@
-"""What runs, exports and sweeps send to MLflow."""
+"""What runs, exports and sweeps send to MLflow. A directory's `mlflow.json` says where, and how much has been sent."""
 
+import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+import hashlib
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from official_ext.common import files, safe_yaml
-from official_ext.common.errors import UserError
+from official_ext.common.errors import UserError, import_extra
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, keys
+from official_ext.evaluation.confusion import MOST_IN_A_MATRIX
 from official_ext.reporting import sweep_summary
-from official_ext.reporting.mlflow.mirror import Mirror
 from official_ext.reporting.mlflow.server import Sender, Server
-from official_ext.training import events, stored_settings
+from official_ext.training import callbacks, stored_settings
 from official_ext.training.run_directory import RunDirectory
+
+LINK = "mlflow.json"
+
+_LONGEST_KEY, _LONGEST_VALUE = 230, 6000
+_ROW_KEYS = ("step", "split", "elapsed_s")
+
+
+def metric_key(name: str) -> str:
+    """A name that MLflow accepts. One that had to change gains a suffix, so that no two become the same."""
+    parts = [re.sub(r"[^\w.\- ]", "_", part) for part in name.split("/")]
+    key = "/".join(part if part.strip(".") else "_" for part in parts)[:_LONGEST_KEY].rstrip("/")
+    return key if key == name else f"{key}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _as_text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:_LONGEST_VALUE]
+
+
+def _scores(row: Mapping[str, Any]) -> dict[str, float]:
+    """A row's numbers, less any family such as `accuracy/<class>` that has too many members to browse."""
+    scores = {name: value for name, value in row.items() if name not in _ROW_KEYS and isinstance(value, int | float)}
+    sizes = collections.Counter(name.partition("/")[0] for name in row if "/" in name)
+    return {
+        name: value
+        for name, value in scores.items()
+        if "/" not in name or sizes[name.partition("/")[0]] <= MOST_IN_A_MATRIX
+    }
+
+
+class Mirror:
+    """Finds or makes the MLflow run of a run's or a sweep's directory. Every method may raise, or be slow."""
+
+    def __init__(self, client: Any, server: Server, folder: Path, name: str = "") -> None:
+        self._client, self._server, self._folder = client, server, folder.resolve()
+        self._entities = import_extra("mlflow.entities", "mlflow")
+        # A trial and its sweep may both be first to need the sweep's run.
+        self._lock = filelock.FileLock(self._folder / ".mlflow.lock")
+        with self._lock:
+            linked = self._linked_run()
+            run = linked or self._new_run(name or self._folder.name)
+        self.is_new = linked is None
+        self.run_id, self._experiment_id, self._params = run.info.run_id, run.info.experiment_id, run.data.params
+
+    def _link(self) -> dict[str, Any]:
+        if not (path := self._folder / LINK).exists():
+            return {}
+        link = files.read_json(path)
+        if not (isinstance(link, dict) and {"run_id", "sent"} <= link.keys()):
+            raise UserError(f"{path} was not written by official-ext. Rename it.")
+        return link
+
+    def _linked_run(self) -> Any:
+        if not (run_id := self._link().get("run_id")):
+            return None
+        try:
+            run = self._client.get_run(run_id)
+        except Exception as error:
+            if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+                return None  # Another server, or a new database.
+            raise
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _new_run(self, name: str) -> Any:
+        tags = {"official_ext.directory": str(self._folder)}
+        if sweep_summary.is_trial(self._folder.name) and sweep_summary.is_sweep(self._folder.parent):
+            parent = Mirror(self._client, self._server, self._folder.parent)
+            experiment_id, tags["mlflow.parentRunId"] = parent._experiment_id, parent.run_id
+        elif experiment := self._client.get_experiment_by_name(self._server.experiment):
+            if experiment.lifecycle_stage != "active":
+                raise UserError(
+                    f"The experiment '{experiment.name}' is deleted. Restore it with `mlflow experiments restore"
+                    f" --experiment-id={experiment.experiment_id}`, or name another in tracking.mlflow_experiment."
+                )
+            experiment_id = experiment.experiment_id
+        else:
+            experiment_id = self._client.create_experiment(self._server.experiment)
+        run = self._client.create_run(experiment_id, tags=tags, run_name=name)
+        files.write_json(self._folder / LINK, {"server": str(self._server), "run_id": run.info.run_id, "sent": {}})
+        return run
+
+    def send_params(self, values: Mapping[str, Any]) -> None:
+        """MLflow's parameters cannot change, so one that has becomes the tag `changed.<key>`."""
+        texts = {metric_key(key): _as_text(value) for key, value in values.items()}
+        new = {key: text for key, text in texts.items() if key not in self._params}
+        changed = {key: text for key, text in texts.items() if self._params.get(key, text) != text}
+        self._client.log_batch(
+            self.run_id,
+            params=[self._entities.Param(*pair) for pair in new.items()],
+            tags=[self._entities.RunTag(f"changed.{key}", text) for key, text in changed.items()],
+        )
+        self._params = {**self._params, **new}
+
+    def send_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Sends rows of metrics.jsonl as `<split>/<name>`, less the steps that MLflow has had already."""
+        with self._lock:
+            link, now = self._link(), int(time.time() * 1000)
+            unsent = [row for row in rows if row["step"] > link["sent"].get(row["split"], -1)]
+            if not unsent:
+                return
+            latest = max(row["elapsed_s"] for row in unsent)
+            metrics = [
+                self._entities.Metric(
+                    metric_key(f"{row['split']}/{name}"),
+                    value,
+                    now - int(1000 * (latest - row["elapsed_s"])),
+                    row["step"],
+                )
+                for row in unsent
+                for name, value in _scores(row).items()
+            ]
+            self._client.log_batch(self.run_id, metrics=metrics)
+            link["sent"].update({row["split"]: row["step"] for row in unsent})
+            files.write_json(self._folder / LINK, link)
+
+    def send_score(self, name: str, value: float) -> None:
+        self._client.log_metric(self.run_id, metric_key(name), value)
+
+    def send_files(self, *names: str) -> None:
+        for name in names:
+            if (self._folder / name).is_file():
+                self._client.log_artifact(self.run_id, str(self._folder / name))
+
+    def send_folder(self, folder: Path, name: str) -> None:
+        self._client.log_artifacts(self.run_id, str(folder), name)
+
+    def mark_running(self) -> None:
+        self._client.update_run(self.run_id, "RUNNING")
+
+    def mark_ended(self, outcome: str) -> None:
+        is_finished = outcome in ("finished", "stopped_early", "stopped")
+        status = "FINISHED" if is_finished else "KILLED" if outcome == "interrupted" else "FAILED"
+        self._client.set_tag(self.run_id, "official_ext.outcome", outcome)
+        self._client.set_terminated(self.run_id, status)
 
 
 def _mirror(client: Any, server: Server, run: RunDirectory) -> Mirror:
@@ -36,15 +176,15 @@ class MlflowTracker:
         self._mirror: Mirror | None = None
         self._outcome = ""
 
-    def __call__(self, event: events.Event) -> None:
+    def __call__(self, event: callbacks.Event) -> None:
         match event:
-            case events.Started(run=run):
+            case callbacks.Started(run=run):
                 log.info("Recording to MLflow at %s", self._server)
                 self._run, self._sender = run, Sender(self._server, self._send)
                 self._sender.wake()
-            case events.Summarised() | events.Validated():
+            case callbacks.Summarised() | callbacks.Validated():
                 self._sender.wake()
-            case events.Ended(outcome=outcome):
+            case callbacks.Ended(outcome=outcome):
                 self._outcome = outcome
                 self._sender.close()
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext.reporting import samples
-from official_ext.tasks.interface import AnyTask
+from official_ext.tasks.base.interface import AnyTask
 
 _ANY_SIDE = 64
 _MOST_GROUPS, _MOST_PARTS, _MOST_SHAPES = 5, 14, 4

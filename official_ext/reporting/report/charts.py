@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
+from official_ext.inference import drawing
 from official_ext.reporting.report.history import Points
-from official_ext.serving import drawing
 
 BLUE, ORANGE, GREEN, GREY, INK = "#2f7fe0", "#f07f13", "#15935a", "#b4bdc9", "#1c2430"
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from official_ext.evaluation import intervals, metric_direction, thresholds
 from official_ext.reporting import console
 from official_ext.reporting.report import charts, page
 from official_ext.reporting.report.charts import Chart, Series
-from official_ext.reporting.report.classes import listed_classes
 from official_ext.reporting.report.history import History
-from official_ext.tasks import bootstrap, directions, thresholds
+from official_ext.reporting.report.sections import listed_classes
 
 MOST_RUNS = 24
 
@@ -41,7 +41,7 @@ def differing_settings(runs: Sequence[History]) -> dict[str, list[Any]]:
 def _is_higher(name: str, runs: Sequence[History]) -> bool:
     declared = {score: direction for run in reversed(runs) for score, direction in run.score_directions.items()}
     classes = [owner for run in runs if (owner := run.class_of(name))]
-    return directions.higher_is_better(name, declared, classes)
+    return metric_direction.higher_is_better(name, declared, classes)
 
 
 def _winner(name: str, values: Sequence[float | None], runs: Sequence[History]) -> float | None:
@@ -67,8 +67,8 @@ def differences(runs: Sequence[History], labels: Sequence[str], name: str) -> li
         best, best_run, best_label = scored[0]
         is_same = _validation_data(run) is not None and _validation_data(run) == _validation_data(best_run)
         is_same = is_same and own.metrics.get("num_examples") == best.metrics.get("num_examples")
-        is_paired = is_same and bootstrap.can_pair(own.details, best.details)
-        ends = bootstrap.difference(own.details, best.details, name, is_paired)
+        is_paired = is_same and intervals.can_pair(own.details, best.details)
+        ends = intervals.difference(own.details, best.details, name, is_paired)
         title = name + ", on unseen examples" * bool(run.unseen or best_run.unseen)
         row = {"name": title, "run": label, "best": best_label, "value": own.metrics[name] - best.metrics[name]}
         rows.append({**row, "ends": ends, "is_paired": is_paired, "is_within": bool(ends and ends[0] <= 0 <= ends[1])})

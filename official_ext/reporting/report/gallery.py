@@ -11,11 +11,11 @@ from PIL import Image
 
 from official_ext.data.examples import Examples, spread
 from official_ext.data.source import is_photograph
-from official_ext.kinds import Canvas, outputs
-from official_ext.kinds.overlay import Overlay
+from official_ext.kinds import Canvas, dispatch
+from official_ext.kinds.dispatch import Overlay
 from official_ext.reporting import samples
 from official_ext.reporting.report import charts
-from official_ext.tasks.interface import AnyTask
+from official_ext.tasks.base.interface import AnyTask
 
 # Pictures of each layout: their longer side in pixels, and how many are fixed, or worst.
 _LAYOUTS = {"text": (160, 8), "masks": (256, 6), "boxes": (400, 4)}
@@ -87,7 +87,7 @@ class Painter:
         # Over grey, a mask keeps the colours of its legend.
         under = np.asarray(Image.fromarray(plain).convert("L").convert("RGB")) if labels.style == "regions" else plain
         truth, guess = (self.panel(under, each, as_map) for each in (labels, prediction))
-        is_wrong = outputs.is_wrong(sample.example, sample.prediction, task.label_kinds, task.output_kinds)
+        is_wrong = dispatch.is_wrong(sample.example, sample.prediction, task.label_kinds, task.output_kinds)
         return Card(sample.name, jpeg(plain), truth, guess, is_wrong)
 
 

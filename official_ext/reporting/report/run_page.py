@@ -14,10 +14,17 @@ from official_ext.data import migrations
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
 from official_ext.reporting import console, samples
-from official_ext.reporting.report import blocks, classes, confidence, curves, gallery, page
+from official_ext.reporting.report import blocks, gallery, page
 from official_ext.reporting.report.history import History
+from official_ext.reporting.report.sections import (
+    class_table,
+    confusion_section,
+    precision_recall_chart,
+    run_curves,
+    section,
+)
+from official_ext.tasks.base.interface import AnyTask
 from official_ext.tasks.garden.adapter import adapt
-from official_ext.tasks.interface import AnyTask
 from official_ext.training.checkpoints import Checkpoints
 
 
@@ -102,11 +109,11 @@ def render(
         caveats=console.notes(history.evaluation),
         speed=statistics.median(speeds) if speeds else None,
         last_loss=losses[-1][1] if losses else None,
-        curves=curves.run_curves(history),
-        class_table=classes.class_table(history),
-        confusion=classes.confusion_section(history),
-        precision_recall=classes.precision_recall_chart(history),
-        threshold=confidence.section(history),
+        curves=run_curves(history),
+        class_table=class_table(history),
+        confusion=confusion_section(history),
+        precision_recall=precision_recall_chart(history),
+        threshold=section(history),
         changed=_changed_settings(history),
         params=history.run.params.read_text(encoding="utf-8"),
         **sections,

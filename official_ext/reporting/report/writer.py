@@ -8,7 +8,7 @@ from pathlib import Path
 from official_ext.common import files
 from official_ext.common.logs import log
 from official_ext.reporting.report.history import History
-from official_ext.training import events
+from official_ext.training import callbacks
 from official_ext.training.run_directory import OUTCOME, REPORT
 
 NAME = REPORT
@@ -33,21 +33,21 @@ class ReportWriter:
         self._is_evaluator = is_evaluator
         self._validated_step: int | None = None
 
-    def __call__(self, event: events.Event) -> None:
+    def __call__(self, event: callbacks.Event) -> None:
         match event:
-            case events.Started():
+            case callbacks.Started():
                 self._started = event
                 if not self._is_evaluator:
                     files.remove(event.run.path / OUTCOME)
-            case events.Validated(step=step):
+            case callbacks.Validated(step=step):
                 self._validated_step = step
-            case events.Ended(step=step, outcome=outcome):
+            case callbacks.Ended(step=step, outcome=outcome):
                 if not self._is_evaluator:
                     files.write_json(self._started.run.path / OUTCOME, {"outcome": outcome, "step": step})
                 if self._started.config.tracking.report:
                     self._write(event)
 
-    def _write(self, ended: events.Ended) -> None:
+    def _write(self, ended: callbacks.Ended) -> None:
         started = self._started
         if not is_replaceable(started.run.path / NAME):
             log.warning("%s/%s is not our report, so it stays. See `official-ext report --output`.", started.run, NAME)

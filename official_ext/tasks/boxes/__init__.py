@@ -3,8 +3,7 @@
 NumPy box geometry is in `kinds.box_geometry`, and overlaps with gradients are in `losses`.
 """
 
-from official_ext.tasks.boxes.matching import Matches, match
-from official_ext.tasks.boxes.scores import SCORE_NAMES, coco_scores
+from official_ext.evaluation.average_precision import SCORE_NAMES, Matches, coco_scores, match
 from official_ext.tasks.boxes.suppression import SuppressionConfig, suppress
 
 __all__ = ["SCORE_NAMES", "Matches", "SuppressionConfig", "coco_scores", "match", "suppress"]

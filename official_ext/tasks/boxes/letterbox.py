@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from official_ext.backbones import IMAGENET, Normalisation
-from official_ext.data.letterbox import place
-from official_ext.tasks import image_ops
+from official_ext.data.images.resizing import place
+from official_ext.tasks.base import image_ops
 
 
 def images_in(images: tf.Tensor, size: Sequence[int], normalisation: Normalisation = IMAGENET) -> tf.Tensor:

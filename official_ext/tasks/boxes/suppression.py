@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from official_ext.config import Config, setting
-from official_ext.kinds import box_merging
+from official_ext.kinds.boxes import tile_merging
 
 MOST_ROWS = 10_000
 
@@ -33,7 +33,7 @@ class SuppressionConfig(Config):
 
     def _set(self, name: str, value: Any) -> None:
         if name == "overlapping_classes":  # Model Garden's setter takes no list of lists.
-            vars(self)[name] = value
+            self.__dict__[name] = value
         else:
             super()._set(name, value)
 
@@ -71,9 +71,9 @@ def _across_classes(found: dict[str, tf.Tensor], num_classes: int, config: Suppr
             table[one, other] = table[other, one] = 0
         are_rivals &= tf.gather(table.ravel(), classes[:, None] * num_classes + classes[None]) > 0
     rows = tf.range(config.max_detections)
-    beaten_by = are_rivals & (rows[None] < rows[:, None]) & (_iou(boxes, boxes) > box_merging.RIVALS_IOU)
+    beaten_by = are_rivals & (rows[None] < rows[:, None]) & (_iou(boxes, boxes) > tile_merging.RIVALS_IOU)
     is_beaten = tf.reduce_max(tf.cast(beaten_by, tf.float32), axis=1)
-    scores, order = tf.math.top_k(scores * (1 - (1 - box_merging.RIVALS_SHARE) * is_beaten), config.max_detections)
+    scores, order = tf.math.top_k(scores * (1 - (1 - tile_merging.RIVALS_SHARE) * is_beaten), config.max_detections)
     real = tf.cast(scores > config.min_score, tf.int32)
     return {
         "detection_boxes": tf.gather(boxes, order) * tf.cast(real, tf.float32)[:, None],

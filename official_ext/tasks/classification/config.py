@@ -5,8 +5,8 @@ import dataclasses
 from official_ext import config
 from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig
 from official_ext.config import section, setting
-from official_ext.config.augmentation import AugmentationConfig
-from official_ext.decoders.config import ClassificationDecoderConfig, NetworkConfig
+from official_ext.config.schema import AugmentationConfig
+from official_ext.decoders.factory import ClassificationDecoderConfig, NetworkConfig
 from official_ext.losses import ClassificationLossConfig
 
 

@@ -1,11 +1,12 @@
-"""A classifier on a backbone."""
+"""A classifier on a backbone, and its shipped decoders."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 import tf_keras
 
-from official_ext import replica
+from official_ext import decoders, replica
 from official_ext.backbones.base import POOLED, Features, coarsest
 
 
@@ -80,3 +81,28 @@ class Classifier(tf_keras.Model):
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         features = self.backbone(images, training=training)
         return self.head(self.decoder(features[self._level] if self._level else features, training=training))
+
+
+_DENSE_UNITS = 512
+
+
+@dataclasses.dataclass
+class DenseConfig(decoders.ClassificationDecoderConfig):
+    """VGG16's two hidden layers."""
+
+    model_keys = ("width",)
+
+
+@decoders.register("dense", DenseConfig)
+def build_dense(config: DenseConfig, inputs: decoders.DecoderInputs) -> DenseLayers:
+    return DenseLayers(max(1, round(_DENSE_UNITS * inputs.model.width)), inputs.model.dropout)
+
+
+@decoders.register("pooling", decoders.ClassificationDecoderConfig)
+def build_pooling(config: decoders.ClassificationDecoderConfig, inputs: decoders.DecoderInputs) -> Pooling:
+    return Pooling(inputs.model.dropout)
+
+
+@decoders.register("standardised", decoders.ClassificationDecoderConfig)
+def build_standardised(config: decoders.ClassificationDecoderConfig, inputs: decoders.DecoderInputs) -> Standardised:
+    return Standardised(inputs.model.dropout)

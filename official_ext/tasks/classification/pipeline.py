@@ -8,7 +8,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.data import augment
-from official_ext.data.resizing import enlarge_bicubic
+from official_ext.data.images.resizing import enlarge_bicubic
 from official_ext.tasks import Draw, Example, Pipeline
 
 

@@ -15,22 +15,21 @@ from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data import augment, readers
 from official_ext.data.examples import Examples
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.losses.factory import LossInputs, compute_loss, named_terms
-from official_ext.tasks import (
-    Example,
-    Loss,
-    Request,
-    Source,
-    Task,
-    bootstrap,
+from official_ext.evaluation import (
     confusion,
-    image_ops,
-    plain_settings,
+    intervals,
+    multi_label,
     thresholds,
 )
-from official_ext.tasks.classification import config, decoders, model, multi_label  # noqa: F401  (registers the decoders)
+from official_ext.losses.base import LossInputs, compute_loss, named_terms
+from official_ext.tasks import Example, Loss, Request, Source, Task, plain_settings
+from official_ext.tasks.base import image_ops
+from official_ext.tasks.classification import (
+    config,
+    model,
+)
 from official_ext.tasks.classification.pipeline import ClassificationPipeline, MultiLabelPipeline
 
 
@@ -168,7 +167,7 @@ class ClassificationTask(Task):
             "classes": classes,
         }
 
-    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+    def resample(self, sums: dict[str, Any], draws: intervals.Resamples) -> intervals.Resampled:
         classes = self.info.classes
         # Scores that a subclass adds can only come from its `summarize`.
         found = {} if type(self).summarize is ClassificationTask.summarize else super().resample(sums, draws)
@@ -177,7 +176,7 @@ class ClassificationTask(Task):
             return found | multi_label.resample(sums, classes, draws)
         truth, predicted = np.array(sums["pairs"]).T
         rows, ones, is_right = np.arange(len(truth)), np.ones(len(truth)), truth == predicted
-        hits, true = (bootstrap.table(rows[own], truth[own], (len(rows), len(classes))) for own in (is_right, rows))
+        hits, true = (intervals.table(rows[own], truth[own], (len(rows), len(classes))) for own in (is_right, rows))
         pools, in_top_5 = draws.pooled("top_5")
         found["accuracy"] = draws.ratio(is_right, ones)
         found["top_5_accuracy"] = draws.share(pools.totals(in_top_5) / draws.totals(ones), ones)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import cv2
 import numpy as np
 
-from official_ext.data import letterbox
+from official_ext.data.images import resizing
 from official_ext.tasks import Example
 
 _DRAWS = 5000
@@ -16,7 +16,7 @@ _STOP = (cv2.TERM_CRITERIA_MAX_ITER, 50, 0.0)
 
 def box_sizes(examples: Iterable[Example], size: Sequence[int]) -> np.ndarray:
     """[boxes, 2]: the width and height of each object, once letterboxed to `size`."""
-    boxes = [letterbox.boxes_in(each["boxes"][~each["is_crowd"]], each["image"].shape, size) for each in examples]
+    boxes = [resizing.boxes_in(each["boxes"][~each["is_crowd"]], each["image"].shape, size) for each in examples]
     corners = np.concatenate(boxes)
     return (corners[:, 2:] - corners[:, :2])[:, ::-1]
 

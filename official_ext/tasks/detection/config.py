@@ -7,9 +7,9 @@ from official_ext import config
 from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig, darknet
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
-from official_ext.config.augmentation import SWAP_HORIZONTAL_HELP, SWAP_VERTICAL_HELP
 from official_ext.config.auto import AutoConfig
-from official_ext.decoders.config import DetectionDecoderConfig, NetworkConfig
+from official_ext.config.schema import SWAP_HORIZONTAL_HELP, SWAP_VERTICAL_HELP
+from official_ext.decoders.factory import DetectionDecoderConfig, NetworkConfig
 from official_ext.losses import AnchorFreeLossConfig, AnchorLossConfig, DetectionLossConfig
 from official_ext.tasks.boxes import SuppressionConfig
 from official_ext.tasks.detection.grid import LEVELS

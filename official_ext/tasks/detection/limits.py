@@ -10,7 +10,8 @@ from official_ext.config import ExperimentConfig, auto
 from official_ext.config.auto import ACROSS_CLASSES, CANDIDATES, MAX_BOXES, MAX_DETECTIONS, OVERLAPPING_CLASSES
 from official_ext.data.source import Example
 from official_ext.kinds import box_geometry
-from official_ext.tasks import Chosen, Task, shrinking
+from official_ext.tasks import Chosen, Task
+from official_ext.tasks.base import auto_settings
 from official_ext.tasks.boxes import suppression
 from official_ext.tasks.detection.config import AnchorFreeHeadConfig
 
@@ -32,7 +33,7 @@ _MOST_SLIPS = 0.02
 
 
 def _objects(task: Task, split: str) -> Iterator[tuple[Example, tuple[int, int]]]:
-    for example, size in shrinking.with_sizes(task.dataset[split]) if split in task.dataset.splits else ():
+    for example, size in auto_settings.with_sizes(task.dataset[split]) if split in task.dataset.splits else ():
         is_object = ~example["is_crowd"].astype(bool)
         yield {name: example[name][is_object] for name in ("boxes", "classes")}, size
 

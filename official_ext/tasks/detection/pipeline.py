@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from official_ext.data import box_augment, feature_mosaic, letterbox
+from official_ext.data.augment import feature_mosaic, mosaic
+from official_ext.data.images import resizing
 from official_ext.tasks import Draw, Example, Pipeline
 from official_ext.tasks.detection import assign, points
 
@@ -28,12 +29,12 @@ class YoloPipeline(Pipeline):
 
     def augment(self, example: Example, draw: Draw) -> Example:
         if draw.view == 0:
-            return box_augment.plain(example, self.size)
-        return box_augment.augment(example, self.size, self.augmentation, draw, self.swaps)
+            return mosaic.plain(example, self.size)
+        return mosaic.augment(example, self.size, self.augmentation, draw, self.swaps)
 
     def augment_cached(self, example: Example, draw: Draw) -> Example:
         return feature_mosaic.augment(example, self.augmentation, draw)
 
     def targets(self, example: Example) -> Example:
-        boxes = letterbox.boxes_in(example["boxes"], example["image"].shape, self.size)
+        boxes = resizing.boxes_in(example["boxes"], example["image"].shape, self.size)
         return self.assigner(boxes, example["classes"], example["is_crowd"])

@@ -16,25 +16,15 @@ from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto
 from official_ext.data import readers
 from official_ext.data.examples import Examples
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.decoders.factory import Shape, build_model
-from official_ext.kinds import box_geometry, box_pairs
-from official_ext.losses.factory import LossInputs, compute_loss, named_terms
-from official_ext.tasks import (
-    Chosen,
-    Example,
-    InitCheckpoint,
-    Loss,
-    Request,
-    Source,
-    Task,
-    bootstrap,
-    boxes,
-    choosing,
-    plain_settings,
-    thresholds,
-)
-from official_ext.tasks.boxes import letterbox, operating_point, resampling
+from official_ext.evaluation import detection_intervals, intervals, operating_point, thresholds
+from official_ext.kinds import box_geometry
+from official_ext.kinds.boxes import matching
+from official_ext.losses.base import LossInputs, compute_loss, named_terms
+from official_ext.tasks import Chosen, Example, InitCheckpoint, Loss, Request, Source, Task, boxes, plain_settings
+from official_ext.tasks.base import auto_settings
+from official_ext.tasks.boxes import letterbox
 from official_ext.tasks.detection import anchor_free_head, anchor_head, config, decoding, detail, heads, limits, model  # noqa: F401
 from official_ext.tasks.detection.grid import LEVELS
 from official_ext.tasks.detection.pipeline import YoloPipeline
@@ -73,7 +63,7 @@ class DetectionTask(Task):
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
         # Mosaics vary the stored features at each step, so detail is worth more than a second view.
-        chosen, task = choosing.for_task(self, config, choosing.Needs(letterbox=True, views=1))
+        chosen, task = auto_settings.for_task(self, config, auto_settings.Needs(letterbox=True, views=1))
         return chosen | limits.choose(task, config)
 
     def for_scoring(self, *args: Any, **kwargs: Any) -> Self:
@@ -139,7 +129,7 @@ class DetectionTask(Task):
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
         return {
             "matches": [boxes.match(example, prediction, self.num_tiles(example))],
-            "pairs": [box_pairs.pair(example, prediction)],
+            "pairs": [matching.pair(example, prediction)],
             "has_crowd": [bool(example["is_crowd"].any())],
         }
 
@@ -151,7 +141,9 @@ class DetectionTask(Task):
         min_score, has_crowd = sums.get(thresholds.MIN_SCORE, self.min_score), sums.get("has_crowd", ())
         return scores | operating_point.scores(sums["pairs"], classes, min_score, across_classes, has_crowd)
 
-    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+    def resample(self, sums: dict[str, Any], draws: intervals.Resamples) -> intervals.Resampled:
         classes, pairs = self.info.classes, sums["pairs"]
-        found = resampling.coco_scores(sums["matches"], classes, draws) | resampling.class_f1s(pairs, classes, draws)
+        found = detection_intervals.coco_scores(sums["matches"], classes, draws) | detection_intervals.class_f1s(
+            pairs, classes, draws
+        )
         return found | operating_point.resample(pairs, draws, sums.get("has_crowd", ()))

@@ -1,6 +1,8 @@
 """Gives a task that is written the Model Garden way the interface of ours."""
 
 import contextlib
+import glob
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -10,13 +12,56 @@ import tensorflow as tf
 import tf_keras
 from official.core import base_task
 
+from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config.loading import MODEL_GARDEN
 from official_ext.data.dataset import DataInfo
 from official_ext.data.source import Example
-from official_ext.tasks import image_ops
-from official_ext.tasks.garden import inputs as garden_inputs
-from official_ext.tasks.interface import AnyTask
+from official_ext.tasks.base import image_ops
+from official_ext.tasks.base.interface import AnyTask
+
+
+def _flat_counts(features: Any, labels: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    truth = labels["groundtruths"]
+    return features, {**labels, "groundtruths": {**truth, "num_detections": truth["num_detections"][:, 0]}}
+
+
+def _has_nested_counts(spec: Any) -> bool:
+    labels = spec[1] if isinstance(spec, tuple) and len(spec) == 2 else None
+    truth = labels.get("groundtruths") if isinstance(labels, dict) else None
+    return isinstance(truth, dict) and "num_detections" in truth and truth["num_detections"].shape[1:] == [1]
+
+
+def build_inputs(task: Any, params: Any, context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
+    """`task.build_inputs`, in a form that Model Garden's COCO evaluator can read."""
+    dataset = task.build_inputs(params, context) if context else task.build_inputs(params)
+    # RetinaNet gives each image's count of boxes as a list of one, which NumPy 2.4 refuses to take as a number.
+    return dataset.map(_flat_counts) if _has_nested_counts(getattr(dataset, "element_spec", None)) else dataset
+
+
+def require_files(task: Any, split: str) -> None:
+    """Raises UserError unless the local files of `train_data` or `validation_data` exist.
+
+    Model Garden's defaults name files that only its authors have.
+    """
+    if not type(task).build_inputs.__module__.startswith(MODEL_GARDEN):
+        return  # Another pipeline may mean anything by these keys.
+    settings = task.task_config
+    params = getattr(settings, split)
+    paths = params.input_path
+    if params.tfds_name and paths:
+        raise UserError(f"task.{split}: has both tfds_name and input_path. Set one of them to ''.")
+    if not (params.tfds_name or paths):
+        raise UserError(f"task.{split}.input_path: not set. Give the TFRecord files to read, or a tfds_name.")
+    for patterns in [paths] if isinstance(paths, str) else paths if isinstance(paths, list | tuple) else ():
+        for pattern in filter(None, map(str.strip, patterns.split(","))):
+            if not files.is_remote(pattern) and not any(map(os.path.isfile, [pattern, *glob.glob(pattern)])):
+                raise UserError(f"task.{split}.input_path: no file matches {pattern}. Give your TFRecord files.")
+    annotations = getattr(settings, "annotation_file", None) if split == "validation_data" else None
+    if annotations and not files.is_remote(annotations) and not os.path.isfile(annotations):
+        raise UserError(
+            f"task.annotation_file: there is no file {annotations}. Set it to '' to use the boxes in the records."
+        )
 
 
 def adapt(task: base_task.Task) -> AnyTask:
@@ -24,9 +69,9 @@ def adapt(task: base_task.Task) -> AnyTask:
     if isinstance(task, AnyTask):
         return task
     if MODEL_GARDEN in sys.modules:  # Otherwise it is none of these, and their slow import is spared.
-        from official_ext.tasks.garden import classification, detection, segmentation
+        from official_ext.tasks.garden import image_tasks
 
-        for family in (classification.Classifier, segmentation.Segmenter, detection.Detector, detection.RegionDetector):
+        for family in (image_tasks.Classifier, image_tasks.Segmenter, image_tasks.Detector, image_tasks.RegionDetector):
             if family.knows(task):
                 wrapped = family(task)
                 return wrapped if wrapped.is_servable else GardenTask(task, wrapped.best_metric)
@@ -80,7 +125,7 @@ class GardenTask(AnyTask):
             ) from error
 
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        return garden_inputs.build_inputs(self._task, params, input_context)
+        return build_inputs(self._task, params, input_context)
 
     def build_metrics(self, training: bool = True) -> Any:
         return self._task.build_metrics(training=training)
@@ -118,7 +163,7 @@ class GardenTask(AnyTask):
         if self.task_config.train_data.global_batch_size < 1:
             raise UserError("task.train_data.global_batch_size: set it to 1 or more.")
         for split in ("train_data", "validation_data") if validates else ("train_data",):
-            garden_inputs.require_files(self._task, split)
+            require_files(self._task, split)
 
     def input_errors(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -137,7 +182,7 @@ class GardenTask(AnyTask):
     def for_scoring(self, split: str | None) -> Self:
         if split:
             raise UserError("--split: this task reads its own data. Override task.validation_data instead.")
-        garden_inputs.require_files(self._task, "validation_data")
+        require_files(self._task, "validation_data")
         return self
 
     def blank_features(self, model: tf_keras.Model, side: int = 32) -> Any:

@@ -5,9 +5,9 @@ import dataclasses
 from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
-from official_ext.config.augmentation import FlipsConfig
+from official_ext.config.schema import FlipsConfig
 from official_ext.data.readers.parsers.raster_bands import CHOICES
-from official_ext.tasks.pixels.config import PixelTaskConfig
+from official_ext.tasks.pixels.task import PixelTaskConfig
 
 
 @dataclasses.dataclass

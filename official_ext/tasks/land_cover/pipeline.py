@@ -7,7 +7,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.data import augment
-from official_ext.data.mask_pipeline import MaskPipeline
+from official_ext.data.augment.pipeline import MaskPipeline
 from official_ext.tasks import Draw, Example
 
 

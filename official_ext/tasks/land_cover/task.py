@@ -8,10 +8,11 @@ import tf_keras
 from official.core import task_factory
 
 from official_ext import kinds
-from official_ext.data import ranges, readers
+from official_ext.data import readers
 from official_ext.data.examples import Examples
+from official_ext.data.images import rasters
 from official_ext.tasks import InitCheckpoint, Request, Source, plain_settings
-from official_ext.tasks.land_cover import bands, config
+from official_ext.tasks.land_cover import config, model
 from official_ext.tasks.land_cover.model import Fcn
 from official_ext.tasks.land_cover.pipeline import RasterPipeline
 from official_ext.tasks.pixels.task import PixelTask
@@ -44,13 +45,13 @@ class LandCoverTask(PixelTask):
             return (example["image"] for example in examples.sample(_MOST_PATCHES_FOR_STATISTICS))
 
         side = min(self.task_config.patch_size, max(examples.summary.heights + examples.summary.widths))
-        found = bands.statistics(images, self.task_config.model.log_bands)
+        found = model.statistics(images, self.task_config.model.log_bands)
         return {**super().fit(examples), **found, "training_patch_size": side}
 
     def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
         if start.info is None or not start.loads("backbone"):
             return statistics
-        return bands.inherited(statistics, start.info.statistics)
+        return model.inherited(statistics, start.info.statistics)
 
     def build_pipeline(self) -> RasterPipeline:
         side, settings = self.info.statistics["training_patch_size"], plain_settings(self.task_config.augmentation)
@@ -74,4 +75,4 @@ class LandCoverTask(PixelTask):
         )
 
     def input_warnings(self, image: np.ndarray) -> list[str]:
-        return ranges.range_warnings(image, self.info.statistics)
+        return rasters.range_warnings(image, self.info.statistics)

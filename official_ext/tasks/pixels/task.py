@@ -1,24 +1,92 @@
-"""What every task that labels pixels shares: its loss, its scores and its outputs."""
+"""What every task that labels pixels shares: its keys, its loss, its scores and its outputs."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from official_ext import kinds
+from official_ext import config, kinds
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
+from official_ext.config import section, setting
+from official_ext.data.augment.pipeline import MaskPipeline
 from official_ext.data.examples import Examples
-from official_ext.data.mask_pipeline import MaskPipeline
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.images.resizing import SizeLimit
+from official_ext.evaluation import confusion, intervals
 from official_ext.losses import LossInputs, PixelLossConfig, pixels
-from official_ext.losses.factory import compute_loss, named_terms
-from official_ext.tasks import Example, Loss, Task, bootstrap, confusion
-from official_ext.tasks.pixels import scores, upsampling
+from official_ext.losses.base import compute_loss, named_terms
+from official_ext.tasks import Example, Loss, Task
+
+
+@dataclasses.dataclass
+class PixelTaskConfig(config.TaskConfig):
+    """What every task with masks has."""
+
+    losses: PixelLossConfig = section(PixelLossConfig)
+    ignore_label: int | None = setting(255, "The mask value that counts in neither loss nor score.")
+    class_values: list[int] | None = setting(
+        None, "Each class's value in the masks, in index order; null finds them.", minimum=0, maximum=65_534
+    )
+
+
+MOST_LOGITS_AT_ONCE = 1 << 25
+
+_MOST_LOGITS_IN_A_STRIP = 1 << 21
+
+
+def strips(logits: np.ndarray, size: Sequence[int]) -> Iterator[np.ndarray]:
+    """[rows, width, classes] from the top down, with the arithmetic of `tf.image.resize`, so with its values."""
+    (height, width), (source_height, _, classes) = size, logits.shape
+    places = (np.arange(height, dtype=np.float32) + 0.5) * (np.float32(source_height) / np.float32(height)) - 0.5
+    above, below = (rounded(places).clip(0, source_height - 1).astype(int) for rounded in (np.floor, np.ceil))
+    shares = (places - np.floor(places))[:, None, None]
+    step = max(1, _MOST_LOGITS_IN_A_STRIP // (width * classes))
+    for top in range(0, height, step):
+        rows = slice(top, top + step)
+        first, last = above[rows][0], below[rows][-1]
+        wide = tf.image.resize(logits[first : last + 1], [last + 1 - first, width]).numpy()
+        upper, strip = wide[above[rows] - first], wide[below[rows] - first]
+        strip -= upper
+        strip *= shares[rows]
+        strip += upper
+        yield strip
+
+
+class LargePrediction(Mapping[str, np.ndarray]):
+    """One image's served outputs. They are made when they are read, and `logits` only if they are."""
+
+    def __init__(
+        self, logits: np.ndarray, size: Sequence[int], classify: Callable[[tf.Tensor], dict[str, tf.Tensor]]
+    ) -> None:
+        self._logits, self._size, self._classify = logits, size, classify
+
+    def longest_side_that_fits(self) -> int:
+        """The image's longer side, once it is shrunk so far that its logits may be held whole."""
+        excess = math.prod(self._size) * self._logits.shape[-1] / MOST_LOGITS_AT_ONCE
+        return int(max(self._size) / math.sqrt(max(excess, 1)))
+
+    @functools.cached_property
+    def _others(self) -> dict[str, np.ndarray]:
+        parts = [self._classify(tf.constant(strip[None])) for strip in strips(self._logits, self._size)]
+        return {name: np.concatenate([part[name][0] for part in parts]) for name in parts[0]}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(tf.image.resize(self._logits, self._size)) if name == "logits" else self._others[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name == "logits" or name in self._others
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["logits", *self._others])
+
+    def __len__(self) -> int:
+        return 1 + len(self._others)
+
 
 _MOST_CLASSES = 1000
 
@@ -34,7 +102,7 @@ class PixelTask(Task):
 
     best_metric = "mean_iou"
     output_kinds = (kinds.Mask(),)
-    score_directions = scores.DIRECTIONS
+    score_directions = confusion.DIRECTIONS
     first_dice_class = 0
     # A subclass's own postprocess may look across pixels, so it gets whole images.
     scores_in_strips = True
@@ -82,7 +150,7 @@ class PixelTask(Task):
         return terms
 
     def build_metrics(self, training: bool = True) -> list[Any]:
-        return [scores.TrainingScores(len(self.info.classes))] if training else []
+        return [confusion.TrainingScores(len(self.info.classes))] if training else []
 
     def process_metrics(self, metrics: Any, labels: Any, model_outputs: Any, **kwargs: Any) -> None:
         logits = model_outputs["logits"]
@@ -100,15 +168,15 @@ class PixelTask(Task):
     def postprocess_for_scoring(self, outputs: Any, image_size: tuple[int, int]) -> Iterator[Example]:
         if self.input_size and self.scores_in_strips:
             batch = outputs["logits"]
-            if len(batch) * math.prod(image_size) * batch.shape[-1] > upsampling.MOST_LOGITS_AT_ONCE:
-                large = (upsampling.LargePrediction(each, image_size, self.classify_pixels) for each in batch)
+            if len(batch) * math.prod(image_size) * batch.shape[-1] > MOST_LOGITS_AT_ONCE:
+                large = (LargePrediction(each, image_size, self.classify_pixels) for each in batch)
                 return cast(Iterator[Example], large)
         return super().postprocess_for_scoring(outputs, image_size)
 
     def evaluated_examples(self, model: tf_keras.Model, limit: int) -> Iterator[tuple[Example, Example]]:
         predict = self.reference_predictor(model)
         for example, prediction in super().evaluated_examples(model, limit):
-            if isinstance(prediction, upsampling.LargePrediction) and not self.tiler:
+            if isinstance(prediction, LargePrediction) and not self.tiler:
                 # An export gives whole logits, which would take gigabytes. So both get a smaller image.
                 example = SizeLimit(prediction.longest_side_that_fits(), "longest").apply(example, self.label_kinds)
                 prediction = predict(example["image"])
@@ -118,8 +186,8 @@ class PixelTask(Task):
         return {"confusion": confusion.count(example["mask"], prediction["mask"], len(self.info.classes))}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
-        return scores.class_scores(sums["confusion"], self.info.classes)
+        return confusion.class_scores(sums["confusion"], self.info.classes)
 
-    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
-        own = scores.resample(self.info.classes, draws) if draws.keeps("confusion") else {}
+    def resample(self, sums: dict[str, Any], draws: intervals.Resamples) -> intervals.Resampled:
+        own = confusion.resample(self.info.classes, draws) if draws.keeps("confusion") else {}
         return super().resample(sums, draws) | own

@@ -4,10 +4,10 @@ import dataclasses
 
 from official_ext.backbones import BackboneConfig, BackboneOptions
 from official_ext.config import section, setting
-from official_ext.config.augmentation import AugmentationConfig
-from official_ext.decoders.config import NetworkConfig, SegmentationDecoderConfig
+from official_ext.config.schema import AugmentationConfig
+from official_ext.decoders.factory import NetworkConfig, SegmentationDecoderConfig
 from official_ext.losses import PixelLossConfig
-from official_ext.tasks.pixels.config import PixelTaskConfig
+from official_ext.tasks.pixels.task import PixelTaskConfig
 
 SegmentationLossConfig = PixelLossConfig
 BINARY_MASKS = "task.binary_masks"

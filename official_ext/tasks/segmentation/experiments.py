@@ -4,7 +4,10 @@ from official.core import exp_factory
 
 from official_ext import config
 from official_ext.config import auto
-from official_ext.tasks.segmentation import any_masks, task  # noqa: F401  (registers the tasks)
+from official_ext.tasks.segmentation import (
+    auto_mask_mode,  # noqa: F401  (registers the tasks)
+    task,  # noqa: F401  (registers the tasks)
+)
 from official_ext.tasks.segmentation.config import (
     BINARY_MASKS,
     AnyMasksTaskConfig,

@@ -8,7 +8,7 @@ import tf_keras
 
 from official_ext import decoders, replica
 from official_ext.backbones import BackboneOptions, coarsest, layers
-from official_ext.tasks.segmentation.pyramid import PyramidPooling
+from official_ext.tasks.segmentation.pspnet import PyramidPooling
 
 
 class Fusion(tf_keras.layers.Layer):

@@ -12,16 +12,19 @@ from official.core import task_factory
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data import augment, readers
-from official_ext.data.mask_pipeline import PhotographPipeline
-from official_ext.data.resizing import SizeLimit
+from official_ext.data.augment.pipeline import PhotographPipeline
+from official_ext.data.images.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.tasks import Example, Request, Source, bootstrap, confusion, plain_settings, shrinking, thresholds
-from official_ext.tasks.pixels import scores
+from official_ext.evaluation import confusion, intervals, thresholds
+from official_ext.tasks import Example, Request, Source, plain_settings
+from official_ext.tasks.base import auto_settings
 from official_ext.tasks.pixels.task import PixelTask
 from official_ext.tasks.segmentation import config
-from official_ext.tasks.segmentation.detail import Detail  # noqa: F401  (registers it)
 from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
-from official_ext.tasks.segmentation.model import Segmenter
+from official_ext.tasks.segmentation.model import (
+    Detail,  # noqa: F401  (registers it)
+    Segmenter,
+)
 from official_ext.tasks.segmentation.pspnet import PSPNet  # noqa: F401  (registers it)
 
 
@@ -54,7 +57,7 @@ class SegmentationTask(PixelTask):
         return augment.size_limit(self.task_config.model.input_size, self.task_config.augmentation)
 
     def object_sizes(self, example: Example) -> list[float]:
-        return list(shrinking.thicknesses(example["mask"])[1].tolist())
+        return list(auto_settings.thicknesses(example["mask"])[1].tolist())
 
     def build_pipeline(self) -> PhotographPipeline:
         size, settings = self.task_config.model.input_size, plain_settings(self.task_config.augmentation)
@@ -116,7 +119,7 @@ class BinarySegmentationTask(SegmentationTask):
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         if "probabilities" not in sums:
-            return {**scores.binary_scores(sums["confusion"]), **super().summarize(sums)}
+            return {**confusion.binary_scores(sums["confusion"]), **super().summarize(sums)}
         curves = thresholds.summarize(thresholds.Curve.of_histogram(sums["probabilities"]))
         threshold = self.task_config.threshold
         if self.awaits_threshold:
@@ -124,16 +127,18 @@ class BinarySegmentationTask(SegmentationTask):
             matrix, alarms = _confusion_at(threshold, sums["probabilities"]), _alarms_at(threshold, sums["empty_peaks"])
             sums = {**sums, "confusion": matrix, "alarms": alarms}
         own = {thresholds.MIN_SCORE: threshold, thresholds.FALSE_ALARMS: confusion.ratio(*sums["alarms"])}
-        return {**scores.binary_scores(sums["confusion"]), **super().summarize(sums), **own, **curves}
+        return {**confusion.binary_scores(sums["confusion"]), **super().summarize(sums), **own, **curves}
 
-    def resample(self, sums: dict[str, Any], draws: bootstrap.Resamples) -> bootstrap.Resampled:
+    def resample(self, sums: dict[str, Any], draws: intervals.Resamples) -> intervals.Resampled:
         """The threshold is held."""
         found = super().resample(sums, draws)
         if "probabilities" not in sums:
             return found
         if self.awaits_threshold:
             cut = draws.scores[thresholds.MIN_SCORE]
-            found |= scores.resample(self.info.classes, draws, "probabilities", functools.partial(_confusion_at, cut))
+            found |= confusion.resample(
+                self.info.classes, draws, "probabilities", functools.partial(_confusion_at, cut)
+            )
             pools, alarms = draws.pooled("empty_peaks", functools.partial(_alarms_at, cut))
         else:
             pools, alarms = draws.pooled("alarms")

@@ -9,7 +9,7 @@ import official_ext
 from official_ext import UserError
 from official_ext.data.readers.parsers import legends
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions
-from official_ext.serving import inputs
+from official_ext.inference import inputs
 from tests.data.readers.test_mask_rules import BLACK, GREEN, RED, bands, labels, masks_in, read
 from tests.data.readers.writers import (
     at,

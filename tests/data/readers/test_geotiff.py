@@ -6,7 +6,7 @@ import rasterio
 import tensorflow as tf
 
 from official_ext.common.errors import UserError
-from official_ext.data import raster_io
+from official_ext.data.images import rasters
 from official_ext.data.readers.parsers.raster_patches import SENTINEL_2_BANDS, RasterOptions
 from tests.data.readers.writers import at, load, read_rasters, write, write_records
 
@@ -97,8 +97,8 @@ def test_gaps_are_unlabelled(tmp_path):
     (example,) = load(read_rasters(at(tmp_path))).examples
     assert np.argwhere(np.isnan(example["image"])).tolist() == [[0, 0, 5], [0, 1, 5], [0, 2, 5]]
     assert np.argwhere(example["mask"] == -1).tolist() == [[row, column] for row in (0, 1) for column in range(3)]
-    with raster_io.open_raster(tmp_path / "images/a.tif") as dataset:
-        np.testing.assert_array_equal(raster_io.read_window(dataset), example["image"])
+    with rasters.open_raster(tmp_path / "images/a.tif") as dataset:
+        np.testing.assert_array_equal(rasters.read_window(dataset), example["image"])
 
 
 def test_bad_scenes_are_all_named(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import READERS
+from official_ext.common.registry import READERS
 from official_ext.data import readers
 from official_ext.data.readers import cvat, label_studio, labelme
 from official_ext.data.readers.parsers import tables

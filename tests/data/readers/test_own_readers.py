@@ -13,7 +13,7 @@ import yaml
 import official_ext
 from official_ext import UserError, cli, kinds
 from official_ext.common import plugins
-from official_ext.common.reader_registry import READERS
+from official_ext.common.registry import READERS
 from official_ext.config import DatasetConfig, TaskConfig
 from official_ext.data import readers
 from official_ext.tasks import Task

@@ -5,8 +5,8 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from official_ext.evaluation import average_precision
 from official_ext.tasks import boxes
-from official_ext.tasks.boxes import matching
 
 CLASSES = ["a", "b", "c", "never true"]
 SIZE = np.array([256, 512, 256, 512])
@@ -98,7 +98,7 @@ def test_each_detection_has_its_outcome_at_each_threshold():
     matches = boxes.match(example, prediction)
     assert matches.scores.tolist() == [0.9, 0.5, 0.1]
     assert matches.outcomes[:, 0].tolist() == [
-        [matching.RIGHT] * 3 + [matching.WRONG] * 7,  # Its IoU is 0.62.
-        [matching.WRONG] * 3 + [matching.RIGHT] * 7,
-        [matching.IGNORED] * 10,
+        [average_precision.RIGHT] * 3 + [average_precision.WRONG] * 7,  # Its IoU is 0.62.
+        [average_precision.WRONG] * 3 + [average_precision.RIGHT] * 7,
+        [average_precision.IGNORED] * 10,
     ]

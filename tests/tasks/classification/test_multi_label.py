@@ -9,9 +9,9 @@ import official_ext
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data.dataset import DataInfo
+from official_ext.evaluation.metric_accumulator import Tally
 from official_ext.tasks import Draw
-from official_ext.tasks.tally import Tally
-from official_ext.training import events, models
+from official_ext.training import callbacks, models
 from tests import tiny
 from tests.data.readers.writers import encode, write
 
@@ -94,7 +94,7 @@ def test_it_resumes_exports_and_predicts(tmp_path):
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     tiny.train("classify", whole, **changes)
     with pytest.raises(tiny.CrashError):
-        tiny.train("classify", stopped, tiny.crash_at(events.Summarised, 3), **changes)
+        tiny.train("classify", stopped, tiny.crash_at(callbacks.Summarised, 3), **changes)
     official_ext.train(model_dir=stopped)
     tiny.assert_same_tensors(whole, stopped)
     assert "mAP" in tiny.logged(whole, "validation")[-1]

@@ -10,9 +10,10 @@ import official_ext
 from official_ext import UserError, losses
 from official_ext.data.survey import Survey
 from official_ext.kinds import box_geometry
-from official_ext.tasks import choosing, transfer
+from official_ext.tasks.base import auto_settings, init_checkpoint
 from official_ext.tasks.detection import aligned_loss, anchor_free_head, assign, config, decoding, heads, points
-from official_ext.training import choices, models
+from official_ext.training import models
+from official_ext.training.auto_settings import settled
 from tests import tiny
 
 GRID = points.PointGrid.with_bins((128, 192), 12)
@@ -21,7 +22,7 @@ LOSS = config.TaskAlignedLossConfig()
 
 def make_task(experiment, **changes):
     settings = tiny.settings(experiment, **changes)
-    return models.make_task(choices.settled(official_ext.load_config(experiment, params_override=settings)))
+    return models.make_task(settled(official_ext.load_config(experiment, params_override=settings)))
 
 
 def random_boxes(rng, count):
@@ -138,13 +139,13 @@ def test_a_head_of_ones_own_brings_its_keys():
 
 
 def test_a_checkpoints_classes_are_matched_by_name(tiny_run):
-    start = transfer.InitCheckpoint.find(str(tiny_run("detect")), "all")
+    start = init_checkpoint.InitCheckpoint.find(str(tiny_run("detect")), "all")
     task, stored = make_task("detect"), start.info.classes
     classes = [stored[2], "new", "newer", stored[0]]
     before = models.build_model(task)
     after = models.build_model(task.with_info(dataclasses.replace(task.info, classes=classes)))
-    transfer.load(before, start, stored)
-    transfer.load(after, start, classes)
+    init_checkpoint.load(before, start, stored)
+    init_checkpoint.load(after, start, classes)
     images = tf.random.stateless_normal([1, 64, 64, 3], [0, 0])
     old, new = before(images).numpy(), after(images).numpy()
     np.testing.assert_allclose(new[..., [*range(48), 48, 51]], old[..., [*range(48), 50, 48]], atol=1e-5)
@@ -154,13 +155,13 @@ def test_a_checkpoints_classes_are_matched_by_name(tiny_run):
     ("upright", "box_side", "size"), [(7, 0.05, [640, 480]), (5, 0.05, [544, 544]), (0, 0.3, [384, 512])]
 )
 def test_the_letterbox_has_the_usual_shape_and_room_for_small_objects(upright, box_side, size):
-    settings = official_ext.load_config("detect", params_override={"task.auto.keys": [choosing.auto.INPUT_SIZE]})
+    settings = official_ext.load_config("detect", params_override={"task.auto.keys": [auto_settings.auto.INPUT_SIZE]})
     sizes = [(640, 480)] * upright + [(480, 640)] * (10 - upright)
     labels = {"boxes": np.array([[0, 0, box_side, box_side], [0, 0, 1e-3, 1e-3]]), "is_crowd": np.array([False, True])}
     examples = [{"image": np.empty((*each, 3), np.uint8), **labels} for each in sizes]
     task = models.make_task(settings)
     vars(task)["survey"] = Survey(400, examples, sizes)
-    assert task.choose_settings(settings)[choosing.auto.INPUT_SIZE].value == size
+    assert task.choose_settings(settings)[auto_settings.auto.INPUT_SIZE].value == size
 
 
 @pytest.mark.parametrize(

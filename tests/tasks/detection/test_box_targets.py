@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from official_ext.losses import LossInputs, iou_and_ciou
-from official_ext.tasks import losses
+from official_ext.tasks.base import steps
 from official_ext.tasks.detection import anchors, assign, loss
 from official_ext.tasks.detection.config import YoloLossConfig
 from official_ext.tasks.detection.grid import Grid
@@ -64,7 +64,7 @@ def test_a_crowd_is_neither_object_nor_background():
     logits = tf.Variable(tf.zeros([1, GRID.starts[-1], 6]))
     with tf.GradientTape() as tape:
         terms = terms_of([labels_of([[0, 0, 96, 64]], crowds=[0])], logits)
-        total = losses.combined(terms, losses.means(terms, losses.summed_weights(terms)))
+        total = steps.combined(terms, steps.means(terms, steps.summed_weights(terms)))
     gradient, inside = tape.gradient(total, logits).numpy()[0], GRID.slot_centres[:, 1] < 64
     assert not gradient[inside].any()
     # No object is left, and yet the rest is learned as background.
@@ -87,9 +87,9 @@ def test_the_levels_add_up_to_the_loss_and_no_example_depends_on_another():
     examples = [labels_of([[5, 5, 15, 15], [10, 20, 80, 90]]), labels_of([])]
     logits = tf.random.stateless_normal([2, GRID.starts[-1], 7], [0, 0])
     terms = terms_of(examples, logits)
-    means = losses.means(terms, losses.summed_weights(terms))
+    means = steps.means(terms, steps.summed_weights(terms))
     by_level = sum(float(means[f"level{level}/loss"]) for level in (3, 4, 5))
-    assert by_level == pytest.approx(float(losses.combined(terms, means)), rel=1e-5)
+    assert by_level == pytest.approx(float(steps.combined(terms, means)), rel=1e-5)
     for name, alone in terms_of(examples[:1], logits[:1]).items():
         np.testing.assert_allclose(
             [alone.total[0], alone.weight[0]], [terms[name].total[0], terms[name].weight[0]], 1e-5

@@ -50,7 +50,7 @@ def test_resnet(classifier, tmp_path):
 
 
 def test_an_export_that_preprocesses_unlike_validation_is_refused(classifier, tmp_path, monkeypatch):
-    from official_ext.tasks.garden.classification import ValidationCropModule
+    from official_ext.tasks.garden.image_tasks import ValidationCropModule
 
     monkeypatch.delattr(ValidationCropModule, "_crop_and_resize")  # The stock crop is not this run's 0.7.
     with pytest.raises(ExportCheckError, match="logits differs"):

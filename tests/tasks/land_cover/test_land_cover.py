@@ -7,8 +7,7 @@ import tf_keras
 
 import official_ext
 from official_ext import UserError
-from official_ext.tasks.land_cover import bands
-from official_ext.tasks.land_cover.model import Fcn
+from official_ext.tasks.land_cover.model import Fcn, statistics
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -58,7 +57,7 @@ def test_gaps_and_ragged_edges_from_training_to_other_data(tmp_path, capsys):
 def test_any_size_and_the_margin_is_the_reach(options):
     rng = np.random.default_rng(0)
     image = rng.random((1, 21, 21, 2), np.float32)
-    model = Fcn(bands.statistics(lambda: image, logarithm=True), 3, **options)
+    model = Fcn(statistics(lambda: image, logarithm=True), 3, **options)
     assert model(image[:, :2, :7])["logits"].shape == (1, 2, 7, 3)
     model.set_weights([np.abs(weight) + 0.1 for weight in model.get_weights()])
     changed = image.copy()

@@ -5,13 +5,13 @@ import tensorflow as tf
 from sklearn import metrics as sklearn_metrics
 
 import official_ext
-from official_ext.config.augmentation import AugmentationConfig
-from official_ext.data.mask_pipeline import PhotographPipeline
-from official_ext.data.order import Draw
+from official_ext.config.schema import AugmentationConfig
+from official_ext.data.augment.pipeline import PhotographPipeline
+from official_ext.data.sampling import Draw
+from official_ext.evaluation import confusion
+from official_ext.evaluation.confusion import TrainingScores, binary_scores, class_scores
 from official_ext.losses import LossInputs, PixelLossConfig, pixels
-from official_ext.tasks import confusion
-from official_ext.tasks.pixels.scores import TrainingScores, binary_scores, class_scores
-from official_ext.tasks.segmentation import pyramid
+from official_ext.tasks.segmentation import pspnet
 from official_ext.training import models
 from tests import tiny
 from tests.data.readers.writers import encode, flat, write
@@ -55,7 +55,7 @@ def test_losses_leave_out_unlabelled_pixels():
 
 
 def test_pooling_to_a_grid():
-    pooled = pyramid.pool_to_grid(tf.constant(LOGITS), 3).numpy()
+    pooled = pspnet.pool_to_grid(tf.constant(LOGITS), 3).numpy()
     np.testing.assert_allclose(pooled[:, 1, 1], LOGITS[:, 2:4, 1:4].mean(axis=(1, 2)), atol=1e-6)
 
 

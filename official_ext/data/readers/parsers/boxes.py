@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.common.reader_registry import AUTO
+from official_ext.common.registry import AUTO
 from official_ext.common.settings import setting
-from official_ext.data import images
+from official_ext.data.images import decoding
 from official_ext.data.readers.parsers import class_names, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Example, note
@@ -124,7 +124,7 @@ def is_on_stored_pixels(truth: GroundTruth, size: tuple[int, int], orientation: 
     """Whether the labels were drawn before the image was turned upright to `size`. Refuses any other size."""
     if truth.size is None or truth.size == size:
         return False
-    if truth.size == size[::-1] and images.TURNS[orientation][0]:
+    if truth.size == size[::-1] and decoding.TURNS[orientation][0]:
         note("images whose boxes were turned upright with them")
         return True
     stretch = truth.size[0] * size[1] / (truth.size[1] * size[0]) if truth.may_be_resized else 0
@@ -140,7 +140,7 @@ def is_on_stored_pixels(truth: GroundTruth, size: tuple[int, int], orientation: 
 
 def _upright_fractions(points: np.ndarray, truth: GroundTruth, size: tuple[int, int], orientation: int) -> np.ndarray:
     """[..., 2] x and y as the file has them, as fractions of the image. `orientation` is 1 unless they need turning."""
-    swap, flip_rows, flip_columns = images.TURNS[orientation]
+    swap, flip_rows, flip_columns = decoding.TURNS[orientation]
     fractions = points if truth.in_fractions else points / np.array(truth.size or size)
     fractions = fractions[..., ::-1] if swap else fractions
     return np.where([flip_columns, flip_rows], 1 - fractions, fractions)
@@ -155,7 +155,7 @@ def example(data: bytes, name: str, truth: GroundTruth, index: Mapping[str, int]
     require_known(truth, index)
     truth = dataclasses.replace(truth, boxes=_whole_objects(truth.boxes))
     note("boxes whose keypoints were passed over", sum(box.keypoints is not None for box in truth.boxes))
-    image, orientation = images.decode_oriented(data, name)
+    image, orientation = decoding.decode_oriented(data, name)
     height, width = image.shape[:2]
     corners = checked_corners(truth, name).reshape(-1, 2, 2)
     if not (len(corners) and is_on_stored_pixels(truth, (width, height), orientation, name)):

@@ -10,7 +10,7 @@ from typing import Any
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.images import IMAGE_SUFFIXES
+from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers.parsers import class_names
 from official_ext.data.readers.parsers.class_names import Color
 from official_ext.data.source import Problem, note_read

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.folders import split_in, words
-from official_ext.data.images import IMAGE_SUFFIXES
+from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers.parsers import class_names, data_yaml, input_paths
 from official_ext.data.source import Request
 

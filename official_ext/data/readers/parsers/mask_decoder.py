@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from official_ext.data import images
+from official_ext.data.images import decoding
 from official_ext.data.readers.parsers.class_names import relabel, table_by_name
 from official_ext.data.readers.parsers.label_codes import LabelCodes
 from official_ext.data.source import UNLABELLED, BadFileError, Example, note
@@ -281,14 +281,14 @@ class MaskDecoder:
         return _foreground_of_one_mask(picture, options.ignore_label, name)
 
     def decode(self, data: bytes, name: str) -> np.ndarray:
-        picture = images.open_picture(data, name)
-        return images.turn_upright(compact(self._labels(picture, name)), images.orientation_of(picture))
+        picture = decoding.open_picture(data, name)
+        return decoding.turn_upright(compact(self._labels(picture, name)), decoding.orientation_of(picture))
 
     def example(self, image_data: bytes, image_name: str, mask_data: bytes, mask_name: str) -> Example:
-        image, orientation = images.decode_oriented(image_data, image_name)
+        image, orientation = decoding.decode_oriented(image_data, image_name)
         mask = self.decode(mask_data, mask_name)
         if mask.shape != image.shape[:2]:
-            turned = images.turn_upright(mask, orientation)
+            turned = decoding.turn_upright(mask, orientation)
             if turned.shape != image.shape[:2]:
                 raise BadFileError(
                     mask_name,
@@ -300,11 +300,11 @@ class MaskDecoder:
         return {"image": image, "mask": mask}
 
     def classes_in(self, mask_path: str) -> list[int]:
-        return unique_values(self.decode(images.read_bytes(mask_path), mask_path))
+        return unique_values(self.decode(decoding.read_bytes(mask_path), mask_path))
 
     def load_blank(self, image_path: str, classes: Sequence[str] | None) -> Example:
         """An image with no mask: all of the class called background, or else of what black stands for."""
-        image = images.read_image(image_path)
+        image = decoding.read_image(image_path)
         named = [index for index, name in enumerate(classes or ()) if name.strip("_").lower() in ("background", "bg")]
         black = Image.new("RGB" if self.options.colors else "L", (1, 1))
         label = named[0] if named else self._labels(black, image_path)[0, 0]
@@ -312,4 +312,4 @@ class MaskDecoder:
         return {"image": image, "mask": compact(np.full(image.shape[:2], label))}
 
     def load(self, image_path: str, mask_path: str) -> Example:
-        return self.example(images.read_bytes(image_path), image_path, images.read_bytes(mask_path), mask_path)
+        return self.example(decoding.read_bytes(image_path), image_path, decoding.read_bytes(mask_path), mask_path)

@@ -10,11 +10,12 @@ from PIL import Image
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import progress_bar
-from official_ext.data import images, threads
+from official_ext.data.images import decoding
 from official_ext.data.readers.parsers import class_names, label_codes, mask_decoder
 from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import FOREGROUND_KEY, Foreground, MaskDecoder, MaskOptions
 from official_ext.data.source import BadFileError, Request, Source, Split
+from official_ext.data.workers import threads
 
 # Gives a mask's bytes and its name.
 MaskBytes = Callable[[], tuple[bytes, str]]
@@ -52,7 +53,7 @@ def _palette(picture: Image.Image) -> dict[int, tuple[int, ...]]:
 def _mask_facts(binary: bool, ignore_label: int | None, mask: MaskBytes) -> _MaskFacts | None:
     try:
         data, name = mask()
-        picture = images.open_picture(data, name)
+        picture = decoding.open_picture(data, name)
         values = mask_decoder.brightness(picture, name) if binary else mask_decoder.pixel_values(picture, name)
     except BadFileError:  # It is reported with the others, when its split is checked.
         return None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from official_ext.data import raster_io
+from official_ext.data.images import rasters
 from official_ext.data.source import BadFileError, note
 
 RULE, BY_POSITION = "raster_bands", "bands_by_position"
@@ -72,13 +72,13 @@ def _alpha_role(dataset: Any, index: int, name: str) -> str:
     """GDAL tags the fourth of four bands of bytes as alpha unless it is told otherwise, so the tag proves little."""
     if key := _key(name):
         return TRANSPARENCY if _ALPHA_NAME.fullmatch(key) else BAND
-    values = raster_io.sample(dataset, [index], across=4)
+    values = rasters.sample(dataset, [index], across=4)
     values = values[values > 0]
     return "" if not values.size else TRANSPARENCY if np.isin(values, _OPAQUE).mean() >= 0.5 else BAND
 
 
 def header_of(dataset: Any) -> Header:
-    with raster_io.reporting(dataset.name):
+    with rasters.reporting(dataset.name):
         facts = zip(dataset.descriptions, dataset.dtypes, dataset.scales, dataset.offsets, dataset.units, strict=True)
         bands = tuple(Band(name or "", dtype, s or 1.0, o, unit or "") for name, dtype, s, o, unit in facts)
         tagged = [each.name == "alpha" for each in dataset.colorinterp]
@@ -120,9 +120,9 @@ class Reading:
     changes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
 
-    def read(self, dataset: Any, window: raster_io.Window | None = None) -> np.ndarray:
+    def read(self, dataset: Any, window: rasters.Window | None = None) -> np.ndarray:
         """float32 [height, width, bands], with NaN in the gaps."""
-        values = mark_gaps(raster_io.read_window(dataset, window, self.indexes, self.alpha), self.nodata)
+        values = mark_gaps(rasters.read_window(dataset, window, self.indexes, self.alpha), self.nodata)
         if self.nodata is None and values.shape[2] > 1:
             for fill in (0, 65535):
                 count = int((values == fill).all(axis=2).sum())

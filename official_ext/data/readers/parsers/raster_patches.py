@@ -12,14 +12,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from official_ext.common.errors import UserError, import_extra
-from official_ext.data import fingerprint, folders, raster_io
-from official_ext.data.images import IMAGE_SUFFIXES
+from official_ext.data import fingerprint, folders
+from official_ext.data.images import rasters
+from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers.parsers import mask_decoder, raster_bands, record_files
 from official_ext.data.readers.parsers.raster_bands import BandRule, BandSettings, Header, Reading
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Sidecars, Source, Split, note
 
 SENTINEL_2_BANDS = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B10", "B11", "B12")
-_RASTER_SUFFIXES = {*IMAGE_SUFFIXES, *raster_io.SUFFIXES}
+_RASTER_SUFFIXES = {*IMAGE_SUFFIXES, *rasters.SUFFIXES}
 # The options of the first release, which its fingerprints always hold.
 _FIRST_OPTIONS = ("bands", "label_key", "patch_size", "ignore_label", "scale", "offset")
 
@@ -96,7 +97,7 @@ def _sidecars_by_raster(rasters: Sequence[str]) -> dict[str, list[str]]:
 
 def _band_metadata(path: str, use_sidecars: bool) -> str:
     rasterio = import_extra("rasterio", "raster")
-    with rasterio.Env(**({} if use_sidecars else {"GDAL_PAM_ENABLED": "NO"})), raster_io.open_raster(path) as raster:
+    with rasterio.Env(**({} if use_sidecars else {"GDAL_PAM_ENABLED": "NO"})), rasters.open_raster(path) as raster:
         # As text, because NaN equals nothing.
         flags = [[int(flag) for flag in each] for each in raster.mask_flag_enums]
         return repr([raster.nodatavals, flags, raster_bands.header_of(raster)])
@@ -131,9 +132,9 @@ def _survey_scenes(paths: Sequence[str]) -> list[Any]:
     """For each scene that opens: its position, its header, and the size of its values."""
     found = []
     for position, path in enumerate(paths):
-        with contextlib.suppress(BadFileError), raster_io.open_raster(path) as image:  # It is named later.
+        with contextlib.suppress(BadFileError), rasters.open_raster(path) as image:  # It is named later.
             header = raster_bands.header_of(image)
-            values = np.abs(raster_io.sample(image, [i for i in image.indexes if i != header.alpha], across=1))
+            values = np.abs(rasters.sample(image, [i for i in image.indexes if i != header.alpha], across=1))
             values = values[(values > 0) & (values < 9999)]
             found.append([position, header, float(np.median(values)) if values.size else 0.0])
     return found
@@ -170,7 +171,7 @@ class Scenes:
     band_count: int
     warnings: Sequence[str] = ()
     others: str = raster_bands.OTHER_SCENES
-    opened: raster_io.OpenRasters = dataclasses.field(default_factory=raster_io.OpenRasters)
+    opened: rasters.OpenRasters = dataclasses.field(default_factory=rasters.OpenRasters)
 
     @classmethod
     def of(cls, request: Request, settings: BandSettings, paths: Sequence[str]) -> "Scenes":
@@ -216,7 +217,7 @@ class Scenes:
         finish: Callable[[np.ndarray, np.ndarray], Example],
         path: str,
         reading: Reading,
-        window: raster_io.Window,
+        window: rasters.Window,
         labels: Callable[[], np.ndarray],
     ) -> Example:
         return finish(reading.read(self.opened[path], window), labels())
@@ -231,13 +232,13 @@ class Scenes:
         """`finish` makes an example of a patch's bands and class indices."""
         for path, label in scenes:
             try:
-                with raster_io.open_raster(path) as image:
+                with rasters.open_raster(path) as image:
                     reading, (height, width) = self._reading(image, path), image.shape
                     patches = labels.patches(image, path, label, size)
             except BadFileError as error:
                 yield Item(path, functools.partial(record_files.fail, error), path)
                 continue
-            for number, window in enumerate(raster_io.windows(height, width, size)):
+            for number, window in enumerate(rasters.windows(height, width, size)):
                 if patch := patches.get(number):
                     load = functools.partial(self._load, finish, path, reading, window, patch)
                     yield Item(f"{path}#{number}", load, path, functools.partial(_classes_in, patch))

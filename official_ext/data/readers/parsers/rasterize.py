@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from official_ext.common.errors import UserError
-from official_ext.data import images
+from official_ext.data.images import decoding
 from official_ext.data.readers.parsers import boxes, class_names, shapes
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions, compact
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
@@ -152,7 +152,7 @@ def _paint(truth: GroundTruth, key: Legend, height: int, width: int) -> np.ndarr
 def covered_share(truth: GroundTruth) -> float:
     """How much of an image its shapes cover, without opening it; 0 if that cannot be told."""
     width, height = map(round, truth.size or (_FRACTIONS_SIDE * truth.in_fractions,) * 2)
-    if not (min(width, height) > 0 and width * height <= images.MAX_PIXELS):
+    if not (min(width, height) > 0 and width * height <= decoding.MAX_PIXELS):
         return 0
     drawn = dataclasses.replace(truth, boxes=[box for box in truth.boxes if box.has_region])
     return float(_paint(drawn, Legend((), {box.name: 1 for box in drawn.boxes}, 0), height, width).mean())
@@ -168,17 +168,19 @@ def example(data: bytes, name: str, truth: GroundTruth, key: Legend) -> Example:
     """An encoded image and its shapes as an example. Later shapes cover earlier ones."""
     key = key.knowing({box.name for box in truth.boxes})
     boxes.require_known(truth, key.values)
-    image, orientation = images.decode_oriented(data, name)
+    image, orientation = decoding.decode_oriented(data, name)
     size = image.shape[1], image.shape[0]
     boxes.checked_corners(truth, name)
     paint = functools.partial(_paint, truth, key)
     if truth.boxes and boxes.is_on_stored_pixels(truth, size, orientation, name):
-        return {"image": image, "mask": images.turn_upright(paint(*size), orientation)}
+        return {"image": image, "mask": decoding.turn_upright(paint(*size), orientation)}
     if not truth.boxes or truth.in_fractions or truth.size in (None, size):
         return {"image": image, "mask": paint(*size[::-1])}
     assert truth.size
-    if truth.size[0] * truth.size[1] > images.MAX_PIXELS:
-        raise BadFileError(truth.file, f"gives {name} more than the limit of {images.MAX_PIXELS:,} pixels. Correct it.")
+    if truth.size[0] * truth.size[1] > decoding.MAX_PIXELS:
+        raise BadFileError(
+            truth.file, f"gives {name} more than the limit of {decoding.MAX_PIXELS:,} pixels. Correct it."
+        )
     drawn = paint(round(truth.size[1]), round(truth.size[0]))
     resized = Image.fromarray(drawn.astype(np.int32)).resize(size, Image.Resampling.NEAREST)
     return {"image": image, "mask": np.asarray(resized).astype(drawn.dtype)}

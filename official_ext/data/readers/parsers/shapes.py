@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from official_ext.data import images
+from official_ext.data.images import decoding
 from official_ext.data.source import note
 
 Corners = tuple[float, float, float, float]
@@ -147,8 +147,8 @@ def note_no_region(kind: str) -> None:
 
 
 def check_mask_size(height: int, width: int) -> None:
-    if min(height, width) < 0 or height * width > images.MAX_PIXELS:
-        raise ValueError(f"its mask is {width} x {height}, outside the limit of {images.MAX_PIXELS:,} pixels")
+    if min(height, width) < 0 or height * width > decoding.MAX_PIXELS:
+        raise ValueError(f"its mask is {width} x {height}, outside the limit of {decoding.MAX_PIXELS:,} pixels")
 
 
 def decode_runs(counts: Sequence[int], height: int, width: int) -> np.ndarray:
@@ -183,7 +183,7 @@ def decode_coco_runs(counts: str | Sequence[int], height: int, width: int) -> np
 
 def decode_png(text: str) -> np.ndarray:
     """A picture in base64, perhaps as a data URL. Its alpha is the mask, or else its brightness."""
-    picture = images.open_picture(base64.b64decode(text.rpartition(",")[2]), "its mask")
+    picture = decoding.open_picture(base64.b64decode(text.rpartition(",")[2]), "its mask")
     rgba = np.asarray(picture.convert("RGBA"))
     return solid(rgba[..., 3] if rgba[..., 3].min() < 255 else rgba[..., :3].max(axis=2))
 

@@ -11,7 +11,7 @@ import filelock
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.data.cache import cache_root
+from official_ext.data.cache.decoded import cache_root
 from official_ext.data.readers.parsers.record_files import RecordSet, Shard
 from official_ext.data.source import SPLITS, SplitLocation
 

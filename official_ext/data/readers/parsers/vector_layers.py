@@ -12,8 +12,9 @@ import numpy as np
 import shapely
 
 from official_ext.common.errors import UserError, import_extra, suggest
-from official_ext.common.reader_registry import AUTO
-from official_ext.data import folders, raster_io
+from official_ext.common.registry import AUTO
+from official_ext.data import folders
+from official_ext.data.images import rasters
 from official_ext.data.readers.parsers import class_names, json_xml
 from official_ext.data.source import BadFileError
 
@@ -185,7 +186,7 @@ def _read_with_gdal(path: str) -> list[Layer]:
             facts, _, shapes, columns = pyogrio.raw.read(path, name, max_features=MAX_FEATURES + 1, force_2d=True)
             # A GeoPackage has no way to leave the CRS out, but to call it undefined.
             has_crs = facts["crs"] and "undefined" not in facts["crs"][:60].lower()
-            with raster_io.reporting(path):
+            with rasters.reporting(path):
                 crs = rasterio.CRS.from_user_input(facts["crs"]) if has_crs else None
             attributes = {str(key): column.tolist() for key, column in zip(facts["fields"], columns, strict=True)}
             found.append(_layer(path, name, crs, shapely.from_wkb(shapes, on_invalid="fix"), attributes))
@@ -291,7 +292,7 @@ class Grid:
         """The scene in `crs`, grown by `margin` pixels. It is empty if the scene has no place there."""
         box = shapely.box(-margin, -margin, self.width + margin, self.height + margin)
         points = shapely.get_coordinates(shapely.segmentize(box, max(self.height, self.width) / _PIECES))
-        points = raster_io.reproject(raster_io.apply_transform(self.transform, points), self.crs, crs)
+        points = rasters.reproject(rasters.apply_transform(self.transform, points), self.crs, crs)
         if not np.isfinite(points).all():
             return shapely.Polygon()
         if crs and self.crs and crs != self.crs and crs.is_geographic and np.ptp(points[:, 0]) > 180:
@@ -314,6 +315,6 @@ class Grid:
             polygons = shapely.segmentize(polygons, outline.length / 4 / _PIECES)
 
         def move(points: np.ndarray) -> np.ndarray:
-            return raster_io.apply_transform(~self.transform, raster_io.reproject(points, layer.crs, self.crs))
+            return rasters.apply_transform(~self.transform, rasters.reproject(points, layer.crs, self.crs))
 
         return shapely.transform(polygons, move), indices

@@ -1,0 +1,1 @@
+"""Work that is done once and kept on disk: decoded splits and a frozen backbone's features."""

@@ -1,0 +1,1 @@
+"""Decoding users' images and rasters, resizing them, and telling when two are one picture."""

@@ -1,0 +1,1 @@
+"""Threads and worker processes that decode images and make batches."""

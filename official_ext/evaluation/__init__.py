@@ -1,0 +1,1 @@
+"""Metrics, matching, thresholds and confidence intervals."""

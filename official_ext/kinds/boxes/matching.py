@@ -1,0 +1,150 @@
+"""Pairs detections with true boxes at IoU 0.5, and an export's detections with the model's."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from official_ext.kinds import box_geometry
+from official_ext.kinds.comparison import TOLERANCE, Comparison
+from official_ext.kinds.fields import Arrays
+
+# For a detector that has no stored threshold.
+DEFAULT_MIN_SCORE = 0.25
+# A box whose overlap is just at the limit may be suppressed in one runtime only.
+LEAST_MATCHED_SHARE = 0.98
+_BOX_PIXELS = 1.0
+_QUANTIZED_BOX_SHARE = 0.1
+_CONFIDENT = 0.25
+_TIED_SCORES = 1e-5
+
+
+class Detections(NamedTuple):
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+
+    def in_pixels(self, size: tuple[int, ...]) -> "Detections":
+        return self._replace(boxes=self.boxes * [*size, *size])
+
+
+def detections(outputs: Arrays, min_score: float | None = None) -> Detections:
+    """Those that are not padding, and score enough."""
+    scores = outputs["detection_scores"]
+    rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
+    rows = rows if min_score is None else rows[scores[rows] >= min_score]
+    return Detections(outputs["detection_boxes"][rows], scores[rows], outputs["detection_classes"][rows])
+
+
+def confident(outputs: Arrays, min_score: float, pads: bool) -> Arrays:
+    """The outputs that change when the detections under `min_score` are left out. `pads` keeps their shapes."""
+    scores = outputs["detection_scores"]
+    rows = np.flatnonzero(scores[: int(outputs.get("num_detections", len(scores)))] >= min_score)
+    # Further outputs, such as a plug-in's, may have a row for each detection too.
+    names = [name for name, value in outputs.items() if name.startswith("detection_") and len(value) == len(scores)]
+    kept = {name: outputs[name][rows] for name in names}
+    if "num_detections" not in outputs:
+        return kept
+    if pads:
+        kept = {name: np.concatenate([own, np.zeros_like(outputs[name][len(rows) :])]) for name, own in kept.items()}
+    return {**kept, "num_detections": np.array(len(rows), outputs["num_detections"].dtype)[()]}
+
+
+def find_twins(comparison: Comparison, own: Detections, others: Detections) -> None:
+    """Reports `detections`, the share with a twin of the same class and score within a pixel, and `box_pixels`.
+
+    For a quantised model it is the share of the confident ones with a twin within a tenth of their size.
+    """
+    boxes, scores, classes = own
+    distances = np.abs(boxes[:, None] - others.boxes).max(axis=2)
+    score_gaps = np.abs(scores[:, None] - others.scores)
+    fits = (classes[:, None] == others.classes) & (comparison.quantized | (score_gaps <= TOLERANCE))
+    nearest = np.where(fits, distances, np.inf).min(axis=1, initial=np.inf)
+    reach, counted = np.full(len(boxes), _BOX_PIXELS), np.ones(len(boxes), bool)
+    if comparison.quantized:
+        reach, counted = _QUANTIZED_BOX_SHARE * (boxes[:, 2:] - boxes[:, :2]).max(axis=1), scores >= _CONFIDENT
+    matched = counted & (nearest <= reach)
+    # Among rivals of one score, which survives suppression is a matter of rounding.
+    has_rival = (np.abs(scores[:, None] - scores) <= _TIED_SCORES * scores).sum(axis=1) > 1
+    tied = has_rival & (score_gaps <= _TIED_SCORES * scores[:, None]).any(axis=1)
+    comparison.add_matches("detections", matched[counted], tied[counted], LEAST_MATCHED_SHARE)
+    if matched.any():
+        comparison.add_difference("box_pixels", nearest[matched].max())
+
+
+IOU = 0.5
+
+_RIGHT, _WRONG, _IGNORED = 1, 0, -1
+_ROWS_AT_ONCE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """An image's detections, best first, and its true boxes. Unlike COCO's scores, these count every detection.
+
+    Attributes:
+        classes, scores, is_right: [detections], less those inside a crowd.
+        true_classes, found_at: [true boxes], less the crowds; the score of the detection that found it, or -1.
+        mix_ups: [n, 2]: a false detection, and a true box of another class that it lies on; the likeliest first.
+    """
+
+    classes: np.ndarray
+    scores: np.ndarray
+    is_right: np.ndarray
+    true_classes: np.ndarray
+    found_at: np.ndarray
+    mix_ups: np.ndarray
+
+    def counts(self, threshold: float) -> tuple[int, int, int]:
+        """The right detections, all detections and the true boxes."""
+        kept = self.scores >= threshold
+        return int(self.is_right[kept].sum()), int(kept.sum()), len(self.true_classes)
+
+    def cells(self, threshold: float, background: int) -> np.ndarray:
+        """[2, n]: the true and the predicted class of every true box and false detection."""
+        is_false = (self.scores >= threshold) & ~self.is_right
+        predicted = np.where(self.found_at >= threshold, self.true_classes, background)
+        for row, column in self.mix_ups.tolist():
+            if is_false[row] and predicted[column] == background:
+                is_false[row], predicted[column] = False, self.classes[row]
+        truth = np.append(self.true_classes, np.full(is_false.sum(), background))
+        return np.stack([truth, np.append(predicted, self.classes[is_false])])
+
+
+def _overlapping(boxes: np.ndarray, true_boxes: np.ndarray, is_crowd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of detections and of true boxes, in the order in which COCO's rules try them."""
+    parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    for start in range(0, len(boxes), _ROWS_AT_ONCE):
+        ious = box_geometry.iou(boxes[start : start + _ROWS_AT_ONCE], true_boxes, is_crowd)
+        rows, columns = np.nonzero(ious >= IOU)
+        parts.append((rows + start, columns, ious[rows, columns]))
+    rows, columns, ious = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((-columns, -ious, is_crowd[columns], rows))
+    return rows[order], columns[order]
+
+
+def crowds(example: Arrays) -> np.ndarray:
+    return np.asarray(example.get("is_crowd", np.zeros(len(example["classes"]))), bool)
+
+
+def pair(example: Arrays, prediction: Arrays) -> Pairs:
+    """The best detection takes the free true box of its class that it overlaps most, then the next does, and so on."""
+    to_pixels = np.array(example["image"].shape[:2] * 2, np.float64)
+    count = int(prediction.get("num_detections", len(prediction["detection_scores"])))
+    order = np.argsort(-prediction["detection_scores"][:count], kind="stable")
+    scores, classes = prediction["detection_scores"][order], prediction["detection_classes"][order].astype(np.int32)
+    true_classes, is_crowd = example["classes"], crowds(example)
+    boxes = prediction["detection_boxes"][order] * to_pixels
+    rows, columns = _overlapping(boxes, example["boxes"] * to_pixels, is_crowd)
+    is_alike = classes[rows] == true_classes[columns]
+    outcomes, found_at = np.full(len(order), _WRONG), np.full(len(is_crowd), -1.0)
+    for row, column in zip(rows[is_alike].tolist(), columns[is_alike].tolist(), strict=True):
+        if outcomes[row] == _WRONG and is_crowd[column]:
+            outcomes[row] = _IGNORED
+        elif outcomes[row] == _WRONG and found_at[column] < 0:
+            outcomes[row], found_at[column] = _RIGHT, scores[row]
+    counts = outcomes != _IGNORED
+    mixed = ~is_alike & (outcomes[rows] == _WRONG) & ~is_crowd[columns]
+    mix_ups = np.stack([np.cumsum(counts)[rows[mixed]], np.cumsum(~is_crowd)[columns[mixed]]], axis=1) - 1
+    kept = classes[counts], scores[counts].astype(np.float64), outcomes[counts] == _RIGHT
+    return Pairs(*kept, true_classes[~is_crowd], found_at[~is_crowd], mix_ups)

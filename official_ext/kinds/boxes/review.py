@@ -1,0 +1,217 @@
+"""Reviews of boxes.
+
+A disagreement counts as far as it is rare for its class in this split. Where a model often misses a class, or its
+objects are often left unlabelled, one more such case says little. A box on which the model sees another class is
+judged apart from those: that is evidence against the label, where they only lack evidence for it.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from official_ext.kinds import box_geometry
+from official_ext.kinds.boxes import matching
+from official_ext.kinds.fields import Arrays
+from official_ext.kinds.review import CLEAR, NOTHING, AuditedSplit, Objects, Review, Suspicion, wrong_classes
+
+_LEAST_SCORE, _DEFAULT_THRESHOLD = 0.02, 0.25
+_ROWS_AT_ONCE = 128
+# A detection vouches for a box not at all at the first IoU, and fully from the second.
+_NO_FIT, _FULL_FIT = 0.35, 0.8
+# A detection is sure at this quantile of the scores of its class's right detections.
+_SURE = 0.75
+# A disagreement that this share of a class's boxes have counts by half. Those within _ALIKE of it are the same.
+_RARE, _ALIKE = 0.01, 0.05
+# An image's score is one half where its disagreements come to this.
+_HALF_AT = 0.3
+# A disagreement of under _FAINT is no reason, and a detection that is less sure than _DRAWN is not drawn.
+_FAINT, _DRAWN = 0.05, 0.5
+_TOUCHING, _MOST_FINDINGS = 0.1, 50
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class BoxReview(Review):
+    """An image's true boxes, less the crowds, and its detections, less the faintest and those inside a crowd."""
+
+    pairs: matching.Pairs
+    true_boxes: np.ndarray
+    boxes: np.ndarray
+    classes: np.ndarray
+    scores: np.ndarray
+
+    def cells(self, classes: Sequence[str], threshold: float | None) -> dict[str, Any]:
+        right, kept, true = self.pairs.counts(_DEFAULT_THRESHOLD if threshold is None else threshold)
+        ratios = {"precision": (right, kept), "recall": (right, true), "f1": (2 * right, kept + true)}
+        counts = {"true_boxes": true, "right": right, "false": kept - right, "missed": true - right}
+        return counts | {name: part / whole if whole else None for name, (part, whole) in ratios.items()}
+
+
+def review(example: Arrays, outputs: Arrays) -> BoxReview:
+    count, is_crowd = int(outputs.get("num_detections", len(outputs["detection_scores"]))), matching.crowds(example)
+    boxes, classes, scores = (outputs[f"detection_{name}"][:count] for name in ("boxes", "classes", "scores"))
+    in_crowds = box_geometry.iou(boxes, example["boxes"][is_crowd], True).max(axis=1, initial=0)
+    kept = (scores >= _LEAST_SCORE) & (in_crowds < matching.IOU)
+    pairs = matching.pair(example, outputs)
+    return BoxReview(pairs, example["boxes"][~is_crowd], boxes[kept], classes[kept].astype(int), scores[kept])
+
+
+class _Gaps(NamedTuple):
+    """An image's disagreements, from 0 to 1: of each true box, and of each detection."""
+
+    unsupported: np.ndarray
+    unlabelled: np.ndarray
+
+
+def _by_class(labels: np.ndarray, values: np.ndarray) -> dict[int, np.ndarray]:
+    """Each class's values, sorted."""
+    order = np.lexsort((values, labels))
+    found, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(found.tolist(), np.split(values[order], starts[1:]), strict=False))
+
+
+def _sure_scores(reviews: Sequence[BoxReview], count: int) -> np.ndarray:
+    """By class, the score of a sure detection. A class with few right detections borrows from the others."""
+    labels = np.concatenate([each.pairs.true_classes for each in reviews])
+    scores = np.concatenate([each.pairs.found_at for each in reviews])
+    labels, scores = labels[scores >= _LEAST_SCORE], scores[scores >= _LEAST_SCORE]
+    sure = np.full(count, overall := np.quantile(scores, _SURE) if len(scores) else 1.0)
+    for label, own in _by_class(labels, scores).items():
+        sure[label] = (len(own) * np.quantile(own, _SURE) + 3 * overall) / (len(own) + 3)
+    return sure
+
+
+def _gaps(review: BoxReview, sureness: np.ndarray) -> _Gaps:
+    support, fits = np.zeros(len(review.true_boxes)), np.zeros(len(review.boxes))
+    for start in range(0, len(review.boxes), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
+        fit = ((ious - _NO_FIT) / (_FULL_FIT - _NO_FIT)).clip(0, 1)
+        fit *= review.classes[rows, None] == review.pairs.true_classes
+        fits[rows] = fit.max(axis=1, initial=0)
+        if len(support):  # A detection vouches for one box only.
+            np.maximum.at(support, fit.argmax(axis=1), fits[rows] * np.sqrt(sureness[rows]))
+    return _Gaps(1 - support, sureness * (1 - fits))
+
+
+def _objects(review: BoxReview) -> tuple[Objects, np.ndarray]:
+    """What the model sees in each true box, and the row of the best detection of another class there."""
+    labels = review.pairs.true_classes
+    scores, rivals, rival_scores, places = (np.zeros(len(labels), dtype) for dtype in (float, int, float, int))
+    for start in range(0, len(review.boxes) if len(labels) else 0, _ROWS_AT_ONCE):
+        rows = np.arange(len(review.boxes))[start : start + _ROWS_AT_ONCE]
+        ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
+        own = (ious >= matching.IOU) & (review.classes[rows, None] == labels)
+        scores = np.maximum(scores, (own * review.scores[rows, None]).max(axis=0))
+        # A detection that has a label of its own, as a rider on a horse has, says nothing of the others.
+        is_rival = (ious >= matching.IOU) & (ious == ious.max(axis=1, keepdims=True)) & ~own.any(axis=1, keepdims=True)
+        found = is_rival * review.scores[rows, None]
+        is_better = found.max(axis=0) > rival_scores
+        places[is_better] = rows[found.argmax(axis=0)[is_better]]
+        rivals[is_better], rival_scores[is_better] = review.classes[places[is_better]], review.scores[places[is_better]]
+    return Objects(labels, scores, rivals, rival_scores), places
+
+
+def _by_rarity(labels: list[np.ndarray], gaps: list[np.ndarray], sizes: np.ndarray) -> list[np.ndarray]:
+    """Each image's gaps, weighed by how few of their class are as wide. `sizes` are what those are a share of."""
+    all_labels, all_gaps = np.concatenate(labels), np.concatenate(gaps)
+    shares = np.zeros(len(all_gaps))
+    for label, own in _by_class(all_labels, all_gaps).items():
+        others = len(own) - 1 - np.searchsorted(own, all_gaps[rows := all_labels == label] - _ALIKE)
+        shares[rows] = (others + 0.5) / (sizes[label] + 1)
+    return np.split(all_gaps**2 * _RARE / (_RARE + shares), np.cumsum(list(map(len, gaps)))[:-1])
+
+
+class _Finding(NamedTuple):
+    """`truth` and `found` are the rows of the true box and of the detection that it is about."""
+
+    sort: str
+    text: str
+    truth: int | None
+    found: int | None
+
+
+def _partner(
+    box: np.ndarray, label: int, others: np.ndarray, labels: np.ndarray, gaps: np.ndarray
+) -> tuple[int | None, float]:
+    """Of the other side's disagreeing boxes, the one that most likely shows the same object, and their IoU."""
+    ious = box_geometry.iou(box[None], others)[0]
+    merits = ious * gaps * (ious >= np.where(labels == label, _TOUCHING, matching.IOU)) * (gaps >= _DRAWN / 2)
+    return (int(merits.argmax()), float(ious[merits.argmax()])) if merits.any() else (None, 0)
+
+
+def _explain(review: BoxReview, gaps: _Gaps, place: int, rivals: dict[int, int], classes: Sequence[str]) -> _Finding:
+    """Why a box is doubted. `place` counts the true boxes, and then the detections."""
+    true_side, found_side = (review.true_boxes, review.pairs.true_classes), (review.boxes, review.classes)
+    truth: int | None
+    found: int | None
+    if place in rivals:
+        truth, found, iou = place, rivals[place], 1.0
+    elif place < len(review.true_boxes):
+        truth = place
+        found, iou = _partner(review.true_boxes[truth], true_side[1][truth], *found_side, gaps.unlabelled)
+    else:
+        found = place - len(review.true_boxes)
+        truth, iou = _partner(review.boxes[found], review.classes[found], *true_side, gaps.unsupported)
+    label = "" if truth is None else classes[true_side[1][truth]]
+    if found is None:
+        return _Finding("spurious box", f"the model finds no {label} in it", truth, found)
+    seen = f"{classes[review.classes[found]]} ({review.scores[found]:.2f})"
+    if truth is None:
+        return _Finding("missing box", f"{seen} has no label", truth, found)
+    if true_side[1][truth] == review.classes[found]:
+        return _Finding("misplaced box", f"{label} overlaps the model's box at IoU {iou:.2f}", truth, found)
+    return _Finding("wrong class", f"a box is labelled {label}, but looks like {seen}", truth, found)
+
+
+def _reason(findings: Sequence[_Finding]) -> str:
+    """The first finding of each sort, with a count of the others."""
+    counts = collections.Counter(each.sort for each in findings)
+    texts = {each.sort: each.text for each in reversed(findings)}
+    parts = (f"{sort}: {texts[sort]}" + f", and {count - 1} more" * (count > 1) for sort, count in counts.items())
+    return "; ".join(parts) or NOTHING
+
+
+def _region(review: BoxReview, finding: _Finding) -> list[float]:
+    sides = (review.true_boxes, finding.truth), (review.boxes, finding.found)
+    corners = np.stack([boxes[row] for boxes, row in sides if row is not None])
+    return [*corners[:, :2].min(axis=0).tolist(), *corners[:, 2:].max(axis=0).tolist()]
+
+
+def _suspicion(
+    review: BoxReview, gaps: _Gaps, doubts: _Gaps, rivals: dict[int, int], sureness: np.ndarray, split: AuditedSplit
+) -> Suspicion:
+    """`rivals` are the detections that dispute a true box's class, by its row."""
+    joined, findings, explained = np.concatenate(doubts), list[_Finding](), set[int | None]()
+    for place in np.argsort(-joined, kind="stable")[:_MOST_FINDINGS].tolist():
+        if place not in explained and joined[place] >= max(_FAINT, joined.max() / 3):
+            findings.append(last := _explain(review, gaps, place, rivals, split.classes))
+            explained |= {last.truth, None if last.found is None else len(review.true_boxes) + last.found}
+    drawn = sureness >= _DRAWN
+    drawn[[each.found for each in findings if each.found is not None]] = True
+    values = review.boxes[drawn], review.classes[drawn], review.scores[drawn]
+    outputs = dict(zip(("detection_boxes", "detection_classes", "detection_scores"), values, strict=True))
+    total = float(np.linalg.norm(joined))  # One clear error outweighs many slight ones.
+    region = _region(review, findings[0]) if findings else None
+    return Suspicion(total / (total + _HALF_AT), _reason(findings), region, outputs)
+
+
+def suspicions(reviews: Sequence[BoxReview], split: AuditedSplit) -> Iterator[Suspicion]:
+    """An image is suspect if any of its true boxes has no detection, or any sure detection no true box."""
+    sure = _sure_scores(reviews, len(split.classes))
+    sureness = [(each.scores / sure[each.classes]).clip(max=1) for each in reviews]
+    gaps = list(map(_gaps, reviews, sureness))
+    true_classes = [each.pairs.true_classes for each in reviews]
+    sizes = np.bincount(np.concatenate(true_classes), minlength=len(split.classes))
+    # By its boxes alone, a class with dozens an image would drown the others; by the images alone, it would not count.
+    sizes = np.sqrt(sizes * np.minimum(sizes, len(reviews)))
+    unsupported = _by_rarity(true_classes, [each.unsupported for each in gaps], sizes)
+    unlabelled = _by_rarity([each.classes for each in reviews], [each.unlabelled for each in gaps], sizes)
+    objects, places = zip(*map(_objects, reviews), strict=True)
+    for at, (each, strengths) in enumerate(zip(reviews, wrong_classes(objects, split.is_training), strict=True)):
+        wrong = _HALF_AT * (strengths / CLEAR) ** 3
+        rivals = {row: int(places[at][row]) for row in np.flatnonzero(wrong > unsupported[at]).tolist()}
+        doubts = _Gaps(np.maximum(wrong, unsupported[at]), unlabelled[at])
+        yield _suspicion(each, gaps[at], doubts, rivals, sureness[at], split)

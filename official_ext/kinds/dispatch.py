@@ -1,0 +1,212 @@
+"""Applies a task's kinds to whole examples and predictions, and stores the kinds as JSON."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
+from official_ext.kinds import undeclared
+from official_ext.kinds.base import KINDS, Declared, Kind, Values, name_of
+from official_ext.kinds.canvas import Canvas
+from official_ext.kinds.fields import Arrays, mismatch
+from official_ext.kinds.transforms import Transform
+
+_FIX = (
+    "Name its kind in the task's `label_kinds`, and pass those to the augmentation."
+    " If it does not depend on where things are, its kind is kinds.Values({name!r})."
+)
+
+
+def check_labels(example: Arrays, declared: Declared) -> str | None:
+    """The first thing that is wrong with the labels, and its fix."""
+    return next(filter(None, (kind.check(example) for kind in declared or ())), None)
+
+
+def complete_labels(example: Arrays, declared: Declared) -> Arrays:
+    """A checked example, with the optional labels that its reader left out."""
+    for kind in declared or ():
+        if not kind.label_fields.keys() <= example.keys():
+            example = {**kind.defaults(example), **example}
+    return example
+
+
+def count_labels(example: Arrays, declared: Declared) -> dict[int, int]:
+    """Images, pixels or boxes of each class, by the first kind that has any."""
+    kinds = undeclared.to_count(example) if declared is None else declared
+    return dict(next(filter(None, (kind.count(example) for kind in kinds)), {}))
+
+
+def counted_unit(example: Arrays, declared: Declared) -> str:
+    """What `count_labels` counts; empty for labels that have no classes."""
+    kinds = undeclared.to_count(example) if declared is None else declared
+    return next((kind.unit for kind in kinds if kind.unit), "")
+
+
+@functools.cache
+def _warn_once(name: str) -> None:
+    log.warning("Augmentation moves the image but not '%s', whose kind is unknown. %s", name, _FIX.format(name=name))
+
+
+def _leave_unmoved(name: str, value: np.ndarray, image: np.ndarray) -> None:
+    """A single number or text has no place. A map of the image's size has. Other arrays may or may not."""
+    if value.ndim >= 2 and value.shape[:2] == image.shape[:2]:
+        raise UserError(
+            f"Augmentation cannot move '{name}', which has a value for each pixel. {_FIX.format(name=name)}"
+        )
+    if value.size > 1 and value.dtype.kind in "iuf":
+        _warn_once(name)
+
+
+def warp_labels(example: Arrays, transform: Transform, declared: Declared) -> Arrays:
+    """The example with its labels moved. Its `image` is still the old one, which is the caller's to replace."""
+    changed, unclaimed = dict(example), example.keys() - {"image"}
+    for kind in undeclared.to_warp(example) if declared is None else declared:
+        if not unclaimed.isdisjoint(fields := kind.label_fields):
+            changed.update(kind.warp(example, transform))
+            unclaimed -= fields.keys()
+    if unclaimed and declared is not None:
+        # A subclass of a shipped task may add a mask or boxes to the labels that it inherits.
+        rest = {name: example[name] for name in ("image", *unclaimed)}
+        return {**changed, **warp_labels(rest, transform, None)}
+    for name in sorted(unclaimed):
+        if np.ndim(example[name]) and transform.moves:
+            _leave_unmoved(name, np.asarray(example[name]), example["image"])
+    return changed
+
+
+def checked(outputs: Arrays, declared: Sequence[Kind]) -> Sequence[Kind]:
+    """`declared`, once the outputs are seen to fit."""
+    for kind in declared:
+        if fault := mismatch(kind.output_fields, outputs):
+            raise UserError(
+                f"The task's `output_kinds` has {type(kind).__name__}, but in what `postprocess` gives for an image,"
+                f" {fault}"
+            )
+    return declared
+
+
+def to_write(outputs: Arrays, declared: Declared) -> Sequence[Kind]:
+    return undeclared.to_write(outputs) if declared is None else checked(outputs, declared)
+
+
+def to_compare(outputs: Arrays, declared: Declared) -> Sequence[Kind]:
+    return undeclared.to_compare(outputs) if declared is None else checked(outputs, declared)
+
+
+def to_expect(described: Mapping[str, Any], declared: Declared) -> Sequence[Kind]:
+    """Before the model has run. `described` has its outputs by name."""
+    return undeclared.to_expect(described) if declared is None else declared
+
+
+def to_judge(example: Arrays, outputs: Arrays, label_kinds: Declared, output_kinds: Declared) -> Sequence[Kind]:
+    """The kinds that are both labelled and predicted."""
+    if label_kinds is None or output_kinds is None:
+        return undeclared.to_judge(example, outputs)
+    # A label's settings, such as `min_visibility`, say nothing of its output.
+    return [kind for kind in output_kinds if type(kind) in map(type, label_kinds)]
+
+
+def is_wrong(example: Arrays, outputs: Arrays, label_kinds: Declared, output_kinds: Declared) -> bool:
+    """Whether any kind that is both labelled and predicted finds the prediction plainly wrong."""
+    return any(kind.is_wrong(example, outputs) for kind in to_judge(example, outputs, label_kinds, output_kinds))
+
+
+_BACK_TO_FRONT = ("regions", "marks", "caption")
+
+
+@dataclasses.dataclass(frozen=True)
+class Overlay:
+    """Make one with `of_labels` or `of_outputs`."""
+
+    values: Arrays
+    kinds: Sequence[Kind]
+    are_outputs: bool
+
+    @classmethod
+    def recognised(cls, values: Mapping[str, Any]) -> "Overlay":
+        """Labels or outputs of a task that declares no kinds."""
+        kind, are_outputs = undeclared.to_draw(values) or (None, False)
+        return cls({name: np.asarray(value) for name, value in values.items()}, [kind] if kind else [], are_outputs)
+
+    @classmethod
+    def of_labels(cls, example: Arrays, declared: Declared) -> "Overlay":
+        if declared is None:
+            return cls.recognised(example)
+        # A task's `augment` may have turned some labels into others, which are not drawn.
+        return cls(example, [kind for kind in declared if not mismatch(kind.label_fields, example)], False)
+
+    @classmethod
+    def of_outputs(cls, outputs: Arrays, declared: Declared) -> "Overlay":
+        if declared is None:
+            return cls.recognised(outputs)
+        return cls(outputs, checked(outputs, declared), True)
+
+    @property
+    def _drawn(self) -> list[Kind]:
+        return [kind for style in _BACK_TO_FRONT for kind in self.kinds if kind.style == style]
+
+    @property
+    def style(self) -> str | None:
+        """That of the kind which covers most of the picture. None if there is nothing to draw."""
+        return self._drawn[0].style if self._drawn else None
+
+    @property
+    def undrawn(self) -> Arrays:
+        """The values that can only be shown as text."""
+        if self.style is None:
+            return {name: value for name, value in self.values.items() if name != "image"}
+        plain = [kind for kind in self.kinds if not kind.style]
+        fields = [kind.output_fields if self.are_outputs else kind.label_fields for kind in plain]
+        return {name: self.values[name] for names in fields for name in names if name in self.values}
+
+    def draw(self, canvas: Canvas) -> None:
+        for kind in self._drawn:
+            (kind.draw_outputs if self.are_outputs else kind.draw_labels)(canvas, self.values)
+
+
+def to_json(declared: Declared) -> list[dict[str, Any]] | None:
+    if declared is None:
+        return None
+    if not isinstance(declared, list | tuple) or not all(isinstance(kind, Kind) for kind in declared):
+        raise UserError(f"A task's kinds are a tuple of instances, such as (kinds.Mask(),), not {declared!r}.")
+    return [{"kind": name_of(kind), "settings": dataclasses.asdict(kind)} for kind in declared]
+
+
+def describe(label_kinds: Declared, output_kinds: Declared) -> dict[str, Any]:
+    """The entries that metadata holds."""
+    return {"label_kinds": to_json(label_kinds), "output_kinds": to_json(output_kinds)}
+
+
+def _entries(metadata: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    try:
+        return [(str(each["kind"]), dict(each["settings"])) for each in metadata.get("output_kinds") or ()]
+    except (KeyError, TypeError, ValueError):
+        raise UserError("metadata.json: `output_kinds` is damaged. Export the run again.") from None
+
+
+def unregistered(metadata: Mapping[str, Any]) -> list[str]:
+    """The kinds of a model's outputs that a plug-in has yet to register."""
+    return [name for name, _ in _entries(metadata) if name not in KINDS]
+
+
+def output_kinds(metadata: Mapping[str, Any]) -> Declared:
+    """An export runs without its task's code, so the outputs of a kind that is not registered are plain values."""
+    if metadata.get("output_kinds") is None:
+        return None
+    try:
+        kinds = [KINDS[name].part(**settings) for name, settings in _entries(metadata) if name in KINDS]
+    except TypeError as error:
+        raise UserError(f"metadata.json: `output_kinds` has other settings ({error}). Export the run again.") from None
+    if missing := unregistered(metadata):
+        log.warning(
+            "The kind '%s' is not registered, so its outputs are written as plain values, and not drawn."
+            " Pass --import with the file that registers it.",
+            "', '".join(missing),
+        )
+        claimed = {name for kind in kinds for name in kind.output_fields}
+        kinds.append(Values([name for name in metadata["outputs"] if name not in claimed]))
+    return kinds

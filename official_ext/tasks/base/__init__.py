@@ -1,0 +1,1 @@
+"""The base task, and the parts that it is made of."""
