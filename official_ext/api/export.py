@@ -77,7 +77,7 @@ def export(
     name = "-".join(map(str, filter(None, ["export", None if format == "saved_model" else format, quantize])))
     location = os.path.expanduser(export_dir) if export_dir else os.path.join(str(source), name)
     output_paths.require_replaceable(location, overwrite)
-    model = overrides.load(source, checkpoint, overrides.parse(as_list(params_override)), data, reads_files=False)
+    model = overrides.load(source, checkpoint, as_list(params_override), data, reads_files=False)
     log.info("Exporting %s", model.describe())
     check = exporting.export(model, location, format, chosen, max_score_drop, bool(data), overwrite)
     may_hold_others = overwrite and not files.is_remote(location)

@@ -85,7 +85,7 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths, layers: S
     if model := _from_export(run.path, run, checkpoint, imports):
         return model
     catalog.register(as_list(imports))
-    restored = overrides.load(run, checkpoint, overrides.parse(layers))
+    restored = overrides.load(run, checkpoint, layers)
     served = graph.of(restored)
     metadata = graph.describe(restored, served)
     predictor.require_preprocessing(metadata, run)
@@ -96,7 +96,7 @@ def _load(location: str, checkpoint: str | int | None, imports: Paths, layers: S
 def _with_overrides(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
     from official_ext.inference import overrides
 
-    return overrides.applied(model, overrides.parse(layers))
+    return overrides.applied(model, layers)
 
 
 @quietly()
@@ -203,8 +203,8 @@ def predict(
     if labels:
         require_outside_data(folder, _training_data(run_or_export), sources)
     data_set = DataSet(target, model, labels, cut, sources) if labels is not None else None
-    sink = data_set or Results(target, model, cut, pictures, has_clips)
-    predict_files.require_no_overwrite(sink, sources)
+    writer = data_set or Results(target, model, cut, pictures, has_clips)
+    predict_files.require_no_overwrite(writer, sources)
     if frame_stride != 1 and not has_clips:
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
     if tile_size and model.takes_rasters and not model.mask_kind:
@@ -220,6 +220,6 @@ def predict(
 
     for problem in unmatched:
         report(problem)
-    with sink:
-        counts = predict_files.predict_files(model, sources, sink, batch_size, tile_size, frame_stride, report)
+    with writer:
+        counts = predict_files.predict_files(model, sources, writer, batch_size, tile_size, frame_stride, report)
     return PredictResult(str(folder), counts.files, problems, counts.frames, data_set.least_certain if data_set else ())

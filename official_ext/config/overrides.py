@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from official_ext.common import safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
+from official_ext.config import keys
 from official_ext.config.assign import Unparsed
 
 _KEY = re.compile(r"\s*([A-Za-z_][\w.\[\]]*)\s*=")
@@ -50,3 +51,17 @@ def parse_overrides(overrides: Overrides) -> Mapping[str, Any]:
     if not isinstance(document, dict):
         raise UserError(f"{_ORIGIN}: '{overrides}' is not key=value pairs, a YAML mapping or an existing file.")
     return document
+
+
+def parsed_value(key: str, given: Any) -> Any:
+    return safe_yaml.parse(given.text, key) if isinstance(given, Unparsed) else given
+
+
+def by_dotted_key(layers: Sequence[Overrides]) -> dict[str, Any]:
+    """The overrides as one flat mapping. A later layer wins."""
+    settings = {}
+    for layer in layers:
+        for key, given in keys.flatten(parse_overrides(layer)).items():
+            is_block = isinstance(value := parsed_value(key, given), dict)
+            settings.update(keys.flatten(value, f"{key}.") if is_block else {key: given})
+    return settings

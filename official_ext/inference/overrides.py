@@ -8,11 +8,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from official_ext.common import files, safe_yaml
+from official_ext.common import files
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
-from official_ext.config import assign, keys
-from official_ext.config.overrides import parse_overrides
+from official_ext.config.overrides import by_dotted_key, parsed_value
 from official_ext.data.images import pixel_rule
 from official_ext.data.readers.parsers import raster_bands
 from official_ext.inference.predictor import Predictor
@@ -21,25 +20,9 @@ from official_ext.serving import graph
 from official_ext.training import models, stored_settings, trained
 from official_ext.training.run_directory import RunDirectory
 
-Settings = dict[str, Any]
-
 # Tiles are cut outside the graph, so any photograph's model may be given others.
 _TILE_KEYS = ("task.tile_size", "task.tile_overlap")
 _UNUSED = (stored_settings.LOSS, stored_settings.READER)
-
-
-def _value(key: str, given: Any) -> Any:
-    return safe_yaml.parse(given.text, key) if isinstance(given, assign.Unparsed) else given
-
-
-def parse(layers: Sequence[Overrides]) -> Settings:
-    """By dotted key."""
-    settings = {}
-    for layer in layers:
-        for key, given in keys.flatten(parse_overrides(layer)).items():
-            is_block = isinstance(value := _value(key, given), dict)
-            settings.update(keys.flatten(value, f"{key}.") if is_block else {key: given})
-    return settings
 
 
 def _reader_keys(raster: Mapping[str, Any] | None) -> list[str]:
@@ -54,11 +37,12 @@ def _refusal(key: str, known: Collection[str]) -> UserError:
 def load(
     run: RunDirectory,
     checkpoint: str | int | None,
-    settings: Settings,
+    layers: Sequence[Overrides],
     data: files.PathLike | None = None,
     reads_files: bool = True,
 ) -> trained.Trained:
     """A run's model with those of the settings that are in its graph. A wrong key is refused before it is built."""
+    settings = by_dotted_key(layers)
     own: list[str] = []
     if settings:
         config = trained.stored_config(run, unused=_UNUSED)
@@ -113,9 +97,12 @@ def _require_built_in(metadata: Mapping[str, Any], key: str, value: Any, reader:
         raise UserError(f"--params_override: {what} has {key}={built_in[key]} built in. {fix}")
 
 
-def applied(model: Predictor, settings: Settings) -> Predictor:
+def applied(model: Predictor, layers: Sequence[Overrides]) -> Predictor:
     """A loaded model that reads files as the settings say. Any others must be what its graph holds."""
-    raster, values = model.metadata["raster"], {key: _value(key, given) for key, given in settings.items()}
+    raster, values = (
+        model.metadata["raster"],
+        {key: parsed_value(key, given) for key, given in by_dotted_key(layers).items()},
+    )
     reader, tile_keys = _reader_keys(raster), [key for key in _TILE_KEYS if key in values and raster is None]
     for key in (key for key in values if key not in (*reader, *tile_keys)):
         _require_built_in(model.metadata, key, values[key], reader)

@@ -17,7 +17,7 @@ from official_ext.inference import frames, scenes, video
 from official_ext.inference.frames import Clip, Frame
 from official_ext.inference.inputs import InputFile
 from official_ext.inference.predictor import Outputs, Predictor
-from official_ext.inference.writers import Sink
+from official_ext.inference.writers import PredictionWriter
 
 _MOST_PIXELS_IN_A_BATCH = 1 << 21
 _READ_AHEAD = 3
@@ -48,35 +48,35 @@ def with_clips_marked(model: Predictor, sources: Sequence[InputFile]) -> list[In
     return [dataclasses.replace(each, is_clip=not model.takes_rasters and _is_clip(model, each)) for each in sources]
 
 
-def require_no_overwrite(sink: Sink, sources: Sequence[InputFile]) -> None:
+def require_no_overwrite(writer: PredictionWriter, sources: Sequence[InputFile]) -> None:
     """Refuses, before any work, results that would replace an input or another file of the user's."""
-    names = dict.fromkeys(sink.file_names(sources))
+    names = dict.fromkeys(writer.file_names(sources))
     # Some disks ignore case.
-    place = sink.folder.path.resolve()
+    place = writer.folder.path.resolve()
     targets = {str(place / name).casefold() for name in names}
     for source in sources:
         path = Path(source.path)
         if targets & {str(each).casefold() for each in (path.resolve(), path.parent.resolve() / path.name)}:
             raise UserError(f"--output: a result could overwrite the input {source.path}. Choose another folder.")
-    sink.folder.require_free(names)
+    writer.folder.require_free(names)
 
 
-def _load(model: Predictor, sink: Sink, source: InputFile) -> np.ndarray | Problem | None:
+def _load(model: Predictor, writer: PredictionWriter, source: InputFile) -> np.ndarray | Problem | None:
     """None stands for a clip or a scene, which is read part by part."""
     try:
-        return None if source.is_clip or sink.is_scene(source) else model.read(source.path)
+        return None if source.is_clip or writer.is_scene(source) else model.read(source.path)
     except BadFileError as error:
         return error.problem
 
 
 def _read_ahead(
-    model: Predictor, sink: Sink, sources: Sequence[InputFile]
+    model: Predictor, writer: PredictionWriter, sources: Sequence[InputFile]
 ) -> Iterator[tuple[InputFile, np.ndarray | Problem | None]]:
     with concurrent.futures.ThreadPoolExecutor(_READ_AHEAD) as pool:
-        waiting = collections.deque(pool.submit(_load, model, sink, source) for source in sources[:_READ_AHEAD])
+        waiting = collections.deque(pool.submit(_load, model, writer, source) for source in sources[:_READ_AHEAD])
         for place, source in enumerate(sources):
             if place + _READ_AHEAD < len(sources):
-                waiting.append(pool.submit(_load, model, sink, sources[place + _READ_AHEAD]))
+                waiting.append(pool.submit(_load, model, writer, sources[place + _READ_AHEAD]))
             yield source, waiting.popleft().result()
 
 
@@ -113,7 +113,7 @@ def _predicted(
 
 
 def _predict_clip(
-    model: Predictor, source: InputFile, sink: Sink, batch_size: int, stride: int
+    model: Predictor, source: InputFile, writer: PredictionWriter, batch_size: int, stride: int
 ) -> tuple[int, Problem | None]:
     """Returns how many frames were predicted. Where the file breaks, those before keep their results."""
     count, problem = 0, None
@@ -128,13 +128,13 @@ def _predict_clip(
 
     with (
         (video if _is_video(source) else frames).open_clip(source.path, stride) as clip,
-        sink.clip(source, clip.rate),
+        writer.clip(source, clip.rate),
         logs.progress_bar(source.stem, "frame", clip.count) as bar,
     ):
         for frame, image, outputs in _predicted(model, until_broken(clip), batch_size):
             if not count and (warning := model.size_warning(image)):
                 logs.log.warning("%s: %s", source.path, warning)
-            sink.add(source, image, outputs, frame)
+            writer.add(source, image, outputs, frame)
             count += 1
             bar.update()
     return count, problem
@@ -143,7 +143,7 @@ def _predict_clip(
 def predict_files(
     model: Predictor,
     sources: Sequence[InputFile],
-    sink: Sink,
+    writer: PredictionWriter,
     batch_size: int,
     tile_size: int | None,
     frame_stride: int,
@@ -156,9 +156,9 @@ def predict_files(
         nonlocal frames
         try:
             if not source.is_clip:
-                sink.add_scene(source, tile_size)
+                writer.add_scene(source, tile_size)
                 return None
-            count, problem = _predict_clip(model, source, sink, batch_size, frame_stride)
+            count, problem = _predict_clip(model, source, writer, batch_size, frame_stride)
         except BadFileError as error:
             return Problem(source.path, error.problem.message)
         frames += count
@@ -167,7 +167,7 @@ def predict_files(
     def pictures() -> Iterator[tuple[InputFile, np.ndarray] | None]:
         nonlocal failures
         warning = None
-        for source, loaded in _read_ahead(model, sink, sources):
+        for source, loaded in _read_ahead(model, writer, sources):
             if isinstance(loaded, np.ndarray):
                 if not warning and (warning := model.size_warning(loaded)):
                     logs.log.warning("%s: %s", source.path, warning)
@@ -183,10 +183,10 @@ def predict_files(
     with logs.progress_bar("Predicting", "file", len(sources)) as bar:
         for source, image, outputs in _predicted(model, pictures(), batch_size):
             try:
-                sink.add(source, image, outputs)
+                writer.add(source, image, outputs)
             except BadFileError as error:
                 failures += 1
                 report(error.problem)
             bar.update()
-    sink.complete()
+    writer.complete()
     return Counts(len(sources) - failures, frames)

@@ -20,7 +20,7 @@ from official_ext.common.logs import log
 from official_ext.data.images import decoding, pixel_rule, rasters, resizing
 from official_ext.data.images.pixel_rule import PixelRule
 from official_ext.data.readers.parsers import raster_bands
-from official_ext.data.source import FIRST_RELEASE, BadFileError, collecting_notes
+from official_ext.data.source import BadFileError, collecting_notes
 from official_ext.inference import drawing
 from official_ext.kinds import Boxes, Declared, Kind, Mask, dispatch, tiler
 from official_ext.kinds import tiler as tiling
@@ -247,9 +247,7 @@ class Predictor:
             if what in (pixel_rule.CLIPPED, pixel_rule.FLATTENED):
                 log.warning("%s: is one of the %s.", name, what)
             elif what in decoding.FORMAT_1_NOTES:
-                log.warning(
-                    "%s: %s, which trained this model, misreads %s. Train a new run.", name, FIRST_RELEASE, what
-                )
+                log.warning("%s: the release that trained this model misreads %s. Train a new run.", name, what)
         return pixels
 
     def _require_band_count(self, name: str, count: int) -> None:

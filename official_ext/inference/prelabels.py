@@ -29,7 +29,7 @@ from official_ext.inference.frames import Frame, frame_name
 from official_ext.inference.inputs import FRAME_ENDING, InputFile, stem_key
 from official_ext.inference.output_folder import OutputFolder, as_stored, as_text
 from official_ext.inference.predictor import Outputs, Predictor
-from official_ext.inference.writers import Sink
+from official_ext.inference.writers import PredictionWriter
 from official_ext.kinds import Kind
 from official_ext.kinds import dispatch as output_kinds
 
@@ -166,7 +166,7 @@ def _choose_writer(name: str, model: Predictor, classes: Sequence[str]) -> tuple
     return kind, writers.WRITERS[name][kind.annotates].part
 
 
-class DataSet(Sink):
+class DataSet(PredictionWriter):
     """Each image's files are written as it comes. The rest waits in a temporary database, to be sorted.
 
     Attributes:

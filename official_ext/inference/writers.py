@@ -39,7 +39,7 @@ def _becomes_geotiff(model: Predictor, source: InputFile) -> bool:
         return False
 
 
-class Sink(contextlib.ExitStack, abc.ABC):
+class PredictionWriter(contextlib.ExitStack, abc.ABC):
     """Files that cover all the inputs appear when its block ends well. They keep the folder's earlier inputs.
 
     Attributes:
@@ -116,7 +116,7 @@ def _frames_folder(source: InputFile) -> str:
     return f"{source.stem}.frames"
 
 
-class Results(Sink):
+class Results(PredictionWriter):
     """A folder of results. Overlay videos are written frame by frame."""
 
     def __init__(

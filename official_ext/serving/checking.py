@@ -17,7 +17,7 @@ from official_ext.evaluation import metric_direction
 from official_ext.evaluation.metric_accumulator import Tally
 from official_ext.kinds import Arrays, Comparison, Declared, dispatch
 from official_ext.kinds.tiler import Tiler
-from official_ext.serving.graph import Graph
+from official_ext.serving.formats import Graph
 from official_ext.tasks.base.interface import AnyTask
 from official_ext.tasks.base.predictions import first_of
 from official_ext.training.early_stopping import Scoreboard

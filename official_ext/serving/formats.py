@@ -1,9 +1,9 @@
-"""The registry of export formats, and what a format implements. Importing it imports no TensorFlow."""
+"""The registry of export formats, what a format is given, and what it implements. It imports no TensorFlow."""
 
 import abc
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -13,14 +13,53 @@ from official_ext.common import files
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.registry import Registry
+from official_ext.data.images.pixel_rule import PixelRule
 
 if TYPE_CHECKING:
-    from official_ext.serving.graph import Graph
+    import tensorflow as tf
 
 INPUT = "inputs"
 METADATA, PARAMS = "metadata.json", "params.yaml"
 
 Runtime = Callable[[np.ndarray], dict[str, np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """A trained model, from one input to named outputs.
+
+    Attributes:
+        shape: One input's shape, with None for a side of any length.
+        takes_raw_images: False for a task whose preprocessing is only in its own input pipeline.
+        calibration: Given a count, yields up to that many inputs from the training data, with no batch axis.
+        pixel_rule: How an encoded image becomes the input.
+    """
+
+    serve: Callable[["tf.Tensor"], dict[str, "tf.Tensor"]]
+    model: Any
+    shape: tuple[int | None, ...]
+    dtype: str
+    takes_raw_images: bool
+    quantize: str | None = None
+    calibration: Callable[[int], Iterable[np.ndarray]] = lambda count: ()
+    pixel_rule: PixelRule = PixelRule()
+    _functions: dict[int | None, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def spec(self, batch: int | None = None) -> "tf.TensorSpec":
+        import tensorflow as tf
+
+        return tf.TensorSpec([batch, *self.shape], self.dtype, INPUT)
+
+    def function(self, batch: int | None = None) -> Any:
+        """`serve` as a `tf.function`, for batches of one size or of any."""
+        import tensorflow as tf
+
+        if batch not in self._functions:
+            self._functions[batch] = tf.function(lambda inputs: self.serve(inputs), [self.spec(batch)])
+        return self._functions[batch]
+
+    def run(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: value.numpy() for name, value in self.function()(images).items()}
 
 
 class ExportFormat(abc.ABC):
@@ -40,7 +79,7 @@ class ExportFormat(abc.ABC):
         """Runs before any work. Raises UserError for options that conflict, or a converter that is not installed."""
 
     @abc.abstractmethod
-    def write(self, graph: "Graph", path: Path, options: Any) -> None:
+    def write(self, graph: Graph, path: Path, options: Any) -> None:
         """Writes the model to `path`, in a folder that is otherwise empty and may take further files."""
 
     @abc.abstractmethod

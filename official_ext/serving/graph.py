@@ -1,58 +1,20 @@
-"""The function that is served, apart from any format."""
+"""A trained model as the `Graph` that every format exports, and the metadata that goes with it."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any
-
-import numpy as np
-import tensorflow as tf
 
 from official_ext.config import keys
 from official_ext.data.images.pixel_rule import PixelRule, overridden
 from official_ext.data.source import Rules
 from official_ext.kinds import dispatch
 from official_ext.serving import threshold
-from official_ext.serving.formats import INPUT
+from official_ext.serving.formats import INPUT, Graph
 from official_ext.tasks.base.interface import AnyTask
 from official_ext.training.trained import Trained
 
 SETTINGS = "inference_settings"
 _READER_KEYS = ("bands", "scale", "offset", "nodata", "alpha", "unit_tags")
-
-
-@dataclasses.dataclass(frozen=True)
-class Graph:
-    """A trained model, from one input to named outputs.
-
-    Attributes:
-        shape: One input's shape, with None for a side of any length.
-        takes_raw_images: False for a task whose preprocessing is only in its own input pipeline.
-        calibration: Given a count, yields up to that many inputs from the training data, with no batch axis.
-        pixel_rule: How an encoded image becomes the input.
-    """
-
-    serve: Callable[[tf.Tensor], dict[str, tf.Tensor]]
-    model: Any
-    shape: tuple[int | None, ...]
-    dtype: str
-    takes_raw_images: bool
-    quantize: str | None = None
-    calibration: Callable[[int], Iterable[np.ndarray]] = lambda count: ()
-    pixel_rule: PixelRule = PixelRule()
-    _functions: dict[int | None, Any] = dataclasses.field(default_factory=dict, init=False)
-
-    def spec(self, batch: int | None = None) -> tf.TensorSpec:
-        return tf.TensorSpec([batch, *self.shape], self.dtype, INPUT)
-
-    def function(self, batch: int | None = None) -> Any:
-        """`serve` as a `tf.function`, for batches of one size or of any."""
-        if batch not in self._functions:
-            self._functions[batch] = tf.function(lambda inputs: self.serve(inputs), [self.spec(batch)])
-        return self._functions[batch]
-
-    def run(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: value.numpy() for name, value in self.function()(images).items()}
 
 
 def _rules(trained: Trained) -> Rules | None:

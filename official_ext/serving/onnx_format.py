@@ -1,18 +1,14 @@
 """ONNX, through tf2onnx and onnxruntime. Loading needs no TensorFlow."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnxruntime
 
 from official_ext.common import environment
 from official_ext.common.errors import UserError
-from official_ext.serving.formats import INPUT
-
-if TYPE_CHECKING:
-    from official_ext.serving.graph import Graph
+from official_ext.serving.formats import INPUT, Graph, Runtime
 
 _ERRORS_ONLY = 3
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
@@ -45,7 +41,7 @@ def _keep_selects(_: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-def write(graph: "Graph", path: Path, opset: int) -> None:
+def write(graph: Graph, path: Path, opset: int) -> None:
     import tf2onnx
 
     model, _ = tf2onnx.convert.from_function(
@@ -60,7 +56,7 @@ def write(graph: "Graph", path: Path, opset: int) -> None:
         raise UserError(f"ONNX cannot hold this model: {error}. Use --format=saved_model.") from None
 
 
-def load(path: Path) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+def load(path: Path) -> Runtime:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ERRORS_ONLY

@@ -1,21 +1,16 @@
 """TensorFlow's SavedModel: the weights, and signatures for pixels and for encoded images."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from official_ext.serving import image_bytes
-from official_ext.serving.formats import INPUT
-
-if TYPE_CHECKING:
-    from official_ext.serving.graph import Graph
+from official_ext.serving.formats import INPUT, Graph, Runtime
 
 
-def write(graph: "Graph", path: Path, takes_encoded: bool) -> None:
+def write(graph: Graph, path: Path, takes_encoded: bool) -> None:
     # A bare module: Keras' own saving would trace every layer for training too.
     root = tf.Module()
     root.weights = list(graph.model.variables)
@@ -27,7 +22,7 @@ def write(graph: "Graph", path: Path, takes_encoded: bool) -> None:
     tf.saved_model.save(root, str(path), signatures, options)
 
 
-def load(path: Path) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+def load(path: Path) -> Runtime:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     model = tf.saved_model.load(str(path))
 

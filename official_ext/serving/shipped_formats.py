@@ -2,14 +2,10 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from official_ext.common.errors import UserError, import_extra
 from official_ext.common.settings import setting
-from official_ext.serving.formats import ExportFormat, Runtime, register_export_format
-
-if TYPE_CHECKING:
-    from official_ext.serving.graph import Graph
+from official_ext.serving.formats import ExportFormat, Graph, Runtime, register_export_format
 
 
 @dataclasses.dataclass
@@ -21,7 +17,7 @@ class SavedModelOptions:
 class SavedModel(ExportFormat):
     file, runtime = "saved_model", "TensorFlow"
 
-    def write(self, graph: "Graph", path: Path, options: SavedModelOptions) -> None:
+    def write(self, graph: Graph, path: Path, options: SavedModelOptions) -> None:
         from official_ext.serving import saved_model_format
 
         saved_model_format.write(graph, path, options.image_bytes)
@@ -45,7 +41,7 @@ class Onnx(ExportFormat):
         import_extra("onnxruntime", "onnx")
         import_extra("tf2onnx", "onnx")
 
-    def write(self, graph: "Graph", path: Path, options: OnnxOptions) -> None:
+    def write(self, graph: Graph, path: Path, options: OnnxOptions) -> None:
         from official_ext.serving import onnx_format
 
         onnx_format.write(graph, path, options.opset)
@@ -72,7 +68,7 @@ class Tflite(ExportFormat):
         if options.quantize != "int8" and options.calibration_examples != TfliteOptions.calibration_examples:
             raise UserError("--options: calibration_examples is only for int8. Add --quantize=int8.")
 
-    def write(self, graph: "Graph", path: Path, options: TfliteOptions) -> None:
+    def write(self, graph: Graph, path: Path, options: TfliteOptions) -> None:
         from official_ext.serving import tflite_format
 
         tflite_format.write(graph, path, options.quantize, options.calibration_examples)

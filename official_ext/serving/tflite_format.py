@@ -2,9 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -12,16 +12,13 @@ from ai_edge_litert.interpreter import Interpreter
 
 from official_ext.common import environment, files, logs
 from official_ext.common.errors import UserError
-from official_ext.serving.formats import INPUT
-
-if TYPE_CHECKING:
-    from official_ext.serving.graph import Graph
+from official_ext.serving.formats import INPUT, Graph, Runtime
 
 _OPS = schema.BuiltinOperator
 _WEIGHTED = {_OPS.CONV_2D, _OPS.DEPTHWISE_CONV_2D, _OPS.TRANSPOSE_CONV, _OPS.FULLY_CONNECTED}
 
 
-def _convert(graph: "Graph", quantize: str | None) -> bytes:
+def _convert(graph: Graph, quantize: str | None) -> bytes:
     import tensorflow as tf
     from tensorflow.lite.python.convert_phase import ConverterError
 
@@ -67,7 +64,7 @@ def _outside_the_network(content: bytes) -> list[str]:
     ]
 
 
-def _to_int8(content: bytes, graph: "Graph", count: int) -> bytes:
+def _to_int8(content: bytes, graph: Graph, count: int) -> bytes:
     # The converter's own int8 takes every op or none. These are its two steps, which can leave some out.
     from tensorflow.lite.python import convert
     from tensorflow.lite.python.optimize import calibrator
@@ -82,12 +79,12 @@ def _to_int8(content: bytes, graph: "Graph", count: int) -> bytes:
     return bytes(convert.mlir_quantize(calibrated, denylisted_nodes=_outside_the_network(content)))
 
 
-def write(graph: "Graph", path: Path, quantize: str | None, calibration_examples: int) -> None:
+def write(graph: Graph, path: Path, quantize: str | None, calibration_examples: int) -> None:
     content = _convert(graph, quantize)
     path.write_bytes(_to_int8(content, graph, calibration_examples) if quantize == "int8" else content)
 
 
-def load(path: Path) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+def load(path: Path) -> Runtime:
     runner: Any = Interpreter(str(path), num_threads=environment.usable_cores()).get_signature_runner()
 
     def run(images: np.ndarray) -> dict[str, np.ndarray]:

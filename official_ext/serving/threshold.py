@@ -29,9 +29,9 @@ def check(min_score: float | str | None, layers: Sequence[Overrides] = ()) -> No
     if not (min_score == BEST if isinstance(min_score, str) else 0 <= min_score <= 1):
         raise UserError(f"--min_score: must be from 0 to 1, or `{BEST}`, not {min_score!r}.")
     if layers:
-        from official_ext.inference import overrides
+        from official_ext.config import overrides
 
-        if OWN_KEY in overrides.parse(layers):
+        if OWN_KEY in overrides.by_dotted_key(layers):
             raise UserError(f"--min_score and {OWN_KEY} both set the threshold. Leave one out.")
 
 
