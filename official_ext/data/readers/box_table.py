@@ -12,8 +12,7 @@ import numpy as np
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
-from official_ext.data.readers import annotation_files
-from official_ext.data.readers.base import register
+from official_ext.data.readers.base import file_per_split, register
 from official_ext.data.readers.parsers import boxes, class_names, json_xml, shapes, tables
 from official_ext.data.readers.parsers.json_xml import parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
@@ -127,7 +126,7 @@ def _truth(
 
 
 @register("box_table", boxes.Options)
-class BoxTable(annotation_files.AnnotationFileReader):
+class BoxTable(file_per_split.AnnotationFileReader):
     layouts = ("a CSV file with a row a box: filename, class, xmin, ymin, xmax, ymax", "a data YAML")
     layout, suffixes = "CSV of boxes", tables.SUFFIXES
     priority = -8
@@ -147,7 +146,7 @@ class BoxTable(annotation_files.AnnotationFileReader):
     def accepts(self, path: str) -> bool:
         return self._table(path) is not None
 
-    def parse(self, path: str) -> annotation_files.AnnotationFile:
+    def parse(self, path: str) -> file_per_split.AnnotationFile:
         if (table := self._table(path)) is None:
             raise UserError(f"{path}: no columns of boxes were found. Name them under 'columns' in a data YAML.")
         classes = (self.yaml.names if self.yaml else None) or self.request.classes
@@ -159,7 +158,7 @@ class BoxTable(annotation_files.AnnotationFileReader):
         by_image = collections.defaultdict(list)
         boxed = []
         for row in table.rows(problems):
-            if not (image := annotation_files.clean_path(table.cell(row, "image"))):
+            if not (image := file_per_split.clean_path(table.cell(row, "image"))):
                 problems.append(table.problem(row, "names no image. Fill it in on every row."))
                 continue
             by_image[image, table.cell(row, "split")].append(row)
@@ -191,7 +190,7 @@ class BoxTable(annotation_files.AnnotationFileReader):
             names = list(numbered.values())
         read = functools.partial(_truth, table, roles, box_format, in_fractions, numbered)
         entries = [
-            annotation_files.Entry(image, f"line {rows[0].line}", functools.partial(read, rows), subset)
+            file_per_split.Entry(image, f"line {rows[0].line}", functools.partial(read, rows), subset)
             for (image, subset), rows in by_image.items()
         ]
         warnings = []
@@ -202,4 +201,4 @@ class BoxTable(annotation_files.AnnotationFileReader):
                 f"{table.path}: has no column of classes, so every box has the class '{self.unnamed_class}'.{hint}"
             )
         ids = dict.fromkeys(class_names.checked(names, table.path))
-        return annotation_files.AnnotationFile(table.path, entries, ids, problems, warnings, lists_only_objects=True)
+        return file_per_split.AnnotationFile(table.path, entries, ids, problems, warnings, lists_only_objects=True)

@@ -10,7 +10,7 @@ from official_ext.common.settings import setting
 from official_ext.data import folders
 from official_ext.data.readers import masks
 from official_ext.data.readers.base import Reader, register
-from official_ext.data.readers.parsers import class_names, file_pairs, legends, mask_rules
+from official_ext.data.readers.parsers import class_names, legends, mask_pairs, mask_rules
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.source import SPLITS, Source
 
@@ -61,8 +61,8 @@ def _usual_split(path: str) -> str:
     return "validation" if video == "0016E5" and 7959 <= frame <= 8159 else "train"
 
 
-def _divided(everything: file_pairs.Pairs) -> dict[str, file_pairs.Pairs]:
-    splits = {split: file_pairs.Pairs() for split in SPLITS}
+def _divided(everything: mask_pairs.Pairs) -> dict[str, mask_pairs.Pairs]:
+    splits = {split: mask_pairs.Pairs() for split in SPLITS}
     for pair in everything.pairs:
         splits[_usual_split(pair[0])].pairs.append(pair)
     for problem in everything.problems:
@@ -107,12 +107,12 @@ class CamVid(Reader):
         first = next(folders.walk(train, folders.IMAGE_SUFFIXES), "") if train else ""
         return "trainannot/" if _FRAME.match(os.path.basename(first)) else None
 
-    def _in_color(self, images: str) -> tuple[dict[str, file_pairs.Pairs], mask_rules.Reading]:
-        masks = [item for item in file_pairs.keyed(self._masks) if item[0].lower().endswith("_l")]
-        frames = [item for item in file_pairs.keyed(images) if not item[0].lower().endswith("_l")]
-        everything = file_pairs.match(frames, masks, self._masks)
+    def _in_color(self, images: str) -> tuple[dict[str, mask_pairs.Pairs], mask_rules.Reading]:
+        masks = [item for item in mask_pairs.keyed(self._masks) if item[0].lower().endswith("_l")]
+        frames = [item for item in mask_pairs.keyed(images) if not item[0].lower().endswith("_l")]
+        everything = mask_pairs.match(frames, masks, self._masks)
         lists = folders.split_lists(self.request.location)
-        splits = file_pairs.select(everything, lists, images) if lists else _divided(everything)
+        splits = mask_pairs.select(everything, lists, images) if lists else _divided(everything)
         members = [(name, group, color) for group, own in GROUPS.items() for name, color in own.items()]
         if path := folders.child(self.request.location, "label_colors.txt"):
             _require_published_colors(path, {color: name for name, _, color in members})
@@ -127,12 +127,12 @@ class CamVid(Reader):
         decoder = MaskDecoder(options, table, stray_share=MOST_STRAY_SHARE)
         return splits, mask_rules.Reading(decoder, index.names, ids, {"camvid": rule})
 
-    def _by_index(self) -> tuple[dict[str, file_pairs.Pairs], mask_rules.Reading]:
+    def _by_index(self) -> tuple[dict[str, mask_pairs.Pairs], mask_rules.Reading]:
         if self.options.all_classes:
             raise UserError("task.data.format.all_classes: this copy of CamVid has only 11 classes. Set it to false.")
         root, classes = self.request.location, self.class_index(GROUPS).names
         splits = {
-            split: file_pairs.pair_folders(path, folders.inside(root, f"{os.path.basename(path).lower()}annot"))
+            split: mask_pairs.pair_folders(path, folders.inside(root, f"{os.path.basename(path).lower()}annot"))
             for split, path in folders.split_folders(root).items()
         }
         decoder = MaskDecoder.by_name(MaskOptions(ignore_label=_VOID_INDEX), tuple(GROUPS), classes)
@@ -142,5 +142,5 @@ class CamVid(Reader):
     def read(self) -> Source:
         mask_rules.require_published_values(self.task_options, "CamVid", None if self._images else _VOID_INDEX)
         splits, reading = self._in_color(self._images) if self._images else self._by_index()
-        found = file_pairs.Paired("CamVid", self.request.location, splits)
+        found = mask_pairs.Paired("CamVid", self.request.location, splits)
         return masks.source_from_pairs(self.request, found, reading)

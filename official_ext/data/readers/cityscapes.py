@@ -9,7 +9,7 @@ from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.readers import masks
 from official_ext.data.readers.base import Reader, register
-from official_ext.data.readers.parsers import class_names, data_yaml, file_pairs, legends, mask_rules
+from official_ext.data.readers.parsers import class_names, data_yaml, legends, mask_pairs, mask_rules
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.source import UNLABELLED, BadFileError, Source
 
@@ -58,7 +58,7 @@ def _label_files(folder: str) -> dict[str, list[tuple[str, str]]]:
 
 
 def _frames(folder: str) -> list[tuple[str, str]]:
-    return [(match[1] if (match := _IMAGE.fullmatch(key)) else key, path) for key, path in file_pairs.keyed(folder)]
+    return [(match[1] if (match := _IMAGE.fullmatch(key)) else key, path) for key, path in mask_pairs.keyed(folder)]
 
 
 @register("cityscapes")
@@ -82,9 +82,9 @@ class Cityscapes(Reader):
         if not os.path.isdir(root):
             return {}
         images = _part(root, "leftimg8bit") or folders.inside(root, "imgsfine", "leftimg8bit")
-        images = images or file_pairs.named_folder(root, file_pairs.IMAGE_FOLDERS)
+        images = images or mask_pairs.named_folder(root, mask_pairs.IMAGE_FOLDERS)
         labels = (
-            _part(root, "gtfine") or _part(root, "gtcoarse") or file_pairs.named_folder(root, file_pairs.MASK_FOLDERS)
+            _part(root, "gtfine") or _part(root, "gtcoarse") or mask_pairs.named_folder(root, mask_pairs.MASK_FOLDERS)
         )
         if not (images and labels):
             return {}
@@ -153,14 +153,14 @@ class Cityscapes(Reader):
         labels = {folder: _label_files(folder) for each in self._found.values() for _, folder in each}
         counts = {sort: sum(len(each.get(sort, ())) for each in labels.values()) for sort in _SORTS}
         sort = max(counts, key=counts.__getitem__)
-        reading, splits = self._reading(sort), {split: file_pairs.Pairs() for split in self._found}
+        reading, splits = self._reading(sort), {split: mask_pairs.Pairs() for split in self._found}
         for split, places in self._found.items():
             for images, folder in places:
-                splits[split].extend(file_pairs.match(_frames(images), labels[folder].get(sort, ()), folder))
+                splits[split].extend(mask_pairs.match(_frames(images), labels[folder].get(sort, ()), folder))
         left_out = {}
         if len(splits) > 1 and "test" in splits and _is_withheld(splits["test"], reading.decoder):
             left_out = dict.fromkeys(splits.pop("test").files, "the test split, whose labels are not published")
-        found = file_pairs.Paired("Cityscapes", self.request.location, splits)
+        found = mask_pairs.Paired("Cityscapes", self.request.location, splits)
         is_export = os.path.isdir(found.root) and legends.is_cvat_export(found.root)
         found.settle_missing_masks(self.request, is_export and "background" in (reading.classes or ()))
         copies = [path for each in labels.values() for other in each.keys() - {sort} for _, path in each[other]]
@@ -168,7 +168,7 @@ class Cityscapes(Reader):
         return masks.source_from_pairs(self.request, found, reading, left_out)
 
 
-def _is_withheld(test: file_pairs.Pairs, decoder: MaskDecoder) -> bool:
+def _is_withheld(test: mask_pairs.Pairs, decoder: MaskDecoder) -> bool:
     """The published test masks show only the car's bonnet and the border."""
     try:
         return all(decoder.classes_in(mask) == [UNLABELLED] for _, mask in test.pairs[:3]) and bool(test.pairs)

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
-from official_ext.data.readers import class_files
-from official_ext.data.readers.base import register
-from official_ext.data.readers.class_files import Entry, ListedClasses, Listing
-from official_ext.data.readers.parsers import label_file_search, missing_labels, tables
-from official_ext.data.readers.parsers.label_file_search import LabelFile
+from official_ext.data.readers.base import class_listing, class_listing_search, register
+from official_ext.data.readers.base.class_listing import Entry, ListedClasses, Listing
+from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.parsers import missing_labels, tables
 from official_ext.data.readers.parsers.tables import Row, Table
 from official_ext.data.source import Request
 
@@ -60,7 +59,7 @@ def _names_images(file: LabelFile, names: Sequence[str]) -> int:
 def _is_data(file: LabelFile, row: Sequence[str]) -> bool:
     """Whether a row names an image, and so is no header."""
     is_usual = tables.key(row[0]) in map(tables.key, _USUAL["image"])
-    return any(map(label_file_search.has_image_suffix, row)) or (not is_usual and bool(_names_images(file, row[:1])))
+    return any(map(class_listing_search.has_image_suffix, row)) or (not is_usual and bool(_names_images(file, row[:1])))
 
 
 def _header_above_images(file: LabelFile) -> Table | None:
@@ -69,7 +68,7 @@ def _header_above_images(file: LabelFile) -> Table | None:
         for (_, above), (_, row) in itertools.pairwise(group):
             if _is_data(file, above.cells):
                 break
-            if any(map(label_file_search.has_image_suffix, row.cells)) and len(above.cells) >= len(row.cells):
+            if any(map(class_listing_search.has_image_suffix, row.cells)) and len(above.cells) >= len(row.cells):
                 return Table(file.path, separator, above.cells, {}, above.line)
     return None
 
@@ -91,7 +90,7 @@ def _image_place(file: LabelFile, table: Table, sample: Sequence[Sequence[str]])
     if "image" in file.columns:
         return table.columns["image"]
     by_suffix = [
-        at for at in range(len(table.names)) if any(label_file_search.has_image_suffix(row[at]) for row in sample)
+        at for at in range(len(table.names)) if any(class_listing_search.has_image_suffix(row[at]) for row in sample)
     ]
     usual = table.places(_USUAL["image"])
     places = [*(at for at in usual if at in by_suffix), *by_suffix, *usual, 0]
@@ -116,7 +115,7 @@ def find_header(file: LabelFile, is_chosen: bool = False) -> Header | None:
     ]
     label = table.columns.get("label", others[0] if len(others) == 1 else None)
     if label is not None and any(
-        row[label][:2] == "[{" or label_file_search.has_image_suffix(row[label]) for row in sample
+        row[label][:2] == "[{" or class_listing_search.has_image_suffix(row[label]) for row in sample
     ):
         return None  # Label Studio's regions, or each image's mask.
     is_named = "label" in table.columns or len(_flag_places(sample, others)) > 1 or len(_numbered(table, others)) > 1
@@ -283,7 +282,7 @@ def _read_table(header: Header, file: LabelFile, request: Request) -> Listing:
         entry, written = Entry(f"line {row.line}", table.cell(row, "image")), [row.cells[at] for at in places]
         if len(places) > 1:
             entry.labels = written
-        elif (names := class_files.parse_list(written[0])) is not None:
+        elif (names := class_listing.parse_list(written[0])) is not None:
             entry.labels = names
         elif is_label_studio:  # It writes several choices as a list.
             entry.labels = written

@@ -17,7 +17,7 @@ from official_ext.data import folders
 from official_ext.data.images import decoding
 from official_ext.data.readers import masks
 from official_ext.data.readers.base import Reader, register
-from official_ext.data.readers.parsers import class_names, data_yaml, file_pairs, input_paths
+from official_ext.data.readers.parsers import class_names, data_yaml, input_paths, mask_pairs
 from official_ext.data.source import Example, Item, Problem, Request, Source, Split
 
 # The folders of other layouts, in lower case and with only their letters.
@@ -217,8 +217,8 @@ def _are_layout_folders(names: Sequence[str]) -> bool:
 
 def _masks_within(folder: str) -> list[str]:
     """The masks of a class's folder, if it holds images with their masks."""
-    found = file_pairs.pair_directly(folder)
-    if not found or not (found.pairs or file_pairs.named_folder(folder, file_pairs.IMAGE_FOLDERS)):
+    found = mask_pairs.pair_directly(folder)
+    if not found or not (found.pairs or mask_pairs.named_folder(folder, mask_pairs.IMAGE_FOLDERS)):
         return []
     paths, known = folders.list_images(folder), {mask for _, mask in found.pairs} | {*found.unused_masks}
     photos = {photo for photo, _ in found.pairs}

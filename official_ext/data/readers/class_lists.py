@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from official_ext.common import files
 from official_ext.data import folders
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
-from official_ext.data.readers import class_csv, class_files
-from official_ext.data.readers.base import register
-from official_ext.data.readers.class_files import MULTI_LABEL, Entry, ListedClasses, Listing
-from official_ext.data.readers.parsers import label_file_search, tables
-from official_ext.data.readers.parsers.label_file_search import LabelFile
+from official_ext.data.readers import class_csv
+from official_ext.data.readers.base import class_listing, class_listing_search, register
+from official_ext.data.readers.base.class_listing import MULTI_LABEL, Entry, ListedClasses, Listing
+from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.parsers import tables
 from official_ext.data.source import Problem
 
 _START_BYTES, _SAMPLE = 1 << 14, 10
@@ -38,7 +38,7 @@ def _entry(where: str, row: Sequence[str], image_place: int) -> Entry:
     written = list(filter(None, after if after else before))
     if len(written) != 1:
         return Entry(where, image, written, split=split)
-    names = class_files.parse_list(written[0])
+    names = class_listing.parse_list(written[0])
     return Entry(where, image, names or (), written[0] if names is None else "", split)
 
 
@@ -56,7 +56,7 @@ def _form(file: LabelFile, needs_paths: bool) -> tuple[str, int] | None:
         entries = [_entry("", _cells(line, form[0]), form[1]) for line in sample]
         labelled = [(entry.image, " ".join([entry.cell, *entry.labels]).strip()) for entry in entries]
         # A mask's path and a box's coordinates are no labels.
-        if any(label_file_search.has_image_suffix(text) or len(_FRACTION.findall(text)) > 1 for _, text in labelled):
+        if any(class_listing_search.has_image_suffix(text) or len(_FRACTION.findall(text)) > 1 for _, text in labelled):
             return 0
         names = [name for name, text in labelled if name and text and (not needs_paths or set(name) & set("./"))]
         return sum(bool(file.index.find(name, os.path.dirname(file.path), file.split)) for name in names)

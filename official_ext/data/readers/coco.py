@@ -19,8 +19,8 @@ from official_ext import kinds
 from official_ext.common import files
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
-from official_ext.data.readers import annotation_files, label_studio, labelme, object_files, via, writers
-from official_ext.data.readers.base import register
+from official_ext.data.readers import label_studio, labelme, via, writers
+from official_ext.data.readers.base import file_per_split, object_reader, register
 from official_ext.data.readers.parsers import boxes, class_names, json_xml, missing_labels, rasterize, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
@@ -291,7 +291,7 @@ class CocoFile:
 
     def file_name(self, image_id: str) -> str:
         image = self.images[image_id]
-        return annotation_files.clean_path(image.get("file_name") or image.get("coco_url") or "")
+        return file_per_split.clean_path(image.get("file_name") or image.get("coco_url") or "")
 
     @functools.cached_property
     def _ids_by_name(self) -> dict[str, list[str]]:
@@ -312,9 +312,9 @@ class CocoFile:
             raise BadFileError(name, f"is not in {self.path}, by file name or by id. Give the matching file.")
         return self.truth(key)
 
-    def document(self) -> annotation_files.AnnotationFile:
+    def document(self) -> file_per_split.AnnotationFile:
         entries = [
-            annotation_files.Entry(
+            file_per_split.Entry(
                 self.file_name(key),
                 key,
                 functools.partial(self.truth, key),
@@ -322,13 +322,13 @@ class CocoFile:
             )
             for key in self.images
         ]
-        return annotation_files.AnnotationFile(
+        return file_per_split.AnnotationFile(
             self.path, entries, self.ids, self.problems, self.warnings, exact_names=True, usual_share=self._usual_share
         )
 
 
 @register("coco", boxes.Options)
-class Coco(annotation_files.AnnotationFileReader):
+class Coco(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("COCO JSON: annotations/instances_<split>.json, or one JSON file with the images", "a data YAML")
     layout, suffixes = "COCO JSON", (".json",)
@@ -356,7 +356,7 @@ class Coco(annotation_files.AnnotationFileReader):
             label_studio.may_be_label_studio(path) or labelme.may_be_labelme(path) or via.may_be_via(path)
         )
 
-    def find_in_entries(self, entries: object_files.Entries) -> str | None:
+    def find_in_entries(self, entries: object_reader.Entries) -> str | None:
         return super().find_in_entries(entries) or (None if entries else self.annotation_file)
 
     def has_regions(self) -> bool:
@@ -366,14 +366,14 @@ class Coco(annotation_files.AnnotationFileReader):
     def _parsed(self) -> dict[str, CocoFile]:
         return {}
 
-    def parse(self, path: str) -> annotation_files.AnnotationFile:
+    def parse(self, path: str) -> file_per_split.AnnotationFile:
         if path not in self._parsed:
             self._parsed[path] = CocoFile(
                 path, self.request, self.options.box_format, self.needs_outlines, self.unnamed_class
             )
         return self._parsed[path].document()
 
-    def list_labels(self) -> object_files.LabelSet:
+    def list_labels(self) -> object_reader.LabelSet:
         found = super().list_labels()
         # A file that does not show what its boxes hold follows those that do.
         box_format = next((file.box_format for file in self._parsed.values() if file.box_format != AUTO), boxes.SIZES)

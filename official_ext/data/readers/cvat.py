@@ -11,10 +11,9 @@ from lxml import etree
 
 from official_ext import kinds
 from official_ext.data import folders
-from official_ext.data.readers import annotation_files, class_files
-from official_ext.data.readers.base import register
+from official_ext.data.readers.base import class_listing, file_per_split, register
+from official_ext.data.readers.base.class_listing_search import LabelFile
 from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, shapes
-from official_ext.data.readers.parsers.label_file_search import LabelFile
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Request
 
@@ -112,7 +111,7 @@ def _read_root(request: Request, path: str) -> etree._Element:
 
 
 @register("cvat")
-class Cvat(annotation_files.AnnotationFileReader):
+class Cvat(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("CVAT XML: annotations.xml and images/", "a data YAML")
     layout, suffixes = "CVAT XML", (".xml",)
@@ -124,15 +123,15 @@ class Cvat(annotation_files.AnnotationFileReader):
     def has_regions(self) -> bool:
         return self.holds(rb"(?i)<(?:polygon|mask|ellipse)\s", MAX_BYTES)
 
-    def parse(self, path: str) -> annotation_files.AnnotationFile:
+    def parse(self, path: str) -> file_per_split.AnnotationFile:
         root, entries, used = _read_root(self.request, path), [], set()
         for number, (image, drawn) in enumerate(_images_in(self.request, root, path)):
-            name, truth = annotation_files.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
+            name, truth = file_per_split.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
             key, subset = image.get("id", str(number)), image.get("subset", "")
-            entries.append(annotation_files.Entry(name, key, truth, subset, is_blank=not drawn))
+            entries.append(file_per_split.Entry(name, key, truth, subset, is_blank=not drawn))
             used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in _NO_REGION}
         names = filter(None, dict.fromkeys([*_declared(root), *sorted(used, key=folders.natural_key)]))
-        return annotation_files.AnnotationFile(path, entries, dict.fromkeys(class_names.checked(names, path)))
+        return file_per_split.AnnotationFile(path, entries, dict.fromkeys(class_names.checked(names, path)))
 
     def find_files(self) -> str | None:
         # An export of tags alone gives classes.
@@ -142,7 +141,7 @@ class Cvat(annotation_files.AnnotationFileReader):
 
 
 @register("cvat_tags")
-class CvatTags(class_files.ListedClasses):
+class CvatTags(class_listing.ListedClasses):
     """A tag is a class of the whole image."""
 
     layouts = ("CVAT XML with tags: annotations.xml and images/",)
@@ -152,20 +151,20 @@ class CvatTags(class_files.ListedClasses):
     def accepts(self, file: LabelFile) -> bool:
         return _may_be_cvat(file.path) and json_xml.holds(file.path, _TAG, MAX_BYTES)
 
-    def parse(self, file: LabelFile) -> class_files.Listing:
+    def parse(self, file: LabelFile) -> class_listing.Listing:
         root = _read_root(self.request, file.path)
         labels = root.iterfind("meta//labels/label")
         declared = [item.findtext("name") or "" for item in labels if item.findtext("type") == "tag"]
-        listing = class_files.Listing(
+        listing = class_listing.Listing(
             file, classes=list(filter(None, declared)), usual_blank_share=missing_labels.USUAL_SHARE
         )
         for image, drawn in _images_in(self.request, root, file.path):
             tags = [values.get("label", "") for tag, values in drawn if tag == "tag"]
-            name, subset = annotation_files.clean_path(image["name"]), image.get("subset", "")
+            name, subset = file_per_split.clean_path(image["name"]), image.get("subset", "")
             # A project keeps each subset's images in a folder of its name.
             if subset and file.index.find(f"{subset}/{name}", os.path.dirname(file.path)):
                 name = f"{subset}/{name}"
             listing.entries.append(
-                class_files.Entry(f"image {image.get('id', name)}", name, tags, "", folders.split_of(subset))
+                class_listing.Entry(f"image {image.get('id', name)}", name, tags, "", folders.split_of(subset))
             )
         return listing

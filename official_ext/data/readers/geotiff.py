@@ -16,10 +16,10 @@ from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
     class_names,
     data_yaml,
-    file_pairs,
     input_paths,
     label_codes,
     mask_decoder,
+    mask_pairs,
     raster_patches,
 )
 from official_ext.data.source import UNLABELLED, BadFileError, Request, Source, Split
@@ -170,13 +170,13 @@ class MaskFiles:
         return self.codes.apply(np.where(void, UNLABELLED, whole), path)
 
 
-def find_pairs(request: Request, root: str) -> tuple[file_pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
+def find_pairs(request: Request, root: str) -> tuple[mask_pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
     """The pairs that a folder or data YAML has, with their classes' names and values."""
     if yaml_file := data_yaml.find(root):
         data = data_yaml.read(yaml_file)
-        paired = file_pairs.from_yaml(data)
+        paired = mask_pairs.from_yaml(data)
         return (paired, data.class_names, data.codes) if paired.has_masks else None
-    found = file_pairs.find(root) if os.path.isdir(root) else None
+    found = mask_pairs.find(root) if os.path.isdir(root) else None
     return (found, class_names.find_names(request, root), ()) if found else None
 
 
@@ -192,7 +192,7 @@ class GeoTiffPairs(Reader):
         if self.request.location:
             found = find_pairs(self.request, self.request.location)
         else:
-            found = (file_pairs.from_places(places), None, ()) if (places := input_paths.plain(self.request)) else None
+            found = (mask_pairs.from_places(places), None, ()) if (places := input_paths.plain(self.request)) else None
         if found is None:
             return None
         self._found = found

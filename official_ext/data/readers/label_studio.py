@@ -19,10 +19,10 @@ from official_ext import kinds
 from official_ext.common import files
 from official_ext.common.errors import UserError, suggest
 from official_ext.data import folders
-from official_ext.data.readers import annotation_files, class_files, writers
-from official_ext.data.readers.base import register
+from official_ext.data.readers import writers
+from official_ext.data.readers.base import class_listing, file_per_split, register
+from official_ext.data.readers.base.class_listing_search import LabelFile, has_image_suffix
 from official_ext.data.readers.parsers import class_names, json_xml, rasterize, shapes
-from official_ext.data.readers.parsers.label_file_search import LabelFile, has_image_suffix
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError, note
@@ -111,7 +111,7 @@ def _file_name(data: Mapping[str, Any]) -> str:
         if isinstance(value, str):
             path, _, query = value.partition("?")
             local = urllib.parse.parse_qs(query.replace("+", "%2B")).get("d")
-            names[key] = annotation_files.clean_path(local[0] if local else path)
+            names[key] = file_per_split.clean_path(local[0] if local else path)
     usual = [names[key] for key in _IMAGE_KEYS if key in names]
     found = [name for name in (*usual, *names.values()) if folders.suffix(name) in folders.IMAGE_SUFFIXES] or usual
     if not found:
@@ -225,7 +225,7 @@ def _versions(task: Mapping[str, Any], key: str) -> Iterator[tuple[Rank, list[Re
 
 
 @register("label_studio")
-class LabelStudio(annotation_files.AnnotationFileReader):
+class LabelStudio(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("Label Studio JSON: the exported file and images/", "a data YAML")
     layout, suffixes = "Label Studio JSON", (".json",)
@@ -237,7 +237,7 @@ class LabelStudio(annotation_files.AnnotationFileReader):
     def has_regions(self) -> bool:
         return self.holds(rb'"(?:points|vertices|rle|imageDataURL|radiusX)"\s*:', MAX_BYTES)
 
-    def parse(self, path: str) -> annotation_files.AnnotationFile:
+    def parse(self, path: str) -> file_per_split.AnnotationFile:
         tasks = json_xml.read_json(path, MAX_BYTES)
         if not isinstance(tasks, list) or not all(isinstance(task, dict) for task in tasks):
             raise BadFileError(path, "not Label Studio JSON: it is no list of tasks. Export it as JSON.")
@@ -256,11 +256,11 @@ class LabelStudio(annotation_files.AnnotationFileReader):
             for region in drawn:
                 region["labels"], used = [self.unnamed_class], {self.unnamed_class}
         entries = [
-            annotation_files.Entry(name, ids[name], functools.partial(_truth, path, name, regions, len(versions[name])))
+            file_per_split.Entry(name, ids[name], functools.partial(_truth, path, name, regions, len(versions[name])))
             for name, regions in latest.items()
         ]
         warning = f"{path}: no task has an annotation, so the predictions of {len(entries)} are read as their labels."
-        return annotation_files.AnnotationFile(
+        return file_per_split.AnnotationFile(
             path,
             entries,
             dict.fromkeys(class_names.checked(sorted(used, key=folders.natural_key), path)),
@@ -318,7 +318,7 @@ def _fields(file: LabelFile, present: set[str]) -> list[str]:
 
 
 @register("label_studio_choices")
-class LabelStudioChoices(class_files.ListedClasses):
+class LabelStudioChoices(class_listing.ListedClasses):
     layouts = ("Label Studio JSON with choices, and its images",)
     priority = -5
     suffixes = (".json",)
@@ -331,14 +331,14 @@ class LabelStudioChoices(class_files.ListedClasses):
         has_choices = re.search(rb'"(?:choices|taxonomy)"\s*:', text)
         return bool(has_choices or (b'"annotation_id"' in text and b'"original_width"' not in text))
 
-    def parse(self, file: LabelFile) -> class_files.Listing:
-        listing, tasks = class_files.Listing(file), json_xml.read_json(file.path, MAX_BYTES)
+    def parse(self, file: LabelFile) -> class_listing.Listing:
+        listing, tasks = class_listing.Listing(file), json_xml.read_json(file.path, MAX_BYTES)
         versions: dict[str, list[tuple[Rank, Answers]]] = {}
         places = {}
         present = {key for task in tasks if isinstance(task, dict) for key, value in task.items() if value}
         only_predicted = present & set(_LISTS) == {"predictions"}
         if only_predicted:
-            annotation_files.refuse_to_score_predictions(self.request, file.path, file.split)
+            file_per_split.refuse_to_score_predictions(self.request, file.path, file.split)
             listing.warnings.append(f"{file.path}: no task has an annotation, so the predictions are read as labels.")
         for number, task in enumerate(tasks, 1):
             try:
@@ -355,7 +355,7 @@ class LabelStudioChoices(class_files.ListedClasses):
             if chosen:
                 disputed += len({frozenset(names) for _, names in chosen}) > 1
                 listing.entries.append(
-                    class_files.Entry(where, name, max(reversed(chosen), key=lambda each: each[0])[1])
+                    class_listing.Entry(where, name, max(reversed(chosen), key=lambda each: each[0])[1])
                 )
             else:
                 listing.unlabelled.append(name)

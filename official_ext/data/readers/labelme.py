@@ -12,8 +12,7 @@ from typing import Any
 
 from official_ext import kinds
 from official_ext.data import folders
-from official_ext.data.readers import label_files
-from official_ext.data.readers.base import register
+from official_ext.data.readers.base import file_per_image, register
 from official_ext.data.readers.parsers import class_names, json_xml, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import SPLITS, BadFileError, note
@@ -98,9 +97,9 @@ def _image_of(path: str, root: str) -> str:
     return path
 
 
-def _pair_by_content(root: str) -> dict[str, label_files.Pairing]:
+def _pair_by_content(root: str) -> dict[str, file_per_image.Pairing]:
     """The splits of files that no image pairs with by name. A folder above each file may name its split."""
-    splits = {split: label_files.Pairing() for split in SPLITS}
+    splits = {split: file_per_image.Pairing() for split in SPLITS}
     paths = list(folders.walk(root, (SUFFIX,)))
     for path in filter(may_be_labelme, paths if any(map(may_be_labelme, paths[:_PROBED_FILES])) else ()):
         above = os.path.relpath(path, root).split(os.sep)[:-1]
@@ -117,7 +116,7 @@ def _drawn(path: str) -> list[dict[str, Any]]:
 
 
 @register("labelme")
-class LabelMe(label_files.LabelFileReader):
+class LabelMe(file_per_image.LabelFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("LabelMe: a JSON file beside each image, or in annotations/", "a data YAML")
     suffix = SUFFIX
@@ -127,7 +126,11 @@ class LabelMe(label_files.LabelFileReader):
         return may_be_labelme(path)
 
     def find_in_folder(self, root: str) -> str | None:
-        if not super().find_in_folder(root) and os.path.isdir(root) and label_files.may_have_labels(root, self.suffix):
+        if (
+            not super().find_in_folder(root)
+            and os.path.isdir(root)
+            and file_per_image.may_have_labels(root, self.suffix)
+        ):
             self.splits, self.warnings = _pair_by_content(root), []
         return next(iter(self.labels), None)
 
@@ -142,10 +145,10 @@ class LabelMe(label_files.LabelFileReader):
         used = sorted({_name(item) for path in self.labels for item in _drawn(path)} - {""}, key=folders.natural_key)
         return [name for name in used if self.for_masks or name not in _NOT_OBJECTS]
 
-    def label_format(self) -> label_files.LabelFormat:
+    def label_format(self) -> file_per_image.LabelFormat:
         # Which names are a mask's foreground depends on all that the files use.
         given = (None if self.for_masks else self.request.classes) or (self.yaml.names if self.yaml else None)
         names = given or self.request.remember(self.labels, ["labelme classes", self.for_masks], self._names_in_files)
         with_images = {image for pairing in self.splits.values() for image, label in pairing.pairs if image == label}
         parse = functools.partial(_truth, self.for_masks, with_images)
-        return label_files.LabelFormat("LabelMe JSON", parse, dict.fromkeys(names))
+        return file_per_image.LabelFormat("LabelMe JSON", parse, dict.fromkeys(names))

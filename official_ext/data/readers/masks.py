@@ -20,16 +20,16 @@ from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
     class_names,
     data_yaml,
-    file_pairs,
     input_paths,
     legends,
     mask_decoder,
+    mask_pairs,
     mask_rules,
-    record_files,
+    tfrecord_files,
 )
-from official_ext.data.readers.parsers.file_pairs import Paired
 from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
+from official_ext.data.readers.parsers.mask_pairs import Paired
 from official_ext.data.readers.parsers.mask_rules import Reading
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split
 
@@ -110,7 +110,7 @@ def _may_be_masks(folder: str, is_named: bool) -> bool:
 
 
 def _are_masks_of(photos: str, masks: str, is_named: bool) -> bool:
-    found = file_pairs.pair_folders(photos, masks)
+    found = mask_pairs.pair_folders(photos, masks)
     if len(found.pairs) <= max(len(found.problems), len(found.unused_masks)):
         return False
     sample = found.pairs[:: 1 + len(found.pairs) // _SAMPLE]
@@ -143,12 +143,12 @@ def _only_folder_pair(folder: str) -> tuple[str, str] | None:
 def _find_by_content(root: str) -> Paired | None:
     """As `file_pairs.find`, for folders such as `Original/` and `Ground Truth/`, at the top or in each split."""
     if found := _only_folder_pair(root):
-        return file_pairs.of_folders(root, *found)
+        return mask_pairs.of_folders(root, *found)
     divided = folders.split_folders(root)
     inside = {split: _only_folder_pair(path) for split, path in divided.items()}
     if not any(inside.values()):
         return None
-    splits = {split: file_pairs.pair_folders(*(found or (divided[split], None))) for split, found in inside.items()}
+    splits = {split: mask_pairs.pair_folders(*(found or (divided[split], None))) for split, found in inside.items()}
     return Paired("<split>/images and <split>/masks", root, splits, folders.outside_splits(root))
 
 
@@ -183,13 +183,13 @@ def _items_of_pair(decoder: MaskDecoder, image: str, mask: str, first_page_only:
     ]
 
 
-def _items(reading: Reading, found: file_pairs.Pairs, first_page_only: bool) -> Iterator[Item]:
+def _items(reading: Reading, found: mask_pairs.Pairs, first_page_only: bool) -> Iterator[Item]:
     decoder = reading.decoder
     for image, mask in found.pairs:
         try:
             yield from _items_of_pair(decoder, image, mask, first_page_only)
         except BadFileError as error:
-            yield Item(image, functools.partial(record_files.fail, error))
+            yield Item(image, functools.partial(tfrecord_files.fail, error))
     yield from (Item(image, functools.partial(decoder.load_blank, image, reading.classes)) for image in found.blank)
 
 
@@ -233,9 +233,9 @@ def _by_own_rule(request: Request, options: MaskOptions, found: Paired, legend: 
 
 def _listed_pairs(layout: str, root: str, images: str, masks: str, lists: str | None) -> Paired:
     """Pairs from folders that may hold more images than the lists in `lists` name."""
-    everything = file_pairs.pair_folders(images, masks)
+    everything = mask_pairs.pair_folders(images, masks)
     chosen = folders.split_lists(lists) if lists else {}
-    splits = file_pairs.select(everything, chosen, images) if chosen else {"train": everything}
+    splits = mask_pairs.select(everything, chosen, images) if chosen else {"train": everything}
     return Paired(layout, root, splits)
 
 
@@ -310,12 +310,12 @@ class MaskImages(Reader):
     def _pairs(self, root: str) -> Paired | None:
         if not root:
             self._legend, places = Legend(), input_paths.plain(self.request)
-            return file_pairs.from_places(places)
+            return mask_pairs.from_places(places)
         if yaml_file := data_yaml.find(root):
             data = data_yaml.read(yaml_file)
             self._legend = Legend(data.class_names, data.codes, data.colors, data.ignore_colors)
             labels = (entry.labels for entries in data.splits.values() for entry in entries if entry.labels)
-            return None if any(map(os.path.isfile, labels)) else file_pairs.from_yaml(data)
+            return None if any(map(os.path.isfile, labels)) else mask_pairs.from_yaml(data)
         if not os.path.isdir(root):
             return None
         if (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
@@ -323,7 +323,7 @@ class MaskImages(Reader):
         if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
             lists = folders.inside(root, "imagesets", "segmentation")
             return _listed_pairs("Pascal VOC segmentation", root, photos, masks, lists)
-        return file_pairs.find(root) or _find_by_content(root) or file_pairs.find_default(root)
+        return mask_pairs.find(root) or _find_by_content(root) or mask_pairs.find_default(root)
 
     def find(self) -> str | None:
         found = self._pairs(self.request.location)

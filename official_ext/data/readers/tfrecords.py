@@ -18,8 +18,8 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.images import decoding
-from official_ext.data.readers import coco, masks, object_files
-from official_ext.data.readers.base import Reader, register
+from official_ext.data.readers import coco, masks
+from official_ext.data.readers.base import Reader, object_reader, register
 from official_ext.data.readers.parsers import (
     boxes,
     class_names,
@@ -29,15 +29,15 @@ from official_ext.data.readers.parsers import (
     mask_rules,
     raster_bands,
     raster_patches,
-    record_files,
     tfds,
+    tfrecord_files,
 )
 from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.readers.parsers.mask_rules import Reading
 from official_ext.data.readers.parsers.raster_patches import RasterOptions
-from official_ext.data.readers.parsers.record_files import Record, RecordSet, RecordSets
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
+from official_ext.data.readers.parsers.tfrecord_files import Record, RecordSet, RecordSets
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Request, Source, Split
 
 _TFDS_MASKS = ("segmentation_mask", "segmentation_label", "segmentation", "mask", "label", "annotation")
@@ -240,16 +240,16 @@ def read_label_map(path: str) -> dict[int, str]:
     return dict(zip(ids, class_names.checked(map(names.get, ids), path), strict=True))
 
 
-def _numbers(record: record_files.Record, key: str) -> list[float]:
+def _numbers(record: tfrecord_files.Record, key: str) -> list[float]:
     return record.numbers(key).tolist() if key in record else []
 
 
-def _texts(record: record_files.Record, key: str) -> list[str]:
+def _texts(record: tfrecord_files.Record, key: str) -> list[str]:
     values = record.texts(key) if key in record else []
     return [class_names.clean(value.decode(errors="replace")) for value in values]
 
 
-def _identity(record: record_files.Record) -> tuple[str, str]:
+def _identity(record: tfrecord_files.Record) -> tuple[str, str]:
     """The image's file name and id; either may be empty."""
 
     def first(*keys: str) -> str:
@@ -262,11 +262,11 @@ def _identity(record: record_files.Record) -> tuple[str, str]:
     return first("image/filename"), first("image/source_id", "image/id")
 
 
-def _image_bytes(record: record_files.Record) -> bytes:
+def _image_bytes(record: tfrecord_files.Record) -> bytes:
     return record.blob("image" if "image" in record else "image/encoded")
 
 
-def _boxes_in(names: Mapping[int, str], record: record_files.Record) -> GroundTruth:
+def _boxes_in(names: Mapping[int, str], record: tfrecord_files.Record) -> GroundTruth:
     """A record's boxes. Their classes are the record's text where it has any, or else `names` by id."""
     if "objects/bbox" in record:
         flat = _numbers(record, "objects/bbox")
@@ -290,7 +290,7 @@ def _boxes_in(names: Mapping[int, str], record: record_files.Record) -> GroundTr
     return GroundTruth(record.name, found, True, (width[0], height[0]) if width and height else None)
 
 
-def _label_map_beside(sets: record_files.RecordSets) -> dict[int, str]:
+def _label_map_beside(sets: tfrecord_files.RecordSets) -> dict[int, str]:
     for found in sets.values():
         if found.shards and not files.is_remote(path := found.shards[0].path):
             here = os.path.dirname(path)
@@ -301,7 +301,7 @@ def _label_map_beside(sets: record_files.RecordSets) -> dict[int, str]:
     return {}
 
 
-def _scan(sets: record_files.RecordSets) -> tuple[dict[str, int | None], list[int]]:
+def _scan(sets: tfrecord_files.RecordSets) -> tuple[dict[str, int | None], list[int]]:
     """The class names in the records, each with its id; and the ids that come with no name."""
     named: dict[str, int | None] = {}
     bare: set[int] = set()
@@ -331,7 +331,7 @@ def _name_ids(request: Request, ids: Sequence[int]) -> dict[int, str]:
 
 
 def _box_classes(
-    request: Request, sets: record_files.RecordSets, known: Mapping[int, str]
+    request: Request, sets: tfrecord_files.RecordSets, known: Mapping[int, str]
 ) -> tuple[dict[int, str], dict[str, int | None]]:
     """The name of each class id, and the classes in order with their ids.
 
@@ -356,18 +356,18 @@ def _box_classes(
 
 
 def _decode_boxes(
-    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: record_files.Record
+    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: tfrecord_files.Record
 ) -> Example:
     truth = given.truth_of(record.name, *_identity(record)) if given else _boxes_in(names, record)
     return boxes.example(_image_bytes(record), record.name, truth, index)
 
 
-def _box_source(request: Request, annotations: coco.CocoFile | None, sets: record_files.RecordSets) -> Source:
+def _box_source(request: Request, annotations: coco.CocoFile | None, sets: tfrecord_files.RecordSets) -> Source:
     known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
     names, ids = _box_classes(request, sets, known)
-    classes, class_ids = object_files.classes_and_ids(request, ids, annotations)
+    classes, class_ids = object_reader.classes_and_ids(request, ids, annotations)
     index = class_names.indices(classes)
-    scored = object_files.scored_split(sets) if annotations else None
+    scored = object_reader.scored_split(sets) if annotations else None
     settings = {"classes": list(classes), "names": sorted(map(list, names.items()))}
     splits = {}
     for split, found in sets.items():
@@ -382,7 +382,7 @@ def _configured_records(request: Request) -> RecordSets:
     sets = {}
     for split, where in input_paths.given(request).items():
         if where.input_path:
-            sets[split] = RecordSet.of(record_files.expand(where.input_path, f"task.{split}_data.input_path"))
+            sets[split] = RecordSet.of(tfrecord_files.expand(where.input_path, f"task.{split}_data.input_path"))
         else:
             sets[split] = tfds.prepare(where, split)
     return sets
@@ -418,7 +418,7 @@ class RecordFiles(_Records):
 
     def find(self) -> str | None:
         if self.request.location:
-            return self._found(record_files.find(self.request.location))
+            return self._found(tfrecord_files.find(self.request.location))
         path = input_paths.first_path(self.request)
         return path if path and not input_paths.plain(self.request) else None
 

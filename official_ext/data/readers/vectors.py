@@ -29,8 +29,8 @@ from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import (
     class_names,
     data_yaml,
-    file_pairs,
     label_codes,
+    mask_pairs,
     raster_patches,
     vector_layers,
 )
@@ -148,8 +148,8 @@ def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
     if not (paths := vector_files(root)):
         return None
     rasters = list(folders.walk(root, SUFFIXES))
-    inside = [path for path in rasters if set(_folders_of(path, root)) & set(file_pairs.IMAGE_FOLDERS)]
-    rasters = inside or [path for path in rasters if not set(_folders_of(path, root)) & set(file_pairs.MASK_FOLDERS)]
+    inside = [path for path in rasters if set(_folders_of(path, root)) & set(mask_pairs.IMAGE_FOLDERS)]
+    rasters = inside or [path for path in rasters if not set(_folders_of(path, root)) & set(mask_pairs.MASK_FOLDERS)]
     divided = {path: _split_of(path, root) or split_in(folders.stem(path)) for path in rasters}
     if any(divided.values()):
         scenes = {split: [path for path in rasters if divided[path] == split] for split in SPLITS}

@@ -15,10 +15,9 @@ from official_ext import kinds
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.settings import setting
 from official_ext.data import folders
-from official_ext.data.readers import annotation_files, class_files
-from official_ext.data.readers.base import register
+from official_ext.data.readers.base import class_listing, file_per_split, register
+from official_ext.data.readers.base.class_listing_search import LabelFile
 from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, shapes, tables
-from official_ext.data.readers.parsers.label_file_search import LabelFile
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Problem
 
@@ -141,7 +140,7 @@ def _images(path: str, problems: list[Problem]) -> dict[str, _Image]:
         parts = list(_table(path, problems))
     found: dict[str, _Image] = collections.defaultdict(_Image)
     for name, part in parts:
-        image = found[annotation_files.clean_path(name)]
+        image = found[file_per_split.clean_path(name)]
         image.attributes |= part.attributes
         image.regions += part.regions
     return found
@@ -205,7 +204,7 @@ def _truth(path: str, image: str, attribute: str, regions: Sequence[tuple[dict[s
 
 
 @register("via", Options)
-class Via(annotation_files.AnnotationFileReader):
+class Via(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("VGG Image Annotator (VIA): its JSON, CSV or project file, and the images", "a data YAML")
     layout, suffixes = "VIA regions", _SUFFIXES
@@ -223,7 +222,7 @@ class Via(annotation_files.AnnotationFileReader):
     def has_regions(self) -> bool:
         return self.holds(rb'"(?:polygon|polyline|circle|ellipse)"|"xy"\s*:\s*\[\s*[3467]\s*,', MAX_BYTES)
 
-    def parse(self, path: str) -> annotation_files.AnnotationFile:
+    def parse(self, path: str) -> file_per_split.AnnotationFile:
         images = _images(path, problems := list[Problem]())
         written = (attributes for image in images.values() for _, attributes in image.regions)
         attribute = _class_attribute(path, written, self.options.attribute, "via")
@@ -234,15 +233,15 @@ class Via(annotation_files.AnnotationFileReader):
                 for geometry, own in image.regions
             ]
             truth = functools.partial(_truth, path, name, attribute, regions)
-            entries.append(annotation_files.Entry(name, f"number {number}", truth, is_blank=not regions))
+            entries.append(file_per_split.Entry(name, f"number {number}", truth, is_blank=not regions))
             with json_xml.reading(path, f"a region of {name}"):
                 used |= {label for geometry, names in regions if _has_area(geometry) for label in names}
         ids = dict.fromkeys(class_names.checked(sorted(used, key=folders.natural_key), path))
-        return annotation_files.AnnotationFile(path, entries, ids, problems)
+        return file_per_split.AnnotationFile(path, entries, ids, problems)
 
 
 @register("via_attributes", Options)
-class ViaAttributes(class_files.ListedClasses):
+class ViaAttributes(class_listing.ListedClasses):
     """A file attribute is the class of the whole image."""
 
     layouts = ("VGG Image Annotator (VIA) with file attributes, and the images",)
@@ -258,11 +257,11 @@ class ViaAttributes(class_files.ListedClasses):
         is_named = self.options.attribute or _CLASS_ATTRIBUTES & set(map(tables.key, keys))
         return bool(keys and (is_named or not has_other_labels))
 
-    def parse(self, file: LabelFile) -> class_files.Listing:
-        listing = class_files.Listing(file, usual_blank_share=missing_labels.USUAL_SHARE)
+    def parse(self, file: LabelFile) -> class_listing.Listing:
+        listing = class_listing.Listing(file, usual_blank_share=missing_labels.USUAL_SHARE)
         images = _images(file.path, listing.problems)
         written = (image.attributes for image in images.values())
         attribute = _class_attribute(file.path, written, self.options.attribute, "via_attributes")
         for number, (name, image) in enumerate(images.items(), 1):
-            listing.entries.append(class_files.Entry(f"image {number}", name, image.attributes.get(attribute, ())))
+            listing.entries.append(class_listing.Entry(f"image {number}", name, image.attributes.get(attribute, ())))
         return listing

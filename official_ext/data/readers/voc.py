@@ -17,8 +17,8 @@ from PIL import Image
 
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.readers import label_files, writers
-from official_ext.data.readers.base import register
+from official_ext.data.readers import writers
+from official_ext.data.readers.base import file_per_image, register
 from official_ext.data.readers.parsers import boxes, class_names, json_xml, rasterize, shapes
 from official_ext.data.readers.parsers.json_xml import parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
@@ -87,7 +87,7 @@ def parse(path: str, rules: Rules | None = None) -> GroundTruth:
 
 
 @register("voc")
-class Voc(label_files.LabelFileReader):
+class Voc(file_per_image.LabelFileReader):
     layouts = ("Pascal VOC: JPEGImages/ and Annotations/, or an XML file beside each image", "a data YAML")
     suffix = ".xml"
     priority = -4
@@ -103,10 +103,10 @@ class Voc(label_files.LabelFileReader):
                 names.update(_name(element, path) for element in _root(path, self.request.rules).iter("object"))
         return sorted(names, key=folders.natural_key)
 
-    def label_format(self) -> label_files.LabelFormat:
+    def label_format(self) -> file_per_image.LabelFormat:
         names = self.request.classes or (self.yaml.names if self.yaml else None) or self._names_in_files()
         read = functools.partial(parse, rules=self.request.rules)
-        return label_files.LabelFormat("Pascal VOC", read, dict.fromkeys(names))
+        return file_per_image.LabelFormat("Pascal VOC", read, dict.fromkeys(names))
 
 
 def _color(index: int) -> list[int]:

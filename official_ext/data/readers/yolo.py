@@ -22,8 +22,8 @@ from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.common.settings import setting
 from official_ext.data import folders
-from official_ext.data.readers import label_files, writers
-from official_ext.data.readers.base import register
+from official_ext.data.readers import writers
+from official_ext.data.readers.base import file_per_image, register
 from official_ext.data.readers.parsers import boxes, class_names, rasterize, shapes
 from official_ext.data.readers.parsers.json_xml import as_bad_file, parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
@@ -186,7 +186,7 @@ def _readable_rows(paths: Iterable[str]) -> Iterator[tuple[int, int, list[float]
 
 
 @register("yolo", Options)
-class Yolo(label_files.LabelFileReader):
+class Yolo(file_per_image.LabelFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("YOLO text: images/ and labels/, or a text file beside each image", "a data YAML")
     suffix = ".txt"
@@ -284,7 +284,7 @@ class Yolo(label_files.LabelFileReader):
             f" keypoints. Say which with {key}=polygon (or keypoints), or add kpt_shape to a data YAML."
         )
 
-    def label_format(self) -> label_files.LabelFormat:
+    def label_format(self) -> file_per_image.LabelFormat:
         warnings: list[str] = []
         given, origin, own_names = self._names(warnings)
         if not given:
@@ -304,7 +304,7 @@ class Yolo(label_files.LabelFileReader):
         keypoint_size = _keypoint_size(self._long_lines) if self._reading == KEYPOINTS else 0
         parser = _Parser(names, origin, own_names, box_format, keypoint_size, line_length)
         ids = class_names.indices(list(dict.fromkeys(itertools.chain(names, *own_names.values()))))
-        return label_files.LabelFormat("YOLO text", parser, ids, warnings, settings, bool(given))
+        return file_per_image.LabelFormat("YOLO text", parser, ids, warnings, settings, bool(given))
 
 
 def _pixel_corners(contour: np.ndarray) -> np.ndarray:

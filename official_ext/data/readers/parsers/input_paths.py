@@ -5,7 +5,7 @@ import os
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.readers.parsers import record_files
+from official_ext.data.readers.parsers import tfrecord_files
 from official_ext.data.source import SPLITS, Request, SplitLocation
 
 
@@ -30,7 +30,7 @@ def _plain_places(where: SplitLocation) -> list[str]:
     plain = [
         path
         for path in paths
-        if (os.path.isdir(path) and not any(map(record_files.is_record_file, folders.walk(path, None))))
+        if (os.path.isdir(path) and not any(map(tfrecord_files.is_record_file, folders.walk(path, None))))
         or (os.path.isfile(path) and folders.suffix(path) in (".json", ".txt", ".xml", ".csv", ".tsv"))
     ]
     return plain if len(plain) == len(where.input_path) else []

@@ -15,7 +15,7 @@ from official_ext.common.errors import UserError, import_extra
 from official_ext.data import fingerprint, folders
 from official_ext.data.images import rasters
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
-from official_ext.data.readers.parsers import mask_decoder, raster_bands, record_files
+from official_ext.data.readers.parsers import mask_decoder, raster_bands, tfrecord_files
 from official_ext.data.readers.parsers.raster_bands import BandRule, BandSettings, Header, Reading
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Sidecars, Source, Split, note
 
@@ -236,7 +236,7 @@ class Scenes:
                     reading, (height, width) = self._reading(image, path), image.shape
                     patches = labels.patches(image, path, label, size)
             except BadFileError as error:
-                yield Item(path, functools.partial(record_files.fail, error), path)
+                yield Item(path, functools.partial(tfrecord_files.fail, error), path)
                 continue
             for number, window in enumerate(rasters.windows(height, width, size)):
                 if patch := patches.get(number):

@@ -12,7 +12,7 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data.cache.decoded import cache_root
-from official_ext.data.readers.parsers.record_files import RecordSet, Shard
+from official_ext.data.readers.parsers.tfrecord_files import RecordSet, Shard
 from official_ext.data.source import SPLITS, SplitLocation
 
 _FIX = "If you have the data on disk, give its folder to --data; or try --data=demo."

@@ -13,8 +13,8 @@ from typing import ClassVar
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
-from official_ext.data.readers import object_files
-from official_ext.data.readers.parsers import data_yaml, file_pairs, json_xml, missing_labels
+from official_ext.data.readers.base import object_reader
+from official_ext.data.readers.parsers import data_yaml, json_xml, mask_pairs, missing_labels
 from official_ext.data.readers.parsers.shapes import GroundTruth
 from official_ext.data.source import SPLITS, BadFileError, Problem, Request
 
@@ -159,7 +159,7 @@ def _image_folders(path: str, split: str) -> Iterator[str]:
     """Where a file's images may be, the likeliest first."""
     words = re.split(r"[-_. ]", os.path.basename(path).lower())
     for root in dict.fromkeys((os.path.dirname(path), _root_of(path))):
-        images = file_pairs.named_folder(root, (*file_pairs.IMAGE_FOLDERS, "data"))
+        images = mask_pairs.named_folder(root, (*mask_pairs.IMAGE_FOLDERS, "data"))
         for parent in (images, root) if images else (root,):
             inside = folders.subfolders(parent)
             named = [folder for name, folder in inside.items() if name.lower() in words]
@@ -175,9 +175,9 @@ def _finder(document: AnnotationFile, split: str, images: str | None, subset: st
 
 def _part(
     document: AnnotationFile, entries: Sequence[Entry], split: str, images: str | None, subset: str
-) -> object_files.SplitLabels:
+) -> object_reader.SplitLabels:
     finder = _finder(document, split, images, subset)
-    found = object_files.SplitLabels(label_files=[document.path])
+    found = object_reader.SplitLabels(label_files=[document.path])
     owners: dict[str, str] = {}
     matches = [
         [path] if (path := finder.find(name)) else [] if document.exact_names else finder.find_similar(name, split)
@@ -208,7 +208,7 @@ def _part(
 
 
 def _add(
-    found: object_files.LabelSet,
+    found: object_reader.LabelSet,
     document: AnnotationFile,
     split: str,
     images: str | None,
@@ -229,9 +229,9 @@ def _add(
             reason = f"in the subset '{subset}', which is not named as a split (train, val, test)"
             found.left_out.update(dict.fromkeys((path for path, _ in part.images), reason))
         else:
-            found.parts.setdefault(splits[subset] or split, object_files.SplitLabels()).extend(part)
+            found.parts.setdefault(splits[subset] or split, object_reader.SplitLabels()).extend(part)
     if document.problems or not subsets:
-        found.parts.setdefault(split, object_files.SplitLabels()).problems[:0] = document.problems
+        found.parts.setdefault(split, object_reader.SplitLabels()).problems[:0] = document.problems
     if document.left_out:
         finder = _finder(document, split, images, "")
         for name, reason in document.left_out.items():
@@ -239,7 +239,7 @@ def _add(
             found.left_out.update(dict.fromkeys(paths[:1], reason))
 
 
-def _add_unlisted(found: object_files.LabelSet, lists_only_objects: bool, are_background: bool) -> None:
+def _add_unlisted(found: object_reader.LabelSet, lists_only_objects: bool, are_background: bool) -> None:
     """The images that lie among the listed ones. Those of a folder that splits share can only be trained on."""
     homes = collections.defaultdict(set)
     for split, part in found.parts.items():
@@ -250,7 +250,7 @@ def _add_unlisted(found: object_files.LabelSet, lists_only_objects: bool, are_ba
         left = [path for path in folders.files_in(home, folders.IMAGE_SUFFIXES) if path not in listed]
         if are_background or (lists_only_objects and len(splits) == 1):
             part = found.parts[min(splits, key=SPLITS.index)]
-            part.images += [(path, object_files.not_listed) for path in left]
+            part.images += [(path, object_reader.not_listed) for path in left]
             part.unlabelled += left
             for path in left:
                 found.left_out.pop(path, None)
@@ -271,7 +271,7 @@ def _is_empty(entry: data_yaml.Entry) -> bool:
     return os.path.isdir(entry.images) and not any(folders.walk(entry.images, None))
 
 
-class AnnotationFileReader(object_files.ObjectReader):
+class AnnotationFileReader(object_reader.ObjectReader):
     """One file for all of a split's images.
 
     Attributes:
@@ -355,7 +355,7 @@ class AnnotationFileReader(object_files.ObjectReader):
         path = inside.get(split) or inside.get("train")
         return (path, None) if path else None
 
-    def find_in_entries(self, entries: object_files.Entries) -> str | None:
+    def find_in_entries(self, entries: object_reader.Entries) -> str | None:
         filled = {
             split: group for split, group in entries.items() if split == "train" or not all(map(_is_empty, group))
         }
@@ -365,10 +365,10 @@ class AnnotationFileReader(object_files.ObjectReader):
         self.places = {split: list(filter(None, group)) for split, group in places.items()}
         return next(iter(self.files), None)
 
-    def list_labels(self) -> object_files.LabelSet:
+    def list_labels(self) -> object_reader.LabelSet:
         """Reads each split's annotation files. With only training files, their own subsets are the splits."""
         ids: dict[str, int | str | None] = {}
-        found = object_files.LabelSet(self.layout, {}, ids, lack="no annotation")
+        found = object_reader.LabelSet(self.layout, {}, ids, lack="no annotation")
         lists_only_objects = False
         for split, entries in self.places.items():
             for path, images in entries:
@@ -377,7 +377,7 @@ class AnnotationFileReader(object_files.ObjectReader):
                 except BadFileError as error:
                     if not any(part.images for part in found.parts.values()):
                         raise
-                    found.parts.setdefault(split, object_files.SplitLabels()).problems.append(error.problem)
+                    found.parts.setdefault(split, object_reader.SplitLabels()).problems.append(error.problem)
                     continue
                 if document.are_predictions:
                     refuse_to_score_predictions(self.request, path, split)

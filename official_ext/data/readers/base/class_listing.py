@@ -18,13 +18,12 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.common.registry import AUTO
+from official_ext.common.registry import AUTO, READERS
 from official_ext.data import folders
 from official_ext.data.images import decoding
-from official_ext.data.readers import class_folders
-from official_ext.data.readers.base import Reader
-from official_ext.data.readers.parsers import class_names, label_file_search, missing_labels, tables
-from official_ext.data.readers.parsers.label_file_search import LabelFile, LabelFiles
+from official_ext.data.readers.base import Reader, class_listing_search
+from official_ext.data.readers.base.class_listing_search import LabelFile, LabelFiles
+from official_ext.data.readers.parsers import class_names, missing_labels, tables
 from official_ext.data.source import SPLITS, Example, Item, Problem, Request, Source, Split
 
 NONE = "none"
@@ -469,12 +468,13 @@ class ListedClasses(Reader):
         """The data as class folders, if it can be read so too."""
         with contextlib.suppress(UserError):
             if self.request.format == AUTO and self.request.location and not self.is_multi_label:
-                found = class_folders.find_class_folders(self.request, self.request.location)
-                return found if found and len(found.classes or ()) > 1 else None
+                # By name, because the formats are built on this folder.
+                reader: Reader = READERS["class_folders"].part(self.request, None, self.wanted, None)
+                return found if reader.find() and len((found := reader.read()).classes or ()) > 1 else None
         return None
 
     def find(self) -> str | None:
-        self._found = label_file_search.find_label_files(self.request, self.suffixes, self.accepts)
+        self._found = class_listing_search.find_label_files(self.request, self.suffixes, self.accepts)
         if self._found and self.class_folders:
             if all(file.split in ("validation", "test") for file in self._found.files):
                 return None
@@ -488,7 +488,7 @@ class ListedClasses(Reader):
         assert self._found is not None
         parsed = [self.parse(file) for file in self._found.files]
         written = (text for listing in parsed for entry in listing.entries for text in (entry.cell, *entry.labels))
-        found = label_file_search.with_names_file(
+        found = class_listing_search.with_names_file(
             self.request, self._found, not any(map(str.isalpha, "".join(set(written))))
         )
         return source_from_listings(self.request, self.layout, found, parsed, self.is_multi_label)

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO, READERS
 from official_ext.data import folders
-from official_ext.data.readers import annotation_files, object_files
-from official_ext.data.readers.parsers import data_yaml, file_pairs, missing_labels, tables
+from official_ext.data.readers.base import file_per_split, object_reader
+from official_ext.data.readers.parsers import data_yaml, mask_pairs, missing_labels, tables
 from official_ext.data.readers.parsers.shapes import GroundTruth
 from official_ext.data.source import Problem, Request
 
@@ -62,10 +62,10 @@ def _renamed(paths: Sequence[str], labels: Sequence[str]) -> dict[str, list[str]
     """The label files of images whose names an upload has altered: it adds a prefix, and replaces blanks."""
     by_name = collections.defaultdict(list)
     for path in paths:
-        by_name[annotation_files.loose_names(path)[0]].append(path)
+        by_name[file_per_split.loose_names(path)[0]].append(path)
     found = collections.defaultdict(list)
     for label in labels:
-        names = annotation_files.loose_names(os.path.splitext(label)[0])
+        names = file_per_split.loose_names(os.path.splitext(label)[0])
         if len(images := next(filter(None, map(by_name.get, names)), [])) == 1:
             found[images[0]].append(label)
     return found
@@ -108,7 +108,7 @@ def _pair(request: Request, paths: Sequence[str], images: str, labels: str | Non
 
 
 def _siblings(images: str) -> list[str | None]:
-    siblings = [file_pairs.sibling(images, (name,)) for name in LABEL_FOLDERS]
+    siblings = [mask_pairs.sibling(images, (name,)) for name in LABEL_FOLDERS]
     if os.path.basename(images) == _FIFTYONE_IMAGES:
         siblings.append(folders.inside(os.path.dirname(images), "labels"))
     return siblings
@@ -121,9 +121,9 @@ def _label_folder(images: str, suffix: str) -> str:
 
 def _image_folder(place: str, suffix: str) -> str:
     """The folder in `place` that is named for holding images, or else `place`."""
-    if images := file_pairs.named_folder(place, file_pairs.IMAGE_FOLDERS):
+    if images := mask_pairs.named_folder(place, mask_pairs.IMAGE_FOLDERS):
         return images
-    data = file_pairs.named_folder(place, (_FIFTYONE_IMAGES,))
+    data = mask_pairs.named_folder(place, (_FIFTYONE_IMAGES,))
     return data if data and _label_folder(data, suffix) != data else place
 
 
@@ -227,7 +227,7 @@ def _splits(
     return (splits, warnings) if any(pairing.labels for pairing in splits.values()) else None
 
 
-class LabelFileReader(object_files.ObjectReader):
+class LabelFileReader(object_reader.ObjectReader):
     """One label file for each image, paired by name.
 
     Attributes:
@@ -287,11 +287,11 @@ class LabelFileReader(object_files.ObjectReader):
         self.warnings = [*self.warnings, f"{warning} They are read too."]
         self.request.follows("one_label_format", f"{len(added)} label files of another format, such as {example}")
 
-    def list_labels(self) -> object_files.LabelSet:
+    def list_labels(self) -> object_reader.LabelSet:
         self._add_other_formats(formats := {self.suffix: self.label_format()})
         ids: dict[str, int | None] = {}
         layout = " and ".join(each.layout for each in formats.values())
-        found = object_files.LabelSet(layout, {}, ids, list(self.warnings))
+        found = object_reader.LabelSet(layout, {}, ids, list(self.warnings))
         for each in formats.values():
             ids.update({name: value for name, value in each.ids.items() if name not in ids})
             found.warnings += each.warnings
@@ -302,10 +302,10 @@ class LabelFileReader(object_files.ObjectReader):
                 found.left_out |= dict.fromkeys(bare, "the test split has no label files")
                 continue
             found.left_out |= dict.fromkeys(pairing.unused, "label files with no image of the same name")
-            part = found.parts[split] = object_files.SplitLabels([], pairing.labels, list(pairing.problems), bare)
+            part = found.parts[split] = object_reader.SplitLabels([], pairing.labels, list(pairing.problems), bare)
             for image, label in pairing.pairs:
                 truth = functools.partial(formats[folders.suffix(label)].parse, label) if label else None
-                part.images.append((image, truth or object_files.no_label_file))
+                part.images.append((image, truth or object_reader.no_label_file))
             # Label files that pair with nothing are a fault, whatever the images without one are.
             if bare and not pairing.labels and (pairing.unused or not self.request.missing_labels):
                 message = f"no image of the {split} split has a label file of the same name. Add or rename them."
@@ -324,7 +324,7 @@ class LabelFileReader(object_files.ObjectReader):
             self.splits, self.warnings = found or ({}, [])
         return next(iter(self.labels), None)
 
-    def find_in_entries(self, entries: object_files.Entries) -> str | None:
+    def find_in_entries(self, entries: object_reader.Entries) -> str | None:
         given = [path for group in entries.values() for entry in group for path in (entry.images, entry.labels or "")]
         if not given or any(os.path.isfile(path) and folders.suffix(path) in _WHOLE_SPLITS for path in given):
             return None

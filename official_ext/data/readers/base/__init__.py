@@ -1,4 +1,8 @@
-"""The interface of a reader."""
+"""The interface of a reader. This folder has the base classes of the shipped ones.
+
+- `object_reader`: boxes and shapes, with a label `file_per_image` or an annotation `file_per_split`.
+- `class_listing`: a file that lists images with their classes.
+"""
 
 import abc
 import dataclasses
