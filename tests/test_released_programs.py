@@ -16,7 +16,7 @@ import pytest
 from official.core import exp_factory
 
 import official_ext
-from official_ext.cli import dispatch
+from official_ext.cli.verbs import VERBS
 from official_ext.config import Config
 from tests import tiny
 
@@ -90,4 +90,4 @@ def test_every_released_name_is_at_its_path_and_takes_its_arguments():
 
 def test_every_released_flag_is_there():
     for verb, *flags in map(str.split, (PROGRAMS / "flags.txt").read_text().splitlines()):
-        assert set(flags) <= set(dispatch.flags_of(verb)), verb
+        assert set(flags) <= set(VERBS[verb].flags()), verb

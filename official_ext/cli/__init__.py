@@ -1,8 +1,4 @@
-"""The `official-ext` command. One module a verb: it defines flags, calls the library and prints.
-
-A verb's module has `USAGE`, `define(flags)` and `run(flags, arguments) -> exit status`. It imports
-TensorFlow only inside `run`, so that help is instant.
-"""
+"""The `official-ext` command. `verbs.py` has every verb, and `dispatch.py` runs one."""
 
 from official_ext.cli.dispatch import main, run
 

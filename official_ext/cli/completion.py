@@ -1,21 +1,15 @@
-"""Print the script that completes this command in a shell."""
+"""Tab completion in a shell, through argcomplete."""
 
 import argparse
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import argcomplete
 from absl import flags as absl_flags
 
-from official_ext.cli import shared
 from official_ext.common.arguments import MODES
-from official_ext.common.errors import UserError, suggest
-from official_ext.common.logs import log
 
-USAGE = "bash|zsh|fish"
-
-_SHELLS = ("bash", "zsh", "fish")
+SHELLS = ("bash", "zsh", "fish")
 # The registries need TensorFlow, which takes seconds to load. Every shipped experiment has a folder here.
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _VALUES = {
@@ -27,18 +21,8 @@ _VALUES = {
 }
 
 
-def define(flags: shared.Flags) -> None:
-    """It has no flags of its own."""
-
-
-def run(flags: shared.Flags, arguments: Sequence[str]) -> int:
-    (shell,) = shared.expect(arguments, "The shell's name")
-    if shell not in _SHELLS:
-        raise UserError(f"There is no completion for '{shell}'. {suggest(shell, _SHELLS)}")
-    if flags["import"].value:
-        log.warning("--import has no effect on completion.")
-    print(argcomplete.shellcode(["official-ext"], shell=shell))
-    return 0
+def script(shell: str) -> str:
+    return str(argcomplete.shellcode(["official-ext"], shell=shell))
 
 
 def _experiments(**_: Any) -> list[str]:
@@ -60,13 +44,13 @@ def _add_flag(parser: argparse.ArgumentParser, flag: "absl_flags.Flag[Any]") -> 
         vars(action)["completer"] = completer
 
 
-def answer(verbs: dict[str, str], flags_of: Callable[[str], shared.Flags]) -> None:
-    """Answers a shell that asks for completions, and ends the process. `verbs` gives each one's summary."""
+def answer(verbs: dict[str, tuple[str, absl_flags.FlagValues]]) -> None:
+    """Answers a shell that asks for completions, and ends the process. `verbs` gives each one's summary and flags."""
     parser = argparse.ArgumentParser("official-ext")
     commands = parser.add_subparsers()
-    for verb, summary in verbs.items():
-        own, flags = commands.add_parser(verb, help=summary), flags_of(verb)
-        own.add_argument("arguments", nargs="*", choices=_SHELLS if verb == "completion" else None)
+    for verb, (summary, flags) in verbs.items():
+        own = commands.add_parser(verb, help=summary)
+        own.add_argument("arguments", nargs="*", choices=SHELLS if verb == "completion" else None)
         for name in flags:
             _add_flag(own, flags[name])
     argcomplete.autocomplete(parser, always_complete_options=False)

@@ -55,10 +55,10 @@ def define_experiment(flags: Flags) -> None:
 
 
 def define_short_flags(flags: Flags) -> None:
-    """Those that bear on what is read, or chosen from the data."""
-    absl_flags.DEFINE_float("epochs", None, "The length of the run, in passes over the data.", flag_values=flags)
-    absl_flags.DEFINE_integer("steps", None, "The length of the run, in updates.", flag_values=flags)
-    absl_flags.DEFINE_integer("batch_size", None, "Examples in one step, over all replicas.", flag_values=flags)
+    """The short flags that bear on what is read, or chosen from the data."""
+    absl_flags.DEFINE_float("epochs", None, "The length of the run, in epochs over the data.", flag_values=flags)
+    absl_flags.DEFINE_integer("steps", None, "The length of the run, in optimizer steps.", flag_values=flags)
+    absl_flags.DEFINE_integer("batch_size", None, "The global batch size, over all replicas.", flag_values=flags)
     absl_flags.DEFINE_string("image_size", None, "The model's input: one side, as in 320, or HEIGHT,WIDTH.", flags)
     text = "Cut photographs into tiles of this side, at full resolution; for detection and segmentation."
     absl_flags.DEFINE_integer("tile_size", None, text, flag_values=flags)
@@ -67,9 +67,9 @@ def define_short_flags(flags: Flags) -> None:
 
 def define_training_flags(flags: Flags) -> None:
     define_short_flags(flags)
-    absl_flags.DEFINE_float("learning_rate", None, "The highest rate of the schedule.", flag_values=flags)
-    absl_flags.DEFINE_integer("seed", None, "Fixes the first weights, the order and all randomness.", flag_values=flags)
-    absl_flags.DEFINE_string("init", None, "A run, or a checkpoint, to take the first weights from.", flags)
+    absl_flags.DEFINE_float("learning_rate", None, "The peak learning rate of the schedule.", flag_values=flags)
+    absl_flags.DEFINE_integer("seed", None, "Seeds the initial weights, shuffling and augmentation.", flag_values=flags)
+    absl_flags.DEFINE_string("init", None, "A run, or a checkpoint, whose weights to fine-tune.", flags)
 
 
 def define_runtime(flags: Flags) -> None:

@@ -1,0 +1,466 @@
+"""The verbs of the command line. Each defines its flags, calls its function in `api/`, and prints the result.
+
+TensorFlow is imported only once a verb runs, so that help is instant.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import shlex
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags as absl_flags
+
+import official_ext
+from official_ext.cli import completion, shared
+from official_ext.common import environment
+from official_ext.common.errors import UserError, suggest
+from official_ext.common.logs import log
+from official_ext.diagnosis.checks import Check
+from official_ext.distribute import install_horovod
+from official_ext.reporting import sweep_summary
+
+_MOST_CLASS_ROWS = 100
+_MOST_CLASSES_IN_A_MATRIX = 12
+_STATUS_WIDTH, _NAME_WIDTH = 9, 28
+
+# Takes the parsed flags and the positional arguments, and returns the exit status.
+_Run = Callable[[shared.Flags, Sequence[str]], int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verb:
+    """`usage` is what follows the verb's name in its usage line."""
+
+    summary: str
+    usage: str
+    define_flags: Callable[[shared.Flags], None]
+    run: _Run
+
+    def flags(self) -> shared.Flags:
+        """A new, unparsed set: its own, and the two that every verb has."""
+        flags = absl_flags.FlagValues()
+        self.define_flags(flags)
+        text = "A module or .py file that registers tasks or other parts. Repeatable."
+        absl_flags.DEFINE_multi_string("import", [], text, flags)
+        text = "Leave TensorFlow's own messages on standard error, and show a plug-in's error with its whole traceback."
+        absl_flags.DEFINE_bool("verbose", False, text, flags)
+        return flags
+
+
+VERBS: dict[str, Verb] = {}
+
+
+def _verb(name: str, usage: str, define_flags: Callable[[shared.Flags], None]) -> Callable[[_Run], _Run]:
+    """Adds a function to VERBS. Its docstring is the verb's line in --help."""
+
+    def add(run: _Run) -> _Run:
+        VERBS[name] = Verb(inspect.getdoc(run) or "", usage, define_flags, run)
+        return run
+
+    return add
+
+
+def _ignore_imports(flags: shared.Flags, verb: str, advice: str = "") -> None:
+    if flags["import"].value:
+        log.warning("--import has no effect on %s.%s", verb, advice)
+
+
+def _train_flags(flags: shared.Flags) -> None:
+    shared.define_experiment(flags)
+    shared.define_training_flags(flags)
+    text = "Pick the number of steps from a timed trial, so that the whole command takes about this long."
+    absl_flags.DEFINE_float("max_minutes", None, text, flag_values=flags)
+    text = "The run's directory, or `latest`. A run that is there resumes. The default is a new one under runs/."
+    absl_flags.DEFINE_string("model_dir", None, text, flags)
+    text = "train_and_eval (the default), train, eval, continuous_eval or train_and_post_eval."
+    absl_flags.DEFINE_string("mode", "train_and_eval", text, flags)
+    shared.define_runtime(flags)
+    text = "Keep no run: show the data, the model, the speed, and the time that the run will take."
+    absl_flags.DEFINE_bool("dry_run", False, text, flags)
+    shared.define_json(flags)
+
+
+@_verb(
+    "train",
+    "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--data=PATH] [--model_dir=RUN] [--dry_run]",
+    _train_flags,
+)
+def _train(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Train an experiment, or resume a run."""
+    shared.expect(arguments)
+    if flags.json and not flags.dry_run:
+        raise UserError("--json is for --dry_run. For a run's scores, use `official-ext eval RUN --json`.")
+    with shared.only_results_on_stdout() if flags.dry_run else contextlib.nullcontext():
+        result = official_ext.train(**shared.keywords(flags), started=environment.STARTED)
+    if not result.is_chief:
+        return 0
+    if result.estimate:
+        if flags.json:
+            shared.print_json(result.estimate.as_dict())
+        else:
+            print("\n".join(result.estimate.describe()))
+        return 0
+    if result.step is not None:
+        print(f"Best validation, at step {result.step}:")
+    if result.evaluation:
+        shared.print_scores(result.evaluation)
+    imports = [f"--import={name}" for name in flags["import"].value]
+    print(
+        f"The run is in {result.model_dir}. Next: {shlex.join(['official-ext', 'export', result.model_dir, *imports])}"
+    )
+    return 0
+
+
+def _list_experiments_flags(flags: shared.Flags) -> None:
+    absl_flags.DEFINE_string("experiment", None, "Describe each recipe of this experiment.", flags)
+    absl_flags.DEFINE_bool("model_garden", False, "Also list Model Garden's own vision experiments.", flags)
+
+
+def _print_recipes(experiment: str, imports: Sequence[str]) -> None:
+    recipes = official_ext.list_recipes(experiment, imports)
+    if not recipes:
+        print(f"{experiment} has no recipes. `official-ext config --experiment={experiment}` prints its defaults.")
+    width = max(map(len, recipes), default=0) + 2
+    for name, summary in recipes.items():
+        print(textwrap.fill(f"{name:<{width}}{summary}", 120, subsequent_indent=" " * width))
+
+
+@_verb("list", "[--experiment=NAME | --model_garden]", _list_experiments_flags)
+def _list_experiments(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """List the experiments and their recipes."""
+    shared.expect(arguments)
+    if flags.experiment:
+        if flags.model_garden:
+            raise UserError("Give --experiment or --model_garden, not both.")
+        _print_recipes(flags.experiment, flags["import"].value)
+        return 0
+    experiments = official_ext.list_experiments(**shared.keywords(flags, "experiment"))
+    width = max(map(len, experiments))
+    for name, summary in experiments.items():
+        recipes = ", ".join(official_ext.list_recipes(name))
+        print(f"{name:<{width}}  {summary}{f'  [{recipes}]' if recipes else ''}".rstrip())
+    print("\nIn brackets: the names for --recipe. `official-ext list --experiment=NAME` describes them.")
+    if not flags.model_garden:
+        print("Model Garden's experiments (official.vision) work by name too: `official-ext list --model_garden`.")
+    return 0
+
+
+def _config_flags(flags: shared.Flags) -> None:
+    shared.define_experiment(flags)
+    shared.define_training_flags(flags)
+    shared.define_runtime(flags)
+
+
+@_verb(
+    "config", "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--params_override=KEY=VALUE,...]", _config_flags
+)
+def _config(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Print the resolved config as YAML."""
+    shared.expect(arguments)
+    with shared.only_results_on_stdout():
+        from official_ext.api import experiments
+
+        config = experiments.load_config(**shared.keywords(flags))
+    print(experiments.config_as_yaml(config), end="")
+    return 0
+
+
+def _check_flags(flags: shared.Flags) -> None:
+    shared.define_experiment(flags)
+    shared.define_short_flags(flags)
+    shared.define_json(flags)
+
+
+@_verb("check", "--experiment=NAME --data=PATH [--json]", _check_flags)
+def _check(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Read a data set, say what is in it, and list every problem."""
+    shared.expect(arguments)
+    with shared.only_results_on_stdout():
+        from official_ext.data.checks import problem_list
+
+        findings = official_ext.check(**shared.keywords(flags))
+    if flags.json:
+        shared.print_json(findings.as_dict())
+    else:
+        print("\n".join(findings.describe()))
+        if shown := findings.classes[:_MOST_CLASS_ROWS]:
+            columns = {name: split.class_counts for name, split in findings.splits.items()}
+            shared.print_table(
+                ["class", *columns],
+                [[name, *(counts[name] for counts in columns.values())] for name in shown],
+            )
+    for warning in findings.warnings:
+        log.warning(warning)
+    if findings.problems:
+        raise UserError(problem_list(findings.problems))
+    log.info("No problems found.")
+    return 0
+
+
+def _evaluate_flags(flags: shared.Flags) -> None:
+    shared.define_data(flags)
+    absl_flags.DEFINE_string("split", None, "train, validation (the default) or test.", flags)
+    text = "A folder for examples.csv (each example's result) and scores.json (confidence intervals and curves)."
+    absl_flags.DEFINE_string("output", None, text, flags)
+    text = "Replace files in --output that `eval` did not write, or that changed since."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
+    shared.define_min_score(flags)
+    shared.define_checkpoint(flags)
+    shared.define_overrides(flags)
+    shared.define_json(flags)
+
+
+def _print_matrix(details: Mapping[str, Any]) -> None:
+    from official_ext.evaluation import confusion
+
+    matrix, classes = details.get("confusion_matrix"), details.get("classes")
+    if matrix and classes and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
+        rows, columns = confusion.labels_of(details, classes)
+        print("\n  Boxes at min_score, matched at IoU 0.5:" if rows != columns else "")
+        cells = [[name, *row] for name, row in zip(rows, matrix, strict=True)]
+        shared.print_table(["truth \\ predicted", *columns], cells)
+
+
+@_verb("eval", "RUN [--data=PATH] [--split=NAME] [--min_score=X] [--output=DIR] [--json]", _evaluate_flags)
+def _evaluate(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Score a run on its validation split, or on other data."""
+    (location,) = shared.expect(arguments, "RUN")
+    with shared.only_results_on_stdout():
+        evaluation = official_ext.evaluate(location, **shared.keywords(flags))
+    if flags.json:
+        shared.print_json(evaluation.summary())
+        return 0
+    shared.print_scores(evaluation)
+    _print_matrix(evaluation.details)
+    return 0
+
+
+def _audit_flags(flags: shared.Flags) -> None:
+    absl_flags.DEFINE_string("output", None, "The folder for suspects.csv, duplicates.csv and the page.", flags)
+    shared.define_data(flags)
+    absl_flags.DEFINE_string("split", None, "train, validation (the default) or test.", flags)
+    absl_flags.DEFINE_integer("top", 60, "How many suspects the page shows; 60 by default.", flag_values=flags)
+    text = "Look for the split's images in the other splits. --noduplicates saves reading those."
+    absl_flags.DEFINE_bool("duplicates", True, text, flags)
+    text = "Replace files in --output that `audit` did not write, or that changed since."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
+    shared.define_checkpoint(flags)
+    shared.define_overrides(flags)
+    shared.define_json(flags)
+
+
+@_verb("audit", "RUN --output=DIR [--data=PATH] [--split=NAME]", _audit_flags)
+def _audit(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Rank a split's labels by how likely they are wrong, and find near-duplicates."""
+    (location,) = shared.expect(arguments, "RUN")
+    if not flags.output:
+        raise UserError("--output is missing. Name a folder for the results.")
+    with shared.only_results_on_stdout():
+        result = official_ext.audit(location, **shared.keywords(flags))
+    if flags.json:
+        shared.print_json(result.as_dict())
+    else:
+        print(result)
+    return 0
+
+
+def _export_flags(flags: shared.Flags) -> None:
+    text = "Where to write. The default is RUN/export, or RUN/export-onnx and so on for another format."
+    absl_flags.DEFINE_string("export_dir", None, text, flags)
+    absl_flags.DEFINE_string("format", "saved_model", "saved_model (the default), tflite, onnx, or a plug-in's.", flags)
+    text = "The format's own options, as key=value pairs joined by commas. Repeatable."
+    absl_flags.DEFINE_multi_string("options", [], text, flags)
+    absl_flags.DEFINE_string(
+        "quantize",
+        None,
+        "Post-training quantization, for tflite: float16, or int8 calibrated on the run's data.",
+        flags,
+    )
+    text = "How much worse a quantised model's main score may be before the export fails. The default is 0.05."
+    absl_flags.DEFINE_float("max_score_drop", 0.05, text, 0, flag_values=flags)
+    text = "Write into a folder that holds other files: replace those with the export's names, and keep the rest."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
+    text = "Keys that need no retraining, as key=value: task.nms.* (NMS) or task.threshold. The export holds them."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+    shared.define_data(flags)
+    shared.define_checkpoint(flags)
+    shared.define_json(flags)
+
+
+@_verb("export", "RUN [--export_dir=DIR] [--format=saved_model|tflite|onnx] [--data=PATH]", _export_flags)
+def _export(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Write a run's model for serving, checked against the evaluated one."""
+    (location,) = shared.expect(arguments, "RUN")
+    with shared.only_results_on_stdout():
+        result = official_ext.export(location, **shared.keywords(flags))
+    if flags.json:
+        shared.print_json({"export_dir": result.export_dir, "check": result.check.as_dict()})
+    else:
+        print("\n".join([*result.check.describe(), f"Exported to {result.export_dir}"]))
+    return 0
+
+
+def _predict_flags(flags: shared.Flags) -> None:
+    absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
+    shared.define_min_score(flags)
+    absl_flags.DEFINE_integer(
+        "tile_size",
+        None,
+        "Cut images into tiles of this side. The default is the run's, or for rasters 512.",
+        flag_values=flags,
+    )
+    absl_flags.DEFINE_integer(
+        "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags
+    )
+    text = "coco, yolo, voc or label_studio: --output becomes a data set of pre-labels, the least certain first."
+    absl_flags.DEFINE_string("labels", None, text, flags)
+    text = "Of a video or an animation, predict every N-th frame; 1 by default."
+    absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)
+    absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
+    text = "Keys that need no retraining, as key=value: task.nms.*, task.threshold, or a raster's task.scale and so on."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+    text = "Replace files in --output that `predict` did not write, or that changed since. Never an input."
+    absl_flags.DEFINE_bool("overwrite", False, text, flags)
+    shared.define_checkpoint(flags)
+    shared.define_json(flags)
+
+
+@_verb(
+    "predict",
+    "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N] [--labels=FORMAT]",
+    _predict_flags,
+)
+def _predict(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Run a model on images, videos or rasters, and write its results."""
+    location, _ = shared.expect(arguments[:2], "RUN_OR_EXPORT", "INPUT")
+    if not flags.output:
+        raise UserError("--output is missing. Name a folder for the results.")
+    keywords = shared.keywords(flags)
+    with shared.only_results_on_stdout():
+        result = official_ext.predict(location, arguments[1:], **keywords)
+    if flags.json:
+        shared.print_json(result.as_dict())
+    else:
+        frames = f" ({result.frames:,} frames)" if result.frames else ""
+        print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs{frames} into {result.output}")
+        if result.least_certain:
+            print("Label these first; uncertainty.csv ranks them all:", *result.least_certain, sep="\n  ")
+    return UserError.exit_status if result.problems else 0
+
+
+def _tune_flags(flags: shared.Flags) -> None:
+    text = "The sweep's directory. A sweep that is there resumes. The default is a new one under runs/."
+    absl_flags.DEFINE_string("model_dir", None, text, flags)
+    shared.define_data(flags)
+    shared.define_overrides(flags)
+    absl_flags.DEFINE_integer("trials", None, "The number of trials, in place of the file's.", 1, flag_values=flags)
+    absl_flags.DEFINE_string("strategy", None, "Each trial's strategy, in place of the file's.", flags)
+    absl_flags.DEFINE_integer("workers", None, "Each trial's replicas, in place of the file's.", 1, flag_values=flags)
+
+
+def _print_trials(summary: sweep_summary.SweepSummary) -> None:
+    names = sweep_summary.short_names(list(summary.space))
+    rows = [
+        [
+            trial.number,
+            trial.state,
+            "-" if trial.score is None else f"{trial.score:.4f}",
+            *(sweep_summary.format_setting(trial.settings[key]) if key in trial.settings else "-" for key in names),
+        ]
+        for trial in summary.ranked()
+    ]
+    shared.print_table(["trial", "state", summary.metric, *names.values()], rows)
+
+
+@_verb("tune", "SWEEP.yaml --model_dir=DIR [--data=PATH]", _tune_flags)
+def _tune(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Search for good hyperparameters, as a sweep file describes."""
+    (sweep,) = shared.expect(arguments, "SWEEP.yaml")
+    with shared.only_results_on_stdout():
+        result = official_ext.tune(sweep, **shared.keywords(flags))
+    _print_trials(result.summary)
+    print(f"To train the best settings: {shlex.join(result.summary.train_command(Path(result.model_dir)))}")
+    return 0
+
+
+def _report_flags(flags: shared.Flags) -> None:
+    text = "The default is report.html in the run or sweep, or comparison.html here for several runs."
+    absl_flags.DEFINE_string("output", None, text, flags)
+    absl_flags.DEFINE_string("data", None, "Where the run's data is now, if it has moved.", flags)
+    absl_flags.DEFINE_bool("overwrite", False, "Replace the output even if it is not one of our reports.", flags)
+
+
+@_verb("report", "RUN... [--output=FILE] [--overwrite]", _report_flags)
+def _report(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Write the HTML report of a run, of a sweep, or of several runs side by side."""
+    shared.expect(arguments[:1], "RUN")
+    with shared.only_results_on_stdout():
+        path = official_ext.report(list(arguments), **shared.keywords(flags))
+    print(path)
+    return 0
+
+
+@_verb("runs", "[DIR] [--json]", shared.define_json)
+def _list_runs(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """List the runs in a folder, with their state and best score."""
+    shared.expect(arguments[1:])
+    _ignore_imports(flags, "runs")
+    runs = official_ext.list_runs(*arguments)
+    if flags.json:
+        shared.print_json({"runs": [dataclasses.asdict(each) for each in runs]})
+    else:
+        print(runs or f"No runs in {arguments[0] if arguments else 'runs/'}.")
+    for each in runs:
+        if each.problem:
+            log.warning("%s", each.problem)
+    return 0
+
+
+def _print_check(check: Check) -> None:
+    text = check.detail + (f"\nFix: {check.fix}" if check.fix else "")
+    indented = textwrap.indent(text, " " * (_STATUS_WIDTH + _NAME_WIDTH)).lstrip()
+    print(f"{check.status:<{_STATUS_WIDTH}}{check.name:<{_NAME_WIDTH}}{indented}", flush=True)
+
+
+@_verb("doctor", "[--json]", shared.define_json)
+def _doctor(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Test this machine: its libraries and devices, and a tiny training on them."""
+    shared.expect(arguments)
+    _ignore_imports(flags, "doctor", " To try a task of your own, use `train --dry_run`.")
+    log.info("Testing this machine, which takes about a minute.")
+    diagnosis = official_ext.doctor() if flags.json else official_ext.doctor(on_check=_print_check)
+    if flags.json:
+        shared.print_json(diagnosis.as_dict())
+    if failed := [check.name for check in diagnosis.checks if check.status == "failed"]:
+        log.error("Failed: %s.", ", ".join(failed))
+        return 1
+    log.info("This machine can train, resume and export.")
+    return 0
+
+
+@_verb("completion", "bash|zsh|fish", lambda flags: None)
+def _completion(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Print the script that completes this command in a shell."""
+    (shell,) = shared.expect(arguments, "The shell's name")
+    if shell not in completion.SHELLS:
+        raise UserError(f"There is no completion for '{shell}'. {suggest(shell, completion.SHELLS)}")
+    _ignore_imports(flags, "completion")
+    print(completion.script(shell))
+    return 0
+
+
+def _install_horovod_flags(flags: shared.Flags) -> None:
+    absl_flags.DEFINE_bool("force", False, "Build it again, even if it is installed.", flags)
+
+
+@_verb("install-horovod", "[--force]", _install_horovod_flags)
+def _install_horovod(flags: shared.Flags, arguments: Sequence[str]) -> int:
+    """Build Horovod for this TensorFlow, and install it."""
+    shared.expect(arguments)
+    _ignore_imports(flags, "install-horovod")
+    install_horovod.install(force=flags.force)
+    return 0
