@@ -2,8 +2,21 @@
 
 import difflib
 import importlib
+import shlex
 import types
 from collections.abc import Iterable
+
+# As in setup.cfg, which a test holds it to. A checkout that is not installed has no metadata to read them from.
+EXTRAS = {
+    "gpu": ("tensorflow[and-cuda]>=2.20,<2.21", "nvidia-cudnn-cu12<9.11"),
+    "raster": ("pyogrio", "rasterio"),
+    "heic": ("pi-heif",),
+    "onnx": ("tf2onnx", "onnxruntime"),
+    "tflite": ("ai-edge-litert",),
+    "video": ("av>=18",),
+    "tune": ("optuna",),
+    "mlflow": ("mlflow",),
+}
 
 
 class ReportedError(Exception):
@@ -39,12 +52,16 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def install_command(extra: str) -> str:
+    """It names the extra's libraries, because official-ext itself is not on PyPI."""
+    return shlex.join(["pip", "install", *EXTRAS[extra]])
+
+
 def import_extra(module: str, extra: str) -> types.ModuleType:
     """Imports an optional dependency, or raises a UserError with the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"This needs the '{extra}' extra ({error}). Install it with: pip install 'official-ext[{extra}]'"
-            f" (from a checkout: pip install '.[{extra}]')"
+            f"This needs the '{extra}' extra ({error}). Install it with: {install_command(extra)}"
         ) from None

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import IO, TextIO
 
 from absl import logging as absl_logging
 from tqdm import tqdm
+
+from official_ext.common import plugin_errors
 
 log = logging.getLogger("official_ext")
 
@@ -194,11 +197,15 @@ def _logger(name: str) -> logging.Logger:
     return absl_logging.get_absl_logger() if name == "absl" else logging.getLogger(name)
 
 
+def _is_verbose() -> bool:
+    return os.environ.get(VERBOSE, "0") not in ("", "0")
+
+
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Also a decorator. Calls may nest, and overlap in threads. The command line has `logs.divert_noise` instead."""
+def _without_noise() -> Iterator[None]:
+    """Calls may nest, and overlap in threads. The command line has `divert_noise` instead."""
     global _calls, _undo
-    if os.environ.get(VERBOSE, "0") not in ("", "0") or (is_diverted() and not _calls) or sys.stderr is None:
+    if _is_verbose() or (is_diverted() and not _calls) or sys.stderr is None:
         yield
         return
     with _lock:
@@ -212,3 +219,22 @@ def quietly() -> Iterator[None]:
             _calls -= 1
             if not _calls:
                 _undo.close()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Wraps or decorates each public call: it hides TensorFlow's chatter, and notes a plug-in's part in an error."""
+    try:
+        with _without_noise():
+            yield
+    except Exception as error:
+        plugin_errors.add_note(error)
+        raise
+
+
+def error_text(error: BaseException) -> str:
+    """How an unexpected error is shown: by the plug-in's own frames if it came from one, or else whole."""
+    if (own := plugin_errors.describe(error)) and not _is_verbose():
+        return own
+    plugin_errors.add_note(error)
+    return "".join(traceback.format_exception(error)).rstrip()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from official_ext.common import files
+from official_ext.common import files, plugin_errors
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 
@@ -26,7 +26,8 @@ def load_installed() -> None:
         try:
             plugin.load()
         except Exception as error:
-            log.warning("The plug-in %s (%s) failed to load: %r", plugin.name, plugin.value, error)
+            cause = plugin_errors.describe(error) or repr(error)
+            log.warning("The plug-in %s (%s) failed to load: %s", plugin.name, plugin.value, cause)
 
 
 def _import_file(path: Path) -> None:

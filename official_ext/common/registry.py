@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from official_ext.common.errors import UserError, suggest
 
@@ -26,9 +26,13 @@ def _definition(part: Any) -> tuple[str, str]:
 class Registry(Mapping[str, Entry[Part]]):
     """Entries by name, in the order of registration. `what` is the parts' word in messages, such as `backbone`."""
 
+    # Every registry, so that an error can be traced to the part that raised it.
+    ALL: ClassVar[list["Registry[Any]"]] = []
+
     def __init__(self, what: str) -> None:
         self.what = what
         self._entries: dict[str, Entry[Part]] = {}
+        Registry.ALL.append(self)
 
     def __getitem__(self, name: str) -> Entry[Part]:
         return self._entries[name]

@@ -8,7 +8,6 @@ import functools
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -48,7 +47,7 @@ class Failure:
             return cls("Interrupted.", errors.StoppedBySignalError, 128 + signal.SIGINT)
         if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
             return cls("Stopped by SIGTERM.", errors.StoppedBySignalError, 128 + signal.SIGTERM)
-        return cls(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", ranks=(rank,))
+        return cls(f"{who} failed:\n{logs.error_text(error)}", ranks=(rank,))
 
     def error(self) -> errors.ReportedError:
         error = self.kind.__new__(self.kind, self.message)

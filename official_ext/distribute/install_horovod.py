@@ -26,7 +26,7 @@ import filelock
 import platformdirs
 
 from official_ext.common import files
-from official_ext.common.errors import ReportedError, UserError
+from official_ext.common.errors import ReportedError, UserError, install_command
 
 SYSTEM_PREFIXES = ("/usr/local", "/usr")
 
@@ -58,7 +58,7 @@ def choose(environ: Mapping[str, str]) -> NcclBuild:
     nccl = _nccl_options(environ, cuda, major)
     if nccl is None:
         has_gpu = cuda and shutil.which("nvidia-smi", path=environ.get("PATH", os.defpath))
-        fix = "pip install 'official-ext[gpu]'"
+        fix = install_command("gpu")
         return NcclBuild(
             warning=f"NCCL was not found, so GPUs will exchange gradients slowly. Run: {fix}" * bool(has_gpu)
         )

@@ -38,7 +38,7 @@ def test_a_listeners_own_error_comes_out(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "faulty_rank", "message"),
     [
-        ("crash", 2, r"(?s)^Rank 2 failed:\nTraceback.*ZeroDivisionError: a bug in the task$"),
+        ("crash", 2, r"(?s)^Rank 2 failed:\nThe plug-in \S+ranks.py failed in .*ZeroDivisionError: a bug in the task$"),
         ("exit", 1, r"(?s)^Rank 1 ended with status 3.*out of disk$"),
         ("abort", 1, r"(?s)^Rank 1 was killed by SIGABRT.*invalid pointer\n  Fatal Python error.*_abort_from_depth$"),
         ("stuck", 2, r"^Rank 2 got stuck: no progress for 3 s"),
