@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from official_ext.api.predict import predict as predict
     from official_ext.api.report import report as report
     from official_ext.api.runs import list_runs as list_runs
-    from official_ext.api.train import TrainResult as TrainResult
     from official_ext.api.train import train as train
     from official_ext.api.tune import TuneResult as TuneResult
     from official_ext.api.tune import tune as tune
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
     from official_ext.serving.checking import ExportCheckError as ExportCheckError
     from official_ext.training.estimate import Estimate as Estimate
     from official_ext.training.evaluator import Evaluation as Evaluation
+    from official_ext.training.request import TrainResult as TrainResult
 
 __version__ = "0.1.0"
 
@@ -70,7 +70,7 @@ _HOMES = {
     "PredictResult": "api.predict",
     "Predictor": "inference.predictor",
     "RunSummary": "reporting.run_list",
-    "TrainResult": "api.train",
+    "TrainResult": "training.request",
     "TuneResult": "api.tune",
     "BadFileError": "data.source",
     "DivergedError": "common.errors",

@@ -1,74 +1,31 @@
 """`train`, in each of its modes. This module does not load TensorFlow, which a launcher of workers never needs."""
 
-from __future__ import annotations
-
-import dataclasses
-import importlib
-import math
-import numbers
+import functools
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
 
-from official_ext.common import display, files
-from official_ext.common.arguments import MODES, ImageSize, OverrideLayers, Paths
-from official_ext.common.errors import UserError, suggest
+from official_ext.common import files
+from official_ext.common.arguments import ImageSize, OverrideLayers, Paths, as_list
 from official_ext.common.logs import quietly
 from official_ext.distribute import cluster_env, restarts
 from official_ext.training import callbacks
-from official_ext.training.estimate import Estimate
-
-if TYPE_CHECKING:
-    from official_ext.training.evaluator import Evaluation
-
-_HERE = "official_ext.api.train_in_process"
+from official_ext.training.request import TrainRequest, TrainResult
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainResult(display.Shown):
-    """Where a run is, and its best validation: `step` and `metrics` are None and empty if it has had none.
+def _run_in_process(
+    request: TrainRequest, listeners: Sequence[callbacks.Listener] = (), restart: restarts.Restart | None = None
+) -> TrainResult:
+    """A launcher names this function to its workers, which it can do without importing TensorFlow."""
+    from official_ext.api import train_in_process
 
-    They are also so in every process of a cluster but its chief, and after a dry run, which alone has an `estimate`.
-    `evaluation` is that validation whole, with its intervals and the scores of the unseen examples.
-    """
-
-    model_dir: str
-    step: int | None
-    metrics: dict[str, Any]
-    is_chief: bool = True
-    estimate: Estimate | None = None
-    evaluation: Evaluation | None = dataclasses.field(default=None, compare=False)
-
-    def __repr__(self) -> str:
-        if self.estimate:
-            return repr(self.estimate)
-        best = [] if self.step is None else [f"step={self.step}"]
-        unseen = [f"unseen={self.evaluation.unseen!r}"] if self.evaluation and self.evaluation.unseen else []
-        return f"TrainResult({', '.join([repr(self.model_dir), *best, *display.scores(self.metrics), *unseen])})"
-
-    def picture(self) -> display.Picture:
-        """The run's losses and scores over its steps."""
-        from official_ext.training.run_directory import RunDirectory
-
-        rows = [] if self.estimate or not self.model_dir else RunDirectory(Path(self.model_dir)).read_metrics()
-
-        def line(split: str, name: str) -> display.Points:
-            return [(row["step"], row[name]) for row in rows if row["split"] == split and name in row]
-
-        losses = {"training": line("train", "training_loss"), "validation": line("validation", "validation_loss")}
-        scores = {name: line("validation", name) for name in display.headline(self.metrics)[:3] if "loss" not in name}
-        return display.curves({"loss": losses, "validation scores": scores})
+    return train_in_process.run(request, listeners, restart)
 
 
-def _check_max_minutes(minutes: Any, mode: str, has_length: bool) -> None:
-    if isinstance(minutes, bool) or not isinstance(minutes, numbers.Real) or not 0 < float(minutes) < math.inf:
-        raise UserError(f"--max_minutes: expected a number above 0, but found {minutes!r}.")
-    if has_length:
-        raise UserError("--max_minutes picks the length of the run, so leave out --epochs and --steps.")
-    if not mode.startswith("train"):
-        raise UserError(f"--max_minutes limits a training, and --mode={mode} has none. Leave one of them out.")
+def _read_restart_policy(request: TrainRequest) -> restarts.Policy:
+    from official_ext.api import train_in_process
+
+    return train_in_process.read_restart_policy(request)
 
 
 @quietly()
@@ -119,50 +76,38 @@ def train(
         RankFailedError: Another process of the job died or got stuck, and `runtime.max_restarts` is used up.
         StoppedBySignalError: SIGTERM or Ctrl-C came; the run is saved.
     """
-    started = time.monotonic() if started is None else started
-    if mode not in MODES:
-        raise UserError(f"--mode: '{mode}' is not valid. {suggest(mode, MODES)}")
-    if mode in ("eval", "continuous_eval") and not model_dir:
-        raise UserError(f"--mode={mode} needs the --model_dir of a run.")
-    if dry_run and not mode.startswith("train"):
-        raise UserError(f"--dry_run times a training, and --mode={mode} has none. Leave one of them out.")
-    if max_minutes is not None:
-        _check_max_minutes(max_minutes, mode, steps is not None or epochs is not None)
-    call = {
-        "experiment": experiment,
-        "data": data,
-        "model_dir": model_dir and os.fspath(model_dir),
-        "recipe": recipe,
-        "config_file": config_file,
-        "params_override": params_override,
-        "epochs": epochs,
-        "steps": steps,
-        "batch_size": batch_size,
-        "image_size": image_size,
-        "learning_rate": learning_rate,
-        "tile_size": tile_size,
-        "backbone": backbone,
-        "seed": seed,
-        "init": init and os.fspath(init),
-        "max_minutes": None if max_minutes is None else float(max_minutes),
-        "mode": mode,
-        "strategy": strategy,
-        "workers": workers,
-        "gin_file": gin_file,
-        "gin_params": gin_params,
-        "imports": imports,
-        "started": started,
-        "dry_run": dry_run,
-    }
+    request = TrainRequest(
+        experiment=experiment,
+        data=data,
+        model_dir=os.fspath(model_dir) if model_dir else None,
+        recipe=recipe,
+        config_files=as_list(config_file),
+        overrides=as_list(params_override),
+        short_flags={
+            "epochs": epochs,
+            "steps": steps,
+            "batch_size": batch_size,
+            "image_size": image_size,
+            "learning_rate": learning_rate,
+            "tile_size": tile_size,
+            "backbone": backbone,
+            "seed": seed,
+            "init": init and os.fspath(init),
+        },
+        max_minutes=max_minutes,
+        mode=mode,
+        strategy=strategy,
+        workers=workers,
+        gin_files=as_list(gin_file),
+        gin_params=as_list(gin_params),
+        imports=[os.fspath(name) for name in as_list(imports)],
+        started=time.monotonic() if started is None else started,
+        dry_run=dry_run,
+    )
     # Where the flags alone settle the processes, the config is left for them to read.
-    if strategy in ("horovod", "multi_worker_mirrored") and mode.startswith("train"):
+    if strategy in ("horovod", "multi_worker_mirrored") and request.trains:
         is_launcher = not cluster_env.is_launched_process(cluster_env.strategy_for(strategy))
         if is_launcher and isinstance(workers, int) and workers > 0:
-
-            def read_policy() -> Any:
-                return importlib.import_module(_HERE).read_restart_policy(call)
-
-            listeners = callbacks.for_launcher(listeners)
-            result = restarts.launch(strategy, workers, _HERE + ":run", {"call": call}, read_policy, listeners)
-            return cast(TrainResult, result)
-    return cast(TrainResult, importlib.import_module(_HERE).run(call, listeners))
+            work, relays = functools.partial(_run_in_process, request), callbacks.for_launcher(listeners)
+            return restarts.launch(strategy, workers, work, lambda: _read_restart_policy(request), relays)
+    return _run_in_process(request, listeners)

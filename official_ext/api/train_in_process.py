@@ -1,17 +1,16 @@
 """The part of `train` that needs TensorFlow: one process's share of a run."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
 
-from official_ext.api import dry_run, max_minutes
+from official_ext.api import timed_runs
 from official_ext.api.evaluate import evaluate
 from official_ext.api.experiments import load_config
-from official_ext.api.train import TrainResult
 from official_ext.common import files, logs
-from official_ext.common.arguments import as_list
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, RuntimeConfig, auto, check, short_flags
 from official_ext.distribute import cluster_env, devices, process_main, restarts, strategies
@@ -34,6 +33,7 @@ from official_ext.training import (
 )
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluation
+from official_ext.training.request import TrainRequest, TrainResult
 from official_ext.training.run_directory import RunDirectory
 
 
@@ -98,21 +98,13 @@ def _existing(model_dir: str | None, config: ExperimentConfig) -> RunDirectory |
     return run
 
 
-def _dry_run(
-    cluster: Cluster,
-    config: ExperimentConfig,
-    location: str | None,
-    mode: str,
-    imported: Sequence[str],
-    started: float,
-    minutes: float | None,
-) -> TrainResult:
+def _dry_run(request: TrainRequest, config: ExperimentConfig, cluster: Cluster) -> TrainResult:
     with cluster.working(config.runtime.stall_timeout_s):
-        run = cluster.from_chief(lambda: _existing(location, config))
+        run = cluster.from_chief(lambda: _existing(request.model_dir, config))
         with logs.console_from(logging.NOTSET if cluster.is_chief else logging.ERROR):
-            config = max_minutes.fit(config, run, cluster, mode, imported, started, minutes).config
-            estimate = dry_run.estimate(config, run, cluster, mode, imported, started)
-    return TrainResult(str(run or location or ""), None, {}, cluster.is_chief, estimate)
+            config = timed_runs.fit_max_minutes(request, config, run, cluster).config
+            estimate = timed_runs.dry_run(request, config, run, cluster)
+    return TrainResult(str(run or request.model_dir or ""), None, {}, cluster.is_chief, estimate)
 
 
 def _log_launch(runtime: RuntimeConfig, restart: restarts.Restart | None) -> None:
@@ -130,67 +122,71 @@ def _tell_of_saves(event: callbacks.Event) -> None:
 
 
 def _train(
-    cluster: Cluster,
+    request: TrainRequest,
     config: ExperimentConfig,
-    location: str | None,
-    mode: str,
+    cluster: Cluster,
     listeners: Sequence[callbacks.Listener],
-    imported: Sequence[str],
-    started: float,
-    minutes: float | None,
     restart: restarts.Restart | None,
 ) -> TrainResult:
     with cluster.working(config.runtime.stall_timeout_s):
-        run = cluster.from_chief(lambda: _locate(location, config.experiment))
+        run = cluster.from_chief(lambda: _locate(request.model_dir, config.experiment))
         process_main.tell_launcher(model_dir=str(run))
         if not cluster.is_chief:
             with logs.console_from(logging.ERROR):
-                config = max_minutes.fit(config, run, cluster, mode, imported, started, minutes).config
-                session.train(config, run, cluster, mode, [], imported, started)
+                config = timed_runs.fit_max_minutes(request, config, run, cluster).config
+                session.train(request, config, run, cluster, [])
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
             catalog.point_to_successor(config.experiment)
             _log_launch(config.runtime, restart)
             logs.log.info("%s runs on %s, in %s", config.experiment, cluster.description, run)
             with logs.console_without() as said:
-                config, notes = max_minutes.fit(config, run, cluster, mode, imported, started, minutes)
+                config, notes = timed_runs.fit_max_minutes(request, config, run, cluster)
             listeners = [*standard_listeners(config), _tell_of_saves, callbacks.Dispatcher(listeners)]
             # A timed trial has gone through the start of a run, with all that it says of the data.
             with logs.console_without(said):
-                session.train(config, run, cluster, mode, listeners, imported, started, upload, notes)
+                session.train(request, config, run, cluster, listeners, upload, notes)
         return _result(run)
 
 
-def _config_of(call: dict[str, Any], stored: RunDirectory | None) -> ExperimentConfig:
-    """From the arguments, on top of the settings of `stored` if that is given."""
-    flags = {name: call[name] for name in ("recipe", "data", "strategy", "workers", "gin_file", "gin_params")}
-    flags.update(short_flags.given(call))
-    overrides = as_list(call["params_override"])
-    if call["max_minutes"] is not None:
+def _config_of(request: TrainRequest, stored: RunDirectory | None) -> ExperimentConfig:
+    """From the request, on top of the settings of `stored` if that is given."""
+    load = functools.partial(
+        load_config,
+        recipe=request.recipe,
+        data=request.data,
+        strategy=request.strategy,
+        workers=request.workers,
+        gin_file=request.gin_files,
+        gin_params=request.gin_params,
+        **short_flags.given(request.short_flags),
+    )
+    overrides = list(request.overrides)
+    if request.max_minutes is not None:
         if lengths := stored_settings.given_keys((), overrides) & {auto.STEPS, "trainer.epochs"}:
             raise UserError(f"--max_minutes contradicts {min(lengths)} in --params_override. Keep one of them.")
         overrides.append({auto.STEPS: estimate.STAND_IN_STEPS})
     if stored is None:
-        return load_config(call["experiment"], config_file=call["config_file"], params_override=overrides, **flags)
-    if call["recipe"]:
+        return load(request.experiment, config_file=request.config_files, params_override=overrides)
+    if request.recipe:
         raise UserError(f"--recipe: {stored} goes on with its own settings. Leave it out, or pass --experiment too.")
     resets = stored_settings.resets(stored, (), overrides, resuming=True)
-    config = load_config(config_file=stored.params, params_override=[resets, *overrides], **flags)
-    if not (call["gin_file"] or call["gin_params"]):
+    config = load(config_file=stored.params, params_override=[resets, *overrides])
+    if not (request.gin_files or request.gin_params):
         stored_settings.check_gin(stored, config, (), overrides)
-    if call["mode"] != "eval":
+    if request.mode != "eval":
         stored_settings.warn_of_unused_server(stored, tracking_uri(config))
     return config
 
 
-def _read_call(call: dict[str, Any], has_warned: bool) -> tuple[ExperimentConfig, str | None, list[str]]:
-    """The config, the run's place, and the modules that were imported."""
-    location, imported, stored = call["model_dir"], catalog.register(as_list(call["imports"])), None
-    if location and not (call["experiment"] or as_list(call["config_file"])):
-        stored = remote.open_run(location)
-        location = str(stored)
+def _resolve(request: TrainRequest, has_warned: bool) -> tuple[TrainRequest, ExperimentConfig]:
+    """Imports the plug-ins and reads the config. The request comes back with their full paths, and a resumed run's."""
+    request, stored = dataclasses.replace(request, imports=catalog.register(request.imports)), None
+    if request.model_dir and not (request.experiment or request.config_files):
+        stored = remote.open_run(request.model_dir)
+        request = dataclasses.replace(request, model_dir=str(stored))
     with logs.console_from(logging.ERROR) if has_warned else contextlib.nullcontext():
-        return _config_of(call, stored), location, imported
+        return request, _config_of(request, stored)
 
 
 def _restart_policy(config: ExperimentConfig) -> restarts.Policy:
@@ -201,45 +197,48 @@ def _restart_policy(config: ExperimentConfig) -> restarts.Policy:
     return restarts.Policy(runtime.max_restarts, min_workers, batch_size, len(devices.usable_gpus(runtime)))
 
 
-def read_restart_policy(call: dict[str, Any]) -> restarts.Policy:
-    return _restart_policy(_read_call(call, has_warned=True)[0])
+def read_restart_policy(request: TrainRequest) -> restarts.Policy:
+    return _restart_policy(_resolve(request, has_warned=True)[1])
+
+
+def _evaluate_only(
+    request: TrainRequest, config: ExperimentConfig, listeners: Sequence[callbacks.Listener]
+) -> TrainResult:
+    if request.strategy or request.workers:
+        logs.log.info("--mode=%s scores on one device, which gives the same scores as any strategy.", request.mode)
+    run = _locate(request.model_dir, config.experiment)
+    if request.mode == "continuous_eval":
+        _watch(run, config, listeners)
+        return _result(run)
+    overrides = [*request.overrides, *([{"gin": list(config.gin)}] if config.gin else [])]
+    overrides += [short_flags.settings(config, *flag) for flag in short_flags.given(request.short_flags).items()]
+    scored = evaluate(str(run), data=request.data, config_file=request.config_files, params_override=overrides)
+    return TrainResult(str(run), None, scored.metrics, evaluation=scored)
 
 
 def run(
-    call: dict[str, Any],
+    given: TrainRequest,
     listeners: Sequence[callbacks.Listener] = (),
-    has_warned: bool = False,
     restart: restarts.Restart | None = None,
+    has_warned: bool = False,
 ) -> TrainResult:
-    """`call` holds the arguments of `train`, less the listeners. `has_warned`: a launcher has read the config too."""
+    """Trains or evaluates here, or launches the workers that do. `has_warned`: a launcher has read the config too."""
     if restart:
-        call = {**call, "model_dir": restart.model_dir or call["model_dir"], "started": restart.started}
-    config, location, imported = _read_call(call, has_warned or restart is not None)
-    mode = call["mode"]
-    if mode in ("eval", "continuous_eval"):
-        if call["strategy"] or call["workers"]:
-            logs.log.info("--mode=%s scores on one device, which gives the same scores as any strategy.", mode)
-        run = _locate(location, config.experiment)
-        if mode == "eval":
-            overrides = [*as_list(call["params_override"]), *([{"gin": list(config.gin)}] if config.gin else [])]
-            overrides += [short_flags.settings(config, *flag) for flag in short_flags.given(call).items()]
-            scored = evaluate(str(run), data=call["data"], config_file=call["config_file"], params_override=overrides)
-            return TrainResult(str(run), None, scored.metrics, evaluation=scored)
-        _watch(run, config, listeners)
-        return _result(run)
+        given = dataclasses.replace(given, model_dir=restart.model_dir or given.model_dir, started=restart.started)
+    request, config = _resolve(given, has_warned or restart is not None)
+    if not request.trains:
+        return _evaluate_only(request, config, listeners)
     if missing := check.missing_setting(config):
         raise UserError(missing)
     runtime, policy = config.runtime, _restart_policy(config)
     if workers := strategies.processes_to_start(runtime):
         strategy, servers = runtime.distribution_strategy, runtime.parameter_servers
-        arguments = {"call": call, "has_warned": True}
-        listeners = callbacks.for_launcher(listeners)
-        result = restarts.launch(strategy, workers, f"{__name__}:run", arguments, lambda: policy, listeners, servers)
-        return cast(TrainResult, result)
+        work = functools.partial(run, given, has_warned=True)
+        return restarts.launch(strategy, workers, work, lambda: policy, callbacks.for_launcher(listeners), servers)
     process_main.tell_launcher(policy=policy)
     cluster = strategies.connect(runtime)
     if cluster is None:
-        return TrainResult(location or "", None, {}, is_chief=False)
-    if call["dry_run"]:
-        return _dry_run(cluster, config, location, mode, imported, call["started"], call["max_minutes"])
-    return _train(cluster, config, location, mode, listeners, imported, call["started"], call["max_minutes"], restart)
+        return TrainResult(request.model_dir or "", None, {}, is_chief=False)
+    if request.dry_run:
+        return _dry_run(request, config, cluster)
+    return _train(request, config, cluster, listeners, restart)

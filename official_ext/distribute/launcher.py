@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import connection
-from typing import IO, Any
+from typing import IO, Any, TypeVar, cast
 
 from official_ext.common import logs
 from official_ext.common.environment import deferred_signals
@@ -24,6 +25,17 @@ from official_ext.distribute.failures import Failure, RankFailedError
 from official_ext.distribute.process_main import Job
 
 _LOOPBACK = "127.0.0.1"
+# After a failure the chief gets this long to close its logs, and to say what it knows.
+_GRACE_S = 5
+_TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 100_000, 20, 400
+_PROGRAM = (
+    "import sys; from official_ext.distribute import process_main;"
+    " process_main.main(int(sys.argv[2]), set(map(int, sys.argv[3:])))"
+)
+
+
+Listener = Callable[[Any], object]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,18 +110,6 @@ def process_specs(
                 for each in range(parameter_servers)
             ),
         ]
-
-
-# After a failure the chief gets this long to close its logs, and to say what it knows.
-_GRACE_S = 5
-_TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 100_000, 20, 400
-_PROGRAM = (
-    "import sys; from official_ext.distribute import process_main;"
-    " process_main.main(int(sys.argv[2]), set(map(int, sys.argv[3:])))"
-)
-
-
-Listener = Callable[[Any], object]
 
 
 class _Process:
@@ -241,14 +241,13 @@ class _Supervisor:
 def launch(
     strategy: str,
     workers: int,
-    function: str,
-    arguments: dict[str, Any],
+    work: Callable[..., T],
     listeners: Sequence[Listener] = (),
     parameter_servers: int = 1,
     devices: Sequence[int] = (),
     on_note: Listener = lambda notes: None,
-) -> Any:
-    """Calls `function` (`module:name`) in each of the strategy's processes, and returns the chief's result.
+) -> T:
+    """Calls `work`, which must pickle, in each of the strategy's processes, and returns the chief's result.
 
     `listeners` stay in this process, and get the chief's events. No process is left when this returns or raises,
     or if this process is killed.
@@ -258,9 +257,9 @@ def launch(
         on_note: Gets what the chief gives to `process_main.tell_launcher`.
 
     Raises:
-        ReportedError: The one that the function raised, or a RankFailedError that names the process at fault.
+        ReportedError: The one that `work` raised, or a RankFailedError that names the process at fault.
     """
-    layout = process_specs(strategy, workers, parameter_servers, devices)
+    pickled, layout = pickle.dumps(work), process_specs(strategy, workers, parameter_servers, devices)
     with layout as specs, contextlib.ExitStack() as stack:
         processes: list[_Process] = []
         for rank, spec in enumerate(specs):
@@ -268,8 +267,7 @@ def launch(
             stack.callback(process.end)
         for process in processes:
             job = Job(
-                function,
-                arguments,
+                pickled,
                 process.spec.name,
                 process.rank,
                 list(sys.path),
@@ -281,4 +279,4 @@ def launch(
                 process.conn.send(job)
         # The chief decides for all ranks when to stop.
         with deferred_signals(processes[0].process.send_signal) as signals:
-            return _Supervisor(processes, listeners, on_note).result(signals)
+            return cast(T, _Supervisor(processes, listeners, on_note).result(signals))

@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 import dataclasses
 import faulthandler
-import importlib
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -25,12 +25,11 @@ class Job:
     """What a process is to do.
 
     Attributes:
-        function: `module:name`, which is called with `arguments`.
+        work: The pickled function. It is loaded last, since that may import TensorFlow or the user's modules.
         relays: Whether the function also gets `listeners`, holding one that passes events to the launcher.
     """
 
-    function: str
-    arguments: dict[str, Any]
+    work: bytes
     name: str
     rank: int
     search_path: list[str]
@@ -94,9 +93,8 @@ def main(descriptor: int, cores: set[int]) -> NoReturn:
             logs.divert_noise()
         faulthandler.enable()
         environment.collect_garbage_rarely()
-        module, _, name = job.function.partition(":")
-        function = getattr(importlib.import_module(module), name)
-        outcome = "result", function(**job.arguments, **({"listeners": [relay]} if job.relays else {}))
+        work = pickle.loads(job.work)
+        outcome = "result", work(listeners=[relay]) if job.relays else work()
     except BaseException as error:
         outcome = "failure", failures.Failure.of(error, job.name, job.rank)
     with contextlib.suppress(OSError):

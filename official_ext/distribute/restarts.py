@@ -1,14 +1,17 @@
 """Starts a job again from its checkpoint when it loses a rank. It does not load TensorFlow."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.distribute import launcher
 from official_ext.distribute.failures import RankFailedError
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +86,11 @@ class Ranks:
 def launch(
     strategy: str,
     workers: int,
-    function: str,
-    arguments: dict[str, Any],
+    work: Callable[..., T],
     read_policy: Callable[[], Policy],
     listeners: Sequence[Callable[[Any], object]] = (),
     parameter_servers: int = 1,
-) -> Any:
+) -> T:
     """As `launcher.launch`, but a job that raises RankFailedError starts again. No other error is retried.
 
     Args:
@@ -98,9 +100,7 @@ def launch(
     while True:
         try:
             devices, on_note = ranks.devices, vars(notes).update
-            return launcher.launch(
-                strategy, len(devices), function, arguments, listeners, parameter_servers, devices, on_note
-            )
+            return launcher.launch(strategy, len(devices), work, listeners, parameter_servers, devices, on_note)
         except UserError:
             if not (restarts and notes.policy and ranks.fit_gpus(notes.policy)):
                 raise
@@ -120,4 +120,4 @@ def launch(
         )
         log.warning("%s", message)
         notes.has_saved = False
-        arguments = {**arguments, "restart": Restart(message, notes.model_dir, time.monotonic())}
+        work = functools.partial(work, restart=Restart(message, notes.model_dir, time.monotonic()))

@@ -1,9 +1,7 @@
 """Picks the strategy that the config names."""
 
-import importlib
-
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import cluster_env, devices, mirrored
+from official_ext.distribute import cluster_env, devices, horovod, mirrored, multi_worker_mirrored, parameter_server
 from official_ext.distribute.cluster import Cluster
 
 _WORKERS_ON_A_CPU = 2
@@ -22,10 +20,15 @@ def connect(runtime: RuntimeConfig) -> Cluster | None:
 
     In a process that only serves a chief, it returns None when the job is over.
     """
-    name = cluster_env.strategy_for(runtime.distribution_strategy)
-    name = "mirrored" if name == "one_device" else name
-    cluster: Cluster | None = importlib.import_module(f"official_ext.distribute.{name}").connect(runtime)
-    return cluster
+    match cluster_env.strategy_for(runtime.distribution_strategy):
+        case "horovod":
+            return horovod.connect(runtime)
+        case "multi_worker_mirrored":
+            return multi_worker_mirrored.connect(runtime)
+        case "parameter_server":
+            return parameter_server.connect(runtime)
+        case _:
+            return mirrored.connect(runtime)
 
 
 def this_machine(runtime: RuntimeConfig) -> Cluster:

@@ -20,6 +20,7 @@ from official_ext.training.early_stopping import Scoreboard, announce
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
 from official_ext.training.loop import Loop, Progress
+from official_ext.training.request import TrainRequest
 from official_ext.training.run_directory import RunDirectory
 from official_ext.training.trainer import Trainer
 
@@ -108,37 +109,31 @@ class Prepared:
 
 @models.preserved()
 def train(
+    request: TrainRequest,
     config: ExperimentConfig,
     run: RunDirectory,
     cluster: Cluster,
-    mode: str,
     listeners: Sequence[callbacks.Listener],
-    imports: Sequence[str],
-    started: float,
     upload: Callable[[], None] = lambda: None,
     notes: Mapping[str, Any] | None = None,
 ) -> None:
     """Trains to the end, in every process of the cluster. The chief must have claimed `run`.
 
     Args:
-        mode: `train`, `train_and_eval` or `train_and_post_eval`.
-        started: `time.monotonic()` when this attempt began.
         upload: Copies the run to its remote place.
         notes: For a new run's metadata.
     """
-    prepared = prepare(config, run, cluster, mode, listeners, imports, started, upload, notes)
+    prepared = prepare(request, config, run, cluster, listeners, upload, notes)
     prepared.start()
     prepared.loop.finish()
 
 
 def prepare(
+    request: TrainRequest,
     config: ExperimentConfig,
     run: RunDirectory,
     cluster: Cluster,
-    mode: str,
     listeners: Sequence[callbacks.Listener],
-    imports: Sequence[str],
-    started: float,
     upload: Callable[[], None] = lambda: None,
     notes: Mapping[str, Any] | None = None,
     cached_images: int | None = None,
@@ -148,6 +143,7 @@ def prepare(
     Args:
         cached_images: For a run that is only timed, how many images of the feature cache stand in for the rest.
     """
+    mode = request.mode
     check_batch_size(config, cluster.replicas)
     chosen = cluster.from_chief(lambda: _chosen_settings(run, config))
     config = auto_settings.applied(config, chosen)
@@ -170,7 +166,11 @@ def prepare(
     total = config.trainer.train_steps
     if total is None:
         raise UserError("trainer.epochs: this task's number of examples is unknown. Set trainer.train_steps.")
-    metadata = stored or {**run_metadata.new_metadata(config, task, found, imports), "chosen": chosen, **(notes or {})}
+    metadata = stored or {
+        **run_metadata.new_metadata(config, task, found, request.imports),
+        "chosen": chosen,
+        **(notes or {}),
+    }
     run_metadata.require_agreement(cluster, config, mode, dataset)
     if cluster.is_chief:
         # Under --mode=train, best/ belongs to an evaluator beside this process.
@@ -207,7 +207,7 @@ def prepare(
         validation_interval=config.trainer.validation_interval or 0 if mode == "train_and_eval" else 0,
         progress=progress,
         listeners=listeners,
-        elapsed=lambda: earlier_s + time.monotonic() - started,
+        elapsed=lambda: earlier_s + time.monotonic() - request.started,
         upload=upload,
     )
     return Prepared(loop, task, found, range(progress.step, total), build_s, caching)

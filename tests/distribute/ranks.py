@@ -1,6 +1,7 @@
 """Jobs for the launcher that load no TensorFlow, so that faults are cheap to try."""
 
 import dataclasses
+import functools
 import os
 import pickle
 import resource
@@ -85,11 +86,13 @@ def work(folder, fault="", faulty_rank=1, stall_timeout_s=60, listeners=()):
 
 def launch(folder, listeners=(), **arguments):
     arguments = {"folder": folder, **arguments}
-    return launcher.launch("multi_worker_mirrored", 3, "tests.distribute.ranks:work", arguments, listeners)
+    return launcher.launch("multi_worker_mirrored", 3, functools.partial(work, **arguments), listeners)
 
 
 if __name__ == "__main__":
+    from tests.distribute import ranks  # The workers cannot load a function of __main__.
+
     try:
-        launch(sys.argv[1], fault="endless", faulty_rank=0)
+        ranks.launch(sys.argv[1], fault="endless", faulty_rank=0)
     except Exception as error:
         sys.exit(error.exit_status)

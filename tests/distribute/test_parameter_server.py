@@ -1,5 +1,6 @@
 """A chief, two workers and a server, in real processes."""
 
+import functools
 import os
 import signal
 from pathlib import Path
@@ -76,7 +77,7 @@ def job(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp(STRATEGY)
-    return folder, *launcher.launch(STRATEGY, 2, "tests.distribute.test_parameter_server:job", {"folder": folder})
+    return folder, *launcher.launch(STRATEGY, 2, functools.partial(job, folder=folder))
 
 
 def test_workers_run_at_the_same_time_and_end_with_the_chief(finished):

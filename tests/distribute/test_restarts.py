@@ -1,6 +1,7 @@
 """When a job starts again, and on which devices. The processes are real, but train nothing."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -54,7 +55,7 @@ def work(folder, policies, faults, restart=None):
 def launch(folder, workers, faults, *policies):
     (folder / "attempt").write_text("0")
     arguments = {"folder": folder, "policies": policies, "faults": faults}
-    return restarts.launch("multi_worker_mirrored", workers, f"{__name__}:work", arguments, lambda: policies[0])
+    return restarts.launch("multi_worker_mirrored", workers, functools.partial(work, **arguments), lambda: policies[0])
 
 
 def gpus_used(folder):

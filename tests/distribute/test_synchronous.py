@@ -1,5 +1,6 @@
 """Two replicas under each synchronous strategy, in real processes, against one device in this one."""
 
+import functools
 import json
 import os
 import shutil
@@ -49,7 +50,7 @@ def new_folder(tmp_path_factory, strategy, one_device):
 
 def launch_until_killed(strategy, function, folder):
     with pytest.raises(RankFailedError) as caught:
-        launcher.launch(strategy, 2, f"{cases.__name__}:{function}", {"folder": folder, "strategy": strategy})
+        launcher.launch(strategy, 2, functools.partial(getattr(cases, function), folder=folder, strategy=strategy))
     assert str(caught.value).startswith("Rank 1 was killed by SIGKILL"), caught.value
     assert "my last words" in str(caught.value)
 
@@ -64,7 +65,7 @@ def mirrored(one_device, tmp_path_factory, request):
 @pytest.fixture(scope="module")
 def horovod(one_device, tmp_path_factory):
     folder = new_folder(tmp_path_factory, "horovod", one_device)
-    launcher.launch("horovod", 2, f"{cases.__name__}:run_all", {"folder": folder, "strategy": "horovod"})
+    launcher.launch("horovod", 2, functools.partial(cases.run_all, folder=folder, strategy="horovod"))
     return folder
 
 

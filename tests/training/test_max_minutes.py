@@ -7,7 +7,7 @@ import pytest
 
 import official_ext
 from official_ext import UserError
-from official_ext.api import max_minutes
+from official_ext.api import timed_runs
 from official_ext.data.cache import features
 from official_ext.tasks.base.feature_caching import FrozenBackbone
 from official_ext.training import callbacks, estimate, frozen_features, timed_trial
@@ -36,7 +36,7 @@ def trials(monkeypatch):
         return TIMING
 
     monkeypatch.setattr(timed_trial, "measure", replaced)
-    monkeypatch.setattr(max_minutes, "time", types.SimpleNamespace(monotonic=lambda: 30.0))
+    monkeypatch.setattr(timed_runs, "time", types.SimpleNamespace(monotonic=lambda: 30.0))
     return made
 
 
@@ -63,7 +63,7 @@ def test_views_are_cached_while_there_is_time_and_too_little_is_refused_before(m
 
     monkeypatch.setattr(FrozenBackbone, "_extract", lambda self, images: extract(self, map(timed, images)))
     monkeypatch.setattr(timed_trial, "measure", lambda *_: TIMING)
-    for module in (features, frozen_features, max_minutes):
+    for module in (features, frozen_features, timed_runs):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     # A view of 40 images takes 120 s, and a run of one step 360.
     settings = {"task__data__cache_dir": str(tmp_path / "cache"), "task__data__demo_examples": 40}
