@@ -1,18 +1,13 @@
 """Networks that tasks share, chosen by name. This is the API for a backbone of your own."""
 
-from official_ext.backbones import (
-    darknet,  # noqa: F401  (they register their backbones)
-    dinov2,  # noqa: F401  (they register their backbones)
-    garden,  # noqa: F401  (they register their backbones)
-    vgg,  # noqa: F401  (they register their backbones)
-)
+from official_ext.backbones import darknet, dinov2, garden, vgg  # noqa: F401  (they register their backbones)
 from official_ext.backbones.base import Backbone, BackboneOptions, FeatureShape, coarsest
-from official_ext.backbones.config import IMAGENET, BackboneConfig, InputSizes, Normalisation, ResNetConfig
+from official_ext.backbones.config import IMAGENET, BackboneConfig, InputSizes, Normalisation
 from official_ext.backbones.factory import build, register
 from official_ext.backbones.layers import ConvNorm, resize
 from official_ext.backbones.pretrained import Weights
 from official_ext.backbones.pretrained import load as load_weights
-from official_ext.backbones.resnet import ResNet
+from official_ext.backbones.resnet import ResNet, ResNetConfig
 
 __all__ = [
     "IMAGENET",

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from official_ext.backbones.pretrained import Weights
 from official_ext.common.errors import UserError
-from official_ext.common.logs import log
 from official_ext.common.registry import Registry
-from official_ext.config import Choice, Config, setting
+from official_ext.config import Choice, setting
 
 KEY = "task.model.backbone"
 BACKBONES: Registry[Any] = Registry("backbone")
@@ -57,21 +56,6 @@ class BackboneConfig(Choice):
     type: str = setting("", "A registered backbone: see [Backbones](extending/backbones.md).")
     pretrained: str | None = setting(None, "The weights to start from, if the backbone loads any. Null is none.")
 
-    def _is_resnets_only(self, name: str) -> bool:
-        """Whether a key is one of the two that programs may set on any backbone, and this one lacks. It warns."""
-        lacks = name in ("model_id", "width") and name not in self.__dataclass_fields__
-        if lacks:
-            log.warning("%s.%s has no effect while %s.type is %s.", KEY, name, KEY, self.type)
-        return lacks
-
-    def _set(self, name: str, value: Any) -> None:
-        if not self._is_resnets_only(name):
-            super()._set(name, value)
-
-    def _override(self, values: dict[str, Any], is_strict: bool = True) -> None:
-        self.choose(values.get("type", self.type))
-        super()._override({key: value for key, value in values.items() if not self._is_resnets_only(key)}, is_strict)
-
     def normalisation(self) -> Normalisation:
         return IMAGENET
 
@@ -86,15 +70,3 @@ class BackboneConfig(Choice):
                 f" Set it to null to train from scratch, or set {KEY}.type to resnet."
             )
         return None
-
-
-@dataclasses.dataclass
-class ResNetConfig(Config):
-    """A ResNet's keys, for a model that takes no other backbone."""
-
-    model_id: int = setting(18, "The depth.", choices=(10, 18, 34, 50, 101))
-    width: int = setting(64, "Filters of the first stage. Pretrained weights need 64.", minimum=1)
-    pretrained: str | None = setting(
-        "imagenet",
-        "`imagenet`, a timm ResNet's name on Hugging Face, a local safetensors file, or null to train from scratch.",
-    )

@@ -7,24 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from official_ext.backbones.base import POOLED, Backbone, BackboneOptions, FeatureShape
-from official_ext.backbones.config import BACKBONES, IMAGENET, KEY, BackboneConfig, Normalisation, ResNetConfig
+from official_ext.backbones.config import BACKBONES, IMAGENET, KEY, BackboneConfig, Normalisation
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 
 register = BACKBONES.register
-
-
-def as_backbone_config(config: BackboneConfig | ResNetConfig) -> BackboneConfig:
-    """A plain ResNetConfig as the registered block that it stands for: a ResNet's, unless it has a `type`."""
-    if isinstance(config, BackboneConfig):
-        return config
-    name = getattr(config, "type", "resnet")
-    block = BackboneConfig.block_class(name, f"{KEY}.type")(type=name)
-    values = {key: value for key, value in config.as_dict().items() if key in block.as_dict()}
-    if name != "resnet" and values["pretrained"] == ResNetConfig.pretrained:
-        del values["pretrained"]  # That default is a ResNet's.
-    block.override(values)
-    return block
 
 
 def normalisation_of(model_config: Any) -> Normalisation:
@@ -72,12 +59,11 @@ def check_start(backbone: Any, normalisation: Normalisation, learning_rate_scale
         )
 
 
-def build(config: BackboneConfig | ResNetConfig, options: BackboneOptions) -> Backbone:
+def build(config: BackboneConfig, options: BackboneOptions) -> Backbone:
     """The backbone with its variables made, and with the outputs that `options` asks for.
 
     Its pretrained weights are not loaded yet: a task does that when a run starts.
     """
-    config = as_backbone_config(config)
     builder = BACKBONES.require(config.type, f"{KEY}.type").part
     check(config, options)
     backbone = builder(config, options)

@@ -9,8 +9,9 @@ import tf_keras
 
 from official_ext.backbones import layers, pretrained
 from official_ext.backbones.base import Backbone, BackboneOptions, Features, FeatureShape
-from official_ext.backbones.config import BackboneConfig, ResNetConfig
+from official_ext.backbones.config import BackboneConfig
 from official_ext.backbones.factory import register
+from official_ext.config import setting
 
 _BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 _FIRST_WITH_BOTTLENECKS = 50
@@ -22,12 +23,18 @@ def _weights(depth: int, name: str | None) -> pretrained.Weights | None:
 
 
 @dataclasses.dataclass
-class ResNetBackboneConfig(ResNetConfig, BackboneConfig):
+class ResNetConfig(BackboneConfig):
     """A ResNet, among the registered backbones."""
 
     model_keys = ("dilated",)
 
     type: str = "resnet"
+    model_id: int = setting(18, "The depth.", choices=(10, 18, 34, 50, 101))
+    width: int = setting(64, "Filters of the first stage. Pretrained weights need 64.", minimum=1)
+    pretrained: str | None = setting(
+        "imagenet",
+        "`imagenet`, a timm ResNet's name on Hugging Face, a local safetensors file, or null to train from scratch.",
+    )
 
     def weights(self) -> pretrained.Weights | None:
         return _weights(self.model_id, self.pretrained)
@@ -140,8 +147,8 @@ class ResNet(Backbone):
         return names
 
 
-@register("resnet", ResNetBackboneConfig)
-def build_resnet(config: ResNetBackboneConfig, options: BackboneOptions) -> ResNet:
+@register("resnet", ResNetConfig)
+def build_resnet(config: ResNetConfig, options: BackboneOptions) -> ResNet:
     return ResNet.from_settings(
         config,
         dilated_levels=options.dilated_levels,

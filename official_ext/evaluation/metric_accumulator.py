@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,9 +12,6 @@ from official_ext.common.logs import log
 from official_ext.data.splits.holdout import FEWEST_GROUPS
 from official_ext.evaluation import thresholds
 from official_ext.evaluation.intervals import GroupSums, Resampled, Resamples, Summarize, as_details, pool_of
-
-if TYPE_CHECKING:
-    from official_ext.tasks.base.predictions import Assembly
 
 WORST_EXAMPLES = 8
 
@@ -36,12 +33,12 @@ class Origin:
 
 
 @dataclasses.dataclass
-class Tally:
+class MetricAccumulator:
     """Rows are kept by example index, so the result does not depend on who scored what, or when.
 
     Attributes:
         groups: Each example's. `class_groups` are each class's first FEWEST_GROUPS.
-        unseen: Where the model has seen some of the examples, the tally of the others.
+        unseen: Where the model has seen some of the examples, the accumulator of the others.
     """
 
     scales: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -51,8 +48,7 @@ class Tally:
     group_sums: dict[str, GroupSums] = dataclasses.field(default_factory=dict)
     groups: dict[int, int] = dataclasses.field(default_factory=dict)
     class_groups: dict[int, set[int]] = dataclasses.field(default_factory=dict)
-    unseen: "Tally | None" = None
-    assembly: "Assembly | None" = None  # For a task in tiles, the image that is under way.
+    unseen: "MetricAccumulator | None" = None
 
     def add(self, index: int, losses: np.ndarray, measures: Mapping[str, Any], origin: Origin | None = None) -> None:
         """Counts one example, by default as a group of its own. `losses` is [terms, 2]: totals and weights."""
@@ -74,7 +70,7 @@ class Tally:
     def _add_to_sum(self, name: str, value: Any) -> None:
         self.sums[name] = self.sums.get(name, 0) + value
 
-    def merge(self, other: "Tally") -> "Tally":
+    def merge(self, other: "MetricAccumulator") -> "MetricAccumulator":
         self.scales.update(other.scales)
         self.losses.update(other.losses)
         self.groups.update(other.groups)
@@ -114,7 +110,7 @@ class Tally:
         return np.asarray(_ratio(losses) @ np.array(list(self.scales.values())))
 
     def intervals(self, scores: Mapping[str, Any], resample: Callable[..., Resampled]) -> dict[str, Any]:
-        """The details that say how sure `scores` are. `resample` is the task's."""
+        """The confidence intervals of `scores`, as details. `resample` is the task's."""
         indices = sorted(self.losses)
         lists = {name: [rows.get(at, []) for at in indices] for name, rows in self.lists.items()}
         draws = Resamples([self.groups[at] for at in indices], self.group_sums, lists, scores)

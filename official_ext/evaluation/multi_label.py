@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
+from official_ext.data.source import Example
 from official_ext.evaluation import intervals, thresholds
 from official_ext.evaluation.confusion import ratio
-from official_ext.tasks import Example
 
 SCORE_NAMES = ("mAP", "AP", "roc_auc", "f1", "macro_f1", "precision", "recall", "exact_match")
 

@@ -16,6 +16,7 @@ from official_ext.inference import drawing
 from official_ext.kinds.boxes.matching import DEFAULT_MIN_SCORE
 from official_ext.kinds.canvas import thumbnail
 from official_ext.kinds.dispatch import Overlay
+from official_ext.tasks.base import previews
 from official_ext.tasks.base.interface import AnyTask
 
 
@@ -55,7 +56,7 @@ def min_score_of(task: AnyTask) -> float:
 def predict(task: AnyTask, model: tf_keras.Model, examples: Examples, indices: Sequence[int]) -> list[Sample]:
     """The model's predictions for those of the validation `examples`. Nothing is traced."""
     with on_first_replica(model):
-        pairs = task.predictions_to_draw(model, indices)
+        pairs = previews.predictions(task, model, indices)
     return [Sample(examples.summary.names[index], *pair) for index, pair in zip(indices, pairs, strict=True)]
 
 

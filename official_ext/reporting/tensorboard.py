@@ -12,7 +12,7 @@ from official_ext.common import files
 from official_ext.data.examples import spread
 from official_ext.inference import drawing
 from official_ext.reporting import samples
-from official_ext.tasks.garden.adapter import adapt
+from official_ext.tasks.garden import adapt
 from official_ext.training import callbacks
 
 _SIDE = 320

@@ -14,7 +14,7 @@ from official_ext.common import logs
 from official_ext.common.errors import ReportedError
 from official_ext.data.source import Example
 from official_ext.evaluation import metric_direction
-from official_ext.evaluation.metric_accumulator import Tally
+from official_ext.evaluation.metric_accumulator import MetricAccumulator
 from official_ext.kinds import Arrays, Comparison, Declared, dispatch
 from official_ext.kinds.tiler import Tiler
 from official_ext.serving.formats import Graph
@@ -156,7 +156,7 @@ def _images_for(task: AnyTask, limit: int) -> int:
 
 def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dict[str, Any] | None:
     """Compares the export with what validation predicts, and scores both in the same way."""
-    task, tallies, tiler = trained.task, (Tally(), Tally()), trained.task.tiler
+    task, accumulators, tiler = trained.task, (MetricAccumulator(), MetricAccumulator()), trained.task.tiler
     reference = task.reference_predictor(trained.model) if tiler else None
     with logs.progress_bar("Checking", "image") as bar:
         for example, prediction in task.evaluated_examples(trained.model, _images_for(task, limit)):
@@ -166,12 +166,14 @@ def _on_validation(trained: Trained, comparison: _Comparison, limit: int) -> dic
                 found = comparison.add(example["image"], prediction)
             if comparison.agreement.faults:
                 return None
-            for tally, outputs in zip(tallies, (prediction, found), strict=True):
-                tally.add(comparison.count, np.zeros(0), task.measure(example, outputs))
+            for accumulator, outputs in zip(accumulators, (prediction, found), strict=True):
+                accumulator.add(comparison.count, np.zeros(0), task.measure(example, outputs))
             bar.update()
     if not comparison.count:
         return None
-    evaluated, exported = (Evaluation.of(task.summarize(tally.measures())).metrics for tally in tallies)
+    evaluated, exported = (
+        Evaluation.of(task.summarize(accumulator.measures())).metrics for accumulator in accumulators
+    )
     names = [Scoreboard.of(trained.config, task).metric, task.best_metric, *exported]
     name = next((name for name in names if name in exported and evaluated.get(name) is not None), None)
     if name is None:

@@ -14,7 +14,7 @@ from tf_keras.src import backend
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
 from official_ext.tasks.base.interface import AnyTask
-from official_ext.tasks.garden.adapter import adapt
+from official_ext.tasks.garden import adapt
 
 
 @contextlib.contextmanager

@@ -11,9 +11,7 @@ import tf_keras
 import official_ext
 from official_ext import UserError, backbones, config
 from official_ext.backbones import BackboneConfig, BackboneOptions, FeatureShape, ResNetConfig
-from official_ext.config import assign
-from official_ext.tasks.classification.config import ClassifierBackboneConfig, ClassifierConfig
-from official_ext.tasks.detection.config import DetectionBackboneConfig
+from official_ext.tasks.classification.config import ClassifierConfig
 from official_ext.tasks.segmentation.config import SegmentationModelConfig
 from official_ext.tasks.segmentation.icnet import ICNet
 from official_ext.training import models
@@ -179,33 +177,11 @@ def test_a_stored_vgg16_config_opens_without_the_keys_that_it_ignored(tmp_path, 
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("block", "kind", "channels"),
-    [
-        (ResNetConfig(model_id=10, width=2, pretrained=None), "ResNet", 16),
-        (ClassifierBackboneConfig(), "VGG16", 32),
-        (DetectionBackboneConfig(type="darknet_tiny", width=8), "Darknet", 24),
-    ],
-)
-def test_plain_resnet_configs_still_make_their_backbones(block, kind, channels):
-    backbone = backbones.build(block, BackboneOptions((32, 32), width=1 / 16))
-    assert (type(backbone).__name__, backbone.output_shapes["5"].channels, backbone.pretrained) == (
-        kind,
-        channels,
-        None,
-    )
-
-
-def test_a_subclass_of_resnet_config_may_have_a_type_of_its_own():
-    @dataclasses.dataclass
-    class Own(ResNetConfig):
-        type: str = "resnet"
-
-    found = official_ext.load_config("icnet_custom")
-    found.task.model.backbone = Own()
-    assign.assign(found, {"task.model.backbone.type": "mine"})
-    found.task.model.check_keys()
-    assert found.task.model.backbone.type == "mine"
+def test_a_resnet_config_is_the_registered_block():
+    block = ResNetConfig(model_id=10, width=2, pretrained=None)
+    assert block == BackboneConfig.of("resnet", model_id=10, width=2, pretrained=None)
+    backbone = backbones.build(block, BackboneOptions((32, 32)))
+    assert (type(backbone).__name__, backbone.output_shapes["5"].channels) == ("ResNet", 16)
 
 
 def test_a_backbone_can_give_each_layer_its_own_rate(tmp_path):
@@ -219,12 +195,11 @@ def test_a_backbone_can_give_each_layer_its_own_rate(tmp_path):
     assert not bias.any() and head.all()
 
 
-def test_programs_set_a_backbones_keys_as_they_did():
+def test_programs_set_a_backbones_keys_and_only_those_that_it_has():
     assert SegmentationModelConfig(backbone={"width": 8}).backbone == BackboneConfig.of("resnet", width=8)
     classifier = ClassifierConfig()
-    classifier.override({"backbone": {"model_id": 10}})
-    classifier.backbone.width = 4
-    assert classifier == ClassifierConfig()
+    with pytest.raises(KeyError, match="model_id"):
+        classifier.override({"backbone": {"model_id": 10}})
     classifier.override({"backbone": {"model_id": 10, "type": "resnet"}})
     assert classifier.backbone.model_id == 10
 

@@ -8,27 +8,29 @@ from scipy import stats
 
 from official_ext.evaluation import confusion, detection_intervals, intervals, multi_label
 from official_ext.evaluation import confusion as pixel_scores
-from official_ext.evaluation.metric_accumulator import Origin, Tally
+from official_ext.evaluation.metric_accumulator import MetricAccumulator, Origin
 from official_ext.tasks import boxes
 from tests.tasks.boxes.test_box_scores import CLASSES, make_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
 
 
-def tally_of(measures, workers=1, origins=None):
-    tallies = [Tally({"loss": 1.0}, unseen=Tally({"loss": 1.0})) for _ in range(workers)]
+def accumulated(measures, workers=1, origins=None):
+    accumulators = [MetricAccumulator({"loss": 1.0}, unseen=MetricAccumulator({"loss": 1.0})) for _ in range(workers)]
     for index in np.random.default_rng(workers).permutation(len(measures)).tolist():
-        tallies[index % workers].add(index, np.array([[index % 3, 1]]), measures[index], origins and origins[index])
-    for other in tallies[1:]:
-        tallies[0].merge(pickle.loads(pickle.dumps(other)))
-    return tallies[0]
+        accumulators[index % workers].add(
+            index, np.array([[index % 3, 1]]), measures[index], origins and origins[index]
+        )
+    for other in accumulators[1:]:
+        accumulators[0].merge(pickle.loads(pickle.dumps(other)))
+    return accumulators[0]
 
 
 def details_of(measures, summarize, workers=1, origins=None, classes=()):
     def resample(sums, draws):
         return draws.summarized(summarize, lambda name: "error" not in name)
 
-    return tally_of(measures, workers, origins).results(summarize, resample, classes)
+    return accumulated(measures, workers, origins).results(summarize, resample, classes)
 
 
 def accuracy(sums):
@@ -203,7 +205,7 @@ def test_two_runs_on_a_few_examples_are_not_clearly_apart():
 def test_resampled_pixel_scores_are_those_of_the_drawn_images(classes, whole_weights):
     rng, names = np.random.default_rng(classes), list(map(str, range(classes)))
     matrices = [confusion.count(*rng.integers(0, classes, (2, 500)), classes) for _ in range(6)]
-    draws = intervals.Resamples(range(6), tally_of([{"confusion": each} for each in matrices], 2).group_sums)
+    draws = intervals.Resamples(range(6), accumulated([{"confusion": each} for each in matrices], 2).group_sums)
     found = pixel_scores.resample(names, draws)
     slow = draws.summarized(lambda sums: {"mean_iou": confusion.mean_iou(sums["confusion"])})
     assert slow["mean_iou"].values == pytest.approx(found["mean_iou"].values)
@@ -245,9 +247,9 @@ def test_resampled_multi_label_scores_are_those_of_the_drawn_images(whole_weight
     logits = rng.normal(truth, 1).round(1)  # With ties.
     pairs = zip(truth, logits, strict=True)
     measures = [multi_label.measure({"labels": has}, {"logits": own, "labels": own > 0}) for has, own in pairs]
-    scores = multi_label.summarize(sums := tally_of(measures).measures(), "abcd")
+    scores = multi_label.summarize(sums := accumulated(measures).measures(), "abcd")
     found = multi_label.resample(sums, "abcd", intervals.Resamples(range(25), scores=scores))
     assert [found[name].values[0] for name in ("best_f1", "best_f1/a")] == [scores["best_f1"], scores["best_f1/a"]]
     for row in range(6):
-        drawn = tally_of([measures[index] for index in whole_weights(25, row)])
+        drawn = accumulated([measures[index] for index in whole_weights(25, row)])
         assert_same(found, row, multi_label.summarize(drawn.measures(), "abcd"))

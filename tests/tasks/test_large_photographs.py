@@ -13,7 +13,7 @@ from official_ext.data.loader import batches
 from official_ext.reporting import samples
 from official_ext.serving import checking, graph
 from official_ext.tasks import PixelTask
-from official_ext.tasks.base import predictions
+from official_ext.tasks.base import previews
 from official_ext.tasks.pixels import task
 from official_ext.training import trained
 from official_ext.training.run_directory import RunDirectory
@@ -63,7 +63,7 @@ def segmenter(tiny_run):
 
 def test_samples_are_kept_at_a_size_for_drawing(segmenter, monkeypatch):
     (whole,) = samples.predict(segmenter.task, segmenter.model, segmenter.task.dataset["validation"], [1])
-    monkeypatch.setattr(predictions, "_SIZE_FOR_DRAWING", SizeLimit(40, "longest"))
+    monkeypatch.setattr(previews, "_SIZE_FOR_DRAWING", SizeLimit(40, "longest"))
     (small,) = samples.predict(segmenter.task, segmenter.model, segmenter.task.dataset["validation"], [1])
     size = small.example["image"].shape[:2]
     assert max(size) == 40 < max(whole.example["mask"].shape)

@@ -12,7 +12,7 @@ import official_ext
 from official_ext.data.dataset import DataInfo
 from official_ext.evaluation import confusion, keras_metrics
 from official_ext.evaluation.confusion import TrainingScores, class_scores
-from official_ext.evaluation.metric_accumulator import Tally
+from official_ext.evaluation.metric_accumulator import MetricAccumulator
 from official_ext.reporting.report import comparison_page, run_page
 from official_ext.reporting.report import sections as class_sections
 from official_ext.reporting.report.history import History
@@ -57,7 +57,7 @@ def test_pixel_counts_merge_to_scikit_learns_scores(count, monkeypatch):
     masks = rng.integers(-1, count, (4, 20, 30)).astype(np.int16)
     masks[1] = -1
     predicted = np.where(rng.random(masks.shape) < 0.6, masks.clip(0), rng.integers(0, count, masks.shape))
-    workers = [Tally(), Tally()]
+    workers = [MetricAccumulator(), MetricAccumulator()]
     for index, pair in enumerate(zip(masks, predicted, strict=True)):
         workers[index % 2].add(index, np.zeros(0), {"confusion": confusion.count(*pair, count)})
     scores = Evaluation.of(class_scores(workers[0].merge(workers[1]).measures()["confusion"], NAMES[:count]))

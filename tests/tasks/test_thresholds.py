@@ -10,7 +10,7 @@ from sklearn import metrics as sklearn_metrics
 import official_ext
 from official_ext.data.dataset import DataInfo
 from official_ext.evaluation import confusion, multi_label, operating_point, thresholds
-from official_ext.evaluation.metric_accumulator import Tally
+from official_ext.evaluation.metric_accumulator import MetricAccumulator
 from official_ext.kinds.boxes import matching
 from official_ext.training import models
 from official_ext.training.evaluator import Evaluation
@@ -123,13 +123,13 @@ def test_validation_reports_what_the_model_gives_at_its_best_threshold(experimen
     logits = rng.normal(truth - 3.0, 1).astype(np.float32)
 
     def scored(task):
-        tally, both = Tally({"loss": 1.0}), tf.constant(np.stack([0 * logits, logits], axis=-1))
+        accumulator, both = MetricAccumulator({"loss": 1.0}), tf.constant(np.stack([0 * logits, logits], axis=-1))
         served = task.classify_pixels(both) if is_mask else task.postprocess(tf.constant(logits), None)
         for index, has in enumerate(truth):
             prediction = {name: value.numpy()[index] for name, value in served.items()}
-            tally.add(index, np.ones((1, 2)), task.measure({"mask": has.astype(int), "labels": has}, prediction))
-        scores = task.summarize(tally.measures())
-        return Evaluation.of(scores | tally.intervals(scores, task.resample))
+            accumulator.add(index, np.ones((1, 2)), task.measure({"mask": has.astype(int), "labels": has}, prediction))
+        scores = task.summarize(accumulator.measures())
+        return Evaluation.of(scores | accumulator.intervals(scores, task.resample))
 
     first = scored(task)
     cut = first.metrics["best_threshold"]
@@ -165,12 +165,12 @@ def test_a_binary_masks_best_threshold_has_scikit_learns_scores(seed, monkeypatc
 
 
 def test_the_best_threshold_of_several_labels_has_scikit_learns_best_f1():
-    rng, tally = np.random.default_rng(0), Tally()
+    rng, accumulator = np.random.default_rng(0), MetricAccumulator()
     truth = rng.random((40, 3)) < 0.3
     logits = rng.normal(2 * truth - 3, 1)
     for index, (has, own) in enumerate(zip(truth, logits, strict=True)):
-        tally.add(index, np.zeros(0), multi_label.measure({"labels": has}, {"logits": own, "labels": own > 0}))
-    scores, probs = multi_label.summarize(tally.measures(), "abc"), 1 / (1 + np.exp(-logits))
+        accumulator.add(index, np.zeros(0), multi_label.measure({"labels": has}, {"logits": own, "labels": own > 0}))
+    scores, probs = multi_label.summarize(accumulator.measures(), "abc"), 1 / (1 + np.exp(-logits))
     for ending, columns in (("", slice(None)), ("/b", 1)):
         has, own = truth[:, columns].ravel(), probs[:, columns].ravel()
         precision, recall, _ = sklearn_metrics.precision_recall_curve(has, own)

@@ -15,7 +15,7 @@ from official_ext import UserError
 from official_ext.backbones import replay
 from official_ext.data.loader.batch_plan import Shard
 from official_ext.data.sampling import Draw
-from official_ext.tasks.base import feeding
+from official_ext.tasks.base import previews
 from official_ext.tasks.base.feature_caching import FrozenBackbone
 from official_ext.training import frozen_features, models
 from tests import tiny
@@ -118,7 +118,7 @@ def test_trials_share_the_features_until_a_pixel_or_a_weight_changes(tmp_path, s
 
 def test_samples_are_drawn_from_their_own_cached_features():
     live, model = task_and_model("classify")
-    drawn = [task.predictions_to_draw(model, [3, 1]) for task in (live, cached(live, model))]
+    drawn = [previews.predictions(task, model, [3, 1]) for task in (live, cached(live, model))]
     expected, found = ([prediction["probs"] for _, prediction in each] for each in drawn)
     assert np.abs(expected[0] - expected[1]).max() > 1e-5
     np.testing.assert_allclose(found, expected, atol=1e-6)
@@ -126,7 +126,7 @@ def test_samples_are_drawn_from_their_own_cached_features():
 
 def test_a_cached_plan_is_read_without_tensorflow():
     task = cached(*task_and_model("segment"))
-    plan = feeding.training_plan(task, 2, range(4), Shard())
+    plan = task.batch_inputs.training_plan(2, range(4), Shard())
     code = (
         "import pickle, sys; batch = pickle.load(sys.stdin.buffer).batch(3); assert 'tensorflow' not in sys.modules;"
         " sys.stdout.buffer.write(batch.labels['features/5'].tobytes())"

@@ -15,6 +15,7 @@ from official_ext.kinds import Canvas, dispatch
 from official_ext.kinds.dispatch import Overlay
 from official_ext.reporting import samples
 from official_ext.reporting.report import charts
+from official_ext.tasks.base import previews
 from official_ext.tasks.base.interface import AnyTask
 
 # Pictures of each layout: their longer side in pixels, and how many are fixed, or worst.
@@ -108,7 +109,7 @@ def predictions(task: AnyTask, model: tf_keras.Model, examples: Examples, worst:
 
 def first_batch(task: AnyTask, total_steps: int) -> list[Panel]:
     """The start of the run's first batch, augmented exactly as it was."""
-    batch, painter, panels = task.first_batch(total_steps, _MOST_IN_A_BATCH), Painter(task), []
+    batch, painter, panels = previews.first_batch(task, total_steps, _MOST_IN_A_BATCH), Painter(task), []
     for example, plain in zip(batch, samples.thumbnails([each["image"] for each in batch], _BATCH_SIDE), strict=True):
         panel = painter.panel(plain, Overlay.of_labels(example, task.label_kinds))
         panels.append(Panel(panel.source, []) if panel.source else Panel(jpeg(plain), panel.tags))

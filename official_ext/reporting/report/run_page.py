@@ -24,7 +24,7 @@ from official_ext.reporting.report.sections import (
     section,
 )
 from official_ext.tasks.base.interface import AnyTask
-from official_ext.tasks.garden.adapter import adapt
+from official_ext.tasks.garden import adapt
 from official_ext.training.checkpoints import Checkpoints
 
 

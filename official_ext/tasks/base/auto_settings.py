@@ -1,23 +1,21 @@
 """The rules by which a run's input size, tiles, length and cached views follow from its data."""
 
-from __future__ import annotations
-
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, TaskConfig, auto, length, tiles
+from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, Examples, StreamedExamples, spread
 from official_ext.data.source import BadFileError, Example
 from official_ext.data.survey import Survey
 from official_ext.kinds import tiler
-
-if TYPE_CHECKING:
-    from official_ext.tasks.base.task import Task
+from official_ext.kinds.tiler import Tiler
 
 # Tiles gain too little on images that are shrunk less.
 _LEAST_FACTOR = 1.5
@@ -27,6 +25,7 @@ _SHARE, _LEAST_OBJECTS = 0.25, 3
 _HEADROOM = 2
 _MOST_FOR_UNKNOWN_OBJECTS = 4
 _MOST_NAMED = 3
+_MOST_ASPECT = 4.0
 
 Spans = tuple[np.ndarray, np.ndarray]
 
@@ -75,12 +74,6 @@ class _Rule(NamedTuple):
 _RULES = {kinds.Boxes: _Rule(_of_boxes, 8, True), kinds.Mask: _Rule(_of_mask, 3, False)}
 
 
-def _rule_of(task: Task) -> _Rule | None:
-    return next(
-        (rule for kind, rule in _RULES.items() for own in task.label_kinds or () if isinstance(own, kind)), None
-    )
-
-
 class SmallClass(NamedTuple):
     """A quarter of its objects span at most `shrunk` pixels of the input, and `whole` of their images."""
 
@@ -89,92 +82,90 @@ class SmallClass(NamedTuple):
     whole: float
 
 
-def _factors(task: Task, letterbox: bool, sizes: np.ndarray) -> np.ndarray:
-    """How many times each of the images [n, 2], or its tiles, are shrunk to the input."""
-    ratios = (np.minimum(sizes, task.tiler.shape) if task.tiler else sizes) / np.array(task.input_size)
-    return np.asarray(ratios.max(axis=1) if letterbox else np.sqrt(ratios.prod(axis=1)))
+@dataclasses.dataclass(frozen=True)
+class Downscale:
+    """How far the training images, or their tiles, are shrunk to the model's input, and which objects that loses."""
 
+    dataset: Dataset
+    label_kinds: kinds.Declared
+    input_size: tuple[int, int]
+    tiler: Tiler | None
+    given_classes: Sequence[str]
 
-def _image_sizes(task: Task) -> np.ndarray:
-    summary = task.dataset["train"].summary
-    return np.array([summary.heights, summary.widths], float).T
+    @property
+    def _rule(self) -> _Rule | None:
+        own = self.label_kinds or ()
+        return next((rule for kind, rule in _RULES.items() if any(isinstance(each, kind) for each in own)), None)
 
+    def _factors(self, letterbox: bool, sizes: np.ndarray) -> np.ndarray:
+        """How many times each of the images [n, 2], or its tiles, are shrunk to the input."""
+        ratios = (np.minimum(sizes, self.tiler.shape) if self.tiler else sizes) / np.array(self.input_size)
+        return np.asarray(ratios.max(axis=1) if letterbox else np.sqrt(ratios.prod(axis=1)))
 
-def can_tile(task: Task) -> bool:
-    is_plain = task.packs_inputs and task.merges_scores and not tiler.why_not(task.output_kinds or ())
-    return bool(is_plain and task.input_size and "train" in task.dataset.splits)
+    @property
+    def _image_sizes(self) -> np.ndarray:
+        summary = self.dataset["train"].summary
+        return np.array([summary.heights, summary.widths], float).T
 
+    def small_classes(self, least_objects: int = _LEAST_OBJECTS) -> list[SmallClass]:
+        """Over the whole training split, which this decodes. The smallest comes first."""
+        rule = self._rule
+        if not rule or not (self._factors(rule.letterbox, self._image_sizes) >= _LEAST_FACTOR).any():
+            return []
+        found = [(*rule.spans(example, size), size) for example, size in with_sizes(self.dataset["train"])]
+        classes, spans = (np.concatenate([each[column] for each in found]) for column in (0, 1))
+        factors = self._factors(rule.letterbox, np.array([size for *_, size in found], float))
+        factors = factors.repeat([len(each[0]) for each in found])
+        is_lost = (spans / factors < rule.least_span) & (factors >= _LEAST_FACTOR)
+        names, small = self.dataset.source.classes or self.given_classes, []
+        for label in np.unique(classes[is_lost]).tolist():
+            own = classes == label
+            if np.count_nonzero(is_lost & own) >= max(_SHARE * np.count_nonzero(own), least_objects):
+                shrunk = float(np.quantile((spans / factors)[own], _SHARE, method="lower"))
+                name = names[label] if label < len(names) else str(label)
+                small.append(SmallClass(name, shrunk, float(np.median(spans[is_lost & own]))))
+        return sorted(small, key=lambda each: each.shrunk)
 
-def small_classes(task: Task, least_objects: int = _LEAST_OBJECTS) -> list[SmallClass]:
-    """Over the whole training split, which this decodes. The smallest comes first."""
-    rule = _rule_of(task)
-    if not rule or not (_factors(task, rule.letterbox, _image_sizes(task)) >= _LEAST_FACTOR).any():
-        return []
-    found = [(*rule.spans(example, size), size) for example, size in with_sizes(task.dataset["train"])]
-    classes, spans = (np.concatenate([each[column] for each in found]) for column in (0, 1))
-    factors = _factors(task, rule.letterbox, np.array([size for *_, size in found], float))
-    factors = factors.repeat([len(each[0]) for each in found])
-    is_lost = (spans / factors < rule.least_span) & (factors >= _LEAST_FACTOR)
-    names, small = task.dataset.source.classes or task.task_config.data.classes or (), []
-    for label in np.unique(classes[is_lost]).tolist():
-        own = classes == label
-        if np.count_nonzero(is_lost & own) >= max(_SHARE * np.count_nonzero(own), least_objects):
-            shrunk = float(np.quantile((spans / factors)[own], _SHARE, method="lower"))
-            name = names[label] if label < len(names) else str(label)
-            small.append(SmallClass(name, shrunk, float(np.median(spans[is_lost & own]))))
-    return sorted(small, key=lambda each: each.shrunk)
+    def needs_whole_masks(self) -> bool:
+        """Whether the masks, which the cache has shrunk, hint at things too thin to be measured there."""
+        rule, examples = self._rule, self.dataset["train"]
+        if rule is not _RULES[kinds.Mask] or not (self._factors(False, self._image_sizes) >= _LEAST_FACTOR).any():
+            return False
+        unseen = set(examples.summary.class_counts)
+        for example, _ in with_sizes(examples):
+            if not (unseen := unseen - kinds.Mask().count(example).keys()):
+                return bool(self.small_classes(least_objects=1))
+        return True
 
+    def describe(self, small: Sequence[SmallClass]) -> str:
+        named = ", ".join(f"{each.shrunk:.1f} pixels or fewer for '{each.name}'" for each in small[:_MOST_NAMED])
+        rest = f", and {len(small) - _MOST_NAMED} more classes" * (len(small) > _MOST_NAMED)
+        size = "{} x {}".format(*self.input_size)
+        return f"the input of {size} leaves a quarter of a class's objects shrunk to {named}{rest}"
 
-def needs_whole_masks(task: Task) -> bool:
-    """Whether the masks, which the cache has shrunk, hint at things too thin to be measured there."""
-    rule, examples = _rule_of(task), task.dataset["train"]
-    if rule is not _RULES[kinds.Mask] or not (_factors(task, False, _image_sizes(task)) >= _LEAST_FACTOR).any():
-        return False
-    unseen = set(examples.summary.class_counts)
-    for example, _ in with_sizes(examples):
-        if not (unseen := unseen - kinds.Mask().count(example).keys()):
-            return bool(small_classes(task, least_objects=1))
-    return True
+    def tile_size(self, small: Sequence[SmallClass]) -> int:
+        """The largest tile that shows those classes well. One smaller than the input would add no detail."""
+        rule = self._rule
+        assert rule
+        factor = max(min(each.whole for each in small) / (_HEADROOM * rule.least_span), 1)
+        return min(max(round(factor * max(self.input_size)), tiler.LEAST_SIZE), tiler.MOST_SIZE)
 
-
-def describe(task: Task, small: Sequence[SmallClass]) -> str:
-    assert task.input_size
-    named = ", ".join(f"{each.shrunk:.1f} pixels or fewer for '{each.name}'" for each in small[:_MOST_NAMED])
-    rest = f", and {len(small) - _MOST_NAMED} more classes" * (len(small) > _MOST_NAMED)
-    size = "{} x {}".format(*task.input_size)
-    return f"the input of {size} leaves a quarter of a class's objects shrunk to {named}{rest}"
-
-
-def tile_size(task: Task, small: Sequence[SmallClass]) -> int:
-    """The largest tile that shows those classes well. It is never smaller than the input, which would add no detail."""
-    rule = _rule_of(task)
-    assert rule and task.input_size
-    factor = max(min(each.whole for each in small) / (_HEADROOM * rule.least_span), 1)
-    return min(max(round(factor * max(task.input_size)), tiler.LEAST_SIZE), tiler.MOST_SIZE)
-
-
-def warnings(task: Task) -> list[str]:
-    """For a run whose input size or tiles were given, so that it could not choose them."""
-    if not can_tile(task):
-        return []
-    if small := small_classes(task):
-        fix = f"Pass --tile_size={tile_size(task, small)} to train and predict on tiles that show them."
-        return [f"Small objects are lost: {describe(task, small)}. {fix}"]
-    if _rule_of(task) or not len(sizes := _image_sizes(task)):
-        return []
-    # Large images may be the fewer.
-    if (factor := float(np.quantile(_factors(task, False, sizes), 0.75, method="lower"))) < _MOST_FOR_UNKNOWN_OBJECTS:
-        return []
-    return [
-        f"A quarter of the images or more are shrunk at least {factor:.1f} times to the model's input, so small objects"
-        " are lost. Pass --tile_size=512, or another size, to train and predict on tiles at full resolution."
-    ]
-
-
-if TYPE_CHECKING:
-    from official_ext.tasks.base.task import Task
-
-_MOST_ASPECT = 4.0
+    def warnings(self) -> list[str]:
+        """For a run whose input size or tiles were given, so that it could not choose them."""
+        if small := self.small_classes():
+            fix = f"Pass --tile_size={self.tile_size(small)} to train and predict on tiles that show them."
+            return [f"Small objects are lost: {self.describe(small)}. {fix}"]
+        if self._rule or not len(sizes := self._image_sizes):
+            return []
+        # Large images may be the fewer.
+        if (
+            factor := float(np.quantile(self._factors(False, sizes), 0.75, method="lower"))
+        ) < _MOST_FOR_UNKNOWN_OBJECTS:
+            return []
+        return [
+            f"A quarter of the images or more are shrunk at least {factor:.1f} times to the model's input, so small"
+            " objects are lost. Pass --tile_size=512, or another size, to train and predict on tiles at full resolution."
+        ]
 
 
 class Chosen(NamedTuple):
@@ -277,7 +268,23 @@ def standard(
     return chosen
 
 
-def _with(task: Task, config: ExperimentConfig, chosen: dict[str, Chosen]) -> tuple[Task, ExperimentConfig]:
+class _Trial(Protocol):
+    """A task, as far as trying out settings needs one: each change of size builds another."""
+
+    def __init__(self, params: Any) -> None: ...
+    @property
+    def task_config(self) -> Any: ...
+    @property
+    def survey(self) -> Survey: ...
+    @property
+    def downscale(self) -> Downscale | None: ...
+    def object_sizes(self, example: Example) -> Iterable[float]: ...
+
+
+_T = TypeVar("_T", bound=_Trial)
+
+
+def _with(task: _T, config: ExperimentConfig, chosen: dict[str, Chosen]) -> tuple[_T, ExperimentConfig]:
     """The task and the config once those keys are settled."""
     rest = [key for key in config.task.auto.keys if key not in chosen]
     config = length.with_settings(config, {**{key: each.value for key, each in chosen.items()}, auto.KEYS: rest})
@@ -288,17 +295,17 @@ def _with(task: Task, config: ExperimentConfig, chosen: dict[str, Chosen]) -> tu
     return task if is_same else type(task)(config.task), config
 
 
-def _tile_size(task: Task, config: ExperimentConfig) -> Chosen:
+def _tile_size(task: _Trial, config: ExperimentConfig) -> Chosen:
     if config.task.tile_size:  # An experiment that builds on ours has set it.
         return Chosen(config.task.tile_size, "")
-    if can_tile(task) and needs_whole_masks(task):
+    if task.downscale and task.downscale.needs_whole_masks():
         task = _with(task, config, {auto.TILE_SIZE: Chosen(tiler.MOST_SIZE, "")})[0]  # With tiles, none is shrunk.
-    if not (can_tile(task) and (small := small_classes(task))):
+    if not ((downscale := task.downscale) and (small := downscale.small_classes())):
         return Chosen(None, "")
-    return Chosen(tile_size(task, small), f"without tiles, {describe(task, small)}")
+    return Chosen(downscale.tile_size(small), f"without tiles, {downscale.describe(small)}")
 
 
-def for_task(task: Task, config: ExperimentConfig, needs: Needs = _USUAL) -> tuple[dict[str, Chosen], Task]:
+def for_task(task: _T, config: ExperimentConfig, needs: Needs = _USUAL) -> tuple[dict[str, Chosen], _T]:
     """`standard`, and tiles where a class needs them; and a task that reads the data as the run will."""
     wanted = auto.pending(config).keys()
     has_standard_keys = wanted & {auto.INPUT_SIZE, auto.STEPS, auto.VIEWS}

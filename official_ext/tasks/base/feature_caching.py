@@ -1,13 +1,11 @@
 """Runs a model's frozen backbone by itself, and stores its features if they fit in the cache."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,13 +14,16 @@ import tf_keras
 from official_ext import replica
 from official_ext.backbones import Backbone, replay
 from official_ext.common.errors import UserError
+from official_ext.config import TaskConfig
 from official_ext.data.cache.features import PREFIX, CachedFeatures, Extractor, FeatureCache, Views
+from official_ext.data.examples import Examples
 from official_ext.data.source import Example
 from official_ext.data.workers import threads
 
 _PIXELS_AT_ONCE = 1 << 19
 _PROBE_SIZE = (45, 61)
 _TRACED_BATCH = 4  # Batch norm warns of a smaller one.
+_SHARE_OF_THE_LIMIT = 0.5  # The rest of the cache's limit is left to the decoded images.
 
 
 def _refuse(reason: str) -> UserError:
@@ -112,21 +113,14 @@ class FrozenBackbone:
         return Extractor(digest.hexdigest(), extract, is_batched)
 
 
-if TYPE_CHECKING:
-    from official_ext.tasks.base.task import Task
-
-# The rest of the limit is left to the decoded images.
-_SHARE_OF_THE_LIMIT = 0.5
-
-
 class FeatureCaching:
-    """One run's features, not yet stored. `model` is in float32, on one device."""
+    """One run's features, not yet stored."""
 
-    def __init__(self, task: Task, model: tf_keras.Model, validates: bool) -> None:
-        self._task, self._views = task, Views(task.fed_examples("train"), task.augment)
-        self._validation = task.fed_examples("validation") if validates else None
-        self._backbone = FrozenBackbone(model, task.preprocess, task.served_input())
-        self.views: int = task.task_config.feature_cache.views
+    def __init__(
+        self, backbone: FrozenBackbone, train: Views, validation: Examples | None, settings: TaskConfig
+    ) -> None:
+        self._backbone, self._views, self._validation, self._data = backbone, train, validation, settings.data
+        self.views: int = settings.feature_cache.views
 
     def seed_by_position(self) -> None:
         """Makes the features those of format 2: an example's position seeds its views, which are taken in batches."""
@@ -147,8 +141,7 @@ class FeatureCaching:
         return self._backbone.extractor(is_batched=self._views.by_position)
 
     def _cache(self, rank: int = 0) -> FeatureCache:
-        data = self._task.task_config.data
-        return FeatureCache(data.cache_dir, data.cache_limit_gb, self._extractor, rank)
+        return FeatureCache(self._data.cache_dir, self._data.cache_limit_gb, self._extractor, rank)
 
     def store(self, rank: int = 0, limit: int | None = None) -> CachedFeatures:
         """With a `limit`, so many images of each split stand in for the rest. That serves only to time a step."""

@@ -1,59 +1,24 @@
 """Keeps flips and turns from changing what a label means: it swaps pairs of classes, or leaves the transform out."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from official_ext import kinds
-from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.config import auto, keys
 from official_ext.data.augment import mirror_measuring, mirror_names
-from official_ext.data.augment.pipeline import LabelSwaps, Pipeline
-from official_ext.tasks.base import interface
 from official_ext.tasks.base.auto_settings import Chosen
+from official_ext.tasks.base.feeding import KINDS_WITH_CLASSES, SWAPS, follows_swaps, swapped_pairs
+from official_ext.tasks.base.task import Task
 
-if TYPE_CHECKING:
-    from official_ext.tasks.base.task import Task
-
-_KINDS_WITH_CLASSES = (kinds.Class, kinds.MultiLabel, kinds.Mask, kinds.Boxes)
-_SWAPS = {auto.FLIP_HORIZONTAL: auto.SWAP_HORIZONTAL, auto.FLIP_VERTICAL: auto.SWAP_VERTICAL}
 _ORBITS = {auto.FLIP_HORIZONTAL: mirror_measuring.HORIZONTAL, auto.FLIP_VERTICAL: mirror_measuring.VERTICAL}
 _OFF = {auto.FLIP_HORIZONTAL: False, auto.FLIP_VERTICAL: False, auto.QUARTER_TURNS: False, auto.UPRIGHT_VIEWS: None}
 
 
 def _setting(task: Task, key: str) -> Any:
     return keys.lookup(task.task_config, key.removeprefix("task."))
-
-
-def _given_pairs(task: Task, key: str, classes: Sequence[str]) -> tuple[tuple[int, int], ...]:
-    pairs = [[str(name) for name in pair] for pair in _setting(task, key) or ()]
-    listed = [name for pair in pairs for name in pair]
-    if any(len(pair) != 2 for pair in pairs) or len(set(listed)) != len(listed):
-        raise UserError(f"{key}: give pairs of class names, each name once, as [[left, right]]; found {pairs}.")
-    for name in listed:
-        if name not in classes:
-            raise UserError(f"{key}: the data has no class '{name}'. {suggest(name, classes)}")
-    return tuple((classes.index(first), classes.index(second)) for first, second in pairs)
-
-
-def _augments_by_pipeline(task: Task) -> bool:
-    """Whether the task's labels and `augment` are ones that follow a pipeline's swaps."""
-    types = [type(kind) for kind in task.label_kinds or () if not isinstance(kind, kinds.Values)]
-    is_known = len(types) == 1 and types[0] in _KINDS_WITH_CLASSES
-    return is_known and isinstance(inspect.getattr_static(task, "augment"), interface.PipelineMethod)
-
-
-def with_swaps(task: Task, pipeline: Pipeline) -> Pipeline:
-    """The task's pipeline, with the pairs of classes that `task.augmentation` names."""
-    if not (given := [key for key in _SWAPS.values() if _setting(task, key)]):
-        return pipeline
-    if not (pipeline.swaps_labels and _augments_by_pipeline(task)):
-        raise UserError(f"{given[0]}: this task's own `augment` or labels cannot follow it. Turn the flip off instead.")
-    return pipeline.with_swaps(LabelSwaps(*(_given_pairs(task, key, task.info.classes) for key in _SWAPS.values())))
 
 
 class _Chooser:
@@ -100,7 +65,10 @@ class _Chooser:
 
     def _against_swapping(self, key: str, pairs: list[tuple[int, int]]) -> str | None:
         task = self._task
-        if _SWAPS[key] not in self._pending or not (_augments_by_pipeline(task) and task.example_pipeline.swaps_labels):
+        follows = SWAPS[key] in self._pending and follows_swaps(
+            task.label_kinds, inspect.getattr_static(task, "augment")
+        )
+        if not (follows and task.example_pipeline.swaps_labels):
             return f"{self._named(pairs[0])} would change places"
         for pair in pairs:
             if self._measured.unlike(_ORBITS[key], pair):
@@ -108,7 +76,7 @@ class _Chooser:
         return None
 
     def _choose_flip(self, key: str) -> None:
-        if _given_pairs(self._task, _SWAPS[key], self._classes):
+        if swapped_pairs(self._task.task_config, SWAPS[key], self._classes):
             return
         left_right, up_down, clockwise = self._by_name
         own, lone = left_right, [*clockwise.lone, *mirror_names.saying_mirrored(self._classes)]
@@ -128,29 +96,31 @@ class _Chooser:
         self._leave_out(key, reason or self._by_measuring(_ORBITS[key], swapped))
         if pairs and self._is_on(key) and not obstacle and len(set(swapped)) == len(swapped):
             value = [[self._classes[index] for index in pair] for pair in pairs]
-            self.chosen[_SWAPS[key]] = Chosen(value, "by their names, a flip turns each class into the other")
+            self.chosen[SWAPS[key]] = Chosen(value, "by their names, a flip turns each class into the other")
 
     def _against_turns(self) -> str | None:
         left_right, up_down, _ = self._by_name
-        horizontal, vertical = (set(_given_pairs(self._task, key, self._classes)) for key in _SWAPS.values())
+        horizontal, vertical = (
+            set(swapped_pairs(self._task.task_config, key, self._classes)) for key in SWAPS.values()
+        )
         given = [index for pair in sorted(horizontal ^ vertical) for index in pair]
         if named := [*left_right.indices, *up_down.indices, *mirror_names.saying_turned(self._classes), *given]:
             return f"a turn changes the meaning of {self._named(named[:1])}"
         return self._by_measuring(mirror_measuring.QUARTER_TURNS)
 
     def choose(self) -> dict[str, Chosen]:
-        for key, swaps in _SWAPS.items():
+        for key, swaps in SWAPS.items():
             if self._is_on(key):
                 self._choose_flip(key)
             elif self._is_on(swaps) and not self._is_on(auto.QUARTER_TURNS):
                 log.warning("%s has no effect while %s is false.", swaps, key)
-        if all(map(self._is_on, _SWAPS)) and not any(map(self._is_on, _SWAPS.values())):
+        if all(map(self._is_on, SWAPS)) and not any(map(self._is_on, SWAPS.values())):
             # Both flips together make a half turn, which takes a 6 for a 9.
             self._leave_out(auto.FLIP_VERTICAL, self._by_measuring(mirror_measuring.HALF_TURN))
         if self._is_on(auto.QUARTER_TURNS):
             # With one flip, turns make the other.
-            dropped = [self.chosen[key].reason for key in _SWAPS if key in self.chosen]
-            brings_back = dropped[0] if dropped and any(map(self._is_on, _SWAPS)) else None
+            dropped = [self.chosen[key].reason for key in SWAPS if key in self.chosen]
+            brings_back = dropped[0] if dropped and any(map(self._is_on, SWAPS)) else None
             self._leave_out(auto.QUARTER_TURNS, self._against_turns() or brings_back)
         upright = _setting(self._task, auto.UPRIGHT_VIEWS)
         if upright and upright < self._task.task_config.feature_cache.views:
@@ -162,9 +132,9 @@ def choose(task: Task, pending: Collection[str]) -> dict[str, Chosen]:
     """New values for those of the `pending` keys that would mix up classes. It decodes the training split."""
     # The first kind that counts anything has the data's classes.
     kind = next((kind for kind in task.label_kinds or () if kind.unit), None)
-    if not isinstance(kind, _KINDS_WITH_CLASSES):
+    if not isinstance(kind, KINDS_WITH_CLASSES):
         return {}
-    if not any(_setting(task, key) for key in (*_OFF, *_SWAPS.values())):
+    if not any(_setting(task, key) for key in (*_OFF, *SWAPS.values())):
         return {}
     if "train" not in task.dataset.splits or not task.dataset["train"].summary.class_counts:
         return {}  # Checking the data says why.

@@ -2,9 +2,8 @@
 
 import abc
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +13,6 @@ from official.core import base_task
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
-from official_ext.data.augment.pipeline import Pipeline
 from official_ext.data.cache.features import CachedFeatures
 from official_ext.data.checks import Findings
 from official_ext.data.dataset import DataInfo, Dataset
@@ -22,25 +20,9 @@ from official_ext.data.examples import Examples
 from official_ext.data.source import Example
 from official_ext.data.splits.record import History
 from official_ext.kinds.tiler import Tiler
-from official_ext.tasks.base.predictions import first_of
-
-
-class PipelineMethod:
-    """A task's method that is its example pipeline's own, until a subclass replaces it.
-
-    So `task.augment` pickles without the task, and without TensorFlow, wherever it can.
-    """
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, task: Any, owner: type | None = None) -> Callable[..., Any]:
-        name = self._name
-        if task is None:  # As in `SegmentationTask.augment(self, example, draw)`.
-            with_signature = functools.wraps(getattr(Pipeline, name))
-            return with_signature(lambda self, *args, **kwargs: getattr(self.example_pipeline, name)(*args, **kwargs))
-        method: Callable[..., Any] = getattr(task.example_pipeline, name)
-        return method
+from official_ext.tasks.base.auto_settings import Chosen
+from official_ext.tasks.base.feature_caching import FeatureCaching
+from official_ext.tasks.base.predictions import Observer, first_of
 
 
 def withdraw_claims(task_class: type, claims: Mapping[str, str]) -> None:
@@ -49,12 +31,6 @@ def withdraw_claims(task_class: type, claims: Mapping[str, str]) -> None:
         nearest = next(vars(each) for each in task_class.__mro__ if vars(each).keys() & {flag, method})
         if flag not in nearest:
             setattr(task_class, flag, False)
-
-
-if TYPE_CHECKING:
-    from official_ext.tasks.base.auto_settings import Chosen
-    from official_ext.tasks.base.feature_caching import FeatureCaching
-    from official_ext.tasks.base.predictions import Observer
 
 
 class AnyTask(base_task.Task):
@@ -71,7 +47,7 @@ class AnyTask(base_task.Task):
         scales_learning_rate: Whether `learning_rate_scale` is consulted.
         can_accumulate: Whether `train_step` can take a batch in parts.
         checks_data: Whether it has a `dataset`. Asking this opens no file.
-        merges_scores: Whether `aggregate_logs` keeps a Tally, so that processes can share a validation.
+        merges_scores: Whether `aggregate_logs` keeps a MetricAccumulator, so that processes can share a validation.
         takes_raw_images: Whether `serve` holds the preprocessing.
         min_score: What `at_threshold` set. Without it, a validation takes the `default_threshold` for its own best.
     """
@@ -145,15 +121,11 @@ class AnyTask(base_task.Task):
     def close_inputs(self) -> None:
         """Ends the processes that make batches."""
 
-    def first_batch(self, total_steps: int, limit: int) -> list[Example]:
-        """The first examples of a run, augmented exactly as they were. Empty where there is no `dataset`."""
-        return []
-
     def input_warnings(self, image: np.ndarray) -> list[str]:
         """What is suspect about a raw input, given the data that the model was trained on."""
         return []
 
-    def choose_settings(self, config: ExperimentConfig) -> dict[str, "Chosen"]:
+    def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
         """Values from the data for the keys in `task.auto.keys`. `config.task` is this task's."""
         return {}
 
@@ -191,14 +163,14 @@ class AnyTask(base_task.Task):
     def for_scoring(self, split: str | None) -> Self:
         """The task whose validation is of `split`, which this checks."""
 
-    def observed(self, observer: "Observer") -> Self:
+    def observed(self, observer: Observer) -> Self:
         """The task whose validation, on one device, hands each example to `observer`."""
         raise UserError(
             "This task scores whole batches in its own way, so single examples have no results."
             " Subclass official_ext.tasks.Task, and give it `measure` in place of `aggregate_logs`."
         )
 
-    def feature_caching(self, model: tf_keras.Model, validates: bool) -> "FeatureCaching":
+    def feature_caching(self, model: tf_keras.Model, validates: bool) -> FeatureCaching:
         """What stores the features of the model's frozen backbone. Only a task with `task.feature_cache` is asked."""
         raise NotImplementedError
 
@@ -248,10 +220,6 @@ class AnyTask(base_task.Task):
     def reference_predictor(self, model: tf_keras.Model) -> Callable[[np.ndarray], Example]:
         """From one input to the outputs that an export must agree with, where there is no data."""
         return lambda image: first_of(self.serve(model, tf.constant(image[None])))
-
-    def predictions_to_draw(self, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
-        """Those validation examples with their predictions, at a size for drawing. Empty with no `dataset`."""
-        return []
 
     # Scores, in NumPy.
 

@@ -15,6 +15,10 @@ from official_ext.losses.base import Loss as Loss
 from official_ext.tasks.base import image_ops
 
 Losses = Mapping[str, Loss]
+Labels = dict[str, tf.Tensor]
+LossFunction = Callable[[Labels, Any], Losses]
+
+TOTAL = "loss"
 
 
 def summed_weights(terms: Losses) -> tf.Tensor:
@@ -30,12 +34,6 @@ def means(terms: Losses, weights: tf.Tensor) -> dict[str, tf.Tensor]:
 
 def combined(terms: Losses, values: Mapping[str, tf.Tensor]) -> tf.Tensor:
     return tf.add_n([term.scale * values[name] for name, term in terms.items() if term.scale])
-
-
-Labels = dict[str, tf.Tensor]
-LossFunction = Callable[[Labels, Any], Losses]
-
-TOTAL = "loss"
 
 
 def _forward(model: tf_keras.Model, features: tf.Tensor, labels: Labels) -> Any:

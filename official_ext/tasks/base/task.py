@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -20,38 +21,34 @@ from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
 from official_ext.data import checks, migrations, readers, sampling
 from official_ext.data.augment.pipeline import Pipeline
-from official_ext.data.cache.features import CachedFeatures, without_features
+from official_ext.data.cache.features import CachedFeatures, Views
 from official_ext.data.dataset import DataInfo, Dataset, request_for
 from official_ext.data.examples import Examples, spread
 from official_ext.data.images import rasters
 from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.loader import batches
-from official_ext.data.loader.batch_plan import Shard
 from official_ext.data.sampling import Tiles
 from official_ext.data.source import Example, Request, Source
 from official_ext.data.splits.record import History
 from official_ext.data.survey import Survey
 from official_ext.evaluation import intervals, metric_direction, thresholds
-from official_ext.evaluation.metric_accumulator import Origin, Tally
 from official_ext.kinds import Mask, MultiLabel, undeclared
 from official_ext.kinds.boxes import matching
-from official_ext.kinds.dispatch import count_labels
-from official_ext.kinds.tiler import Tiler
+from official_ext.kinds.tiler import FLAG, Tiler, why_not
 from official_ext.tasks.base import (
     auto_settings,
     feeding,
-    flips,
     image_ops,
     init_checkpoint,
     interface,
     predictions,
     steps,
 )
-from official_ext.tasks.base.feature_caching import FeatureCaching
+from official_ext.tasks.base.feature_caching import FeatureCaching, FrozenBackbone
 from official_ext.tasks.base.interface import AnyTask
 
 # Made on first use, each from one task: a copy makes its own.
-_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder", "_tiles", "_origins")
+_DERIVED = ("example_pipeline", "_compiled_postprocess", "_feeder", "_tiles", "_scorer")
 _EVEN_ODDS = 0.5
 
 
@@ -126,8 +123,8 @@ class Task(AnyTask):
         """`augment` and `targets` as a value. A subclass may instead write those two as methods of its own."""
         return Pipeline()
 
-    augment = interface.PipelineMethod()
-    targets = interface.PipelineMethod()
+    augment = feeding.PipelineMethod()
+    targets = feeding.PipelineMethod()
 
     # The model, in TensorFlow.
 
@@ -193,30 +190,47 @@ class Task(AnyTask):
 
     @property
     def tiler(self) -> Tiler | None:
-        return predictions.tiler_of(self)
-
-    @functools.cached_property
-    def _tiles(self) -> Callable[[str], Tiles]:
-        return functools.cache(functools.partial(predictions.tiles_of, self))
+        settings = self.task_config
+        if not settings.tile_size:
+            return None
+        if not self.input_size:
+            fix = "Set task.patch_size instead." if hasattr(settings, "patch_size") else "Leave it out."
+            raise UserError(f"{FLAG}: this model takes its input at full resolution already, at any size. {fix}")
+        if not (self.packs_inputs and self.merges_scores):
+            raise UserError(f"{FLAG}: this task has its own `build_inputs` or `aggregate_logs`, so it cannot be tiled.")
+        return Tiler.of(settings.tile_size, settings.tile_overlap, self.input_size, self.output_kinds or ())
 
     def fed_examples(self, split: str) -> Examples:
-        return self._tiles(split) if self.task_config.tile_size else self.dataset[split]
+        if not (tiler := self.tiler):
+            return self.dataset[split]
+        tiles: dict[str, Tiles] = vars(self).setdefault("_tiles", {})
+        if split not in tiles:
+            # Training tiles overlap no more than they must, so that an epoch sees each pixel about once.
+            overlap = 0 if split == "train" else tiler.overlap
+            tiles[split] = Tiles(self.dataset[split], tiler.shape, overlap, self.label_kinds)
+        return tiles[split]
 
     def num_tiles(self, example: Example) -> int:
         """How many times the model is run for one example."""
         return len(tiler.windows(example["image"].shape)) if (tiler := self.tiler) else 1
 
+    @property
+    def downscale(self) -> auto_settings.Downscale | None:
+        """What shrinking the training images loses. None if this task could not work in tiles."""
+        can_tile = self.packs_inputs and self.merges_scores and not why_not(self.output_kinds or ())
+        if not (can_tile and self.input_size and "train" in self.dataset.splits):
+            return None
+        classes = self.task_config.data.classes or ()
+        return auto_settings.Downscale(self.dataset, self.label_kinds, self.input_size, self.tiler, classes)
+
     def size_warnings(self) -> list[str]:
-        return auto_settings.warnings(self)
+        return self.downscale.warnings() if self.downscale else []
 
     @functools.cached_property
     def info(self) -> DataInfo:
         """Classes and statistics: a stored run's, or else worked out from the data."""
         train, ids = self.fed_examples("train"), self.dataset.source.class_ids
-        summary, statistics = (
-            train.summary,
-            self.fit(train),
-        )
+        summary, statistics = train.summary, self.fit(train)
         if start := self._init_checkpoint():
             statistics = self.inherit_statistics(statistics, start)
         class_ids, rules = list(ids) if ids else None, dict(self.dataset.source.rules)
@@ -228,7 +242,8 @@ class Task(AnyTask):
 
     @functools.cached_property
     def example_pipeline(self) -> Pipeline:
-        return flips.with_swaps(self, self.build_pipeline())
+        follows = feeding.follows_swaps(self.label_kinds, inspect.getattr_static(self, "augment"))
+        return feeding.with_swaps(self.build_pipeline(), self.task_config, follows, lambda: self.info.classes)
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, auto_settings.Chosen]:
         return auto_settings.for_task(self, config)[0]
@@ -247,13 +262,31 @@ class Task(AnyTask):
             log.warning(warning)
         return found
 
+    @property
+    def batch_inputs(self) -> feeding.Inputs:
+        return feeding.Inputs(
+            self.task_config,
+            self.fed_examples,
+            self.example_pipeline,
+            self.augment,
+            self.targets,
+            self.preprocess,
+            self.input_size,
+            self.augments_to_one_size,
+            self.cached_features,
+            self.remaining_steps,
+            self.cores,
+        )
+
     def build_inputs(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        return self._feeder.batches(self, params, input_context or tf.distribute.InputContext(), packs=False)
+        return self._feeder.batches(
+            self.batch_inputs, params, input_context or tf.distribute.InputContext(), packs=False
+        )
 
     def build_packed_inputs(self, params: Any, input_context: tf.distribute.InputContext) -> tf.data.Dataset:
         if not self.packs_inputs:
             return self.build_inputs(params, input_context)
-        return self._feeder.batches(self, params, input_context, packs=True)
+        return self._feeder.batches(self.batch_inputs, params, input_context, packs=True)
 
     def unpack_batch(self, batch: Any) -> Any:
         return batches.unpack(batch, self.preprocess) if self.packs_inputs else batch
@@ -272,10 +305,6 @@ class Task(AnyTask):
 
     def input_errors(self) -> contextlib.AbstractContextManager[None]:
         return self._feeder.errors.unwrapping()
-
-    def first_batch(self, total_steps: int, limit: int) -> list[Example]:
-        plan = feeding.training_plan(self, self.task_config.train_data.global_batch_size, range(total_steps), Shard())
-        return [without_features(plan.augmented(0, place)[1]) for place in range(min(plan.batch_size, limit))]
 
     # What depends on the run.
 
@@ -339,7 +368,11 @@ class Task(AnyTask):
         return self._copy(cores=cores)
 
     def feature_caching(self, model: tf_keras.Model, validates: bool) -> FeatureCaching:
-        return FeatureCaching(self, model, validates)
+        train = Views(self.fed_examples("train"), self.augment)
+        validation = self.fed_examples("validation") if validates else None
+        return FeatureCaching(
+            FrozenBackbone(model, self.preprocess, self.served_input()), train, validation, self.task_config
+        )
 
     def with_features(self, features: CachedFeatures) -> Self:
         return self._copy(cached_features=features)
@@ -428,36 +461,21 @@ class Task(AnyTask):
             self.process_metrics(metrics, *tf.nest.map_structure(lambda each: each[real], (labels, outputs)))
         return self._layout.pack(labels, outputs, terms) | further
 
-    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Tally:
-        """Scores one step's examples. As in Model Garden, each log is a tuple with a value for each replica."""
-        (groups, seen), scales = self._origins, dict(self._layout.scales)
-        state = state or Tally(scales, unseen=Tally(scales) if seen.any() else None, assembly=self._assembly())
-        for index, table, example, prediction in self._scored(step_logs, state.assembly):
-            origin = Origin(int(groups[index]), bool(seen[index]), count_labels(example, self.label_kinds))
-            state.add(index, table, measures := self.measure(example, prediction), origin)
-            if self.observer:
-                loss, vector = float(state.loss_of(table)), predictions.embedding_of(step_logs, index)
-                self.observer.hear(predictions.Observed(index, example, prediction, loss, measures, vector))
-        return state
-
     @functools.cached_property
-    def _origins(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each validation example's group, numbered in the order of their first examples, and whether it was seen."""
-        _, firsts, groups = np.unique(self.dataset.groups("validation"), return_index=True, return_inverse=True)
-        return np.argsort(np.argsort(firsts))[groups], self.dataset.seen("validation")
+    def _scorer(self) -> predictions.Scorer:
+        examples, postprocess = self.fed_examples("validation"), self.postprocess_for_scoring
+        return predictions.Scorer(
+            self.dataset, examples, self.tiler, self.label_kinds, postprocess, self.measure, self.observer
+        )
 
-    def _assembly(self) -> predictions.Assembly | None:
-        return predictions.Assembly(tiler, self._tiles("validation")) if (tiler := self.tiler) else None
+    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> predictions.ValidationState:
+        """Scores one step's examples. As in Model Garden, each log is a tuple with a value for each replica."""
+        return self._scorer.add(state, self._layout, step_logs)
 
-    def _scored(
-        self, step_logs: dict[str, Any], assembly: predictions.Assembly | None
-    ) -> Iterator[predictions.Predicted]:
-        """The examples that a step finishes."""
-        for logs in self._layout.per_replica(step_logs):
-            yield from assembly.add(predictions.of_batch(self, logs)) if assembly else predictions.of_batch(self, logs)
-
-    def reduce_aggregated_logs(self, aggregated_logs: Tally, global_step: Any = None) -> dict[str, Any]:
-        if aggregated_logs.assembly and (tile := aggregated_logs.assembly.stand_in):
+    def reduce_aggregated_logs(
+        self, aggregated_logs: predictions.ValidationState, global_step: Any = None
+    ) -> dict[str, Any]:
+        if aggregated_logs.assembler and (tile := aggregated_logs.assembler.stand_in):
             aggregated_logs.add(0, tile.losses, self.measure(tile.example, tile.prediction))
         return aggregated_logs.results(self.summarize, self.resample, self.info.classes)
 
@@ -497,11 +515,11 @@ class Task(AnyTask):
             return
         examples.keep_only(spread(len(examples), limit))
         task = self._copy()  # Its tiles are those of the examples that are left.
-        assembly = task._assembly()
+        assembler = task._scorer.new_assembler()
         step = tf.function(functools.partial(task.validation_step, model=model), reduce_retracing=True)
         with contextlib.closing(task._feeder), task.input_errors():
             for batch in task.build_inputs(self.task_config.validation_data):
-                yield from ((each.example, each.prediction) for each in task._scored(step(batch), assembly))
-
-    def predictions_to_draw(self, model: tf_keras.Model, indices: Sequence[int]) -> list[tuple[Example, Example]]:
-        return predictions.for_drawing(self, model, indices)
+                logs = step(batch)  # Tracing it sets the layout.
+                yield from (
+                    (each.example, each.prediction) for each in task._scorer.predicted(task._layout, logs, assembler)
+                )

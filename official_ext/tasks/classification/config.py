@@ -3,20 +3,11 @@
 import dataclasses
 
 from official_ext import config
-from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig
+from official_ext.backbones import BackboneConfig, BackboneOptions
 from official_ext.config import section, setting
 from official_ext.config.schema import AugmentationConfig
 from official_ext.decoders.factory import ClassificationDecoderConfig, NetworkConfig
 from official_ext.losses import ClassificationLossConfig
-
-
-@dataclasses.dataclass
-class ClassifierBackboneConfig(ResNetConfig):
-    """For a config subclass that takes only VGG16 or a ResNet. The other keys are the ResNet's."""
-
-    type: str = setting(
-        "vgg16", "The network. With few images, choose a pretrained ResNet.", choices=("vgg16", "resnet")
-    )
 
 
 @dataclasses.dataclass

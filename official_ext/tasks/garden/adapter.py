@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -62,20 +61,6 @@ def require_files(task: Any, split: str) -> None:
         raise UserError(
             f"task.annotation_file: there is no file {annotations}. Set it to '' to use the boxes in the records."
         )
-
-
-def adapt(task: base_task.Task) -> AnyTask:
-    """Any task behind the one interface. Only here is it asked whose a task is."""
-    if isinstance(task, AnyTask):
-        return task
-    if MODEL_GARDEN in sys.modules:  # Otherwise it is none of these, and their slow import is spared.
-        from official_ext.tasks.garden import image_tasks
-
-        for family in (image_tasks.Classifier, image_tasks.Segmenter, image_tasks.Detector, image_tasks.RegionDetector):
-            if family.knows(task):
-                wrapped = family(task)
-                return wrapped if wrapped.is_servable else GardenTask(task, wrapped.best_metric)
-    return GardenTask(task)
 
 
 def _features_of(batch: Any) -> Any:

@@ -17,10 +17,15 @@ from official_ext.config import section, setting
 from official_ext.data.augment.pipeline import MaskPipeline
 from official_ext.data.examples import Examples
 from official_ext.data.images.resizing import SizeLimit
+from official_ext.data.source import Example
 from official_ext.evaluation import confusion, intervals
-from official_ext.losses import LossInputs, PixelLossConfig, pixels
+from official_ext.losses import Loss, LossInputs, PixelLossConfig, pixels
 from official_ext.losses.base import compute_loss, named_terms
-from official_ext.tasks import Example, Loss, Task
+from official_ext.tasks.base.task import Task
+
+MOST_LOGITS_AT_ONCE = 1 << 25
+_MOST_LOGITS_IN_A_STRIP = 1 << 21
+_MOST_CLASSES = 1000
 
 
 @dataclasses.dataclass
@@ -32,11 +37,6 @@ class PixelTaskConfig(config.TaskConfig):
     class_values: list[int] | None = setting(
         None, "Each class's value in the masks, in index order; null finds them.", minimum=0, maximum=65_534
     )
-
-
-MOST_LOGITS_AT_ONCE = 1 << 25
-
-_MOST_LOGITS_IN_A_STRIP = 1 << 21
 
 
 def strips(logits: np.ndarray, size: Sequence[int]) -> Iterator[np.ndarray]:
@@ -86,9 +86,6 @@ class LargePrediction(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return 1 + len(self._others)
-
-
-_MOST_CLASSES = 1000
 
 
 @functools.cache

@@ -6,10 +6,8 @@ from official_ext.backbones import BackboneConfig, BackboneOptions
 from official_ext.config import section, setting
 from official_ext.config.schema import AugmentationConfig
 from official_ext.decoders.factory import NetworkConfig, SegmentationDecoderConfig
-from official_ext.losses import PixelLossConfig
 from official_ext.tasks.pixels.task import PixelTaskConfig
 
-SegmentationLossConfig = PixelLossConfig
 BINARY_MASKS = "task.binary_masks"
 
 

@@ -9,7 +9,7 @@ import official_ext
 from official_ext import kinds
 from official_ext.common.errors import UserError
 from official_ext.data.dataset import DataInfo
-from official_ext.evaluation.metric_accumulator import Tally
+from official_ext.evaluation.metric_accumulator import MetricAccumulator
 from official_ext.tasks import Draw
 from official_ext.training import callbacks, models
 from tests import tiny
@@ -26,12 +26,12 @@ def test_scores_are_scikit_learns():
     rng = np.random.default_rng(0)
     truth = rng.random((80, 5)) < [0.5, 0.3, 0.1, 0.8, 0]
     logits = (rng.normal(size=truth.shape) + 2 * truth - 1).round(1).astype(np.float32)  # With ties.
-    task, tally = task_of(5, task__threshold=0.6), Tally()
+    task, accumulator = task_of(5, task__threshold=0.6), MetricAccumulator()
     outputs = {name: value.numpy() for name, value in task.postprocess(tf.constant(logits), None).items()}
     for index, labels in enumerate(truth):
         prediction = {name: value[index] for name, value in outputs.items()}
-        tally.add(index, np.zeros(0), task.measure({"labels": labels}, prediction))
-    scores, found = task.summarize(tally.measures()), 1 / (1 + np.exp(-logits)) > 0.6
+        accumulator.add(index, np.zeros(0), task.measure({"labels": labels}, prediction))
+    scores, found = task.summarize(accumulator.measures()), 1 / (1 + np.exp(-logits)) > 0.6
     expected = {
         "mAP": sklearn_metrics.average_precision_score(truth[:, :4], logits[:, :4]),
         "AP/2": sklearn_metrics.average_precision_score(truth[:, 2], logits[:, 2]),
