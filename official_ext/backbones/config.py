@@ -53,7 +53,7 @@ class BackboneConfig(Choice):
     registry = BACKBONES
     model_keys: ClassVar[tuple[str, ...]] = ()
 
-    type: str = setting("", "A registered backbone: see [Backbones](extending/backbones.md).")
+    type: str = setting("", "The name of a registered backbone.")
     pretrained: str | None = setting(None, "The weights to start from, if the backbone loads any. Null is none.")
 
     def normalisation(self) -> Normalisation:

@@ -33,9 +33,9 @@ def bicubic_matrix(source: int, target: int) -> np.ndarray:
     """[target, source]: resamples one axis as PyTorch's bicubic interpolation does, without aligned corners."""
     places = (np.arange(target) + 0.5) * source / target - 0.5
     matrix = np.zeros((target, source))
-    for offset in layers.OFFSETS:
+    for offset in layers.BICUBIC_OFFSETS:
         taps = np.floor(places).astype(int) + offset
-        weights = layers.weights(offset, np.abs(places - taps))
+        weights = layers.bicubic_weights(offset, np.abs(places - taps))
         np.add.at(matrix, (np.arange(target), taps.clip(0, source - 1)), weights)
     return matrix.astype(np.float32)
 

@@ -9,31 +9,23 @@ import tf_keras
 from official_ext import replica
 from official_ext.common import environment
 
-OFFSETS = (-1, 0, 1, 2)
-
+BICUBIC_OFFSETS = (-1, 0, 1, 2)
 # OpenCV's and PyTorch's; TensorFlow's own bicubic resize has -0.5.
 _CUBIC = -0.75
+# Outside these limits the usual gradient of a convolution is as fast as `small_map_conv`'s, or faster.
+_LEAST_BATCH, _LEAST_CHANNELS, _MOST_PIXELS = 4, 16, 1 << 12
+_MARGIN = [[0, 0], [1, 1], [1, 1], [0, 0]]
 
 
-def weights(offset: int, gap: Any) -> Any:
+def bicubic_weights(offset: int, gap: Any) -> Any:
     """The weights of the pixels at `offset` from the floor of each sampled place, which lie `gap` from that place."""
     if offset in (0, 1):
         return ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1
     return _CUBIC * (((gap - 5) * gap + 8) * gap - 4)
 
 
-# A 3 x 3 convolution whose kernel's gradient is quick on small maps, for processors without AVX-512.
-# There oneDNN's own gradient takes up to ten times as long as the convolution. But the gradient is itself a
-# convolution, of the inputs by the outputs' gradient with the batch as the channels, and that runs at full speed.
-
-
-# Outside these limits the usual gradient is as fast or faster.
-_LEAST_BATCH, _LEAST_CHANNELS, _MOST_PIXELS = 4, 16, 1 << 12
-_MARGIN = [[0, 0], [1, 1], [1, 1], [0, 0]]
-
-
-def is_quicker(inputs: tf.Tensor) -> bool:
-    """Whether `convolve` trains faster on these maps than Keras' layer does."""
+def _is_small_map(inputs: tf.Tensor) -> bool:
+    """Whether `small_map_conv` trains faster on these maps than Keras' layer does."""
     if inputs.dtype != tf.float32 or not inputs.shape.is_fully_defined():
         return False
     batch, height, width, channels = inputs.shape
@@ -43,8 +35,12 @@ def is_quicker(inputs: tf.Tensor) -> bool:
 
 @tf.autograph.experimental.do_not_convert
 @tf.custom_gradient
-def convolve(inputs: tf.Tensor, kernel: tf.Tensor) -> Any:
-    """`tf.nn.conv2d(inputs, kernel, 1, "SAME")`."""
+def small_map_conv(inputs: tf.Tensor, kernel: tf.Tensor) -> Any:
+    """`tf.nn.conv2d(inputs, kernel, 1, "SAME")` for a 3 x 3 kernel, whose gradient is quick on small maps.
+
+    Without AVX-512, oneDNN's own gradient takes up to ten times as long as the convolution. But the gradient is itself
+    a convolution, of the inputs by the outputs' gradient with the batch as the channels, and that runs at full speed.
+    """
 
     def gradients(by_outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         by_inputs = tf.nn.conv2d_transpose(by_outputs, kernel, inputs.shape, 1)
@@ -99,8 +95,8 @@ class ConvNorm(tf_keras.layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self._pick_every > 1:
             inputs = inputs[:, :: self._pick_every, :: self._pick_every]
-        if training and self._is_plain and self.conv.built and is_quicker(inputs):
-            maps = convolve(inputs, tf.convert_to_tensor(self.conv.kernel))
+        if training and self._is_plain and self.conv.built and _is_small_map(inputs):
+            maps = small_map_conv(inputs, tf.convert_to_tensor(self.conv.kernel))
         else:
             maps = self.conv(pad(inputs, self._margin))
         return self._activation(self.norm(maps, training=training))

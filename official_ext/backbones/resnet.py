@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from official_ext.backbones import layers, pretrained
+from official_ext.backbones import layers
 from official_ext.backbones.base import Backbone, BackboneOptions, Features, FeatureShape
 from official_ext.backbones.config import BackboneConfig
 from official_ext.backbones.factory import register
+from official_ext.backbones.pretrained import Names, Weights
 from official_ext.config import setting
 
 _BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -18,8 +19,8 @@ _FIRST_WITH_BOTTLENECKS = 50
 _EXPANSION = 4
 
 
-def _weights(depth: int, name: str | None) -> pretrained.Weights | None:
-    return pretrained.Weights.named(name, imagenet=pretrained.Weights(f"timm/resnet{depth}.a1_in1k", "Apache-2.0"))
+def _weights(depth: int, name: str | None) -> Weights | None:
+    return Weights.named(name, imagenet=Weights(f"timm/resnet{depth}.a1_in1k", "Apache-2.0"))
 
 
 @dataclasses.dataclass
@@ -36,7 +37,7 @@ class ResNetConfig(BackboneConfig):
         "`imagenet`, a timm ResNet's name on Hugging Face, a local safetensors file, or null to train from scratch.",
     )
 
-    def weights(self) -> pretrained.Weights | None:
+    def weights(self) -> Weights | None:
         return _weights(self.model_id, self.pretrained)
 
 
@@ -140,7 +141,7 @@ class ResNet(Backbone):
                 if block.shortcut:
                     yield block.shortcut, f"{prefix}.downsample.0", f"{prefix}.downsample.1"
 
-    def weight_names(self) -> pretrained.Names:
+    def weight_names(self) -> Names:
         names = {}
         for layer, conv, norm in self._timm_names():
             names.update({conv: layer.conv, norm: layer.norm})

@@ -9,7 +9,7 @@ from official_ext.config.keys import lookup
 
 KEYS = "task.auto.keys"
 INPUT_SIZE, STEPS, VIEWS = "task.model.input_size", "trainer.train_steps", "task.feature_cache.views"
-TILE_SIZE = "task.tile_size"
+TILE_SIZE, TILE_OVERLAP = "task.tile_size", "task.tile_overlap"
 THRESHOLD, USE_BEST_THRESHOLD = "task.threshold", "task.use_best_threshold"
 MAX_DETECTIONS, CANDIDATES, MAX_BOXES = "task.nms.max_detections", "task.nms.candidates", "task.model.head.max_boxes"
 ACROSS_CLASSES, OVERLAPPING_CLASSES = "task.nms.across_classes", "task.nms.overlapping_classes"
@@ -33,7 +33,7 @@ _LIMITED = {
 
 @dataclasses.dataclass
 class AutoConfig(Config):
-    """What a new run chooses from its data. A side is that of a square with as many pixels as the input."""
+    """What a new run chooses from its data. A side is the square root of the input's height times width."""
 
     keys: list[str] = setting([], "The keys to choose. Setting one of them takes it off this list.")
     min_side: int = setting(224, "The least side of the input.", minimum=1)
@@ -80,3 +80,18 @@ def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any], i
 
     if pending(config):
         config.task.auto.keys = [key for key in config.task.auto.keys if not is_given(key)]
+
+
+def input_size_for_tiles(task: Any) -> list[int]:
+    """The square nearest to a tile that the model takes."""
+    return [max(1, round(task.tile_size / task.auto.side_multiple)) * task.auto.side_multiple] * 2
+
+
+def fit_input_to_tiles(task: Any, given: Collection[str]) -> None:
+    """So that tiles are not shrunk. An input size among the keys `given`, by the user or a stored run, is kept."""
+    if not (task.tile_size and task.model.input_size):
+        return
+    if TILE_SIZE in given and INPUT_SIZE not in (*given, *task.auto.keys):
+        task.auto.keys = [INPUT_SIZE, *task.auto.keys]
+    if INPUT_SIZE in task.auto.keys:
+        task.model.input_size = input_size_for_tiles(task)

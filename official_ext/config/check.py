@@ -7,7 +7,7 @@ from official.core import config_definitions as garden
 from official.modeling import hyperparams
 
 from official_ext.common.errors import UserError
-from official_ext.config import auto, schema, tiles
+from official_ext.config import auto, schema
 from official_ext.config.fields import keys_of, rule_of
 from official_ext.config.keys import lookup
 
@@ -54,8 +54,8 @@ def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[
             # A whole config has every limit, and the list too.
             if auto.KEYS not in assigned and (warning := auto.idle_limit(config, name)):
                 warnings[key] = warning
-        elif key == tiles.OVERLAP and tiles.SIZE not in assigned and not lookup(config, tiles.SIZE):
-            warnings[key] = f"{key} has no effect until {tiles.SIZE} or --tile_size is given, or tiles are chosen."
+        elif key == auto.TILE_OVERLAP and auto.TILE_SIZE not in assigned and not lookup(config, auto.TILE_SIZE):
+            warnings[key] = f"{key} has no effect until task.tile_size or --tile_size is given, or tiles are chosen."
         elif has_no_effect(block, name) and getattr(block, name) != getattr(type(block), name, None):
             warnings[key] = f"{key} is a Model Garden key that has no effect here."
     return warnings

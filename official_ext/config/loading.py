@@ -12,7 +12,7 @@ from official_ext.common import files, safe_yaml
 from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.config import auto, check, recipes, saving, schema, short_flags, tiles
+from official_ext.config import auto, check, recipes, saving, schema, short_flags
 from official_ext.config.assign import Layer, Unparsed, settle, split_key
 from official_ext.config.fields import keys_of
 from official_ext.config.overrides import parse_overrides
@@ -190,7 +190,9 @@ def build_config(
     settle(layers)
     for flag in flagged:
         _refuse_contradiction(config, flag, overridden)
-    tiles.fit_input(config, {key for layer in (*from_files, *overridden, *flagged) for key in layer.assigned})
+    if isinstance(config.task, schema.TaskConfig):
+        assigned = {key for layer in (*from_files, *overridden, *flagged) for key in layer.assigned}
+        auto.fit_input_to_tiles(config.task, assigned)
     _check(config, layers, is_template)
     # A key is no mistake if it was in use when it was set, or if a later layer puts it to use.
     for layer, keys in zip(layers, idle, strict=True):

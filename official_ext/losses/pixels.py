@@ -47,10 +47,7 @@ def dice(masks: tf.Tensor, logits: tf.Tensor, first_class: int, scale: float) ->
     masks = mask_like(masks, logits)
     truth = tf.one_hot(masks, logits.shape[-1])
     predicted = tf.nn.softmax(logits) * _labelled(masks)[..., None]
-    overlap, both = (
-        tf.reduce_sum(truth * predicted, axis=[1, 2]),
-        tf.reduce_sum(truth + predicted, axis=[1, 2]),
-    )
+    overlap, both = tf.reduce_sum(truth * predicted, axis=[1, 2]), tf.reduce_sum(truth + predicted, axis=[1, 2])
     scores = (2 * overlap + 1) / (both + 1)
     return Loss(1 - tf.reduce_mean(scores[:, first_class:], axis=1), scale=scale)
 

@@ -36,7 +36,7 @@ def test_the_gradients_on_small_maps(shape):
 
     @tf.function
     def gradients(*arguments):
-        return tf.gradients(layers.convolve(*arguments), arguments, tf.constant(weights, tf.float32))
+        return tf.gradients(layers.small_map_conv(*arguments), arguments, tf.constant(weights, tf.float32))
 
     found = gradients(tf.constant(maps, tf.float32), tf.constant(kernel, tf.float32))
     np.testing.assert_allclose(found[0], by_padded[:, 1:-1, 1:-1], atol=1e-4)

@@ -9,7 +9,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.common.errors import UserError
-from official_ext.config import ExperimentConfig, TaskConfig, auto, length, tiles
+from official_ext.config import ExperimentConfig, TaskConfig, auto, length
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, Examples, StreamedExamples, spread
 from official_ext.data.source import BadFileError, Example
@@ -164,7 +164,8 @@ class Downscale:
             return []
         return [
             f"A quarter of the images or more are shrunk at least {factor:.1f} times to the model's input, so small"
-            " objects are lost. Pass --tile_size=512, or another size, to train and predict on tiles at full resolution."
+            " objects are lost. Pass --tile_size=512, or another size, to train and predict on tiles at full"
+            " resolution."
         ]
 
 
@@ -211,7 +212,9 @@ def input_size(
 ) -> Chosen:
     """The shape that stretches or pads the images least, with no more detail than they and their objects have."""
     if task.tile_size:
-        return Chosen(tiles.input_size(task), f"the nearest size to the tiles' {task.tile_size} that the model takes")
+        return Chosen(
+            auto.input_size_for_tiles(task), f"the nearest size to the tiles' {task.tile_size} that the model takes"
+        )
     shares = [
         size / math.sqrt(math.prod(example["image"].shape[:2]))
         for example in survey.examples

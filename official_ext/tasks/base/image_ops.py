@@ -7,8 +7,6 @@ import tensorflow as tf
 from official_ext.backbones import layers
 from official_ext.backbones.config import IMAGENET, Normalisation
 
-RGB_MEAN, RGB_DEVIATION = IMAGENET.mean, IMAGENET.deviation
-
 
 def resize(images: tf.Tensor, size: Sequence[int] | tf.Tensor) -> tf.Tensor:
     """Resizes [batch, height, width, channels] to `size`, as float32.
@@ -34,10 +32,10 @@ def _bicubic(images: tf.Tensor, side: int, axis: int) -> tf.Tensor:
     length = tf.shape(images)[axis]
     places = (tf.range(side, dtype=tf.float32) + 0.5) * tf.cast(length, tf.float32) / side - 0.5
     total = 0.0
-    for offset in layers.OFFSETS:
+    for offset in layers.BICUBIC_OFFSETS:
         taps = tf.floor(places) + offset
         gap = tf.reshape(tf.abs(places - taps), [side, *[1] * (3 - axis)])
-        weights = layers.weights(offset, gap)
+        weights = layers.bicubic_weights(offset, gap)
         total += weights * tf.gather(images, tf.clip_by_value(tf.cast(taps, tf.int32), 0, length - 1), axis=axis)
     return total
 

@@ -203,7 +203,7 @@ class Task(AnyTask):
     def fed_examples(self, split: str) -> Examples:
         if not (tiler := self.tiler):
             return self.dataset[split]
-        tiles: dict[str, Tiles] = vars(self).setdefault("_tiles", {})
+        tiles: dict[str, Tiles] = self.__dict__.setdefault("_tiles", {})
         if split not in tiles:
             # Training tiles overlap no more than they must, so that an epoch sees each pixel about once.
             overlap = 0 if split == "train" else tiler.overlap

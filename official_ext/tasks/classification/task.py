@@ -17,19 +17,12 @@ from official_ext.data import augment, readers
 from official_ext.data.examples import Examples
 from official_ext.data.images.resizing import SizeLimit
 from official_ext.decoders.factory import build_model
-from official_ext.evaluation import (
-    confusion,
-    intervals,
-    multi_label,
-    thresholds,
-)
+from official_ext.evaluation import confusion, intervals, multi_label, thresholds
 from official_ext.losses.base import LossInputs, compute_loss, named_terms
+from official_ext.losses.classification import class_weights
 from official_ext.tasks import Example, Loss, Request, Source, Task, plain_settings
 from official_ext.tasks.base import image_ops
-from official_ext.tasks.classification import (
-    config,
-    model,
-)
+from official_ext.tasks.classification import config, model
 from official_ext.tasks.classification.pipeline import ClassificationPipeline, MultiLabelPipeline
 
 
@@ -67,22 +60,13 @@ class ClassificationTask(Task):
     def fit(self, examples: Examples) -> dict[str, Any]:
         if len(self.dataset.classes) < 2 and not self.is_multi_label:
             raise UserError(f"The data's only class is {self.dataset.classes}. Give it images of another too.")
-        weights, count = getattr(self.task_config.losses, "class_weights", None), len(self.dataset.classes)
-        if weights == "balanced":
-            images = np.array([max(examples.summary.class_counts[index], 1) for index in range(count)])
-            # Scaled so that the average image weighs 1.
-            weights = (images.sum() / np.sqrt(images).sum() / np.sqrt(images)).round(4).tolist()
-        elif weights and (isinstance(weights, str) or len(weights) != count or min(weights) < 0):
-            raise UserError(
-                f"task.losses.class_weights: give 'balanced', or {count} numbers of 0 or more, not {weights}."
-            )
+        counts = [examples.summary.class_counts[index] for index in range(len(self.dataset.classes))]
+        weights = class_weights(getattr(self.task_config.losses, "class_weights", None), counts)
         statistics: dict[str, Any] = {"class_weights": weights} if weights else {}
         if self.is_multi_label:
             # The head starts at each class's share, or its first steps would go on learning that most are absent.
-            having, total = examples.summary.class_counts, len(examples.summary.names)
-            statistics["log_odds"] = [
-                round(math.log((having[i] + 1) / (total - having[i] + 1)), 4) for i in range(count)
-            ]
+            total = len(examples.summary.names)
+            statistics["log_odds"] = [round(math.log((count + 1) / (total - count + 1)), 4) for count in counts]
         return statistics
 
     def build_pipeline(self) -> ClassificationPipeline:
@@ -111,9 +95,9 @@ class ClassificationTask(Task):
         if self.is_multi_label:
             return self._multi_label_losses(inputs, labels["shares"])
         terms = named_terms(compute_loss(config.ClassificationLossConfig, self.task_config.losses, inputs))
-        if not (class_weights := self.info.statistics.get("class_weights")):
+        if not (by_class := self.info.statistics.get("class_weights")):
             return terms
-        weights = tf.linalg.matvec(labels["shares"], tf.constant(class_weights, tf.float32))
+        weights = tf.linalg.matvec(labels["shares"], tf.constant(by_class, tf.float32))
         return {name: Loss(term.total * weights, term.weights * weights, term.scale) for name, term in terms.items()}
 
     def _multi_label_losses(self, inputs: LossInputs, present: tf.Tensor) -> dict[str, Loss]:

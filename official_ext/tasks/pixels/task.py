@@ -21,6 +21,7 @@ from official_ext.data.source import Example
 from official_ext.evaluation import confusion, intervals
 from official_ext.losses import Loss, LossInputs, PixelLossConfig, pixels
 from official_ext.losses.base import compute_loss, named_terms
+from official_ext.losses.classification import class_weights
 from official_ext.tasks.base.task import Task
 
 MOST_LOGITS_AT_ONCE = 1 << 25
@@ -112,13 +113,8 @@ class PixelTask(Task):
                 f"The masks' values make {len(classes)} classes, but 2 to {_MOST_CLASSES} are needed. They must be"
                 " class indices; for masks of 0 and 255, use icnet_binary. task.ignore_label sets a value aside."
             )
-        if weights == "balanced":
-            weights = pixels.balanced_weights([examples.summary.class_counts[index] for index in range(len(classes))])
-        elif weights and (isinstance(weights, str) or len(weights) != len(classes) or min(weights) < 0):
-            raise UserError(
-                f"task.losses.class_weights: give 'balanced', or {len(classes)} numbers of 0 or more, not {weights}."
-            )
-        return {"class_weights": weights or None}
+        counts = [examples.summary.class_counts[index] for index in range(len(classes))]
+        return {"class_weights": class_weights(weights, counts, pixels.balanced_weights)}
 
     def build_pipeline(self) -> MaskPipeline:
         return MaskPipeline(self.input_size)

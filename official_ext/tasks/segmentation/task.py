@@ -19,13 +19,8 @@ from official_ext.evaluation import confusion, intervals, thresholds
 from official_ext.tasks import Example, Request, Source, plain_settings
 from official_ext.tasks.base import auto_settings
 from official_ext.tasks.pixels.task import PixelTask
-from official_ext.tasks.segmentation import config
-from official_ext.tasks.segmentation.icnet import ICNet  # noqa: F401  (registers it)
-from official_ext.tasks.segmentation.model import (
-    Detail,  # noqa: F401  (registers it)
-    Segmenter,
-)
-from official_ext.tasks.segmentation.pspnet import PSPNet  # noqa: F401  (registers it)
+from official_ext.tasks.segmentation import config, icnet, pspnet  # noqa: F401  (they register their decoders)
+from official_ext.tasks.segmentation.model import Segmenter
 
 
 def _rgb(color: list[int], key: str) -> tuple[int, int, int]:
