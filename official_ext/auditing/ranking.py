@@ -22,6 +22,9 @@ from official_ext.tasks.base.predictions import Observed, Observer
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.trained import Trained
 
+# From this score on, an example is worth a look. A near-duplicate has at least this.
+LIKELY = 0.5
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Reviewed:
@@ -150,10 +153,6 @@ def table(found: Mapping[int, Duplicate], names: Sequence[str]) -> bytes:
     """duplicates.csv."""
     rows = ((names[index], each.item.name, each.split, each.similarity) for index, each in closest_first(found))
     return as_csv(("file_name", "duplicate_of", "split", "similarity"), rows)
-
-
-# From this score on, an example is worth a look. A near-duplicate has at least this.
-LIKELY = 0.5
 
 
 @dataclasses.dataclass(frozen=True)

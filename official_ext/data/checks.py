@@ -24,7 +24,7 @@ _ENOUGH_LABELS, _ENOUGH_EXAMPLES = 30, 10
 
 @dataclasses.dataclass
 class SplitFindings:
-    """One of the data's own splits. `notes` counts what was put right while reading it."""
+    """One of the data's own splits. `notes` counts the automatic fixes of its images and labels."""
 
     num_examples: int
     class_counts: dict[str, int]
@@ -35,6 +35,8 @@ class SplitFindings:
 
 @dataclasses.dataclass
 class Findings(display.Shown):
+    """What `check` found: the layout, the classes, each split's counts, the problems and the warnings."""
+
     layout: str
     classes: list[str]
     splits: dict[str, SplitFindings]
@@ -43,7 +45,7 @@ class Findings(display.Shown):
     validation: str
     format: str = ""
     rules: dict[str, Any] = dataclasses.field(default_factory=dict)
-    files: file_report.Account | None = None
+    files: file_report.FileReport | None = None
     groups: list[str] = dataclasses.field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
@@ -62,12 +64,13 @@ class Findings(display.Shown):
         """The layout, the classes, the rules, a line for each split and the count of files."""
         lines = [f"Data: {self.layout}" + (f" (task.data.format={self.format})" if self.format else "")]
         if self.classes:
-            lines.append(f"  {len(self.classes)} classes: {_some(self.classes)}")
+            lines.append(f"  {len(self.classes)} class{'es' * (len(self.classes) > 1)}: {_some(self.classes)}")
         lines += [f"  {rule['description']}" for rule in self.rules.values() if rule.get("description")]
         for name, split in self.splits.items():
             size = " x ".join("-".join(map(str, dict.fromkeys(span))) for span in (split.heights, split.widths))
             notes = "".join(f"; {what}: {count}" for what, count in split.notes.items())
-            lines.append(f"  {name}: {split.num_examples} examples of {size} pixels{notes}")
+            examples = f"{split.num_examples} example{'s' * (split.num_examples != 1)}"
+            lines.append(f"  {name}: {examples} of {size} pixels{notes}")
         lines += [f"  {note}" for note in self.groups]
         if self.validation:
             lines.append(f"  {self.validation}")
@@ -93,7 +96,7 @@ def _split_findings(dataset: Dataset, names: Sequence[str], classes: list[str]) 
     )
 
 
-def _shared_pictures(dataset: Dataset, names: Sequence[str]) -> list[str]:
+def _leakage_warnings(dataset: Dataset, names: Sequence[str]) -> list[str]:
     """What the scored splits have in common with what the model learns from, and with each other."""
     found, warnings = dataset.division.record, []
     scored = [name for name in names if name != "train" and dataset.scored != "train"]
@@ -121,7 +124,7 @@ def _shared_pictures(dataset: Dataset, names: Sequence[str]) -> list[str]:
     return warnings
 
 
-def _too_rare(dataset: Dataset, classes: list[str]) -> list[str]:
+def _rare_classes(dataset: Dataset, classes: list[str]) -> list[str]:
     """Each class that the validation split has in too few independent examples, with their number."""
     holders = collections.defaultdict(set)
     labels = [each for own in dataset.division.inventories.values() for each in own.classes]
@@ -154,7 +157,7 @@ def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
             f"The validation split has only {count} example{'s' * (count > 1)}, too few to pick the best checkpoint"
             f" or to trust its score. {fix}"
         )
-    elif rare := _too_rare(dataset, classes):
+    elif rare := _rare_classes(dataset, classes):
         warnings.append(
             f"These classes have too few independent validation examples to be scored: {_some(rare)}."
             f" Each needs {holdout.FEWEST_GROUPS}. {fix}"
@@ -172,7 +175,7 @@ def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
     return warnings
 
 
-def _useless(dataset: Dataset, name: str) -> list[Problem]:
+def _empty_labels_or_bands(dataset: Dataset, name: str) -> list[Problem]:
     """Why a whole split can teach or score nothing. Skipping files does not fix these."""
     summary = dataset[name].summary
     is_held_out = name == "validation" and dataset.validation_origin == "holdout"
@@ -196,13 +199,13 @@ def _useless(dataset: Dataset, name: str) -> list[Problem]:
     return [Problem(dataset.location, message)]
 
 
-def _unusable(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
+def _blocking_problems(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
     """What keeps a training on these splits from giving a model. An unused test split does not."""
     used = [name for name in names if name != "test"] if "train" in names else []
-    return [problem for name in used for problem in _useless(dataset, name)]
+    return [problem for name in used for problem in _empty_labels_or_bands(dataset, name)]
 
 
-def _empty(dataset: Dataset, name: str) -> str:
+def _why_empty(dataset: Dataset, name: str) -> str:
     if name == "validation" and dataset.validation_origin == "holdout":
         if dataset.division.history.load().learned.any() and len(dataset["train"]) > 1:
             return (
@@ -213,14 +216,14 @@ def _empty(dataset: Dataset, name: str) -> str:
     return f"the {dataset.source_name(name)} split has no usable example. Add some, or check --data."
 
 
-def _account(dataset: Dataset, names: Sequence[str], problems: Sequence[Problem]) -> file_report.Account | None:
+def _file_report(dataset: Dataset, names: Sequence[str], problems: Sequence[Problem]) -> file_report.FileReport | None:
     if dataset.folder in ("", DEMO):
         return None
     items = (item for name in names for item in dataset[name].summary.names)
     return file_report.of(dataset.folder, dataset.source, problems, items)
 
 
-def _validation_remark(dataset: Dataset) -> str:
+def _validation_note(dataset: Dataset) -> str:
     if dataset.validation_origin == "test":
         return "There is no validation split, so the test split serves as one."
     if dataset.validation_origin == "holdout":
@@ -230,14 +233,11 @@ def _validation_remark(dataset: Dataset) -> str:
     return ""
 
 
-def _scoring_remark(dataset: Dataset) -> str:
+def _scoring_note(dataset: Dataset) -> str:
     if dataset.validation_origin != "holdout" or dataset.scored != "validation":
         return ""
-    total, count, found = (
-        len(dataset.division.inventories["train"]),
-        len(dataset["validation"]),
-        dataset.division.record,
-    )
+    found = dataset.division.record
+    total, count = len(dataset.division.inventories["train"]), len(dataset["validation"])
     if (new := int((~found.seen & ~found.held)[:total].sum())) and found.held[dataset.rows("validation")].all():
         return f"Of the {total:,} examples, the run's held-out {count:,} are scored, and not the {new:,} added since."
     return f"Of the {total:,} examples, {count:,} are scored: those that the model has not learned from."
@@ -252,19 +252,20 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
         parts[dataset.source_name(name)].append(name)
     first = dataset[names[0]].summary
     for summary in (dataset[name].summary for name in names):
-        if first.names and summary.names and summary.channels != first.channels:
-            message = f"has {summary.channels} bands, but {first.names[0]} has {first.channels}. Make them agree."
+        if first.names and summary.names and (message := first.band_mismatch(summary.channels)):
             problems.append(Problem(summary.names[0], message))
-    warnings = [*dataset.source.warnings, *_shared_pictures(dataset, names)]
+    warnings = [*dataset.source.warnings, *_leakage_warnings(dataset, names)]
     trains = "train" in names
-    unusable = _unusable(dataset, names)
-    warnings += [str(problem) for name in names for problem in _useless(dataset, name) if problem not in unusable]
+    unusable = _blocking_problems(dataset, names)
+    warnings += [
+        str(problem) for name in names for problem in _empty_labels_or_bands(dataset, name) if problem not in unusable
+    ]
     # One split, as `eval` reads it, says nothing of the other files.
-    files = _account(dataset, names, problems) if trains or is_whole else None
+    files = _file_report(dataset, names, problems) if trains or is_whole else None
     warnings += files.warnings if files else []
     # Where there are other problems, those are why a split is empty.
     if not problems and (empty := [name for name in names if name != "test" and not len(dataset[name])]):
-        unusable.append(Problem(dataset.location, _empty(dataset, empty[0])))
+        unusable.append(Problem(dataset.location, _why_empty(dataset, empty[0])))
     if "test" in names and not len(dataset["test"]):
         warnings.append("The test split has no usable example.")
     if trains:
@@ -277,7 +278,7 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
         splits={name: _split_findings(dataset, own, classes) for name, own in parts.items()},
         problems=problems + unusable,
         warnings=warnings,
-        validation=_validation_remark(dataset) if trains else _scoring_remark(dataset),
+        validation=_validation_note(dataset) if trains else _scoring_note(dataset),
         format=dataset.source.format,
         rules=dict(dataset.source.rules),
         files=files,
@@ -302,9 +303,9 @@ def require_usable(dataset: Dataset, names: Sequence[str], skip_bad_files: bool,
     if empty and (skip_bad_files or not dataset.problems(names)):
         listed = f"\n{problem_list(findings.problems)}" if dataset.problems(names) else ""
         if empty == ["validation"] and dataset.validation_origin == "holdout" and "train" in names and not listed:
-            raise UserError(f"{dataset.location}: {_empty(dataset, 'validation')}")
+            raise UserError(f"{dataset.location}: {_why_empty(dataset, 'validation')}")
         raise UserError(f"The {empty[0]} split has no usable example. Add some, or check --data.{listed}")
-    if unusable := _unusable(dataset, names):
+    if unusable := _blocking_problems(dataset, names):
         if not resumes:
             raise UserError(problem_list(findings.problems))
         log.warning(problem_list(unusable))

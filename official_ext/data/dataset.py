@@ -42,7 +42,7 @@ class DataInfo:
     """What a model needs to know of its data. A run stores it, so that the model outlives the files.
 
     Attributes:
-        rules: The `Source.rules` that its data was read by. None for a run of the first release.
+        rules: The `Source.rules` that its data was read by. None for a run of format 1.
     """
 
     classes: list[str]
@@ -149,7 +149,7 @@ class Dataset:
     def _code(self, source_name: str) -> str:
         if source_name not in self._codes:
             reader = READERS.get(self.source.format)
-            code = fingerprint.of(self.source.splits[source_name], reader.part if reader else None)
+            code = fingerprint.of_code(self.source.splits[source_name], reader.part if reader else None)
             # The rules are not in the splits' settings, so that the fingerprints of stored runs still hold.
             self._codes[source_name] = json.dumps([code, self.source.rules], sort_keys=True)
         return self._codes[source_name]

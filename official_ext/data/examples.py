@@ -25,6 +25,9 @@ from official_ext.data.source import BadFileError, Example, Item, Problem, Split
 from official_ext.kinds import Declared, check_labels, count_labels
 from official_ext.kinds.dispatch import complete_labels, counted_unit
 
+# How many examples of a streamed split are checked beforehand.
+STREAM_SAMPLE = 512
+
 
 @dataclasses.dataclass
 class Facts:
@@ -149,9 +152,6 @@ class Summary:
         summary.notes = collections.Counter(stored["notes"])
         summary.problems = [Problem(**problem) for problem in stored["problems"]]
         return summary
-
-
-STREAM_SAMPLE = 512
 
 
 class Examples(abc.ABC):

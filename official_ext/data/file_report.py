@@ -1,4 +1,4 @@
-"""The file report: every file under `--data` is used, litter, or left out for a reason."""
+"""The file report: every file under `--data` is used, ignored as no data, or left out for a reason."""
 
 import collections
 import contextlib
@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.source import Problem, Source
 
 MAX_UNUSED_FILES = 1_000_000
@@ -25,20 +24,8 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 # What places a raster, describes a data set, or was written by an earlier command.
-_COMPANION_SUFFIXES = {
-    ".yaml",
-    ".yml",
-    ".names",
-    ".html",
-    ".msk",
-    ".prj",
-    ".tfw",
-    ".jgw",
-    ".pgw",
-    ".wld",
-    ".dbf",
-    ".shx",
-}
+_COMPANION_SUFFIXES = {".yaml", ".yml", ".names", ".html"}
+_COMPANION_SUFFIXES |= {".msk", ".prj", ".tfw", ".jgw", ".pgw", ".wld", ".dbf", ".shx"}
 _MOST_SEARCHED = 20_000
 _RUN_FILES = {"params.yaml", "metadata.json"}
 # What `predict --labels` writes for labelling tools and people, in a folder that has the first.
@@ -60,17 +47,17 @@ class LeftOut:
 
 
 @dataclasses.dataclass
-class Account:
-    """The files under `folder`. A folder of litter, such as `.git`, counts as one."""
+class FileReport:
+    """The files under `folder`. `ignored` counts system files, READMEs and the like; `.git` is one."""
 
     folder: str
     used: int = 0
-    litter: int = 0
+    ignored: int = 0
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
         left_out = sum(each.count for each in self.left_out)
-        return f"{self.used:,} used, {self.litter:,} litter, {left_out:,} left out"
+        return f"{self.used:,} used, {self.ignored:,} ignored, {left_out:,} left out"
 
     @property
     def warnings(self) -> list[str]:
@@ -78,10 +65,10 @@ class Account:
 
 
 class _Walk:
-    """Counts the used files and the litter under a folder, and keeps the paths of the rest."""
+    """Counts the used files and the ignored ones under a folder, and keeps the paths of the rest."""
 
     def __init__(self, used: Collection[str]) -> None:
-        self.account, self._used = Account(""), used
+        self.report, self._used = FileReport(""), used
         self.reasons: dict[str, str] = {}
         self._unused: list[tuple[str, str]] = []
         self._linked_to: set[str] = set()
@@ -95,21 +82,21 @@ class _Walk:
             self._not_listed(folder, real, f"a folder that cannot be listed: {error.strerror}")
             return
         if above and {entry.name for entry in entries} >= _RUN_FILES:
-            self.account.litter += 1
+            self.report.ignored += 1
             return
         if any(entry.name == _PRELABEL_FILES[0] for entry in entries):
             self._for_tools.update(os.path.join(folder, name) for name in _PRELABEL_FILES)
         for entry in entries:
             target = os.path.realpath(entry.path) if entry.is_symlink() else f"{real}{os.sep}{entry.name}"
             if entry.path in self._used:
-                self.account.used += 1
+                self.report.used += 1
                 if target != entry.path:
                     self._linked_to.add(target)
-            elif folders.is_litter(entry.name):
-                self.account.litter += 1
+            elif folders.is_junk(entry.name):
+                self.report.ignored += 1
             elif not folders.is_folder(entry):
                 if _NOT_DATA.fullmatch(entry.name) or entry.path in self._for_tools:
-                    self.account.litter += 1
+                    self.report.ignored += 1
                 else:
                     self._unused.append((entry.path, target))
             elif len(above) > folders.MAX_DEPTH or len(self._unused) > MAX_UNUSED_FILES:
@@ -125,7 +112,7 @@ class _Walk:
         """A file that is read through a link is used, wherever else it shows."""
         for path, target in self._unused:
             if target in self._linked_to or target in self._used:
-                self.account.used += 1
+                self.report.used += 1
             else:
                 yield path
 
@@ -139,7 +126,7 @@ def _given_reason(path: str, reasons: Mapping[str, str]) -> str | None:
 
 def _plain_reason(path: str, reader: str) -> str:
     suffix = folders.suffix(path)
-    if suffix in IMAGE_SUFFIXES:
+    if folders.has_image_suffix(path):
         return "images that are in no split, or that no label goes with"
     if suffix in (".xlsx", ".xls", ".ods"):
         return "spreadsheets, which are read once they are saved as CSV"
@@ -154,7 +141,7 @@ def _grouped(paths: Iterable[str], reasons: Mapping[str, str], reader: str) -> l
     for path in paths:
         if not (reason := _given_reason(path, reasons)):
             reason = _plain_reason(path, reader)
-            if reason not in plain and len(plain) >= _MOST_TYPES and folders.suffix(path) not in IMAGE_SUFFIXES:
+            if reason not in plain and len(plain) >= _MOST_TYPES and not folders.has_image_suffix(path):
                 reason = "other types that are not read"
             plain.add(reason)
         groups[reason].append(path)
@@ -194,8 +181,8 @@ def _folder(location: str, examples: Collection[str]) -> str | None:
     return common if os.path.commonpath([common, beside]) == beside else None
 
 
-def of(location: str, source: Source, problems: Iterable[Problem], item_names: Iterable[str] = ()) -> Account | None:
-    """The account of `--data`, from what the reader listed. It opens no file. None where there is no folder."""
+def of(location: str, source: Source, problems: Iterable[Problem], item_names: Iterable[str] = ()) -> FileReport | None:
+    """The report on `--data`, from what the reader listed. It opens no file. None where there is no folder."""
     listed = {os.fspath(path) for split in source.splits.values() for path in split.files}
     examples = set(map(os.path.abspath, listed))
     if not (folder := _folder(os.path.abspath(os.path.expanduser(location)), examples)):
@@ -207,10 +194,10 @@ def of(location: str, source: Source, problems: Iterable[Problem], item_names: I
     used -= reasons.keys()
     for path in (os.path.abspath(problem.file) for problem in problems):
         # A list or an annotation file with one bad line is still in use.
-        if path != folder and (path not in used or folders.suffix(path) in IMAGE_SUFFIXES):
+        if path != folder and (path not in used or folders.has_image_suffix(path)):
             reasons[path] = HAS_A_PROBLEM
             used.discard(path)
     walk = _Walk(used)
     walk.visit(folder, os.path.realpath(folder))
     left_out = _grouped(list(walk.unused()), {**reasons, **walk.reasons}, source.format)
-    return dataclasses.replace(walk.account, folder=folder, left_out=left_out)
+    return dataclasses.replace(walk.report, folder=folder, left_out=left_out)

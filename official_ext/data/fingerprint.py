@@ -21,6 +21,8 @@ from official_ext.data.source import BadFileError, Split
 from official_ext.data.workers import threads
 
 _CHUNK_BYTES = 1 << 22
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_PROBED_ITEMS = 4
 
 
 def _stamp(path: str) -> tuple[int, ...]:
@@ -94,17 +96,8 @@ def hash_file(path: str) -> str:
 
 def content_fingerprint(split: Split) -> str:
     """From the files' contents, so that it survives a move or a copy."""
-    return _hash_json([list(threads.in_order(hash_file, map(str, split.files))), dict(split.settings)]) + _of_sidecars(
-        split
-    )
-
-
-# The reader's part of the cache's key.
-# A shipped reader's name is enough, as the key has the cache's version. A plug-in adds the times of the user's sources.
-
-
-_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_PROBED_ITEMS = 4
+    digests = list(threads.in_order(hash_file, map(str, split.files)))
+    return _hash_json([digests, dict(split.settings)]) + _of_sidecars(split)
 
 
 def _functions(value: Any) -> Iterator[Any]:
@@ -138,8 +131,11 @@ def _user_files(packages: set[str]) -> Iterator[str]:
                 yield os.path.abspath(path)
 
 
-def of(split: Split, reader: type | None = None) -> str:
-    """Changes whenever the code that makes a split's examples may have."""
+def of_code(split: Split, reader: type | None = None) -> str:
+    """Changes whenever the code that makes a split's examples may have.
+
+    A shipped reader's name is enough, as the cache's key has a version. A plug-in adds the times of its sources.
+    """
     code = [*_functions(split.items), *([reader] if reader else [])]
     names = [getattr(each, "__qualname__", "") for each in code]
     if all(_file(each).startswith(_OURS) for each in code):

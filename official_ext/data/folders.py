@@ -1,4 +1,4 @@
-"""Listing users' folders: what is litter, what is an image, and what the splits are called."""
+"""Listing users' folders: what is junk, what is an image, and what the splits are called."""
 
 import functools
 import os
@@ -10,14 +10,14 @@ from typing import TypeVar
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
-from official_ext.data.source import SPLITS, Problem, note_read
+from official_ext.data.source import SPLITS, Problem, first_few, note_read
 
 MAX_DEPTH = 32
 MAX_LIST_BYTES = 256 << 20
 BLANKS = " \t\ufeff\xa0\u200b\x1a"
 
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"}
-_LITTER |= {"system volume information", "icon\r"}
+_JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"}
+_JUNK |= {"system volume information", "icon\r"}
 _SPLIT_WORDS = {
     "train": "train",
     "training": "train",
@@ -35,9 +35,14 @@ _SPLIT_NAME = re.compile(r"(?:[a-z0-9]+[-_ ])?([a-z]+?)[-_ ]?(?:\d+|set|data|dat
 Found = TypeVar("Found")
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     """Whether a file or folder of this name was left by a system or a tool, not put there as data."""
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
+    return name.startswith((".", "~$")) or name.lower() in _JUNK
+
+
+def names_junk(written: str) -> bool:
+    """As `is_junk`, for a path in a user's list, which may be from Windows."""
+    return is_junk(written.replace("\\", "/").rpartition("/")[2])
 
 
 def normal(name: str) -> str:
@@ -59,10 +64,14 @@ def stem(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
+def has_image_suffix(path: str) -> bool:
+    return suffix(path) in IMAGE_SUFFIXES
+
+
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not is_litter(entry.name)]
+            kept = [entry for entry in entries if not is_junk(entry.name)]
     except OSError as error:
         raise UserError(f"{folder}: cannot be listed ({error.strerror}). Check the path.") from None
     return sorted(kept, key=lambda entry: normal(entry.name))
@@ -100,7 +109,7 @@ def inside(root: str, *names: str) -> str | None:
 
 
 def walk(folder: str, suffixes: Collection[str] | None, _above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The files under a folder, without litter, in a fixed order. Links are followed, but not in a loop."""
+    """The files under a folder, without junk files, in a fixed order. Links are followed, but not in a loop."""
     real = os.path.realpath(folder)
     if real in _above:
         return
@@ -114,7 +123,7 @@ def walk(folder: str, suffixes: Collection[str] | None, _above: tuple[str, ...] 
 
 
 def list_images(folder: files.PathLike) -> list[str]:
-    """The image files under a folder, at any depth, without litter, in a fixed order."""
+    """The image files under a folder, at any depth, without junk files, in a fixed order."""
     return list(walk(os.fspath(folder), IMAGE_SUFFIXES))
 
 
@@ -205,7 +214,7 @@ def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:
     holds = ""
     if os.path.isdir(location):
         names = [entry.name + "/" * is_folder(entry) for entry in _entries(location)]
-        holds = f" It holds {', '.join(names[:8]) or 'nothing'}{', ...' * (len(names) > 8)}."
+        holds = f" It holds {first_few(names, 8) or 'nothing'}."
     wanted = "".join(f"\n  - {layout}" for layout in looked_for)
     return UserError(f"{location}: no {job} data was found.{holds} Looked for:{wanted}")
 
@@ -253,7 +262,7 @@ def listed_keys(path: str, known: Collection[str]) -> tuple[list[str], list[Prob
         key = next((key for key in _readings(line) if key in known), None)
         if key is not None:
             keys[key] = None
-        elif not is_litter(line.replace("\\", "/").rsplit("/", 1)[-1]):
+        elif not names_junk(line):
             problems.append(Problem(path, f"lists '{line[:200]}', but there is no such image. Correct the line."))
     return list(keys), problems
 
@@ -262,11 +271,11 @@ def _readings(line: str) -> Iterator[str]:
     yield line
     words = line.split() or [""]
     # What follows a name is numbers, or the path of its mask. Anything else could be a second name.
-    has_columns = all(re.fullmatch(r"-?\d+", word) or suffix(word) in IMAGE_SUFFIXES for word in words[1:2])
+    has_columns = all(re.fullmatch(r"-?\d+", word) or has_image_suffix(word) for word in words[1:2])
     for text in (line, words[0]) if has_columns else (line,):
         parts = text.strip("\"'").replace("\\", "/").split("/")
         for start in range(len(parts)):
             rest = "/".join(parts[start:])
             yield rest
-            if suffix(rest) in IMAGE_SUFFIXES or suffix(rest) == ".xml":
+            if has_image_suffix(rest) or suffix(rest) == ".xml":
                 yield os.path.splitext(rest)[0]

@@ -1,24 +1,19 @@
-"""Keeps the data of a stored run read as it was when the run began, and tells the user where that was wrong.
+"""Keeps the data of a stored run read as it was when the run began. Nothing here may change its results.
 
 `upgrade` writes what earlier formats did into the run's `rules`. A reader sees only those, through
-`Request.follows`, and never a version.
+`Request.follows`, and never a version. `held_positions` finds the held-out share of those runs again.
 """
 
 import collections
-import contextlib
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import yaml
+import numpy as np
 
-from official_ext.common.errors import UserError
-from official_ext.common.logs import log
-from official_ext.data import fingerprint
-from official_ext.data.dataset import Dataset
-from official_ext.data.examples import StreamedExamples
-from official_ext.data.images import decoding, pixel_rule
-from official_ext.data.readers.parsers import json_xml, raster_bands
-from official_ext.data.source import FIRST_RELEASE, READER_RULE
+from official_ext.data.source import READER_RULE, BadFileError, Item, Split
+from official_ext.data.workers import threads
+from official_ext.kinds import Declared, check_labels, count_labels
 
 # By the last format that read so: a rule's name, and what it gets wrong. `{}` is the reader's detail; a rule that
 # needs one and was given none has done no harm.
@@ -54,15 +49,9 @@ OLD_READINGS = {
         "no_black_background": "it missed the background, which {} leaves out",
         "cityscapes_names_by_index": "it did not read the masks as Cityscapes' 19 training classes",
         "points_unread": "{}",
+        "void_as_class": "it learnt and scored {} as a class",
     },
 }
-# The notes on examples that format 1 misread.
-MISREAD_NOTES = (
-    *decoding.FORMAT_1_NOTES,
-    raster_bands.UNTAGGED_GAPS,
-    "boxes listed twice, read once",
-    "rotated boxes read as the boxes around them",
-)
 # By format, the readers that came after it.
 _LATER_READERS = {
     1: [
@@ -71,7 +60,9 @@ _LATER_READERS = {
     ],
     2: ["cvat_tags", "via", "via_attributes"],
 }
-_MISREADINGS = {READER_RULE: "{}", **{name: text for own in OLD_READINGS.values() for name, text in own.items()}}
+# Finding the classes of more examples than this would take too long, where each must be decoded for it.
+MAX_DECODED = 20_000
+_NO_CLASS = -1
 
 
 def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,88 +76,97 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
     rules: dict[str, Any] = {name: {} for each in formats for name in OLD_READINGS[each]}
     rules[READER_RULE] = {"passed_over": [name for each in formats for name in _LATER_READERS[each]]}
     # A short name in GBK can be valid UTF-8 by chance. Chinese in real UTF-8 has bytes from E0 up.
-    rules[json_xml.XML_RULE] = {"unless": r"""(?i)\s*<\?xml[^>]*["']gb[^\xe0-\xff]*"""}
+    rules["xml_as_utf8"] = {"unless": r"""(?i)\s*<\?xml[^>]*["']gb[^\xe0-\xff]*"""}
     if began == 1:
-        rules[pixel_rule.RULE] = pixel_rule.PixelRule(is_released=True).to_json()
+        rules["pixels"] = {"is_released": True}
         rules[READER_RULE]["advice"] = (
-            f"This run began with {FIRST_RELEASE}. If it had these files as they are, it read them wrongly."
+            "This run began with an earlier release. If it had these files as they are, it read them wrongly."
         )
     return {**metadata, "rules": {**rules, **(stored or {})}}
 
 
-def _is_format_1(dataset: Dataset) -> bool:
-    return "advice" in dataset.stored_rules.get(READER_RULE, {})
+def _units(groups: Sequence[str]) -> list[list[int]]:
+    """The positions that are held out together: whole groups where there are several."""
+    members = collections.defaultdict(list)
+    for position, group in enumerate(groups):
+        members[group or position].append(position)
+    return list(members.values()) if len(members) > 1 else [[position] for position in range(len(groups))]
 
 
-def _is_unchanged(dataset: Dataset, metadata: Mapping[str, Any], name: str) -> bool:
-    return name in dataset.splits and fingerprint.is_unchanged(dataset[name].summary.fingerprint, metadata, name)
+def holdout(groups: Sequence[str], fraction: float, seed: int) -> set[int]:
+    """Positions to hold out: whole groups where there are several, and never everything."""
+    units = _units(groups)
+    wanted = max(1, round(fraction * len(groups)))
+    held: set[int] = set()
+    for unit in np.random.default_rng(seed).permutation(len(units))[:-1]:
+        # A further unit is taken only if that comes closer to the share.
+        if not held or len(held) + len(units[unit]) / 2 < wanted:
+            held.update(units[unit])
+    return held
 
 
-def _recounted(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[str]) -> list[str]:
-    """Where the same files give other counts than the run recorded. This catches a reader that does not say so."""
-    found = []
-    for origin, before in metadata["data"]["splits"].items():
-        is_divided = origin == "train" and metadata["data"]["validation_origin"] == "holdout"
-        parts = (
-            ["train", "validation"] if is_divided else [name for name in names if dataset.source_name(name) == origin]
-        )
-        if not parts or not all(name in names and _is_unchanged(dataset, metadata, name) for name in parts):
-            continue
-        if any(isinstance(dataset[name], StreamedExamples) for name in parts):
-            continue  # Only a sample was counted.
-        counts = sum((dataset[name].summary.class_counts for name in parts), collections.Counter[int]())
-        now = {"examples": sum(len(dataset[name]) for name in parts)}
-        now |= {f"of '{name}'": counts[index] for index, name in enumerate(metadata["classes"])}
-        then = {"examples": before["num_examples"], **{f"of '{k}'": n for k, n in before["class_counts"].items()}}
-        if what := next((what for what in then if then[what] != now.get(what)), None):
-            found.append(f"the same files gave its {origin} split {then[what]:,} {what}, and give {now.get(what, 0):,}")
-    return found
+def holdout_stratified(groups: Sequence[str], classes: Sequence[Sequence[int]], fraction: float, seed: int) -> set[int]:
+    """As `holdout`, with each class's share of the examples that have it, and at least one of them.
 
-
-def _retyped(dataset: Dataset, metadata: Mapping[str, Any]) -> list[str]:
-    """The first release let YAML make numbers of names: `1.20` became `1.2`."""
-    for now, then in zip(dataset.classes, metadata["classes"], strict=False) if _is_format_1(dataset) else ():
-        with contextlib.suppress(yaml.YAMLError, ValueError):
-            if now != then and len(now) < 40 and str(yaml.safe_load(now)) == then:
-                return [f"it read the class name '{now}' as '{then}'"]
-    return []
-
-
-def _misread(dataset: Dataset, names: Collection[str], recounted: list[str]) -> str:
-    followed = (
-        (_MISREADINGS[name], rule.get("detail")) for name, rule in dataset.source.rules.items() if name in _MISREADINGS
-    )
-    reasons = [text.format(detail) for text, detail in followed if detail or "{}" not in text]
-    if _is_format_1(dataset):
-        notes = {what for name in names if name in dataset.splits for what in dataset[name].summary.notes}
-        reasons += [f"the cause is noted as '{what}'" for what in MISREAD_NOTES if what in notes]
-    elif not reasons:
-        return f"The data is not read as it was when this run began: {'; '.join(recounted)}." if recounted else ""
-    release = FIRST_RELEASE if _is_format_1(dataset) else "an earlier release"
-    said = "; ".join(dict.fromkeys([*reasons, *recounted]))
-    return f"This run began with {release}, which read this data wrongly: {said}." if said else ""
-
-
-def changes(dataset: Dataset, metadata: Mapping[str, Any], names: Collection[str]) -> list[str]:
-    """Which of the named splits, and whether the classes, are not those that the run began with.
-
-    Raises UserError where the cause is that they were misread then. If the run can go on, that is a warning.
+    `classes` has those of each example. Training keeps every class, and half of the examples unless
+    `fraction` asks for more.
     """
-    changed = [f"its {name} split" for name in names if not _is_unchanged(dataset, metadata, name)]
-    if dataset.classes != metadata["classes"]:
-        changed.append("its classes")
-    recounted = [*_retyped(dataset, metadata), *_recounted(dataset, metadata, names)]
-    if misread := _misread(dataset, names, recounted):
-        if changed or recounted:
-            raise UserError(
-                f"{misread} It cannot go on with other examples than it began with. Train in a new --model_dir"
-                " (--init starts that from this run's weights)."
-            )
-        log.warning("%s Train a new run to learn from the right reading.", misread)
-    return changed
+    if not any(classes):
+        return holdout(groups, fraction, seed)
+    units = _units(groups)
+    units = [units[index] for index in np.random.default_rng(seed).permutation(len(units))]
+    counts = [collections.Counter(label for at in unit for label in classes[at] or [_NO_CLASS]) for unit in units]
+    totals: collections.Counter[int] = collections.Counter()
+    holders = collections.defaultdict(list)
+    for index, count in enumerate(counts):
+        totals.update(count)
+        for label in count:
+            holders[label].append(index)
+    wanted = max(1, round(fraction * len(groups)))
+    held: set[int] = set()
+    taken: collections.Counter[int] = collections.Counter()
+
+    def take(index: int) -> None:
+        empties = any(taken[label] + n == totals[label] for label, n in counts[index].items() if label != _NO_CLASS)
+        fits = len(held) + len(units[index]) <= max(wanted, len(groups) / 2)
+        if units[index][0] not in held and fits and not empties:
+            held.update(units[index])
+            taken.update(counts[index])
+
+    # Rare classes go first, because their examples bring the common ones along.
+    for label in sorted(totals, key=lambda label: (label == _NO_CLASS, totals[label], label)):
+        for index in holders[label]:
+            is_missing = not taken[label] and label != _NO_CLASS
+            is_closer = taken[label] + counts[index][label] / 2 < fraction * totals[label]
+            if is_missing or is_closer:
+                take(index)
+    # Rounding each class may leave the whole short.
+    for index, count in enumerate(counts):
+        is_short = any(taken[label] < fraction * totals[label] for label in count)
+        if is_short and len(held) + len(units[index]) / 2 < wanted:
+            take(index)
+    return held or holdout(groups, fraction, seed)
 
 
-def warn_if_misread(dataset: Dataset, metadata: Mapping[str, Any]) -> None:
-    """For the split that is about to be scored, which need not be the run's own."""
-    if misread := _misread(dataset, ["validation"], _recounted(dataset, metadata, ["validation"])):
-        log.warning("%s Do not rely on the scores that it recorded, and train a new run.", misread)
+def _classes_of(kinds: Declared, item: Item) -> list[int]:
+    try:
+        if item.peek_classes:
+            labels = item.peek_classes()
+        else:
+            example = item.load()
+            labels = () if check_labels(example, kinds) else count_labels(example, kinds)
+    except BadFileError:  # It is reported with the others, when its split is checked.
+        return []
+    return sorted({int(label) for label in labels if label >= 0})
+
+
+def held_positions(split: Split, fraction: float, seed: int, stratify: bool, kinds: Declared = None) -> list[int]:
+    """The held-out share as formats 1 and 2 drew it: by the items' positions, with no regard to copies."""
+    groups, to_decode = [], 0
+    for item in split.items():
+        groups.append(item.group)
+        to_decode += item.peek_classes is None
+    if not stratify or to_decode > MAX_DECODED:
+        return sorted(holdout(groups, fraction, seed))
+    classes = list(threads.in_order(functools.partial(_classes_of, kinds), split.items()))
+    return sorted(holdout_stratified(groups, classes, fraction, seed))

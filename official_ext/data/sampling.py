@@ -16,6 +16,10 @@ from official_ext.kinds import Declared, Tile, Windows, warp_labels
 
 # Neighbouring batches are made at the same time, and may lie in two images.
 _IMAGES_HELD = 2
+PADDING = -1
+
+_ORDER_STREAM, _AUGMENT_STREAM, _VIEW_STREAM = 0, 1, 2
+_RING_PROBES = 16
 
 
 class Tiles(Examples):
@@ -87,12 +91,6 @@ def _shifted(tile: Tile, windows: Windows, rng: np.random.Generator) -> Tile:
     strides = room / np.maximum([len(windows.tops) - 1, len(windows.lefts) - 1], 1)
     top, left = np.rint([tile.top, tile.left] + rng.uniform(-0.5, 0.5, 2) * strides).clip(0, room).astype(int).tolist()
     return dataclasses.replace(tile, top=top, left=left)
-
-
-PADDING = -1
-
-_ORDER_STREAM, _AUGMENT_STREAM, _VIEW_STREAM = 0, 1, 2
-_RING_PROBES = 16
 
 
 @functools.lru_cache(maxsize=4)

@@ -17,7 +17,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -29,7 +29,6 @@ Example = dict[str, np.ndarray]
 
 SPLITS = ("train", "validation", "test")
 DEMO = "demo"
-FIRST_RELEASE = "official-ext 0.1.0"
 # A stored run's rule for the choice of reader: those that are `passed_over`, and `advice` for when it fails.
 READER_RULE = "stored_reader"
 Rules = Mapping[str, Mapping[str, Any]]
@@ -38,6 +37,11 @@ Rules = Mapping[str, Mapping[str, Any]]
 def is_photograph(image: np.ndarray) -> bool:
     """Whether it is RGB bytes, and not a raster's bands or a mask."""
     return image.dtype == np.uint8 and image.shape[2:] == (3,)
+
+
+def first_few(values: Sequence[object], most: int) -> str:
+    """A list for a message, which ends in an ellipsis if it is cut."""
+    return ", ".join(map(str, values[:most])) + ", ..." * (len(values) > most)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +64,11 @@ class BadFileError(UserError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.problem.file, self.problem.message)
+
+
+def fail(error: BadFileError) -> NoReturn:
+    """Stands in for the loader of a file found bad while listing, so that the listing can go on."""
+    raise error
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -234,7 +243,7 @@ _notes: contextvars.ContextVar[collections.Counter[str] | None] = contextvars.Co
 
 
 def note(what: str, count: int = 1) -> None:
-    """Counts something that `Item.load` put right, such as "boxes clipped to the image"."""
+    """Counts an automatic fix that `Item.load` made, such as "boxes clipped to the image"."""
     counter = _notes.get()
     if counter is not None and count:
         counter[what] += int(count)

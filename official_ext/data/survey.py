@@ -25,7 +25,9 @@ from official_ext.data.source import BadFileError, Example, Item, Problem, Sourc
 from official_ext.data.workers import threads
 from official_ext.kinds import Declared, Windows
 
-SAMPLE = 1024
+# How many images the pixel range is chosen from; and how many, at what size, the automatic settings.
+_RANGE_SAMPLE = 1024
+_SURVEY_SAMPLE, _SURVEY_SIZE = 48, SizeLimit(1024, "longest")
 Remember = Callable[[Split, Any, Callable[[], Any]], Any]
 
 _MOST_VALUES = 1 << 18
@@ -34,20 +36,8 @@ _OUTLIERS = 0.001
 # What cameras and GIS tools fill gaps with, often with no tag that says so.
 _FILLS, _HUGE = (0, 65535, -9999, -32767, -32768), 1e30
 _USUAL_TOPS = (1, 255, 65535)
-_EIGHT_BIT_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".mpo",
-    ".gif",
-    ".webp",
-    ".bmp",
-    ".avif",
-    ".heic",
-    ".heif",
-    ".hif",
-}
+_EIGHT_BIT_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".gif", ".webp", ".bmp"}
+_EIGHT_BIT_SUFFIXES |= {".avif", ".heic", ".heif", ".hif"}
 
 
 class _Levels(NamedTuple):
@@ -102,12 +92,12 @@ def _image_files(split: Split) -> tuple[bool, list[str]]:
 def _sample(split: Split, paths: Sequence[str], is_streamed: bool) -> Iterable[Item]:
     """The items whose files' headers allow more than 8 bits, or with no `paths`, the first records."""
     if not paths or not split.seekable:
-        return itertools.islice(split.items(), SAMPLE)
-    paths = [paths[index] for index in spread(len(paths), SAMPLE)] if is_streamed else paths
+        return itertools.islice(split.items(), _RANGE_SAMPLE)
+    paths = [paths[index] for index in spread(len(paths), _RANGE_SAMPLE)] if is_streamed else paths
     deep = set(itertools.compress(paths, map(_may_be_deep, paths)))
     items = list(split.items()) if deep else []
     items = [item for item in items if item.name in deep or item.name.rpartition("#")[0] in deep] or items
-    return [items[index] for index in spread(len(items), SAMPLE)]
+    return [items[index] for index in spread(len(items), _RANGE_SAMPLE)]
 
 
 def _encoded_images(sample: Callable[[], Iterable[Item]]) -> Iterator[tuple[bytes, str]]:
@@ -119,7 +109,7 @@ def _encoded_images(sample: Callable[[], Iterable[Item]]) -> Iterator[tuple[byte
                 yield file
 
 
-def _survey(sample: Callable[[], Iterable[Item]], bands: tuple[int, ...]) -> list[_Levels]:
+def _levels_of(sample: Callable[[], Iterable[Item]], bands: tuple[int, ...]) -> list[_Levels]:
     def levels(file: tuple[bytes, str]) -> _Levels | None:
         with contextlib.suppress(BadFileError):
             values = decoding.deep_values(*file, bands)
@@ -134,7 +124,7 @@ def _levels_in(split: Split, bands: tuple[int, ...], is_streamed: bool, remember
     has_images, paths = _image_files(split)
     if not split.files or (has_images and not paths):
         return []
-    survey = functools.partial(_survey, functools.partial(_sample, split, paths, is_streamed), bands)
+    survey = functools.partial(_levels_of, functools.partial(_sample, split, paths, is_streamed), bands)
     return [_Levels(*each) for each in remember(split, [pixel_rule.RULE, bands, is_streamed], survey)]
 
 
@@ -177,10 +167,6 @@ def with_rule(source: Source, task: config.TaskConfig, stored: PixelRule | None,
     }
     rules = {**source.rules, pixel_rule.RULE: rule.to_json()}
     return dataclasses.replace(source, splits=by_rule, rules=rules, warnings=warnings)
-
-
-_SAMPLE = 48
-_LIMIT = SizeLimit(1024, "longest")
 
 
 def stable_sample(names: Sequence[str], limit: int) -> set[int]:
@@ -226,13 +212,13 @@ class Survey:
     def of(cls, split: Split | None, kinds: Declared = None) -> "Survey":
         def read(item: Item) -> tuple[Example, tuple[int, ...]] | None:
             result = inspect(item, kinds)
-            return None if isinstance(result, Problem) else (_LIMIT.apply(result[0], kinds), result[1].shape[:2])
+            return None if isinstance(result, Problem) else (_SURVEY_SIZE.apply(result[0], kinds), result[1].shape[:2])
 
         if split is None:
             return cls(0, [], [])
         try:
             names = [item.name for item in split.items()]
-            count, chosen = len(names), stable_sample(names, _SAMPLE)
+            count, chosen = len(names), stable_sample(names, _SURVEY_SAMPLE)
             sample = (item for index, item in enumerate(split.items()) if index in chosen)
             good = list(filter(None, threads.in_order(read, sample)))
         except BadFileError:

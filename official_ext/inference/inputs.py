@@ -76,7 +76,7 @@ def _expand(argument: str, suffixes: Collection[str]) -> tuple[str, list[str]]:
         root = os.path.dirname(root)
     paths: list[str] = []
     for match in sorted(glob.glob(glob.escape(root) + argument[len(root) :], recursive=True)):
-        if any(map(folders.is_litter, _matched(match, argument))):
+        if any(map(folders.is_junk, _matched(match, argument))):
             continue
         if os.path.isdir(match):
             paths += folders.walk(match, suffixes)

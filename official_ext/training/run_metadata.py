@@ -14,7 +14,7 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
 from official_ext.config.schema import HOLDOUT_KEYS
-from official_ext.data import migrations
+from official_ext.data import migrations, run_changes
 from official_ext.data.checks import Findings
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples, StreamedExamples
@@ -131,7 +131,7 @@ def new_metadata(
 
 
 def check_same_data(run: RunDirectory, metadata: dict[str, Any], dataset: Dataset) -> None:
-    if changed := migrations.changes(dataset, metadata, list(metadata["data_fingerprint"])):
+    if changed := run_changes.changes(dataset, metadata, list(metadata["data_fingerprint"])):
         raise UserError(
             f"The data has changed since {run} began ({', '.join(changed)}). Put it back to resume, or choose a"
             f" new --model_dir (--init={run} starts that from this run's weights, and keeps its held-out share)."

@@ -11,7 +11,7 @@ from official_ext.common.arguments import Overrides
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, loading, locations
-from official_ext.data import migrations
+from official_ext.data import run_changes
 from official_ext.data.examples import Summary
 from official_ext.distribute import strategies
 from official_ext.distribute.cluster import Cluster
@@ -96,7 +96,7 @@ class Trained:
             raise UserError(f"Its reader '{self.absent_reader}' is not registered. Pass --import with its file.")
         self.task = self.task.for_scoring(split)
         if self.task.dataset:
-            migrations.warn_if_misread(self.task.dataset, self.metadata)
+            run_changes.warn_if_misread(self.task.dataset, self.metadata)
             self._warn_of_large_images(self.task.dataset["validation"].summary)
 
     def require_unseen(self) -> None:

@@ -1,4 +1,4 @@
-"""Every file under --data is used, litter, or left out with a reason."""
+"""Every file under --data is used, ignored, or left out with a reason."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import official_ext
 from official_ext import cli
 from official_ext.data import file_report
 from official_ext.data.source import Source, Split
-from tests.data.readers.writers import LITTER, encode, flat, litter, write
+from tests.data.readers.writers import JUNK, encode, flat, junk, write
 
 
 def pairs(root, *names):
@@ -21,7 +21,7 @@ def pairs(root, *names):
 
 def test_check_accounts_for_every_file(tmp_path, capsys):
     pairs(tmp_path, "train/a", "val/b", "spare/c")
-    litter(tmp_path)
+    junk(tmp_path)
     for name in ("classes.txt", "README.md", "images/train/scan.dcm", "images/train/download", "boxes.json"):
         write(tmp_path / name, "a\nb")
     write(tmp_path / "masks/val/orphan.png", flat())
@@ -29,7 +29,7 @@ def test_check_accounts_for_every_file(tmp_path, capsys):
     assert cli.main(["check", "--experiment=icnet_custom", f"--data={tmp_path}", "--json"]) == 2
     out, err = capsys.readouterr()
     files = json.loads(out)["files"]
-    assert (files["used"], files["litter"]) == (5, len(LITTER) + 1)
+    assert (files["used"], files["ignored"]) == (5, len(JUNK) + 1)
     assert {each["reason"]: [os.path.basename(path) for path in each["examples"]] for each in files["left_out"]} == {
         ".json files that the reader masks does not use": ["boxes.json"],
         "images that are in no split, or that no label goes with": ["c.png", "c.png"],
@@ -40,7 +40,7 @@ def test_check_accounts_for_every_file(tmp_path, capsys):
     }
     assert "1 file is left out (.dcm is not" in err
     cli.main(["check", "--experiment=icnet_custom", f"--data={tmp_path}"])
-    assert "files: 5 used, 6 litter, 7 left out" in capsys.readouterr().out
+    assert "files: 5 used, 6 ignored, 7 left out" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -65,7 +65,7 @@ def test_links_loops_and_runs_are_not_taken_for_lost_data(tmp_path):
     for name in ("params.yaml", "metadata.json", "report.png"):
         write(tmp_path / "runs/first" / name, "")
     found = file_report.of(str(tmp_path), Source("own", {"train": Split(tuple, [str(tmp_path / "train/a.png")])}), [])
-    assert (found.used, found.litter, found.left_out) == (2, 1, [])
+    assert (found.used, found.ignored, found.left_out) == (2, 1, [])
 
 
 def test_a_subset_that_is_no_split_is_used_or_named(tmp_path):

@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 import official_ext
-from official_ext.data.splits import by_position, holdout
+from official_ext.data import migrations
+from official_ext.data.splits import holdout
 from tests import tiny
 from tests.data.datasets import class_folders, open_dataset
 from tests.data.readers.writers import flat, write, write_records
@@ -68,10 +69,10 @@ def test_a_fresh_choice_seldom_moves_a_file_when_others_are_added_removed_or_rel
 
 
 def test_the_choice_by_position_never_changes_because_stored_runs_repeat_it():
-    assert by_position.choose([""] * 30, 0.1, 0) == set(np.random.default_rng(0).permutation(30)[:3])
+    assert migrations.holdout([""] * 30, 0.1, 0) == set(np.random.default_rng(0).permutation(30)[:3])
     order = np.random.default_rng(0).permutation(30).tolist()
     firsts = {next(at for at in order if at % 3 == label) for label in range(3)}
-    assert by_position.choose_stratified([""] * 30, [[at % 3] for at in range(30)], 0.1, 0) == firsts
+    assert migrations.holdout_stratified([""] * 30, [[at % 3] for at in range(30)], 0.1, 0) == firsts
 
 
 @pytest.mark.parametrize("layout", ["folders", "records", "masks", "boxes"])

@@ -7,7 +7,7 @@ import pytest
 
 import official_ext
 from official_ext import UserError
-from official_ext.data import migrations
+from official_ext.data import run_changes
 from official_ext.training import models, run_metadata
 from tests import tiny
 from tests.data.readers.test_mask_rules import BLACK, GREEN, RED, bands, masks_in, paletted
@@ -37,7 +37,7 @@ def test_the_stored_rule_is_applied_to_other_data(tmp_path):
     metadata = begun("icnet_custom", masks_in(tmp_path / "a", *[bands(0, 128, 255)] * 3))
     assert (metadata["classes"], metadata["class_ids"]) == (["0", "128", "255"], [0, 128, 255])
     same = reopened("icnet_custom", tmp_path / "a", metadata)
-    assert migrations.changes(same.dataset, metadata, ["train", "validation"]) == []
+    assert run_changes.changes(same.dataset, metadata, ["train", "validation"]) == []
     other = masks_in(tmp_path / "b", bands(0, 255), bands(0, 255))
     official_ext.check("icnet_custom", data=other)  # Its own reading must not be taken from the cache.
     scored = reopened("icnet_custom", other, metadata).for_scoring(None)
@@ -60,8 +60,8 @@ def test_a_released_run_reads_as_it_did_and_is_told_if_that_was_wrong(
     task = reopened(experiment, tmp_path, metadata)
     assert np.unique(task.dataset["validation"][0]["mask"]).tolist() == old_labels
     capsys.readouterr()
-    assert migrations.changes(task.dataset, metadata, ["train", "validation"]) == []
-    migrations.warn_if_misread(task.for_scoring(None).dataset, metadata)
+    assert run_changes.changes(task.dataset, metadata, ["train", "validation"]) == []
+    run_changes.warn_if_misread(task.for_scoring(None).dataset, metadata)
     said = capsys.readouterr().err
     assert said.count("which read this data wrongly") == (2 if cause else 0) and (cause or "") in said
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import official_ext
 from official_ext.common.errors import UserError
-from official_ext.data import checks, migrations, serialization
+from official_ext.data import checks, run_changes, serialization
 from official_ext.data.dataset import DataInfo
 from official_ext.data.images import decoding, high_bit_depth, pixel_rule
 from official_ext.data.images.pixel_rule import PixelRule
@@ -194,10 +194,10 @@ def test_a_released_run_reads_as_it_did_and_is_told_so(tmp_path, data, level, ca
     metadata = {**vars(DataInfo(["a", "b"])), "rules": None, "data": {"splits": {}}}
     dataset = models.make_task(config).for_stored_run(metadata).open_dataset(["a", "b"])
     with helpers.warnings_logged() as warnings:
-        migrations.warn_if_misread(dataset, metadata)
+        run_changes.warn_if_misread(dataset, metadata)
         for image in (dataset["validation"][0]["image"], helpers.model_of(helpers.mean_color).read(path)):
             assert (image == level).all()
-    assert [cause in warning and "0.1.0" in warning for warning in warnings] == [True, True]
+    assert [cause in warning and "release" in warning for warning in warnings] == [True, True]
 
 
 @pytest.mark.parametrize("case", ["degrees", "signed"])

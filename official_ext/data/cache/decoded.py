@@ -182,7 +182,7 @@ def _load_examples(path: Path, index: dict[str, Any]) -> CachedExamples:
 
 
 class Cache:
-    """Work on splits that is done once. In each method, `code` is the `code_identity` of the split's reader."""
+    """Work on splits that is done once. In each method, `code` is the `fingerprint.of_code` of the split's reader."""
 
     def __init__(self, root: Path, limit_gb: float, kinds: Declared = None) -> None:
         self._kinds = kinds

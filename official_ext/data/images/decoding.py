@@ -15,10 +15,47 @@ from official_ext.common.files import PathLike
 from official_ext.data.images import high_bit_depth, pixel_rule, transparency
 from official_ext.data.source import BadFileError, note
 
+# What `_read_as_format_1` notes where it loses a picture's content.
+FORMAT_1_NOTES = (pixel_rule.LOST_CONTRAST, pixel_rule.LOST_BANDS, transparency.ERASED)
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 1 << 30
+
+# Only these decoders see a user's bytes: some of Pillow's others start programs.
+_SUFFIXES = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
+    "PNG": (".png",),
+    "GIF": (".gif",),
+    "WEBP": (".webp",),
+    "BMP": (".bmp",),
+    "TIFF": (".tif", ".tiff"),
+    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
+    "AVIF": (".avif",),
+    "JPEG2000": (".jp2",),
+    "HEIF": (".heic", ".heif", ".hif"),
+}
+IMAGE_SUFFIXES = frozenset(suffix for group in _SUFFIXES.values() for suffix in group)
+_CONVERTED = "images converted to RGB"
+
+_ORIENTATION_TAG, _SUBFILE_TAG = 0x0112, 254
+_OVERVIEW_OR_MASK = 0b101
+# By EXIF orientation: whether to swap the axes, then to flip the rows, then to flip the columns.
+TURNS = {
+    1: (False, False, False),
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _AVIF_BRANDS = (b"avif", b"avis")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _MOST_BOXES = 10_000
+
+# By the checksum of its pixels, the file's bytes of each large image decoded in `remembering_files`.
+_files: contextvars.ContextVar[tuple[int, dict[int, bytes]] | None] = contextvars.ContextVar("files", default=None)
 
 
 def _brands(data: bytes) -> list[bytes]:
@@ -57,46 +94,6 @@ def why_unreadable(data: bytes) -> str:
     if brands or data.startswith(_MATROSKA) or data[8:12] == b"AVI ":
         return "a video, not an image. Save its frames as images: ffmpeg -i VIDEO frames/%06d.jpg"
     return "not an image in a known format. Replace it or remove it."
-
-
-# What `_read_as_format_1` notes where it loses a picture's content.
-FORMAT_1_NOTES = (pixel_rule.LOST_CONTRAST, pixel_rule.LOST_BANDS, transparency.ERASED)
-MAX_PIXELS = 80_000_000
-MAX_FILE_BYTES = 1 << 30
-
-# Only these decoders see a user's bytes: some of Pillow's others start programs.
-_SUFFIXES = {
-    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
-    "PNG": (".png",),
-    "GIF": (".gif",),
-    "WEBP": (".webp",),
-    "BMP": (".bmp",),
-    "TIFF": (".tif", ".tiff"),
-    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
-    "AVIF": (".avif",),
-    "JPEG2000": (".jp2",),
-    "HEIF": (".heic", ".heif", ".hif"),
-}
-IMAGE_SUFFIXES = frozenset(suffix for group in _SUFFIXES.values() for suffix in group)
-_CONVERTED = "images converted to RGB"
-
-_ORIENTATION_TAG, _SUBFILE_TAG = 0x0112, 254
-_OVERVIEW_OR_MASK = 0b101
-# By EXIF orientation: whether to swap the axes, then to flip the rows, then to flip the columns.
-TURNS = {
-    1: (False, False, False),
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
-}
-
-
-# By the checksum of its pixels, the file's bytes of each large image decoded in `remembering_files`.
-_files: contextvars.ContextVar[tuple[int, dict[int, bytes]] | None] = contextvars.ContextVar("files", default=None)
 
 
 @contextlib.contextmanager
@@ -239,7 +236,7 @@ def _colors(picture: Image.Image, name: str) -> np.ndarray:
 
 
 def _read_as_format_1(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
-    """As the first release read it. What that destroys is noted."""
+    """As runs of format 1 read it. What that destroys is noted."""
     if high_bit_depth.has_deep_mode(picture):
         values = np.asarray(picture)[..., None]
         top = pixel_rule.full_scale(values)

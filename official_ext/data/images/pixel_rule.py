@@ -48,7 +48,7 @@ class PixelRule:
     Attributes:
         value_range: The values that become 0 and 255, in images of more than 8 bits.
         bands: Those of a TIFF, counted from 1, that become red, green and blue; or one, for grey.
-        is_released: Whether to read as the first release did, for the runs that it trained.
+        is_released: Whether to read as runs of format 1 do.
     """
 
     value_range: tuple[float, float] | None = None
@@ -57,7 +57,7 @@ class PixelRule:
 
     @classmethod
     def stored_in(cls, rules: Rules | None) -> "PixelRule":
-        """The rule of a run or an export. The first release stored no `rules`."""
+        """The rule of a run or an export. Format 1 stored no `rules`."""
         if rules is None:
             return cls(is_released=True)
         stored = rules.get(RULE, {}) if isinstance(rules, dict) else None

@@ -21,6 +21,9 @@ _DRIVERS = {b"\x89PNG": "PNG", b"\x00\x00\x00\x0c": "JP2OpenJPEG"}
 _OPEN_AT_ONCE = 4
 _SAMPLE_SIDE = 64
 _opening = threading.Lock()
+# Optical scenes differ in brightness a few times over, and radar over calm water up to about 150 times.
+# Units differ 255 or 10,000 times.
+_SUSPECT_RATIO, _OTHER_UNITS_RATIO = 30, 200
 
 
 class Window(NamedTuple):
@@ -157,11 +160,6 @@ class OpenRasters(threading.local):
             self._open[path] = open_raster(path)
         self._open[path] = self._open.pop(path)
         return self._open[path]
-
-
-# Optical scenes differ in brightness a few times over, and radar over calm water up to about 150 times.
-# Units differ 255 or 10,000 times.
-_SUSPECT_RATIO, _OTHER_UNITS_RATIO = 30, 200
 
 
 def _mismatch(image: np.ndarray, statistics: dict[str, Any], least_ratio: float) -> str | None:

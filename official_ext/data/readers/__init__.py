@@ -73,6 +73,7 @@ __all__ = [
 
 
 def class_example(image: PathLike, name: str, classes: ClassIndex) -> Example:
+    """An image file with its one class, by name."""
     label = classes.of(name, image)
     return {"image": read_image(image), "label": np.array(label, np.int64)}
 
@@ -80,7 +81,10 @@ def class_example(image: PathLike, name: str, classes: ClassIndex) -> Example:
 def box_example(
     image: PathLike, boxes: Sequence[Box], classes: ClassIndex, file: PathLike, in_fractions: bool = False
 ) -> Example:
-    """Corners are pixels of the upright image, unless `in_fractions`. Errors name `file`, where the boxes are."""
+    """An image file with its boxes.
+
+    Corners are pixels of the upright image, unless `in_fractions`. Errors name `file`, where the boxes are.
+    """
     cleaned = [dataclasses.replace(box, name=class_names.clean(box.name)) for box in boxes]
     truth = GroundTruth(os.fspath(file), cleaned, in_fractions)
     return box_labels.example(read_bytes(image), os.fspath(image), truth, classes.by_name)
@@ -89,7 +93,10 @@ def box_example(
 def mask_example(
     image: PathLike, mask: PathLike, options: MaskOptions, names: Sequence[str] = (), classes: ClassIndex | None = None
 ) -> Example:
-    """`options` are the reader's `task_options`. Mask values that index `names` are mapped to `classes`."""
+    """An image file with its mask file.
+
+    `options` are the reader's `task_options`. Mask values that index `names` are mapped to `classes`.
+    """
     # The config's colours are in the order of the run's classes.
     decoder = MaskDecoder.by_name(options, names, classes.names if classes and not options.colors else None)
     return decoder.load(os.fspath(image), os.fspath(mask))

@@ -13,7 +13,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers.base import file_per_split, register
-from official_ext.data.readers.parsers import boxes, class_names, json_xml, shapes, tables
+from official_ext.data.readers.parsers import boxes, class_names, image_lookup, json_xml, shapes, tables
 from official_ext.data.readers.parsers.json_xml import parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Problem
@@ -60,7 +60,7 @@ _LARGEST_FRACTION = 1.5
 def _is_headerless_row(cells: Sequence[str]) -> bool:
     """`path, left, top, right, bottom, class`, as RetinaNet's tools write it."""
     with contextlib.suppress(ValueError):
-        return folders.suffix(cells[0]) in folders.IMAGE_SUFFIXES and len(list(map(parse_number, cells[1:5]))) == 4
+        return folders.has_image_suffix(cells[0]) and len(list(map(parse_number, cells[1:5]))) == 4
     return False
 
 
@@ -149,7 +149,7 @@ class BoxTable(file_per_split.AnnotationFileReader):
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         if (table := self._table(path)) is None:
             raise UserError(f"{path}: no columns of boxes were found. Name them under 'columns' in a data YAML.")
-        classes = (self.yaml.names if self.yaml else None) or self.request.classes
+        classes = self.yaml_names or self.request.classes
         box_format = self.options.box_format
         form = _form(table)
         assert form
@@ -158,7 +158,7 @@ class BoxTable(file_per_split.AnnotationFileReader):
         by_image = collections.defaultdict(list)
         boxed = []
         for row in table.rows(problems):
-            if not (image := file_per_split.clean_path(table.cell(row, "image"))):
+            if not (image := image_lookup.clean_path(table.cell(row, "image"))):
                 problems.append(table.problem(row, "names no image. Fill it in on every row."))
                 continue
             by_image[image, table.cell(row, "split")].append(row)

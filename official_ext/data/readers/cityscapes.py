@@ -70,8 +70,7 @@ class Cityscapes(Reader):
 
     def _places(self, root: str) -> dict[str, list[tuple[str, str]]]:
         """Each split's folders of images and of labels."""
-        if file := data_yaml.find(root):
-            data = data_yaml.read(file)
+        if data := data_yaml.load(root):
             self._names = None if data.codes else data.class_names
             places = {
                 split: [(each.images, each.labels or each.images.replace("leftImg8bit", "gtFine")) for each in entries]
@@ -162,7 +161,7 @@ class Cityscapes(Reader):
             left_out = dict.fromkeys(splits.pop("test").files, "the test split, whose labels are not published")
         found = mask_pairs.Paired("Cityscapes", self.request.location, splits)
         is_export = os.path.isdir(found.root) and legends.is_cvat_export(found.root)
-        found.settle_missing_masks(self.request, is_export and "background" in (reading.classes or ()))
+        found.apply_missing_labels(self.request, is_export and "background" in (reading.classes or ()))
         copies = [path for each in labels.values() for other in each.keys() - {sort} for _, path in each[other]]
         left_out |= dict.fromkeys(copies, "the same labels in other forms")
         return masks.source_from_pairs(self.request, found, reading, left_out)

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
-from official_ext.data.readers.base import class_listing, class_listing_search, register
+from official_ext.data.readers.base import class_listing, register
 from official_ext.data.readers.base.class_listing import Entry, ListedClasses, Listing
 from official_ext.data.readers.base.class_listing_search import LabelFile
 from official_ext.data.readers.parsers import missing_labels, tables
 from official_ext.data.readers.parsers.tables import Row, Table
-from official_ext.data.source import Request
+from official_ext.data.source import Request, first_few
 
 LABEL_NAMES = (
     *("label", "labels", "class", "classes", "class_name", "class_names", "label_name", "category", "categories"),
@@ -59,7 +59,7 @@ def _names_images(file: LabelFile, names: Sequence[str]) -> int:
 def _is_data(file: LabelFile, row: Sequence[str]) -> bool:
     """Whether a row names an image, and so is no header."""
     is_usual = tables.key(row[0]) in map(tables.key, _USUAL["image"])
-    return any(map(class_listing_search.has_image_suffix, row)) or (not is_usual and bool(_names_images(file, row[:1])))
+    return any(map(folders.has_image_suffix, row)) or (not is_usual and bool(_names_images(file, row[:1])))
 
 
 def _header_above_images(file: LabelFile) -> Table | None:
@@ -68,7 +68,7 @@ def _header_above_images(file: LabelFile) -> Table | None:
         for (_, above), (_, row) in itertools.pairwise(group):
             if _is_data(file, above.cells):
                 break
-            if any(map(class_listing_search.has_image_suffix, row.cells)) and len(above.cells) >= len(row.cells):
+            if any(map(folders.has_image_suffix, row.cells)) and len(above.cells) >= len(row.cells):
                 return Table(file.path, separator, above.cells, {}, above.line)
     return None
 
@@ -89,9 +89,7 @@ def _image_place(file: LabelFile, table: Table, sample: Sequence[Sequence[str]])
     """The column that names the most images. A table may have an `id` and a `path` too."""
     if "image" in file.columns:
         return table.columns["image"]
-    by_suffix = [
-        at for at in range(len(table.names)) if any(class_listing_search.has_image_suffix(row[at]) for row in sample)
-    ]
+    by_suffix = [at for at in range(len(table.names)) if any(folders.has_image_suffix(row[at]) for row in sample)]
     usual = table.places(_USUAL["image"])
     places = [*(at for at in usual if at in by_suffix), *by_suffix, *usual, 0]
     counts = {at: _names_images(file, [row[at] for row in sample]) for at in dict.fromkeys(places)}
@@ -100,7 +98,7 @@ def _image_place(file: LabelFile, table: Table, sample: Sequence[Sequence[str]])
     return best if counts[best] or (table.places(tables.IMAGE_NAMES) and "label" in table.columns) else None
 
 
-def find_header(file: LabelFile, is_chosen: bool = False) -> Header | None:
+def _find_header(file: LabelFile, is_chosen: bool = False) -> Header | None:
     """The header of a table that lists images, and is not of their boxes. It reads only the file's start."""
     if (table := _table(file)) is None:
         return None
@@ -114,9 +112,7 @@ def find_header(file: LabelFile, is_chosen: bool = False) -> Header | None:
         at for at, name in enumerate(table.names) if at not in taken and not _BOOKKEEPING.fullmatch(tables.key(name))
     ]
     label = table.columns.get("label", others[0] if len(others) == 1 else None)
-    if label is not None and any(
-        row[label][:2] == "[{" or class_listing_search.has_image_suffix(row[label]) for row in sample
-    ):
+    if label is not None and any(row[label][:2] == "[{" or folders.has_image_suffix(row[label]) for row in sample):
         return None  # Label Studio's regions, or each image's mask.
     is_named = "label" in table.columns or len(_flag_places(sample, others)) > 1 or len(_numbered(table, others)) > 1
     return Header(table, is_named, others)
@@ -144,7 +140,7 @@ def _flag_places(rows: Sequence[Sequence[str]], places: Sequence[int]) -> list[i
 
 
 def _quoted(table: Table, places: Sequence[int]) -> str:
-    return ", ".join(f"'{table.names[at]}'" for at in places[:8]) + ", ..." * (len(places) > 8)
+    return first_few([f"'{table.names[at]}'" for at in places], 8)
 
 
 def _one_of_several(table: Table, rows: Sequence[Sequence[str]], places: Sequence[int]) -> int:
@@ -305,7 +301,7 @@ class ClassCsv(ListedClasses):
     layout = "a table"
 
     def _header(self, file: LabelFile) -> Header | None:
-        return find_header(file, is_chosen=self.request.format != AUTO)
+        return _find_header(file, is_chosen=self.request.format != AUTO)
 
     def accepts(self, file: LabelFile) -> bool:
         if not (header := self._header(file)) or not (header.is_named or header.others):

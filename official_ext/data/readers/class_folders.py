@@ -105,8 +105,7 @@ def _take_unlabelled(found: Mapping[str, _ClassFolders], given: Collection[str])
         for name in unlabelled & inside.images.keys():
             if len(present - unlabelled) < 2 and not given:
                 raise UserError(class_names.unlabelled_or_class(name, present, os.path.dirname(inside.images[name][0])))
-            reason = f"'{name}' means not labelled; to make it a class, list it in task.data.classes"
-            left_out |= dict.fromkeys(inside.images.pop(name), reason)
+            left_out |= dict.fromkeys(inside.images.pop(name), class_names.unlabelled_reason(name))
     return left_out
 
 
@@ -116,7 +115,7 @@ def _listed_classes(path: str, images: Mapping[str, str], classes: Collection[st
     for line in folders.read_lines(path):
         for separator in "\t,; ":
             row = [cell.strip(' "') for cell in line.replace("\\", "/").split(separator)]
-            stem = folders.stem(row[0]) if folders.suffix(row[0]) in folders.IMAGE_SUFFIXES else row[0]
+            stem = folders.stem(row[0]) if folders.has_image_suffix(row[0]) else row[0]
             # ImageNet's own table has the class and then a box in one cell.
             labels = [name for cell in row[1:2] for name in (cell, cell.partition(" ")[0]) if name in classes]
             if (image := images.get(stem)) and labels:
@@ -251,9 +250,8 @@ def _source_if_classes(
     return _source(request, places, names, warnings, their_masks)
 
 
-def find_class_folders(request: Request, root: str) -> Source | None:
-    if yaml_file := data_yaml.find(root):
-        data = data_yaml.read(yaml_file)
+def _find_class_folders(request: Request, root: str) -> Source | None:
+    if data := data_yaml.load(root):
         places = {split: [entry.images for entry in entries] for split, entries in data.splits.items()}
         return _source_if_classes(request, places, data.names, data.warnings)
     if not os.path.isdir(root):
@@ -270,7 +268,7 @@ def find_class_folders(request: Request, root: str) -> Source | None:
     if not filled or _are_splits(filled) or {"images", "masks"} == set(map(str.lower, filled)):
         return None
     if len(filled) == 1 and filled[0] not in (request.classes or ()):
-        return find_class_folders(request, inside[filled[0]])
+        return _find_class_folders(request, inside[filled[0]])
     return _source_if_classes(request, {"train": [root]})
 
 
@@ -284,7 +282,7 @@ class ClassFolders(Reader):
     def find(self) -> str | None:
         request = self.request
         if request.location:
-            found = find_class_folders(request, request.location)
+            found = _find_class_folders(request, request.location)
         else:
             found = _source_if_classes(request, places) if (places := input_paths.plain(request)) else None
         if found is None:

@@ -9,7 +9,7 @@ from official_ext.common import files
 from official_ext.data import folders
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers import class_csv
-from official_ext.data.readers.base import class_listing, class_listing_search, register
+from official_ext.data.readers.base import class_listing, register
 from official_ext.data.readers.base.class_listing import MULTI_LABEL, Entry, ListedClasses, Listing
 from official_ext.data.readers.base.class_listing_search import LabelFile
 from official_ext.data.readers.parsers import tables
@@ -56,7 +56,7 @@ def _form(file: LabelFile, needs_paths: bool) -> tuple[str, int] | None:
         entries = [_entry("", _cells(line, form[0]), form[1]) for line in sample]
         labelled = [(entry.image, " ".join([entry.cell, *entry.labels]).strip()) for entry in entries]
         # A mask's path and a box's coordinates are no labels.
-        if any(class_listing_search.has_image_suffix(text) or len(_FRACTION.findall(text)) > 1 for _, text in labelled):
+        if any(folders.has_image_suffix(text) or len(_FRACTION.findall(text)) > 1 for _, text in labelled):
             return 0
         names = [name for name, text in labelled if name and text and (not needs_paths or set(name) & set("./"))]
         return sum(bool(file.index.find(name, os.path.dirname(file.path), file.split)) for name in names)

@@ -21,7 +21,15 @@ from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers import label_studio, labelme, via, writers
 from official_ext.data.readers.base import file_per_split, object_reader, register
-from official_ext.data.readers.parsers import boxes, class_names, json_xml, missing_labels, rasterize, shapes
+from official_ext.data.readers.parsers import (
+    boxes,
+    class_names,
+    image_lookup,
+    json_xml,
+    missing_labels,
+    rasterize,
+    shapes,
+)
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError, Parsed, Problem, Request, note
@@ -291,7 +299,7 @@ class CocoFile:
 
     def file_name(self, image_id: str) -> str:
         image = self.images[image_id]
-        return file_per_split.clean_path(image.get("file_name") or image.get("coco_url") or "")
+        return image_lookup.clean_path(image.get("file_name") or image.get("coco_url") or "")
 
     @functools.cached_property
     def _ids_by_name(self) -> dict[str, list[str]]:
@@ -332,6 +340,8 @@ class Coco(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("COCO JSON: annotations/instances_<split>.json, or one JSON file with the images", "a data YAML")
     layout, suffixes = "COCO JSON", (".json",)
+    max_bytes = MAX_BYTES
+    region_pattern = rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])'
 
     @staticmethod
     def replacement(request: Request, path: str) -> CocoFile | None:
@@ -358,9 +368,6 @@ class Coco(file_per_split.AnnotationFileReader):
 
     def find_in_entries(self, entries: object_reader.Entries) -> str | None:
         return super().find_in_entries(entries) or (None if entries else self.annotation_file)
-
-    def has_regions(self) -> bool:
-        return self.holds(rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])', MAX_BYTES)
 
     @functools.cached_property
     def _parsed(self) -> dict[str, CocoFile]:

@@ -13,7 +13,7 @@ from official_ext import kinds
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, file_per_split, register
 from official_ext.data.readers.base.class_listing_search import LabelFile
-from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, shapes
+from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Request
 
@@ -115,29 +115,24 @@ class Cvat(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("CVAT XML: annotations.xml and images/", "a data YAML")
     layout, suffixes = "CVAT XML", (".xml",)
+    max_bytes = MAX_BYTES
+    region_pattern = rb"(?i)<(?:polygon|mask|ellipse)\s"
+    shape_pattern = rb"(?i)<(?:box|polygon|mask|ellipse)\s"
+    tag_pattern = _TAG
     priority = -6
 
     def accepts(self, path: str) -> bool:
         return _may_be_cvat(path)
 
-    def has_regions(self) -> bool:
-        return self.holds(rb"(?i)<(?:polygon|mask|ellipse)\s", MAX_BYTES)
-
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         root, entries, used = _read_root(self.request, path), [], set()
         for number, (image, drawn) in enumerate(_images_in(self.request, root, path)):
-            name, truth = file_per_split.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
+            name, truth = image_lookup.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
             key, subset = image.get("id", str(number)), image.get("subset", "")
             entries.append(file_per_split.Entry(name, key, truth, subset, is_blank=not drawn))
             used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in _NO_REGION}
         names = filter(None, dict.fromkeys([*_declared(root), *sorted(used, key=folders.natural_key)]))
         return file_per_split.AnnotationFile(path, entries, dict.fromkeys(class_names.checked(names, path)))
-
-    def find_files(self) -> str | None:
-        # An export of tags alone gives classes.
-        evidence = super().find_files()
-        has_shapes = not evidence or self.holds(rb"(?i)<(?:box|polygon|mask|ellipse)\s", MAX_BYTES)
-        return evidence if has_shapes or not self.holds(_TAG, MAX_BYTES) else None
 
 
 @register("cvat_tags")
@@ -160,7 +155,7 @@ class CvatTags(class_listing.ListedClasses):
         )
         for image, drawn in _images_in(self.request, root, file.path):
             tags = [values.get("label", "") for tag, values in drawn if tag == "tag"]
-            name, subset = file_per_split.clean_path(image["name"]), image.get("subset", "")
+            name, subset = image_lookup.clean_path(image["name"]), image.get("subset", "")
             # A project keeps each subset's images in a folder of its name.
             if subset and file.index.find(f"{subset}/{name}", os.path.dirname(file.path)):
                 name = f"{subset}/{name}"

@@ -237,7 +237,7 @@ def _without_empty_splits(source: Source) -> dict[str, Split]:
     for name in ("validation", "test") if "train" in splits else ():
         if name not in splits:
             continue
-        has_images = any(folders.suffix(str(path)) in folders.IMAGE_SUFFIXES for path in splits[name].files)
+        has_images = any(folders.has_image_suffix(str(path)) for path in splits[name].files)
         with contextlib.suppress(BadFileError):  # It is named when the split is checked.
             if not (has_images or source.problems.get(name) or any(splits[name].items())):
                 del splits[name]

@@ -172,8 +172,7 @@ class MaskFiles:
 
 def find_pairs(request: Request, root: str) -> tuple[mask_pairs.Paired, Sequence[str] | None, Sequence[int]] | None:
     """The pairs that a folder or data YAML has, with their classes' names and values."""
-    if yaml_file := data_yaml.find(root):
-        data = data_yaml.read(yaml_file)
+    if data := data_yaml.load(root):
         paired = mask_pairs.from_yaml(data)
         return (paired, data.class_names, data.codes) if paired.has_masks else None
     found = mask_pairs.find(root) if os.path.isdir(root) else None
@@ -200,7 +199,7 @@ class GeoTiffPairs(Reader):
 
     def read(self) -> Source:
         request, options, (found, names, codes) = self.request, self.task_options, self._found
-        found.settle_missing_masks(request)
+        found.apply_missing_labels(request)
         labels = MaskFiles.of(request, found.masks, names, options.class_values or codes, options.ignore_label)
         settings = {"table": list(labels.codes.table), **({"codes": list(codes)} if codes else {})}
         described = Source(

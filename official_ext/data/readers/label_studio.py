@@ -21,8 +21,8 @@ from official_ext.common.errors import UserError, suggest
 from official_ext.data import folders
 from official_ext.data.readers import writers
 from official_ext.data.readers.base import class_listing, file_per_split, register
-from official_ext.data.readers.base.class_listing_search import LabelFile, has_image_suffix
-from official_ext.data.readers.parsers import class_names, json_xml, rasterize, shapes
+from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, rasterize, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError, note
@@ -111,9 +111,9 @@ def _file_name(data: Mapping[str, Any]) -> str:
         if isinstance(value, str):
             path, _, query = value.partition("?")
             local = urllib.parse.parse_qs(query.replace("+", "%2B")).get("d")
-            names[key] = file_per_split.clean_path(local[0] if local else path)
+            names[key] = image_lookup.clean_path(local[0] if local else path)
     usual = [names[key] for key in _IMAGE_KEYS if key in names]
-    found = [name for name in (*usual, *names.values()) if folders.suffix(name) in folders.IMAGE_SUFFIXES] or usual
+    found = [name for name in (*usual, *names.values()) if folders.has_image_suffix(name)] or usual
     if not found:
         raise KeyError("image")
     return found[0]
@@ -229,13 +229,12 @@ class LabelStudio(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("Label Studio JSON: the exported file and images/", "a data YAML")
     layout, suffixes = "Label Studio JSON", (".json",)
+    max_bytes = MAX_BYTES
+    region_pattern = rb'"(?:points|vertices|rle|imageDataURL|radiusX)"\s*:'
     priority = -6.5
 
     def accepts(self, path: str) -> bool:
         return may_be_label_studio(path)
-
-    def has_regions(self) -> bool:
-        return self.holds(rb'"(?:points|vertices|rle|imageDataURL|radiusX)"\s*:', MAX_BYTES)
 
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         tasks = json_xml.read_json(path, MAX_BYTES)
@@ -299,7 +298,7 @@ def _annotations(task: Mapping[str, Any], or_predictions: bool) -> list[tuple[Ra
 
 def _is_image(key: str, value: Any) -> bool:
     return isinstance(value, str) and (
-        key == "image" or has_image_suffix(value.partition("?d=")[2] or value.partition("?")[0])
+        key == "image" or folders.has_image_suffix(value.partition("?d=")[2] or value.partition("?")[0])
     )
 
 

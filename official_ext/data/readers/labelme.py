@@ -147,7 +147,7 @@ class LabelMe(file_per_image.LabelFileReader):
 
     def label_format(self) -> file_per_image.LabelFormat:
         # Which names are a mask's foreground depends on all that the files use.
-        given = (None if self.for_masks else self.request.classes) or (self.yaml.names if self.yaml else None)
+        given = (None if self.for_masks else self.request.classes) or self.yaml_names
         names = given or self.request.remember(self.labels, ["labelme classes", self.for_masks], self._names_in_files)
         with_images = {image for pairing in self.splits.values() for image, label in pairing.pairs if image == label}
         parse = functools.partial(_truth, self.for_masks, with_images)

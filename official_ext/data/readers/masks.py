@@ -25,13 +25,12 @@ from official_ext.data.readers.parsers import (
     mask_decoder,
     mask_pairs,
     mask_rules,
-    tfrecord_files,
 )
 from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
 from official_ext.data.readers.parsers.mask_pairs import Paired
 from official_ext.data.readers.parsers.mask_rules import Reading
-from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split
+from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split, fail
 
 MAX_PAGES = 10_000
 
@@ -189,7 +188,7 @@ def _items(reading: Reading, found: mask_pairs.Pairs, first_page_only: bool) -> 
         try:
             yield from _items_of_pair(decoder, image, mask, first_page_only)
         except BadFileError as error:
-            yield Item(image, functools.partial(tfrecord_files.fail, error))
+            yield Item(image, functools.partial(fail, error))
     yield from (Item(image, functools.partial(decoder.load_blank, image, reading.classes)) for image in found.blank)
 
 
@@ -203,7 +202,7 @@ def source_from_pairs(
     request: Request, found: Paired, reading: Reading, left_out: Mapping[str, str] | None = None
 ) -> Source:
     """The examples of paired files. `left_out` has the reasons for files that `found` does not know of."""
-    found.settle_missing_masks(request)
+    found.apply_missing_labels(request)
     paths = (path for split in found.splits.values() for path in split.files)
     first_pages = request.has_rule("first_pages") and any(map(_is_stack, paths)) and request.follows("first_pages")
     splits = {
@@ -259,7 +258,7 @@ def _with_black(request: Request, options: MaskOptions, found: Paired, legend: L
 
 def _by_legends(request: Request, options: MaskOptions, found: Paired) -> Source:
     """Reads by the files that labelling tools leave beside the masks. Splits exported apart have one each."""
-    found.settle_missing_masks(request, tool_omits_blank=legends.is_cvat_export(found.root))
+    found.apply_missing_labels(request, tool_omits_blank=legends.is_cvat_export(found.root))
     by_split = legends.find(request, found.root)
     own = {split: by_split.get(split, by_split[""]) for split in found.splits}
     first, *others = dict.fromkeys(own.values()) or [Legend()]
@@ -311,8 +310,7 @@ class MaskImages(Reader):
         if not root:
             self._legend, places = Legend(), input_paths.plain(self.request)
             return mask_pairs.from_places(places)
-        if yaml_file := data_yaml.find(root):
-            data = data_yaml.read(yaml_file)
+        if data := data_yaml.load(root):
             self._legend = Legend(data.class_names, data.codes, data.colors, data.ignore_colors)
             labels = (entry.labels for entries in data.splits.values() for entry in entries if entry.labels)
             return None if any(map(os.path.isfile, labels)) else mask_pairs.from_yaml(data)

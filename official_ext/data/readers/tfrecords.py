@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, message_factory, text_format
+from google.protobuf import text_format
 
 from official_ext import kinds
 from official_ext.common import files
@@ -52,9 +52,7 @@ _LABEL_MAP_SCHEMA = """
         field { name: "display_name" number: 3 type: TYPE_STRING }
     }
 """
-_LabelMap = message_factory.GetMessages([text_format.Parse(_LABEL_MAP_SCHEMA, descriptor_pb2.FileDescriptorProto())])[
-    "Map"
-]
+_LabelMap = tfrecord_files.message_class(_LABEL_MAP_SCHEMA, "Map")
 _OBJECT = "image/object/"
 _LABEL, _TEXT = _OBJECT + "class/label", _OBJECT + "class/text"
 
@@ -240,16 +238,16 @@ def read_label_map(path: str) -> dict[int, str]:
     return dict(zip(ids, class_names.checked(map(names.get, ids), path), strict=True))
 
 
-def _numbers(record: tfrecord_files.Record, key: str) -> list[float]:
+def _numbers(record: Record, key: str) -> list[float]:
     return record.numbers(key).tolist() if key in record else []
 
 
-def _texts(record: tfrecord_files.Record, key: str) -> list[str]:
+def _texts(record: Record, key: str) -> list[str]:
     values = record.texts(key) if key in record else []
     return [class_names.clean(value.decode(errors="replace")) for value in values]
 
 
-def _identity(record: tfrecord_files.Record) -> tuple[str, str]:
+def _identity(record: Record) -> tuple[str, str]:
     """The image's file name and id; either may be empty."""
 
     def first(*keys: str) -> str:
@@ -262,11 +260,11 @@ def _identity(record: tfrecord_files.Record) -> tuple[str, str]:
     return first("image/filename"), first("image/source_id", "image/id")
 
 
-def _image_bytes(record: tfrecord_files.Record) -> bytes:
+def _image_bytes(record: Record) -> bytes:
     return record.blob("image" if "image" in record else "image/encoded")
 
 
-def _boxes_in(names: Mapping[int, str], record: tfrecord_files.Record) -> GroundTruth:
+def _boxes_in(names: Mapping[int, str], record: Record) -> GroundTruth:
     """A record's boxes. Their classes are the record's text where it has any, or else `names` by id."""
     if "objects/bbox" in record:
         flat = _numbers(record, "objects/bbox")
@@ -290,7 +288,7 @@ def _boxes_in(names: Mapping[int, str], record: tfrecord_files.Record) -> Ground
     return GroundTruth(record.name, found, True, (width[0], height[0]) if width and height else None)
 
 
-def _label_map_beside(sets: tfrecord_files.RecordSets) -> dict[int, str]:
+def _label_map_beside(sets: RecordSets) -> dict[int, str]:
     for found in sets.values():
         if found.shards and not files.is_remote(path := found.shards[0].path):
             here = os.path.dirname(path)
@@ -301,7 +299,7 @@ def _label_map_beside(sets: tfrecord_files.RecordSets) -> dict[int, str]:
     return {}
 
 
-def _scan(sets: tfrecord_files.RecordSets) -> tuple[dict[str, int | None], list[int]]:
+def _scan(sets: RecordSets) -> tuple[dict[str, int | None], list[int]]:
     """The class names in the records, each with its id; and the ids that come with no name."""
     named: dict[str, int | None] = {}
     bare: set[int] = set()
@@ -331,7 +329,7 @@ def _name_ids(request: Request, ids: Sequence[int]) -> dict[int, str]:
 
 
 def _box_classes(
-    request: Request, sets: tfrecord_files.RecordSets, known: Mapping[int, str]
+    request: Request, sets: RecordSets, known: Mapping[int, str]
 ) -> tuple[dict[int, str], dict[str, int | None]]:
     """The name of each class id, and the classes in order with their ids.
 
@@ -356,13 +354,13 @@ def _box_classes(
 
 
 def _decode_boxes(
-    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: tfrecord_files.Record
+    names: Mapping[int, str], index: Mapping[str, int], given: coco.CocoFile | None, record: Record
 ) -> Example:
     truth = given.truth_of(record.name, *_identity(record)) if given else _boxes_in(names, record)
     return boxes.example(_image_bytes(record), record.name, truth, index)
 
 
-def _box_source(request: Request, annotations: coco.CocoFile | None, sets: tfrecord_files.RecordSets) -> Source:
+def _box_source(request: Request, annotations: coco.CocoFile | None, sets: RecordSets) -> Source:
     known = {int(key): name for key, name in annotations.names.items() if key.isdecimal()} if annotations else {}
     names, ids = _box_classes(request, sets, known)
     classes, class_ids = object_reader.classes_and_ids(request, ids, annotations)

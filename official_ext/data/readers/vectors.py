@@ -50,11 +50,13 @@ _PROBES_ACROSS, _FILLED = 48, 0.99
 RULE = "polygon_classes"
 _BACKGROUND = "background"
 _BACKGROUND_NAMES = (_BACKGROUND, "bg", "0", "other")
-_VOID_NAMES = {"", "ignore", "ignored", "void", "unlabeled", "unlabelled", "nodata", "no data", "no_data"}
+
 
 _BLOCK = 1024
 _BARE = -2
 _OPEN_AT_ONCE = 32
+_NO_AREA = "features are points that label no pixel, lines or empty, and are left out (buffer lines to use them)"
+_NO_CRS = "features have no CRS that fits them, and are taken to have their scene's"
 _OVERLAPPED = "pixels in polygons of two classes, given to the smaller"
 _OUTSIDE = "pixels of polygons outside the area, left unlabelled"
 
@@ -93,14 +95,14 @@ def _layer_subject(name: str, scene: str = "") -> str:
     return " ".join(word for word in rest if word not in _LABEL_WORDS and not folders.split_of(word))
 
 
-def is_area_name(name: str, scene: str = "") -> bool:
+def _is_area_name(name: str, scene: str = "") -> bool:
     return bool(_AREA_NAME.fullmatch(_layer_subject(name, scene)))
 
 
-def split_in(name: str) -> str | None:
+def _split_in(name: str) -> str | None:
     """The split of `train` or `val_labels`, but not of `train_station`."""
     splits = list(filter(None, map(folders.split_of, _words(name))))
-    return splits[0] if len(splits) == 1 and (not _layer_subject(name) or is_area_name(name)) else None
+    return splits[0] if len(splits) == 1 and (not _layer_subject(name) or _is_area_name(name)) else None
 
 
 def _folders_of(path: str, root: str) -> list[str]:
@@ -108,7 +110,7 @@ def _folders_of(path: str, root: str) -> list[str]:
 
 
 def _split_of(path: str, root: str) -> str | None:
-    named = (folders.split_of(name) or split_in(name) for name in _folders_of(path, root))
+    named = (folders.split_of(name) or _split_in(name) for name in _folders_of(path, root))
     return next(filter(None, named), None)
 
 
@@ -132,7 +134,7 @@ def _all_uses(scenes: dict[str, list[str]], paths: dict[str, list[str]]) -> list
     return [use for use in uses if use.is_own or use.path not in owned]
 
 
-def vector_files(place: str) -> list[str]:
+def _vector_files(place: str) -> list[str]:
     paths = folders.walk(place, vector_layers.SUFFIXES) if os.path.isdir(place) else [place]
     return [
         path for path in paths if folders.suffix(path) in vector_layers.SUFFIXES and vector_layers.is_vector_file(path)
@@ -140,21 +142,21 @@ def vector_files(place: str) -> list[str]:
 
 
 def _for_split(paths: Collection[str], split: str, root: str) -> list[str]:
-    return [path for path in paths if (_split_of(path, root) or split_in(folders.stem(path))) in (None, split)]
+    return [path for path in paths if (_split_of(path, root) or _split_in(folders.stem(path))) in (None, split)]
 
 
 def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
     """`more` are vector files that may lie elsewhere."""
-    if not (paths := vector_files(root)):
+    if not (paths := _vector_files(root)):
         return None
     rasters = list(folders.walk(root, SUFFIXES))
     inside = [path for path in rasters if set(_folders_of(path, root)) & set(mask_pairs.IMAGE_FOLDERS)]
     rasters = inside or [path for path in rasters if not set(_folders_of(path, root)) & set(mask_pairs.MASK_FOLDERS)]
-    divided = {path: _split_of(path, root) or split_in(folders.stem(path)) for path in rasters}
+    divided = {path: _split_of(path, root) or _split_in(folders.stem(path)) for path in rasters}
     if any(divided.values()):
         scenes = {split: [path for path in rasters if divided[path] == split] for split in SPLITS}
     else:  # The labels may still be divided, as in train.geojson and val.geojson.
-        named = {_split_of(path, root) or split_in(folders.stem(path)) for path in paths}
+        named = {_split_of(path, root) or _split_in(folders.stem(path)) for path in paths}
         scenes = {split: rasters for split in SPLITS if split in {"train", *named}}
     scenes = {split: found for split, found in scenes.items() if found}
     by_split = {split: list(dict.fromkeys([*_for_split(paths, split, root), *more])) for split in scenes}
@@ -164,10 +166,10 @@ def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
 def _find_in_yaml(data: data_yaml.DataYaml, more: Sequence[str] = ()) -> VectorFiles | None:
     """Where it places no labels, they are the vector files in its folder."""
     entries = [entry for group in data.splits.values() for entry in group]
-    around = [] if all(entry.labels for entry in entries) else vector_files(data.root)
+    around = [] if all(entry.labels for entry in entries) else _vector_files(data.root)
     paths, found = {}, VectorFiles({}, [])
     for split, group in data.splits.items():
-        given = (vector_files(e.labels) if e.labels else _for_split(around, split, data.root) for e in group)
+        given = (_vector_files(e.labels) if e.labels else _for_split(around, split, data.root) for e in group)
         paths[split] = list(dict.fromkeys(path for own in given for path in own))
     if not any(paths.values()):
         return None
@@ -225,7 +227,7 @@ class _Scenes:
 def _is_area(layer: vector_layers.Layer, use: FileUse, area: str) -> bool:
     if area != AUTO:
         return area.casefold() in (layer.name.casefold(), use.path.casefold(), os.path.basename(use.path).casefold())
-    return is_area_name(layer.name, use.scenes[0] if use.is_own else "")
+    return _is_area_name(layer.name, use.scenes[0] if use.is_own else "")
 
 
 def _lies_elsewhere(layer: vector_layers.Layer, use: FileUse) -> str:
@@ -260,7 +262,7 @@ class _Surveyor:
         self.remarks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
     def visit(self, number: int, layer: vector_layers.Layer, uses: Sequence[FileUse]) -> None:
-        uses = [use for use in uses if split_in(layer.name) in (None, use.split) or len(uses) == 1]
+        uses = [use for use in uses if _split_in(layer.name) in (None, use.split) or len(uses) == 1]
         if not uses:
             return
         path, is_area = uses[0].path, _is_area(layer, uses[0], self._area)
@@ -277,17 +279,13 @@ class _Surveyor:
             for scene in use.scenes if is_blank else dict.fromkeys(scenes[counts]):
                 self.result.placed[use.split].setdefault(scene, []).append([path, number, name, is_area])
         features = np.unique(layer.owners[is_used]).tolist()
-        self.remarks[
-            "features are points that label no pixel, lines or empty, and are left out (buffer lines to use them)"
-        ][path] += layer.others
+        self.remarks[_NO_AREA][path] += layer.others
         if not features and len(layer.polygons) and any(scene in self.scenes.grids for scene in uses[0].scenes):
             self.result.problems.append([uses[0].split, path, _lies_elsewhere(layer, uses[0])])
         elif features:
             self.remarks["features lie on no scene"][path] += len(np.unique(layer.owners)) - len(features)
             if not layer.crs and any(self.scenes.grids[scene].crs for scene in set(scenes)):
-                self.remarks["features have no CRS that fits them, and are taken to have their scene's"][path] += len(
-                    features
-                )
+                self.remarks[_NO_CRS][path] += len(features)
         if features and not is_area:
             own = {key: [values[at] for at in features] for key, values in layer.attributes.items()}
             self.tables.append((vector_layers.AttributeTable(path, own), name, len(features)))
@@ -305,9 +303,8 @@ class _Surveyor:
                     f" if this is the area that was labelled, set {SETTING}area={os.path.basename(table.path)}."
                 )
             counts.update(texts := [vector_layers.text_of(value) for value in values])
-            self.remarks[f"features have no '{attribute}', so their pixels have no label"][table.path] += texts.count(
-                ""
-            )
+            remark = f"features have no '{attribute}', so their pixels have no label"
+            self.remarks[remark][table.path] += texts.count("")
             if len(counts) > vector_layers.MAX_CLASSES:
                 raise UserError(
                     f"{table.path}: '{attribute}' has more than the limit of {vector_layers.MAX_CLASSES:,} classes."
@@ -436,7 +433,7 @@ def _choose_classes(
     meaning = {} if codes else dict(stored.get("names", {}))
     for value in seen.values.keys() - meaning.keys() - set(given):
         is_ignored = is_number(value) and int(value) not in codes and (int(value) < 0 or int(value) == ignore_label)
-        if is_ignored or value.lower() in _VOID_NAMES:
+        if is_ignored or value.lower() in ("", *label_codes.VOID_NAMES):
             meaning[value] = ""
     rest = sorted(seen.values.keys() - meaning.keys(), key=folders.natural_key)
     if rest and all(map(is_number, rest)):
@@ -606,8 +603,7 @@ class Vectors(Reader):
         return False
 
     def find(self) -> str | None:
-        path = data_yaml.find(self.request.location)
-        self._yaml = data_yaml.read(path) if path else None
+        self._yaml = data_yaml.load(self.request.location)
         self._root = self._yaml.root if self._yaml else self.request.location
         places = (
             os.path.abspath(os.path.join(base, os.path.expanduser(self.options.area))) for base in (self._root, "")
@@ -632,20 +628,11 @@ class Vectors(Reader):
         parts = [
             part for path in dict.fromkeys(use.path for use in found.uses) for part in vector_layers.parts_of(path)
         ]
-        settings = [
-            RULE,
-            self._with_points,
-            attribute,
-            area,
-            found.scenes,
-            [(use.split, use.path) for use in found.uses],
-        ]
+        uses = [(use.split, use.path) for use in found.uses]
+        settings = [RULE, self._with_points, attribute, area, found.scenes, uses]
         files = [*scenes, *raster_patches.find_sidecars(scenes).files, *parts]
-        return Survey(
-            **self.request.remember(
-                files, settings, functools.partial(_survey_layers, found, attribute, area, self._with_points)
-            )
-        )
+        survey = functools.partial(_survey_layers, found, attribute, area, self._with_points)
+        return Survey(**self.request.remember(files, settings, survey))
 
     def _require_apart(self, seen: Survey) -> None:
         """One split's objects would be the other's background."""
@@ -677,9 +664,7 @@ class Vectors(Reader):
         if not labelled.get("test", True) and len(labelled) > 1:
             del labelled["test"]
             warnings.append("The test split has no polygons, so it is left out.")
-        problems: dict[str, list[Problem]] = {"": list(found.problems)}
-        for _, path, message in seen.problems:
-            problems[""].append(Problem(path, message))
+        problems = {"": [*found.problems, *(Problem(path, message) for _, path, message in seen.problems)]}
         splits = {}
         for split, scenes in labelled.items():
             paths = dict.fromkeys(each[0] for _, placed in scenes for each in placed)

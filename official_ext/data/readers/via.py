@@ -17,7 +17,7 @@ from official_ext.common.settings import setting
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, file_per_split, register
 from official_ext.data.readers.base.class_listing_search import LabelFile
-from official_ext.data.readers.parsers import class_names, json_xml, missing_labels, shapes, tables
+from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes, tables
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Problem
 
@@ -26,7 +26,6 @@ _SUFFIXES = (".json", *tables.SUFFIXES)
 _COLUMNS = {name: (name,) for name in ("filename", "file_attributes", "region_shape_attributes", "region_attributes")}
 _CLASS_ATTRIBUTES = {"label", "labels", "class", "classes", "classname", "category", "species", "object", "objects"}
 _CLASS_ATTRIBUTES |= {"name", "names", "type"}
-_FILE_ATTRIBUTE = rb'"(?:file_attributes|av)"\s*:\s*\{\s*"|\d[,;\t]"\{""'
 _NO_AREA = ("point", "line", "polyline")
 # VIA 3 numbers its shapes, and lists their values in this order. Those with no names have pairs of x and y.
 _VIA_3_SHAPES: dict[int, tuple[str, tuple[str, ...]]] = {
@@ -140,7 +139,7 @@ def _images(path: str, problems: list[Problem]) -> dict[str, _Image]:
         parts = list(_table(path, problems))
     found: dict[str, _Image] = collections.defaultdict(_Image)
     for name, part in parts:
-        image = found[file_per_split.clean_path(name)]
+        image = found[image_lookup.clean_path(name)]
         image.attributes |= part.attributes
         image.regions += part.regions
     return found
@@ -208,19 +207,14 @@ class Via(file_per_split.AnnotationFileReader):
     label_kinds = (kinds.Boxes(), kinds.Mask())
     layouts = ("VGG Image Annotator (VIA): its JSON, CSV or project file, and the images", "a data YAML")
     layout, suffixes = "VIA regions", _SUFFIXES
+    max_bytes = MAX_BYTES
+    region_pattern = rb'"(?:polygon|polyline|circle|ellipse)"|"xy"\s*:\s*\[\s*[3467]\s*,'
+    shape_pattern = rb'"(?:x|cx|all_points_x)"+\s*:|"xy"\s*:\s*\[\s*\d'
+    tag_pattern = rb'"(?:file_attributes|av)"\s*:\s*\{\s*"|\d[,;\t]"\{""'
     priority = -8.5
 
     def accepts(self, path: str) -> bool:
         return may_be_via(path)
-
-    def find_files(self) -> str | None:
-        # A project with file attributes and no regions gives classes.
-        evidence = super().find_files()
-        has_shapes = not evidence or self.holds(rb'"(?:x|cx|all_points_x)"+\s*:|"xy"\s*:\s*\[\s*\d', MAX_BYTES)
-        return evidence if has_shapes or not self.holds(_FILE_ATTRIBUTE, MAX_BYTES) else None
-
-    def has_regions(self) -> bool:
-        return self.holds(rb'"(?:polygon|polyline|circle|ellipse)"|"xy"\s*:\s*\[\s*[3467]\s*,', MAX_BYTES)
 
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         images = _images(path, problems := list[Problem]())

@@ -104,7 +104,7 @@ class Voc(file_per_image.LabelFileReader):
         return sorted(names, key=folders.natural_key)
 
     def label_format(self) -> file_per_image.LabelFormat:
-        names = self.request.classes or (self.yaml.names if self.yaml else None) or self._names_in_files()
+        names = self.request.classes or self.yaml_names or self._names_in_files()
         read = functools.partial(parse, rules=self.request.rules)
         return file_per_image.LabelFormat("Pascal VOC", read, dict.fromkeys(names))
 

@@ -386,7 +386,7 @@ class ClassFolderWriter(LabelWriter):
     def bad_name(classes: Sequence[str]) -> str | None:
         spellings = collections.Counter(name.casefold() for name in classes)  # Some disks ignore case.
         for name in classes:
-            is_plain = not (folders.is_litter(name) or {"/", "\\"} & set(name)) and spellings[name.casefold()] == 1
+            is_plain = not (folders.is_junk(name) or {"/", "\\"} & set(name)) and spellings[name.casefold()] == 1
             if not is_plain or len(os.fsencode(name)) > _LONGEST_NAME_BYTES:
                 return name
         return None

@@ -13,12 +13,12 @@ from official_ext import config
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import locations
-from official_ext.data import fingerprint
+from official_ext.data import fingerprint, migrations
 from official_ext.data.cache.decoded import Cache
 from official_ext.data.examples import CachedExamples, Examples, Summary, identity_of
 from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Item, Source, Split
-from official_ext.data.splits import by_position, holdout, inventory, record, user_groups
+from official_ext.data.splits import holdout, inventory, record, user_groups
 from official_ext.data.splits.inventory import Inventory
 from official_ext.data.splits.record import History, Record
 from official_ext.kinds import Declared
@@ -36,7 +36,7 @@ class Division:
     """Everything is worked out on first use. Splits go by the source's names.
 
     Attributes:
-        code: Gives the `code_identity` of a split.
+        code: Gives the `fingerprint.of_code` of a split.
         origins: The splits that are in use, in the order of SPLITS.
         divides: Whether `train` is all there is, so that a share of it is held out.
         is_scoring: Whether a stored run is scored on it. If not, a run trains on it.
@@ -169,7 +169,7 @@ class Division:
         whole, data = self.source.splits["train"], self.task.data
         if self.is_by_position:
             share = data.holdout_fraction, data.holdout_seed, data.holdout_stratify is not False
-            compute = functools.partial(by_position.held_positions, whole, *share, self.kinds)
+            compute = functools.partial(migrations.held_positions, whole, *share, self.kinds)
             return set(self.cache.remember(whole, [self.code("train"), *share], compute))
         own, before = self.inventories["train"], self.history.load()
         held, seen = self.record.held[: len(own)], self.record.seen[: len(own)]

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.readers.base import class_listing_search
 from official_ext.data.readers.parsers import tables
 from official_ext.data.source import Source
 
@@ -31,7 +30,7 @@ def _table_files(source: Source, root: str) -> list[str]:
 def _tails(path: str) -> Iterator[str]:
     """The ways in which a table may name a file, the fullest first."""
     *above, name = folders.normal(path).casefold().replace("\\", "/").split("/")
-    stem = os.path.splitext(name)[0] if class_listing_search.has_image_suffix(name) else name
+    stem = os.path.splitext(name)[0] if folders.has_image_suffix(name) else name
     for start in range(len(above) + 1):
         yield "/".join([*above[start:], name])
         yield "/".join([*above[start:], stem])

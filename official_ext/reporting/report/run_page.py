@@ -10,7 +10,7 @@ from official.core import base_task
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys, loading
-from official_ext.data import migrations
+from official_ext.data import run_changes
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
 from official_ext.reporting import console, samples
@@ -45,7 +45,7 @@ def _restore(history: History, model: tf_keras.Model) -> None:
 
 def _unchanged(history: History, dataset: Dataset | None, split: str) -> Examples:
     assert dataset is not None
-    if migrations.changes(dataset, history.metadata, [split]):
+    if run_changes.changes(dataset, history.metadata, [split]):
         raise UserError(f"The data's {split} split has changed since the run.")
     return dataset[split]
 

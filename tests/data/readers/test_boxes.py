@@ -5,7 +5,7 @@ import pytest
 
 from official_ext.common.errors import UserError
 from official_ext.data.readers import coco
-from tests.data.readers.writers import at, configured, encode, flat, litter, load, read_boxes, write, write_records
+from tests.data.readers.writers import at, configured, encode, flat, junk, load, read_boxes, write, write_records
 
 WIDTH, HEIGHT = 40, 20
 NAMES, IDS = ("ant", "bee é", "cat"), (0, 7, 90)
@@ -101,7 +101,7 @@ def test_the_same_boxes_in_four_formats_are_the_same_examples(tmp_path):
 )
 def test_layouts(tmp_path, picture, label, file_name):
     for split, box in (("train", (2, 0, 0, 9, 9)), ("val", BOX)):
-        litter(image(tmp_path / picture.format(s=split)).parent)
+        junk(image(tmp_path / picture.format(s=split)).parent)
         document = json.dumps(coco_json({file_name.format(s=split): [box]}))
         content = {"json": document, "xml": voc_xml([box]), "txt": yolo_text([box])}[label.lower().split(".")[-1]]
         write(tmp_path / label.format(s=split), content)

@@ -6,7 +6,7 @@ import pytest
 
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from tests.data.readers.writers import at, configured, flat, litter, load, misread, read_classes, rules_of_format, write
+from tests.data.readers.writers import at, configured, flat, junk, load, misread, read_classes, rules_of_format, write
 
 
 def classes(folder, **levels):
@@ -31,7 +31,7 @@ def test_litter_and_odd_names(tmp_path):
     write(root / "train/2/deeper/b [1].JPG", flat(5))
     write(root / "train/2/notes.txt", "x")
     for folder in (root, root / "train", root / "train/2"):
-        litter(folder)
+        junk(folder)
     (root / "train/2/loop").symlink_to(root / "train/2")
     source = read_classes(at(root))
     assert source.classes == ("2", "10", "café") and list(source.splits) == ["train", "test"]

@@ -3,7 +3,7 @@ import pytest
 
 from official_ext.common.errors import UserError
 from official_ext.data.readers.parsers import mask_decoder
-from tests.data.readers.writers import at, configured, encode, flat, litter, load, read_masks, write
+from tests.data.readers.writers import at, configured, encode, flat, junk, load, read_masks, write
 
 
 def pair(root, image, mask, level):
@@ -34,7 +34,7 @@ def labels(source, split="train"):
 def test_arrangements(tmp_path, image, mask):
     for split, number in (("train", 1), ("train", 2), ("valid", 3)):
         pair(tmp_path, image.format(s=split, n=number), mask.format(s=split, n=number), number)
-        litter((tmp_path / image.format(s=split, n=number)).parent)
+        junk((tmp_path / image.format(s=split, n=number)).parent)
     source = read_masks(at(tmp_path))
     assert labels(source) == load(source).levels == [1, 2] and labels(source, "validation") == [3]
     assert source.classes is None and not source.warnings

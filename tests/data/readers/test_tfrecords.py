@@ -7,7 +7,7 @@ from tests.data.readers.writers import (
     at,
     configured,
     flat,
-    litter,
+    junk,
     load,
     read_classes,
     read_masks,
@@ -44,7 +44,7 @@ def test_plain_items_hold_no_bytes_and_load_in_any_order(tmp_path):
 def test_splits_are_found_by_name(tmp_path, names):
     for level, name in enumerate(names):
         write_records(tmp_path / name, rows(level))
-    litter(tmp_path)
+    junk(tmp_path)
     source = read_classes(at(tmp_path))
     assert load(source).levels == [0] and load(source, "validation").levels == [1]
 

@@ -17,7 +17,7 @@ from official_ext.data.source import (
     collecting_notes,
 )
 
-LITTER = (".DS_Store", "._a.jpg", "__MACOSX/x/a.jpg", ".ipynb_checkpoints/a-checkpoint.png", "Thumbs.db")
+JUNK = (".DS_Store", "._a.jpg", "__MACOSX/x/a.jpg", ".ipynb_checkpoints/a-checkpoint.png", "Thumbs.db")
 
 
 def write(path, content):
@@ -41,8 +41,8 @@ def flat(level=0, width=8, height=6, **options):
     return encode(np.full((height, width, 3), level, np.uint8), **options)
 
 
-def litter(folder):
-    for name in LITTER:
+def junk(folder):
+    for name in JUNK:
         write(folder / name, b"\0\5\26\7")
 
 

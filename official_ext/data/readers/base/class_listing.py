@@ -1,4 +1,4 @@
-"""What the readers of files that list images with their classes share: from rows and cells to a `Source`."""
+"""The base of the formats that list images with their classes: from rows and cells to a `Source`."""
 
 import abc
 import ast
@@ -34,8 +34,8 @@ _LONGEST_LIST = 1 << 16
 _NO_VALUE = re.compile(r"nan|n/a|<na>|null|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
 
 MULTI_LABEL = "--params_override=task.multi_label=true"
-# Up to this share, images that are listed again with another label are slips, not a sign of several labels.
-_MOST_SLIPS = 0.01
+# Up to this share, images that are listed again with another label are mistakes, not a sign of several labels.
+_MOST_MISTAKES = 0.01
 _SEPARATOR_KEY = "label_separator"
 
 
@@ -48,11 +48,11 @@ class Separator:
     is_sure: bool
 
 
-def is_no_value(name: str) -> bool:
+def _is_no_value(name: str) -> bool:
     return bool(_NO_VALUE.fullmatch(name))
 
 
-def slips(counts: Mapping[str, int]) -> list[str]:
+def _stray_word_warnings(counts: Mapping[str, int]) -> list[str]:
     """A warning of a word among numbers, from the number of images that have each label."""
     words = [name for name in counts if tables.whole_number(name) is None]
     if words and 2 * sum(counts[name] for name in words) < sum(counts.values()) and len(words) < 3:
@@ -70,14 +70,14 @@ def parse_list(cell: str) -> list[str] | None:
         value = value.get("choices") if isinstance(value, dict) else value
         if isinstance(value, list | tuple | set) and all(isinstance(name, str | int) for name in value):
             return sorted(map(str, value)) if isinstance(value, set) else list(map(str, value))
-    return split_cell(cell[1:-1], ",") if re.fullmatch(r"\[[^][{}]*\]", cell) else None
+    return _split_cell(cell[1:-1], ",") if re.fullmatch(r"\[[^][{}]*\]", cell) else None
 
 
 def _is_numpy(cell: str) -> bool:
     return bool(re.fullmatch(r"\[(\s*'[^']*'|\s*\d+(?!\d))+\s*\]", cell))
 
 
-def split_cell(cell: str, separator: str) -> list[str]:
+def _split_cell(cell: str, separator: str) -> list[str]:
     parts = [cell] if separator == NONE else class_names.clean(cell).split(separator)
     return list(filter(None, map(class_names.clean, parts)))
 
@@ -93,7 +93,7 @@ def _overlaps(sets: Collection[frozenset[str]]) -> tuple[bool, bool]:
     return holds_another, False
 
 
-def find_separator(cells: Collection[str], classes: Sequence[str], are_tags: bool) -> Separator | None:
+def _find_separator(cells: Collection[str], classes: Sequence[str], are_tags: bool) -> Separator | None:
     """What may divide the distinct `cells` into several labels. None where nothing suggests that they hold several.
 
     Args:
@@ -103,10 +103,10 @@ def find_separator(cells: Collection[str], classes: Sequence[str], are_tags: boo
     known = set(classes)
     if known >= set(cells):
         return None
-    used = [separator for separator in SEPARATORS if any(len(split_cell(cell, separator)) > 1 for cell in cells)]
+    used = [separator for separator in SEPARATORS if any(len(_split_cell(cell, separator)) > 1 for cell in cells)]
     for separator in used:
-        sets = {frozenset(split_cell(cell, separator)) for cell in cells}
-        example = min(cell for cell in cells if len(split_cell(cell, separator)) > 1)
+        sets = {frozenset(_split_cell(cell, separator)) for cell in cells}
+        example = min(cell for cell in cells if len(_split_cell(cell, separator)) > 1)
         parts = list(itertools.chain(*sets))
         holds_another, is_made_of_others = _overlaps(sets)
         # Names have commas and spaces too: `tench, Tinca tinca`, `golden retriever`, `ace of spades`.
@@ -211,7 +211,7 @@ class _Reading:
             return self.found.separator
         rows = [(listing, entry) for listing, entry in self._rows() if entry.cell]
         distinct = {class_names.clean(entry.cell) for _, entry in rows}
-        division = find_separator(distinct, self.names, any(listing.are_tags for listing in self.listings))
+        division = _find_separator(distinct, self.names, any(listing.are_tags for listing in self.listings))
         if division and division.is_sure and self.is_multi:
             return division.separator
         if self.is_multi:
@@ -249,7 +249,7 @@ class _Reading:
         if paths:
             fix = "Add its folder and extension, or give `images:` with `labels:` in a data YAML."
             listing.add_problem(entry, f"'{name}' could be {paths[0]} or {paths[1]}. {fix}")
-        elif not folders.is_litter(name.replace("\\", "/").rpartition("/")[2]):
+        elif not folders.names_junk(name):
             listing.add_problem(entry, f"there is no image '{name}' under {file.index.places[0]}. Correct the row.")
         return None
 
@@ -257,8 +257,8 @@ class _Reading:
         for listing, entry in self._rows():
             if (path := self._locate(listing, entry)) is None:
                 continue
-            names = [*filter(None, map(class_names.clean, entry.labels)), *split_cell(entry.cell, separator)]
-            if odd := next((name for name in names if is_no_value(name) and name not in self.names), None):
+            names = [*filter(None, map(class_names.clean, entry.labels)), *_split_cell(entry.cell, separator)]
+            if odd := next((name for name in names if _is_no_value(name) and name not in self.names), None):
                 listing.add_problem(entry, f"the label is '{odd}'. Correct it, or list it in a data YAML's `names`.")
                 continue
             if own_numbers := self.found.renumbered.get(listing.file.path):
@@ -295,11 +295,11 @@ class _Reading:
             )
         if self.is_multi or not several:
             return
-        are_slips = len(several) <= _MOST_SLIPS * total and all(image.is_repeated for _, image in several)
+        are_mistakes = len(several) <= _MOST_MISTAKES * total and all(image.is_repeated for _, image in several)
         for path, image in several:
             has = f"{os.path.basename(path)} has the labels {', '.join(list(image.names)[:5])}"
             message = f"{has}. Leave it one, or train on several with {MULTI_LABEL}."
-            if not are_slips:
+            if not are_mistakes:
                 count = f"{len(several):,} of {total:,} images have several labels"
                 raise UserError(f"{image.listing.file.path}: {count}. At {image.entry.where}, {message}")
             image.listing.add_problem(image.entry, message)
@@ -315,11 +315,10 @@ class _Reading:
             raise UserError(class_names.unlabelled_or_class(min(unlabelled), present, self.listings[0].file.path))
         for split in self.splits.values():
             for path in [path for path, image in split.items() if image.names and image.names.keys() <= unlabelled]:
-                name = min(split.pop(path).names)
-                self.left_out[path] = f"'{name}' means not labelled; to make it a class, list it in task.data.classes"
+                self.left_out[path] = class_names.unlabelled_reason(min(split.pop(path).names))
 
     def drop_stray_words(self) -> None:
-        """Among labels that are numbers, a word on fewer images than any number is a slip, such as O for 0."""
+        """Among labels that are numbers, a word on fewer images than any number is a typo, such as O for 0."""
         counts = collections.Counter(name for _, image in self._images() for name in image.names)
         words = {name for name in counts if tables.whole_number(name) is None}
         rarest = min((count for name, count in counts.items() if name not in words), default=0)
@@ -340,12 +339,12 @@ class _Reading:
                         split[path] = _Image(image.listing, image.entry)
                         self.left_out.pop(path, None)
 
-    def _settle_blank(self, split: dict[str, _Image]) -> None:
+    def _apply_missing_labels(self, split: dict[str, _Image]) -> None:
         blank = [path for path, image in split.items() if not image.names and image.listing.usual_blank_share]
         if blank:
             listing = split[blank[0]].listing
             share = listing.usual_blank_share or 0
-            left_out, problems = missing_labels.settle(self.request, blank, len(split), "no label", share)
+            left_out, problems = missing_labels.apply(self.request, blank, len(split), "no label", share)
             listing.problems += problems
             self.left_out |= left_out
             for path in left_out:
@@ -358,7 +357,7 @@ class _Reading:
         for name, split in self.splits.items():
             paths = [path for path, image in split.items() if not image.names]
             if self.is_multi and (name != "test" or len(paths) < len(split)):
-                self._settle_blank(split)
+                self._apply_missing_labels(split)
                 bare += sum(path in split for path in paths)
                 continue
             for path in paths:
@@ -382,7 +381,7 @@ class _Reading:
         counts = collections.Counter(name for _, image in self._images() for name in image.names)
         renaming = self._renaming({*declared, *counts})
         if not self.names and all(name == own for name, own in renaming.items()):
-            self.warnings += slips(counts)
+            self.warnings += _stray_word_warnings(counts)
         present = sorted(set(renaming.values()), key=folders.natural_key)
         classes = self.request.classes or self.found.names or class_names.checked(present, self.request.location)
         index = class_names.indices(classes)
@@ -398,7 +397,7 @@ class _Reading:
         return classes, splits
 
 
-def source_from_listings(
+def _source_from_listings(
     request: Request, layout: str, found: LabelFiles, listings: Sequence[Listing], is_multi: bool
 ) -> Source:
     reading = _Reading(request, found, listings, is_multi)
@@ -491,13 +490,13 @@ class ListedClasses(Reader):
         found = class_listing_search.with_names_file(
             self.request, self._found, not any(map(str.isalpha, "".join(set(written))))
         )
-        return source_from_listings(self.request, self.layout, found, parsed, self.is_multi_label)
+        return _source_from_listings(self.request, self.layout, found, parsed, self.is_multi_label)
 
     def read(self) -> Source:
         try:
             return self._source
         except UserError as error:
-            other = "\nTo read the folders as the classes, set task.data.format=class_folders." * bool(
-                self.class_folders
-            )
-            raise UserError(f"{error}{other}") from None
+            if not self.class_folders:
+                raise
+            fix = "To read the folders as the classes, set task.data.format=class_folders."
+            raise UserError(f"{error}\n{fix}") from None

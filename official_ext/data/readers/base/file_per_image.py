@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO, READERS
 from official_ext.data import folders
-from official_ext.data.readers.base import file_per_split, object_reader
-from official_ext.data.readers.parsers import data_yaml, mask_pairs, missing_labels, tables
+from official_ext.data.readers.base import object_reader
+from official_ext.data.readers.parsers import data_yaml, image_lookup, mask_pairs, missing_labels, tables
 from official_ext.data.readers.parsers.shapes import GroundTruth
 from official_ext.data.source import Problem, Request
 
@@ -62,10 +62,10 @@ def _renamed(paths: Sequence[str], labels: Sequence[str]) -> dict[str, list[str]
     """The label files of images whose names an upload has altered: it adds a prefix, and replaces blanks."""
     by_name = collections.defaultdict(list)
     for path in paths:
-        by_name[file_per_split.loose_names(path)[0]].append(path)
+        by_name[image_lookup.loose_names(path)[0]].append(path)
     found = collections.defaultdict(list)
     for label in labels:
-        names = file_per_split.loose_names(os.path.splitext(label)[0])
+        names = image_lookup.loose_names(os.path.splitext(label)[0])
         if len(images := next(filter(None, map(by_name.get, names)), [])) == 1:
             found[images[0]].append(label)
     return found

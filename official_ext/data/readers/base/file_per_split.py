@@ -3,10 +3,8 @@
 import abc
 import collections
 import dataclasses
-import functools
 import os
 import re
-import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -14,7 +12,8 @@ from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers.base import object_reader
-from official_ext.data.readers.parsers import data_yaml, json_xml, mask_pairs, missing_labels
+from official_ext.data.readers.parsers import data_yaml, image_lookup, json_xml, mask_pairs, missing_labels
+from official_ext.data.readers.parsers.image_lookup import ImageFinder
 from official_ext.data.readers.parsers.shapes import GroundTruth
 from official_ext.data.source import SPLITS, BadFileError, Problem, Request
 
@@ -26,8 +25,6 @@ _MOST_FILES = 100
 _EXPORT_NAME = re.compile(r"annot|instances|coco|result|label|project|export|(?:train|val|test)[a-z]*\d{0,4}\.", re.I)
 # Where to look if the usual places have nothing to train on.
 _FURTHER_FOLDER = re.compile(r"annotation|labels?|jsons?|train[-_]?val\d*", re.I)
-# Label Studio puts eight hexadecimal digits before the name of an upload.
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(?:-|__)")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -71,83 +68,6 @@ class AnnotationFile:
     usual_share: float = missing_labels.USUAL_SHARE
 
 
-def clean_path(written: object) -> str:
-    return folders.normal(str(written).strip()).replace("\\", "/")
-
-
-def loose_names(path: str) -> list[str]:
-    """As `_loose`, with and without an upload's prefix."""
-    name = _loose(urllib.parse.unquote(path))
-    return [name, _UPLOAD_PREFIX.sub("", name)]
-
-
-def _loose(path: str) -> str:
-    """A file's name, without what an upload or a table alters: its extension, case, blanks and brackets."""
-    name = path.rpartition("/")[2].lower()
-    stem = os.path.splitext(name)[0] if folders.suffix(name) in folders.IMAGE_SUFFIXES else name
-    return re.sub(r"[^-\w.]", "", stem.replace(" ", "_"))
-
-
-class ImageFinder:
-    """Finds the file that a `file_name` means in the first of some folders that holds it."""
-
-    def __init__(self, places: Sequence[str]) -> None:
-        self.places = list(dict.fromkeys(places))
-        self._listed: dict[str, dict[str, str]] = {}
-
-    def _listing(self, place: str) -> dict[str, str]:
-        if place not in self._listed:
-            paths = folders.list_images(place)
-            exact = {folders.normal(path[len(place) + 1 :]).replace(os.sep, "/"): path for path in paths}
-            self._listed[place] = {key.lower(): path for key, path in exact.items()} | exact
-        return self._listed[place]
-
-    def find(self, file_name: str) -> str | None:
-        # A path from another machine, or a URL, is shortened from the left until it fits.
-        for text in dict.fromkeys((file_name, urllib.parse.unquote(file_name))):
-            parts = text.split("/")
-            for rest in ("/".join(parts[start:]) for start in range(len(parts))):
-                for listing in map(self._listing, self.places):
-                    if path := listing.get(rest) or listing.get(rest.lower()):
-                        return path
-        return None
-
-    @functools.cached_property
-    def _by_loose_name(self) -> dict[str, set[str]]:
-        found = collections.defaultdict(set)
-        for name, path in self._listing(self.places[0]).items():
-            found[_loose(name)].add(path)
-        return found
-
-    def find_similar(self, file_name: str, split: str) -> list[str]:
-        """The images of the likeliest folder, at any depth, whose names differ only as `_loose` allows."""
-        paths = next(filter(None, map(self._by_loose_name.get, loose_names(file_name))), set())
-        suffix = folders.suffix(file_name)
-        if suffix in folders.IMAGE_SUFFIXES:
-            paths = {path for path in paths if folders.suffix(path) == suffix}
-
-        def is_of_this_split(path: str) -> bool:
-            above = os.path.relpath(path, self.places[0]).split(os.sep)[:-1]
-            return not split or all(_split_of(name) in (None, split) for name in above)
-
-        return sorted(filter(is_of_this_split, paths))
-
-
-def _find_anywhere(root: str, file_names: Sequence[str], split: str) -> list[list[str]]:
-    """Each name's images, in folders of any name. Of several, those in the folder that has the most of the names."""
-    finder, found = ImageFinder([root]), []
-    for name in file_names:
-        paths = finder.find_similar(name, split)
-        found.append([path for path in paths if folders.normal(path).endswith(f"/{name}")] or paths)
-    counts = collections.Counter(os.path.dirname(path) for paths in found for path in paths)
-    most = [max((counts[os.path.dirname(path)] for path in paths), default=0) for paths in found]
-    return [[p for p in paths if counts[os.path.dirname(p)] == top] for paths, top in zip(found, most, strict=True)]
-
-
-def _split_of(folder_name: str) -> str | None:
-    return folders.split_of(re.sub(r"(?i)^(?:images|imgs)[-_ ]|[-_ ](?:images|imgs)$", "", folder_name))
-
-
 def _root_of(path: str) -> str:
     """The folder that holds an annotation file and its images."""
     here = os.path.dirname(path)
@@ -163,7 +83,9 @@ def _image_folders(path: str, split: str) -> Iterator[str]:
         for parent in (images, root) if images else (root,):
             inside = folders.subfolders(parent)
             named = [folder for name, folder in inside.items() if name.lower() in words]
-            yield from named or (folder for name, folder in inside.items() if _split_of(name) == split)
+            yield from named or (
+                folder for name, folder in inside.items() if image_lookup.split_of_folder(name) == split
+            )
         yield from (images, root) if images else (root,)
 
 
@@ -185,7 +107,7 @@ def _part(
     ]
     if not any(matches):
         root = images or _root_of(document.path)
-        matches = _find_anywhere(root, [entry.file_name for entry in entries], split)
+        matches = image_lookup.find_anywhere(root, [entry.file_name for entry in entries], split)
     for entry, paths in zip(entries, matches, strict=True):
         listed = f"lists the image '{entry.file_name}' ({entry.id if ' ' in entry.id else f'id {entry.id}'})"
         if not paths:
@@ -277,11 +199,19 @@ class AnnotationFileReader(object_reader.ObjectReader):
     Attributes:
         layout: The format's name, for the user.
         suffixes: How its files' names end.
+        max_bytes: The size limit of a file.
+        region_pattern: Matches in a file that has more than boxes.
+        shape_pattern: Matches in a file that has any shape.
+        tag_pattern: Matches in a file that has classes of whole images, which another reader takes.
         places: Each split's files, once they are found.
     """
 
     layout: ClassVar[str]
     suffixes: ClassVar[Sequence[str]]
+    max_bytes: ClassVar[int]
+    region_pattern: ClassVar[bytes] = b""
+    shape_pattern: ClassVar[bytes] = b""
+    tag_pattern: ClassVar[bytes] = b""
     places: Mapping[str, Sequence[Place]]
     _of_no_split: Sequence[str] = ()
 
@@ -300,9 +230,16 @@ class AnnotationFileReader(object_reader.ObjectReader):
     def files(self) -> list[str]:
         return [path for group in self.places.values() for path, _ in group]
 
-    def holds(self, pattern: bytes, max_bytes: int) -> bool:
-        """Whether a regular expression matches in any of the files."""
-        return any(json_xml.holds(path, pattern, max_bytes) for path in self.files)
+    def _holds(self, pattern: bytes) -> bool:
+        return bool(pattern) and any(json_xml.holds(path, pattern, self.max_bytes) for path in self.files)
+
+    def has_regions(self) -> bool:
+        return self._holds(self.region_pattern)
+
+    def find_files(self) -> str | None:
+        evidence = super().find_files()
+        is_classification = evidence and not self._holds(self.shape_pattern) and self._holds(self.tag_pattern)
+        return None if is_classification else evidence
 
     def _accepted(self, folder: str) -> list[str]:
         paths = folders.files_in(folder, self.suffixes)

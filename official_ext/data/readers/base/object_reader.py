@@ -130,11 +130,11 @@ def _items(part: SplitLabels, example: Callable[..., Example], classes_in: Calla
         yield Item(path, load, peek_classes=peek)
 
 
-def _settle_unlabelled(request: Request, found: LabelSet) -> None:
+def _apply_missing_labels(request: Request, found: LabelSet) -> None:
     """Leaves out the images with no label that are no background, and the splits that then have nothing to score."""
     for split, part in list(found.parts.items()):
         total = len(part.images)
-        left_out, problems = missing_labels.settle(request, part.unlabelled, total, found.lack, found.usual_share)
+        left_out, problems = missing_labels.apply(request, part.unlabelled, total, found.lack, found.usual_share)
         # Competitions list their test images with no labels.
         if split == "test" and problems and len(left_out) == total and len(found.parts) > 1:
             problems = []
@@ -193,7 +193,7 @@ class ObjectReader(Reader):
     @property
     def unnamed_class(self) -> str:
         """What objects with no class are called: by the one name that is given, if there is one."""
-        given = self.request.classes or (self.yaml.names if self.yaml else None) or ()
+        given = self.request.classes or self.yaml_names or ()
         names = [name for name in given if not rasterize.is_background(name)]
         return class_names.clean(names[0]) if len(names) == 1 else shapes.UNNAMED_CLASS
 
@@ -205,8 +205,11 @@ class ObjectReader(Reader):
 
     @functools.cached_property
     def yaml(self) -> data_yaml.DataYaml | None:
-        path = self.request.location and data_yaml.find(self.request.location)
-        return data_yaml.read(path) if path else None
+        return data_yaml.load(self.request.location)
+
+    @property
+    def yaml_names(self) -> Sequence[str] | None:
+        return self.yaml.names if self.yaml else None
 
     @functools.cached_property
     def _bare_folders(self) -> dict[str, list[str]]:
@@ -223,9 +226,8 @@ class ObjectReader(Reader):
     def find(self) -> str | None:
         evidence = self.find_files()
         # Boxes alone are detection data, unless the user has named the format.
-        return (
-            None if evidence and self.for_masks and self.request.format == AUTO and not self.has_regions() else evidence
-        )
+        needs_regions = self.for_masks and self.request.format == AUTO
+        return None if evidence and needs_regions and not self.has_regions() else evidence
 
     def find_files(self) -> str | None:
         if self.yaml:
@@ -254,7 +256,7 @@ class ObjectReader(Reader):
     def _legend(self, found: LabelSet) -> rasterize.Legend:
         """If a data YAML names all the classes that the masks have, its order holds."""
         given = self.request.classes
-        names = given or (rasterize.without_ignored(found.ids) if self.yaml and self.yaml.names else ())
+        names = given or (rasterize.without_ignored(found.ids) if self.yaml_names else ())
         has_background = any(map(rasterize.is_background, names))
         is_covered = len(names) > 1 and not has_background and _cover_their_images(found)
         # Of two classes, the second is scored as the foreground.
@@ -268,7 +270,7 @@ class ObjectReader(Reader):
         found = self.list_labels()
         if annotations:
             self._replace_scored_split(found, annotations)
-        _settle_unlabelled(self.request, found)
+        _apply_missing_labels(self.request, found)
         if self.for_masks:
             legend = self._legend(found)
             classes, class_ids = legend.classes, None

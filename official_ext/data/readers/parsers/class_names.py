@@ -111,6 +111,10 @@ def meaning_unlabelled(names: Collection[str], given: Collection[str]) -> set[st
     return set() if any("label" in name.lower() for name in set(names) - found) else found - set(given)
 
 
+def unlabelled_reason(name: str) -> str:
+    return f"'{name}' means not labelled; to make it a class, list it in task.data.classes"
+
+
 def unlabelled_or_class(name: str, names: Collection[str], where: str) -> str:
     return (
         f"{where}: without '{name}', which is what tools call images that nobody labelled, fewer than two classes are"

@@ -10,7 +10,6 @@ from typing import Any
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers.parsers import class_names
 from official_ext.data.readers.parsers.class_names import Color
 from official_ext.data.source import Problem, note_read
@@ -52,6 +51,8 @@ class DataYaml:
     ignore_colors: tuple[Color, ...]
     masks_dir: str | None
     has_keypoints: bool
+    columns: dict[str, tuple[str, ...]]
+    label_separator: str | None
     warnings: list[str]
 
     @property
@@ -60,9 +61,6 @@ class DataYaml:
         if self.codes:
             raise UserError(f"{self.file}: the keys of 'names' must be 0 to {len(self.codes) - 1}, with no gaps.")
         return self.class_names
-
-    columns: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    label_separator: str | None = None
 
 
 def find(location: str) -> str | None:
@@ -110,11 +108,11 @@ def list_entry(place: str, root: str) -> tuple[list[str], list[Problem]]:
     """The images in a folder, or in a text file of paths."""
     if os.path.isdir(place):
         return folders.list_images(place), []
-    if folders.suffix(place) in IMAGE_SUFFIXES:
+    if folders.has_image_suffix(place):
         return [place], []
     found, problems = [], []
     for line in folders.read_lines(place):
-        if folders.is_litter(line.replace("\\", "/").rsplit("/", 1)[-1]):
+        if folders.names_junk(line):
             continue
         if path := resolve(line.strip('"'), dict.fromkeys((os.path.dirname(place), root))):
             found.append(path)
@@ -197,7 +195,7 @@ def _entries(key: str, value: Any, file: str, bases: list[str], warnings: list[s
     return list(dict.fromkeys(entries))
 
 
-def read(file: str) -> DataYaml:
+def _read(file: str) -> DataYaml:
     note_read(file)
     written = safe_yaml.read_mapping(file, text_keys=_TEXT_KEYS)
     document = {str(key).strip().lower(): value for key, value in written.items()}
@@ -264,3 +262,8 @@ def read(file: str) -> DataYaml:
         label_separator=_separator(document.get("label_separator"), file),
         columns=_columns(document.get("columns") or {}, file),
     )
+
+
+def load(location: str) -> DataYaml | None:
+    """The contents of the data YAML that `location` is or holds, if there is one."""
+    return _read(file) if location and (file := find(location)) else None

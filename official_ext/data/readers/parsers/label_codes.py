@@ -9,7 +9,7 @@ import numpy as np
 
 from official_ext.common.errors import UserError
 from official_ext.data.readers.parsers import class_names
-from official_ext.data.source import UNLABELLED, BadFileError, Request
+from official_ext.data.source import UNLABELLED, BadFileError, Request, first_few
 
 RULE = "label_codes"
 KEY = "task.class_values"
@@ -18,12 +18,12 @@ MAX_CODE, DEEP_WHITE = 65_534, 65_535
 _WHITE = 255
 # Unnamed values are codes if there are no more than this many, they reach this high, and most between are absent.
 _MOST_FOUND_CODES, _SPARSENESS = 32, 4
-_VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "nodata", "no data", "no_data"}
-_FIRST_NAMES = _VOID_NAMES | {"background", "bg", "unknown", "undefined", "unclassified", "none", "other", "0"}
+VOID_NAMES = {"void", "ignore", "ignored", "unlabeled", "unlabelled", "nodata", "no data", "no_data"}
+_FIRST_NAMES = VOID_NAMES | {"background", "bg", "unknown", "undefined", "unclassified", "none", "other", "0"}
 
 
 def _listed(values: Sequence[object]) -> str:
-    return ", ".join(map(str, values[:12])) + ", ..." * (len(values) > 12)
+    return first_few(values, 12)
 
 
 def _plain(name: str) -> str:
@@ -31,7 +31,7 @@ def _plain(name: str) -> str:
 
 
 def is_void(name: str) -> bool:
-    return _plain(name) in _VOID_NAMES
+    return _plain(name) in VOID_NAMES
 
 
 @dataclasses.dataclass(frozen=True)

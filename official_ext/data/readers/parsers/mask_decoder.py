@@ -10,7 +10,7 @@ from PIL import Image
 from official_ext.data.images import decoding
 from official_ext.data.readers.parsers.class_names import relabel, table_by_name
 from official_ext.data.readers.parsers.label_codes import LabelCodes
-from official_ext.data.source import UNLABELLED, BadFileError, Example, note
+from official_ext.data.source import UNLABELLED, BadFileError, Example, first_few, note
 
 FOREGROUND_KEY = "task.foreground_from"
 LIKE_AN_INDEX = 32
@@ -54,7 +54,7 @@ def pixel_values(picture: Image.Image, name: str, by_level: bool = False) -> np.
         rgb = rgb_of(picture)
         if not is_grey(rgb):
             packed = np.unique(rgb @ np.array([1 << 16, 1 << 8, 1])).tolist()
-            shown = ", ".join(str(tuple(color.to_bytes(3))) for color in packed[:8]) + ", ..." * (len(packed) > 8)
+            shown = first_few([tuple(color.to_bytes(3)) for color in packed[:9]], 8)
             raise BadFileError(
                 name,
                 f"a colour mask, with the colours {shown}. Give a colour table, one [red, green, blue] a class:"
@@ -149,7 +149,7 @@ class Foreground:
 
 
 def _foreground_of_one_mask(picture: Image.Image, ignore_label: int | None, name: str) -> np.ndarray:
-    """For a mask that is read with no rule of its data set: by a run of the first release, or by a plug-in."""
+    """For a mask that is read with no rule of its data set: by a run of format 1, or by a plug-in."""
     values = brightness(picture, name)
     ignored = values < 0
     if ignore_label not in (None, 255):
@@ -252,7 +252,7 @@ class MaskDecoder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        # The first release's four are always there, as its fingerprints have them.
+        # The fingerprints of stored runs hold the first four even at their defaults.
         options = enumerate(dataclasses.asdict(self.options).items())
         return {**{key: value for at, (key, value) in options if at < 4 or value}, "table": list(self.table)}
 

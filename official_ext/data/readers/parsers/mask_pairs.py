@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.readers.parsers import data_yaml, missing_labels
+from official_ext.data.readers.parsers import data_yaml, image_lookup, missing_labels
 from official_ext.data.source import Problem, Request
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir", "photos")
@@ -67,7 +67,7 @@ class Paired:
                 self.warnings.append(f"{count} masks of the {split} split have no image, such as {first}.")
                 self.left_out |= dict.fromkeys(found.unused_masks, "masks with no image")
 
-    def settle_missing_masks(self, request: Request, tool_omits_blank: bool = False) -> None:
+    def apply_missing_labels(self, request: Request, tool_omits_blank: bool = False) -> None:
         """Applies `task.data.missing_labels`. CVAT writes no mask for an image with no shape: a few are usual."""
         for found in self.splits.values():
             missing = [problem.file for problem in found.problems if isinstance(problem, NoMask)]
@@ -77,7 +77,7 @@ class Paired:
                 request.missing_labels or (is_usual and not request.follows("missing_masks_refused"))
             ):
                 continue
-            left_out, problems = missing_labels.settle(request, missing, len(missing) + len(found.pairs), "no mask")
+            left_out, problems = missing_labels.apply(request, missing, len(missing) + len(found.pairs), "no mask")
             found.problems = [problem for problem in found.problems if not isinstance(problem, NoMask)] + problems
             found.blank = [path for path in missing if path not in left_out]
             self.left_out |= left_out
@@ -105,7 +105,7 @@ def match(images: Iterable[tuple[str, str]], masks: Iterable[tuple[str, str]], w
             exact[key].append(path)
         else:
             loose[_MASK_AFFIX.sub("", key.lower(), count=1)].append(path)
-            uploaded[re.sub(r"(?:^|(?<=/))[0-9a-f]{8}(?:-|__)", "", key.lower(), count=1)].append(path)
+            uploaded[re.sub(f"(?:^|(?<=/)){image_lookup.UPLOAD_PREFIX}", "", key.lower(), count=1)].append(path)
     result = Pairs()
     owners: dict[str, str] = {}
     for key, path in images:

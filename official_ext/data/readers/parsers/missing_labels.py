@@ -20,7 +20,7 @@ def advice() -> str:
     )
 
 
-def settle(
+def apply(
     request: Request, unlabelled: Sequence[str], total: int, lack: str, usual_share: float = USUAL_SHARE
 ) -> tuple[dict[str, str], list[Problem]]:
     """The reason for each image that is to be left out, and a problem if only the user can tell what they are.

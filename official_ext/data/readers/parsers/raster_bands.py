@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official_ext.data.images import rasters
-from official_ext.data.source import BadFileError, note
+from official_ext.data.source import BadFileError, first_few, note
 
 RULE, BY_POSITION = "raster_bands", "bands_by_position"
 AUTO, BAND, TRANSPARENCY, APPLY, IGNORE = "auto", "band", "transparency", "apply", "ignore"
@@ -65,7 +65,7 @@ def _keys(bands: Sequence[Band]) -> list[str]:
 
 
 def _listed(bands: Sequence[Band]) -> str:
-    return ", ".join(band.name or "?" for band in bands[:20]) + ", ..." * (len(bands) > 20)
+    return first_few([band.name or "?" for band in bands], 20)
 
 
 def _alpha_role(dataset: Any, index: int, name: str) -> str:
@@ -107,9 +107,9 @@ class Reading:
 
     Attributes:
         indexes: Its bands, counted from 1.
-        alpha: The band whose zeros are gaps, or 0 for none. None leaves that to GDAL, as the first release did.
+        alpha: The band whose zeros are gaps, or 0 for none. None leaves that to GDAL, as runs of format 1 do.
         conversions: For each band, the factor and the addend that give the rule's units. Empty if none is needed.
-        changes: What is put right in reading it.
+        changes: The automatic fixes in reading it.
         doubts: What is assumed.
     """
 

@@ -15,13 +15,24 @@ from official_ext.common.errors import UserError, import_extra
 from official_ext.data import fingerprint, folders
 from official_ext.data.images import rasters
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
-from official_ext.data.readers.parsers import mask_decoder, raster_bands, tfrecord_files
+from official_ext.data.readers.parsers import mask_decoder, raster_bands
 from official_ext.data.readers.parsers.raster_bands import BandRule, BandSettings, Header, Reading
-from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Sidecars, Source, Split, note
+from official_ext.data.source import (
+    UNLABELLED,
+    BadFileError,
+    Example,
+    Item,
+    Request,
+    Sidecars,
+    Source,
+    Split,
+    fail,
+    note,
+)
 
 SENTINEL_2_BANDS = ("B1", "B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8A", "B9", "B10", "B11", "B12")
 _RASTER_SUFFIXES = {*IMAGE_SUFFIXES, *rasters.SUFFIXES}
-# The options of the first release, which its fingerprints always hold.
+# The options that the fingerprints of stored runs hold even at their defaults.
 _FIRST_OPTIONS = ("bands", "label_key", "patch_size", "ignore_label", "scale", "offset")
 
 # These can give nodata values, band names, units and a mask of valid pixels.
@@ -164,7 +175,7 @@ def _in_other_units(plain: Sequence[tuple[str, str, float]]) -> Iterator[tuple[s
 
 @dataclasses.dataclass
 class Scenes:
-    """`rule` is None for a run of the first release, which goes on reading bands as it did."""
+    """`rule` is None for a run of format 1, which goes on reading bands as it did."""
 
     settings: BandSettings
     rule: BandRule | None
@@ -236,7 +247,7 @@ class Scenes:
                     reading, (height, width) = self._reading(image, path), image.shape
                     patches = labels.patches(image, path, label, size)
             except BadFileError as error:
-                yield Item(path, functools.partial(tfrecord_files.fail, error), path)
+                yield Item(path, functools.partial(fail, error), path)
                 continue
             for number, window in enumerate(rasters.windows(height, width, size)):
                 if patch := patches.get(number):

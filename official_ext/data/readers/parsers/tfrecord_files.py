@@ -8,7 +8,7 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.source import BadFileError, Example, Item, Split
+from official_ext.data.source import BadFileError, Example, Item, Split, fail
 
 MAX_RECORD_BYTES = 1 << 30
 _HEADER = struct.Struct("<QI")
@@ -50,9 +50,13 @@ _EXAMPLE_SCHEMA = """
     message_type { name: "Example" field { name: "features" number: 1 type_name: ".Features" } }
 """
 
-_ExampleProto = message_factory.GetMessages([text_format.Parse(_EXAMPLE_SCHEMA, descriptor_pb2.FileDescriptorProto())])[
-    "Example"
-]
+
+def message_class(schema: str, name: str) -> Any:
+    """A protobuf message from a FileDescriptorProto in text format, which saves importing its library."""
+    return message_factory.GetMessages([text_format.Parse(schema, descriptor_pb2.FileDescriptorProto())])[name]
+
+
+_ExampleProto = message_class(_EXAMPLE_SCHEMA, "Example")
 
 
 class Record:
@@ -146,11 +150,6 @@ def _read_at(path: str, offset: int, name: str) -> bytes:
         return tf_record.tf_record_random_reader(path).read(offset)[0]
     except (tf.errors.OpError, IndexError) as error:
         raise _damaged(name, getattr(error, "message", error)) from None
-
-
-def fail(error: BadFileError) -> NoReturn:
-    """Stands in for the reader of a file found bad while listing, so that the listing can go on."""
-    raise error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,6 +251,9 @@ class RecordSet:
         return Split(items, [shard.path for shard in self.shards], settings, seekable)
 
 
+RecordSets = Mapping[str, RecordSet]
+
+
 def is_record_file(path: str) -> bool:
     return bool(_RECORD_NAME.search(path))
 
@@ -264,7 +266,7 @@ def _under(folder: str) -> list[str]:
     found = []
     for name in sorted(name.strip("/") for name in tf.io.gfile.listdir(folder)):
         path = f"{folder.rstrip('/')}/{name}"
-        if not folders.is_litter(name):
+        if not folders.is_junk(name):
             found += [path] if is_record_file(name) else _under(path) if tf.io.gfile.isdir(path) else []
     return found
 
@@ -279,7 +281,7 @@ def expand(patterns: Sequence[str], key: str) -> list[str]:
         try:
             # A name with brackets in it is a name before it is a glob.
             places = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
-            places = [place for place in places if place == pattern or not folders.is_litter(os.path.basename(place))]
+            places = [place for place in places if place == pattern or not folders.is_junk(os.path.basename(place))]
             matched = [path for place in places for path in (_under(place) if tf.io.gfile.isdir(place) else [place])]
         except tf.errors.OpError as error:
             raise UserError(f"{key}: {pattern} cannot be listed ({error.message}). Check the path.") from None
@@ -305,6 +307,3 @@ def find(location: str) -> dict[str, RecordSet] | None:
     return (
         folders.by_split(((name or "train", RecordSet.of(paths)) for name, paths in groups.items()), location) or None
     )
-
-
-RecordSets = Mapping[str, RecordSet]
