@@ -17,10 +17,10 @@ def test_pre_labels_are_called_a_models_until_one_is_corrected(tmp_path):
     images, out = [save(tmp_path / f"in/{seed}.png", blocks(8, 8, seed)) for seed in range(6)], tmp_path / "out"
     first = out / official_ext.predict(CLASSIFIER, images, out, labels="yolo").least_certain[0]
 
-    def is_warned_of():
-        return "are a model's" in " ".join(readers.read(Request(str(out)), CLASSIFIER.expected_kinds).warnings)
+    def is_warned_of(data=out):
+        return "are a model's" in " ".join(readers.read(Request(str(data)), CLASSIFIER.expected_kinds).warnings)
 
-    assert is_warned_of()
+    assert is_warned_of() and is_warned_of(out / "data.yaml")
     (other := first.parent.with_name("red" if first.parent.name != "red" else "blue")).mkdir(exist_ok=True)
     shutil.move(first, other)
     assert not is_warned_of()

@@ -265,7 +265,9 @@ def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
         if not any(other.evidence in split.files for split in source.splits.values())
     ]
     warnings += class_names.spelling_warnings(source.classes or ())[:_MOST_SPELLINGS]
-    if (place := reader.request.location) and manifest.is_as_written(Path(place), folders.walk(place, None)):
+    place = reader.request.location
+    place = os.path.dirname(place) if os.path.isfile(place) else place
+    if place and manifest.is_as_written(Path(place), folders.walk(place, None)):
         warnings.append(
             f"{place}: its labels are a model's, as `predict` wrote them. A score on them says how alike two models"
             " are, not how good one is. Correct them first."
@@ -336,4 +338,30 @@ def _read_best(names: Sequence[str], request: Request, need: _Need) -> Source:
             f"{request.location or 'The data'}: can be read as {' or as '.join(map(str, [found[0], *tied]))}."
             f" Say which with --params_override={_KEY}={found[0].name}."
         )
-    return _read(found[0], found[1:])
+    source = _read(found[0], found[1:])
+    if found[0].name == _CLASS_FOLDERS and request.format == AUTO and not request.classes:
+        _refuse_folders_of_detection_data(source, request)
+    return source
+
+
+def _refuse_folders_of_detection_data(source: Source, request: Request) -> None:
+    """Where annotations lie apart and are all for one folder's images, the other folders are no classes."""
+    if not os.path.isdir(request.location) or not file_report.has_label_files(request.location):
+        return
+    boxes = _Need.of([kinds.Boxes()])
+    try:
+        if not (found := _search(boxes.readers(), request, boxes)):
+            return
+        detection = found[0].reader.read()
+    except UserError:
+        return
+    files = {os.fspath(path) for split in detection.splits.values() for path in split.files}
+    items = [item for split in source.splits.values() for item in split.items() if item.name in files]
+    names = {(source.classes or ())[label] for item in items if item.peek_classes for label in item.peek_classes()}
+    if len(names) != 1 or (name := names.pop()).casefold() in map(str.casefold, detection.classes or ()):
+        return
+    if name not in Path(os.path.relpath(found[0].evidence, request.location)).parts:
+        raise UserError(
+            f"{request.location}: looks like detection data, {found[0]}, with its images in '{name}'. If it is, use"
+            f" --experiment=detect. If the folders are the classes, set {_KEY}={_CLASS_FOLDERS}."
+        )

@@ -207,6 +207,34 @@ def test_a_class_that_is_called_void_is_named(tmp_path):
     assert labels(told) == [[0, -1]] and not told.warnings
 
 
+def test_a_void_colour_beside_two_classes_has_no_label(tmp_path):
+    table = write(masks_in(tmp_path, bands(RED, BLACK, GREEN)) / "label_colors.txt", "")
+    table.write_text("{} {} {} Car\n0 0 0 Void\n{} {} {} Tree".format(*RED, *GREEN))
+    new = read_masks(at(tmp_path))
+    assert (new.classes, labels(new), new.warnings) == (("Car", "Tree"), [[0, -1, 1]], [])
+    assert labels(read_masks(at(tmp_path, classes=new.classes, rules=new.rules))) == [[0, -1, 1]]
+    assert labels(read_masks(at(tmp_path, classes=("Car", "Tree", "Void")))) == [[0, 2, 1]]
+    stored = read_masks(at(tmp_path, rules=rules_of_format(2)))
+    assert (labels(stored), misread(stored)) == ([[0, 1, 2]], {"void_as_class": "Void"})
+    # It may be the only background there is.
+    table.write_text(table.read_text().replace("Void", "unlabeled"))
+    assert labels(read_masks(at(tmp_path))) == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(("annotated", "is_refused"), [(["shots"], True), (["shots", "spare"], False)])
+def test_the_folders_of_detection_data_are_no_classes(tmp_path, annotated, is_refused):
+    for folder in ("shots", "spare"):
+        write(tmp_path / folder / f"{folder}.png", flat())
+    rows = "".join(f"{folder}/{folder}.png,1,1,4,4,pen\n" for folder in annotated)
+    write(tmp_path / "annotations/boxes.csv", f"filename,xmin,ymin,xmax,ymax,class\n{rows}")
+    assert read_classes(at(tmp_path, format="class_folders")).classes == ("shots", "spare")
+    if is_refused:
+        with pytest.raises(UserError, match="--experiment=detect"):
+            read_classes(at(tmp_path))
+    else:
+        assert read_classes(at(tmp_path)).classes == ("shots", "spare")
+
+
 def test_a_list_of_only_the_images_to_validate_on(tmp_path):
     folders_of(tmp_path, ("images", "labels"), mask_ending="_P.png")
     write(tmp_path / "valid.txt", "1.png")

@@ -14,7 +14,7 @@ from official_ext.data.images import decoding
 from official_ext.data.readers.parsers import class_names, label_codes, mask_decoder
 from official_ext.data.readers.parsers.legends import Legend
 from official_ext.data.readers.parsers.mask_decoder import FOREGROUND_KEY, Foreground, MaskDecoder, MaskOptions
-from official_ext.data.source import BadFileError, Request, Source, Split
+from official_ext.data.source import UNLABELLED, BadFileError, Request, Source, Split
 from official_ext.data.workers import threads
 
 # Gives a mask's bytes and its name.
@@ -221,10 +221,34 @@ def _with_colors(request: Request, options: MaskOptions, legend: Legend) -> tupl
     return dataclasses.replace(options, colors=legend.colors), legend.names
 
 
-def _by_color(request: Request, options: MaskOptions, names: Sequence[str] | None, codes: Sequence[int]) -> Reading:
-    classes = _classes(request, options, names)
+def _void_names(request: Request, options: MaskOptions, names: Sequence[str]) -> list[str]:
+    """The names in a colour table that mean no label. With no background beside it, `unlabelled` may be that."""
+    has_background = any(name.strip("_").lower() == "background" for name in names)
+    found = [
+        name
+        for name in names
+        if label_codes.is_void(name) and (has_background or "unlabel" not in name.lower())
+        if name not in (request.classes or ())
+    ]
+    if not found or options.binary or len(names) - len(found) < 2:
+        return []
+    ignored = (options.ignore_color, *options.more_ignore_colors)
+    learnt = [
+        name for name, color in zip(names, options.colors, strict=False) if name in found and color not in ignored
+    ]
+    return [] if request.follows("void_as_class", ", ".join(learnt)) else found
+
+
+def _by_color(
+    request: Request, options: MaskOptions, names: Sequence[str] | None, codes: Sequence[int], is_from_file: bool
+) -> Reading:
+    void = _void_names(request, options, names) if names and is_from_file and not codes else []
+    classes = _classes(request, options, tuple(name for name in names or () if name not in void) or None)
     ids: list[int | str] = [f"#{bytes(color).hex()}" for color in options.colors]
     decoder = MaskDecoder.by_name(options, names, classes)
+    if void:
+        table = (UNLABELLED if name in void else own for name, own in zip(names or (), decoder.table, strict=True))
+        decoder = dataclasses.replace(decoder, table=tuple(table))
     if codes:  # For the grey masks among them.
         decoder = dataclasses.replace(
             decoder, codes=label_codes.find(request, tuple, names, codes, options.ignore_label)
@@ -235,7 +259,8 @@ def _by_color(request: Request, options: MaskOptions, names: Sequence[str] | Non
     ignored = [color for color in (options.ignore_color, *options.more_ignore_colors) if color]
     rule = {
         "description": f"masks are read by a table of {len(options.colors)} colours"
-        + "".join(f"; {color} has no label" for color in ignored),
+        + "".join(f"; {color} has no label" for color in ignored)
+        + "".join(f"; '{name}' has no label, unless task.data.classes lists it" for name in void),
         "names": list(names) if names else None,
         "colors": list(map(list, options.colors)),
         "ignore_colors": list(map(list, ignored)),
@@ -243,7 +268,7 @@ def _by_color(request: Request, options: MaskOptions, names: Sequence[str] | Non
     warnings = [
         f"'{name}' is learnt and scored as a class. If it means no label, set task.ignore_color={list(color)}."
         for name, color in zip(names or (), options.colors, strict=False)
-        if label_codes.is_void(name) and color not in ignored
+        if label_codes.is_void(name) and color not in ignored and name not in void
     ]
     return Reading(decoder, classes, ids, {_COLORS: rule}, warnings)
 
@@ -355,6 +380,7 @@ def choose(
     """How to read the masks of all splits. `files` hold them, and `settings` is whatever else picks them out."""
     if not (legend.codes or legend.colors):
         legend = dataclasses.replace(legend, names=class_names.without_ignore(legend.names, request.classes))
+    is_from_file = not options.colors
     options, names = _with_colors(request, options, legend)
     has_codes = bool(options.class_values or legend.codes)
     if options.foreground_from and (options.colors or has_codes or not options.binary):
@@ -362,7 +388,7 @@ def choose(
     if options.colors and options.class_values:
         raise UserError(f"{label_codes.KEY}: the masks are read by a colour table. Give one of the two.")
     if options.colors:
-        return _by_color(request, options, names, legend.codes)
+        return _by_color(request, options, names, legend.codes, is_from_file)
     is_binary = options.binary and not has_codes
     key = ["masks", _SURVEY_VERSION, is_binary, options.ignore_label, request.survey_limit, settings]
     survey = Survey(**request.remember(files, key, lambda: _survey_masks(masks(), is_binary, options.ignore_label)))
