@@ -7,7 +7,7 @@ import official_ext
 from official_ext import UserError, kinds
 from official_ext.data import readers
 from official_ext.data.readers import MaskOptions
-from tests.data.readers.test_class_files import data, labels, problems
+from tests.data.readers.test_class_listing import data, labels, problems
 from tests.data.readers.writers import at, encode, flat, load, misread, rules_of_format, write
 
 
