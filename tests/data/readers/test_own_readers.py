@@ -183,7 +183,7 @@ def test_a_kind_of_one_s_own_is_matched_by_its_fields(tmp_path, register):
 
 
 def test_the_manual_s_reader_works(tmp_path, register):
-    manual = (EXAMPLE.parents[3] / "docs/extending/readers.md").read_text()
+    manual = (EXAMPLE.parents[2] / "docs/extending/readers.md").read_text()
     plugins.load([write(tmp_path / "label_list.py", manual.split("```python")[1].split("```")[0])])
     for number in range(4):
         write(tmp_path / f"data/photos/{number} a.png", flat(number))
