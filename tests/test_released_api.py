@@ -9,7 +9,7 @@ import inspect
 import re
 from pathlib import Path
 
-from official_ext.cli import dispatch
+from official_ext.cli.verbs import VERBS
 from official_ext.config import Config
 
 RELEASED = Path(__file__).parent / "fixtures/released_api"
@@ -45,4 +45,4 @@ def test_every_released_name_is_at_its_path_and_takes_its_arguments():
 
 def test_every_released_flag_is_there():
     for verb, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines()):
-        assert set(flags) <= set(dispatch.flags_of(verb)), verb
+        assert set(flags) <= set(VERBS[verb].flags()), verb

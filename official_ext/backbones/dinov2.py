@@ -1,6 +1,7 @@
 """DINOv2 (Oquab et al., 2023), laid out so that Hugging Face's weights load.
 
-Its layers are in forms that oneDNN fuses, and that ONNX and TFLite take.
+Its layers are in forms that oneDNN fuses, and that ONNX and TFLite take. Tokens are [batch * count, channels]
+throughout: only a matrix product of rank 2 is fused with its bias and GELU.
 """
 
 import dataclasses
@@ -21,15 +22,11 @@ from official_ext.backbones.pretrained import Names, Tensors, Weights
 from official_ext.common.errors import UserError
 from official_ext.config import setting
 
-# The layers of a vision transformer, in forms that oneDNN fuses and that ONNX and TFLite take.
-# Tokens are [batch * count, channels] throughout: only a matrix product of rank 2 is fused with its bias and GELU.
-
-
 _EPSILON = 1e-6
 _MLP_RATIO = 4
 
 
-def bicubic_matrix(source: int, target: int) -> np.ndarray:
+def _bicubic_matrix(source: int, target: int) -> np.ndarray:
     """[target, source]: resamples one axis as PyTorch's bicubic interpolation does, without aligned corners."""
     places = (np.arange(target) + 0.5) * source / target - 0.5
     matrix = np.zeros((target, source))
@@ -40,12 +37,12 @@ def bicubic_matrix(source: int, target: int) -> np.ndarray:
     return matrix.astype(np.float32)
 
 
-def small_random() -> Any:
+def _small_random() -> Any:
     return tf_keras.initializers.TruncatedNormal(stddev=0.02)
 
 
-def dense(units: int, name: str) -> tf_keras.layers.Dense:
-    return tf_keras.layers.Dense(units, kernel_initializer=small_random(), name=name)
+def _dense(units: int, name: str) -> tf_keras.layers.Dense:
+    return tf_keras.layers.Dense(units, kernel_initializer=_small_random(), name=name)
 
 
 def layer_norm(name: str) -> tf_keras.layers.LayerNormalization:
@@ -64,9 +61,9 @@ class Block(tf_keras.layers.Layer):
         super().__init__(name=name)
         self._width, self._heads = width, heads
         self.attention_norm, self.mlp_norm = layer_norm("attention_norm"), layer_norm("mlp_norm")
-        self.query, self.key, self.value = dense(width, "query"), dense(width, "key"), dense(width, "value")
-        self.project = dense(width, "project")
-        self.expand, self.reduce = dense(_MLP_RATIO * width, "expand"), dense(width, "reduce")
+        self.query, self.key, self.value = _dense(width, "query"), _dense(width, "key"), _dense(width, "value")
+        self.project = _dense(width, "project")
+        self.expand, self.reduce = _dense(_MLP_RATIO * width, "expand"), _dense(width, "reduce")
 
     def build(self, input_shape: tf.TensorShape) -> None:
         # Named as a norm's scale, so that weight decay leaves them alone.
@@ -160,7 +157,7 @@ class Embedding(tf_keras.layers.Layer):
 
     def build(self, input_shape: tf.TensorShape) -> None:
         def add(name: str, count: int) -> tf.Variable:
-            return self.add_weight(name, [1, count, self._width], initializer=small_random())
+            return self.add_weight(name, [1, count, self._width], initializer=_small_random())
 
         self.class_token, self.positions = add("class_token", 1), add("positions", 1 + _POSITIONS_A_SIDE**2)
 
@@ -176,7 +173,7 @@ class Embedding(tf_keras.layers.Layer):
         """The variable keeps its own grid, so a checkpoint fits any input size."""
         side, grid = _POSITIONS_A_SIDE, self.positions[0, 1:]
         for count in (rows, columns):
-            matrix = tf.constant(bicubic_matrix(side, count), grid.dtype)
+            matrix = tf.constant(_bicubic_matrix(side, count), grid.dtype)
             resampled = tf.matmul(matrix, tf.reshape(grid, [side, -1]))
             grid = tf.transpose(tf.reshape(resampled, [count, -1, self._width]), [1, 0, 2])
         return tf.reshape(grid, [1, rows * columns, self._width])

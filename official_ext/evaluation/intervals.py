@@ -131,12 +131,8 @@ class Resamples:
         lists: Mapping[str, Sequence[list[Any]]] | None = None,
         scores: Mapping[str, Any] | None = None,
     ) -> None:
-        self._sums, self._lists, self.scores, numbers = (
-            sums or {},
-            lists or {},
-            scores or {},
-            np.array(groups, np.int64),
-        )
+        self._sums, self._lists, self.scores = sums or {}, lists or {}, scores or {}
+        numbers = np.array(groups, np.int64)
         self._pools, self._pool_of = np.unique(pool_of(numbers), return_inverse=True)
         self._in_pools, self._in_groups = _members(self._pool_of), _members(np.unique(numbers, return_inverse=True)[1])
         self._weights = _weights(len(self._pools))

@@ -17,6 +17,12 @@ from official_ext.common.logs import log
 from official_ext.config import saving
 from official_ext.data.dataset import DataInfo
 
+HEAD = "head"
+_MOST_NAMES_SHOWN = 20
+
+# Each variable of a module, with its path and the value for it.
+Values = list[tuple[str, tf.Variable, Any]]
+
 
 class CheckpointGraph:
     """A checkpoint's graph of objects. A node is a number, or None for one that the checkpoint lacks."""
@@ -59,14 +65,6 @@ class CheckpointGraph:
         stored = self.children(node)
         for name, child in tf.train.TrackableView.children(owner).items():
             yield from self._pair(child, stored.get(name), f"{path}/{name}")
-
-
-HEAD = "head"
-
-_MOST_NAMES_SHOWN = 20
-
-# Each variable of a module, with its path and the value for it.
-Values = list[tuple[str, tf.Variable, Any]]
 
 
 @dataclasses.dataclass(frozen=True)

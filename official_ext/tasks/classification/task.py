@@ -28,6 +28,8 @@ from official_ext.tasks.classification.pipeline import ClassificationPipeline, M
 
 @task_factory.register_task_cls(config.ClassificationTaskConfig)
 class ClassificationTask(Task):
+    """Image classification, with one label an image or several."""
+
     best_metric = "accuracy"
     label_kinds: kinds.Declared = (kinds.Class(),)
     output_kinds: kinds.Declared = (kinds.Class(),)

@@ -22,6 +22,8 @@ _MOST_PATCHES_FOR_STATISTICS = 20_000
 
 @task_factory.register_task_cls(config.LandCoverTaskConfig)
 class LandCoverTask(PixelTask):
+    """Semantic segmentation of rasters with any number of bands."""
+
     label_kinds = (kinds.Mask(),)
 
     def read_data(self, request: Request) -> Source:

@@ -31,6 +31,8 @@ def _rgb(color: list[int], key: str) -> tuple[int, int, int]:
 
 @task_factory.register_task_cls(config.SegmentationTaskConfig)
 class SegmentationTask(PixelTask):
+    """Semantic segmentation of photographs."""
+
     label_kinds = (kinds.Mask(),)
     is_binary = False
 
@@ -80,6 +82,8 @@ def _alarms_at(threshold: float, empty_peaks: np.ndarray) -> np.ndarray:
 
 @task_factory.register_task_cls(config.BinaryTaskConfig)
 class BinarySegmentationTask(SegmentationTask):
+    """Segmentation of one foreground class, at a threshold on its probability."""
+
     best_metric = "f1"
     output_kinds = (kinds.Mask(),)
     is_binary = True

@@ -124,7 +124,7 @@ def test_a_checkpoint_with_no_run_loads_in_order_and_warns(tmp_path, capsys):
 
 
 def test_a_detector_of_format_1_keeps_its_anchors_and_detections_when_a_class_is_added(tmp_path):
-    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "format_1" / "yolo_custom.tar.xz") as file:
+    with tarfile.open(Path(__file__).parents[2] / "fixtures" / "format_1" / "yolo_custom.tar.xz") as file:
         file.extractall(tmp_path, filter="data")
     run = tmp_path / "run"
     before = json.loads((run / "metadata.json").read_text())
