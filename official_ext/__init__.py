@@ -11,9 +11,9 @@ from official_ext.common import environment, lazy
 if TYPE_CHECKING:
     from official_ext.api.audit import AuditResult as AuditResult
     from official_ext.api.audit import audit as audit
-    from official_ext.api.check import check as check
     from official_ext.api.doctor import doctor as doctor
     from official_ext.api.evaluate import evaluate as evaluate
+    from official_ext.api.experiments import check as check
     from official_ext.api.experiments import list_experiments as list_experiments
     from official_ext.api.experiments import list_recipes as list_recipes
     from official_ext.api.experiments import load_config as load_config
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from official_ext.api.predict import load_model as load_model
     from official_ext.api.predict import predict as predict
     from official_ext.api.report import report as report
-    from official_ext.api.runs import list_runs as list_runs
     from official_ext.api.train import train as train
     from official_ext.api.tune import TuneResult as TuneResult
     from official_ext.api.tune import tune as tune
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from official_ext.distribute.failures import RankFailedError as RankFailedError
     from official_ext.inference.predictor import Predictor as Predictor
     from official_ext.reporting.run_list import RunSummary as RunSummary
+    from official_ext.reporting.run_list import list_runs as list_runs
     from official_ext.serving.checking import ExportCheckError as ExportCheckError
     from official_ext.training.estimate import Estimate as Estimate
     from official_ext.training.evaluator import Evaluation as Evaluation
@@ -50,14 +50,14 @@ _HOMES = {
     "list_experiments": "api.experiments",
     "list_recipes": "api.experiments",
     "load_config": "api.experiments",
-    "check": "api.check",
+    "check": "api.experiments",
     "train": "api.train",
     "evaluate": "api.evaluate",
     "audit": "api.audit",
     "export": "api.export",
     "load_model": "api.predict",
     "predict": "api.predict",
-    "list_runs": "api.runs",
+    "list_runs": "reporting.run_list",
     "tune": "api.tune",
     "report": "api.report",
     "doctor": "api.doctor",

@@ -9,7 +9,7 @@ from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log, quietly
 from official_ext.inference import overrides
-from official_ext.reporting.mlflow.tracking import log_export
+from official_ext.reporting.mlflow_logging import log_export
 from official_ext.serving import exporting, formats, output_paths
 from official_ext.serving.checking import Check
 from official_ext.tasks import catalog

@@ -3,17 +3,17 @@
 import os
 from pathlib import Path
 
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.arguments import Paths, as_list
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log, quietly
 from official_ext.config import locations
 from official_ext.reporting import sweep_summary
-from official_ext.reporting.report import comparison_page, run_page, sweep_page, writer
+from official_ext.reporting.report import pages
 from official_ext.reporting.report.history import History
 from official_ext.tasks import catalog
 from official_ext.training import remote, stored_settings, trained
-from official_ext.training.run_directory import RunDirectory
+from official_ext.training.run_directory import REPORT, RunDirectory
 
 
 def _of_run(run: RunDirectory, data: files.PathLike | None) -> str:
@@ -24,14 +24,14 @@ def _of_run(run: RunDirectory, data: files.PathLike | None) -> str:
     except UserError as error:
         note = f"Left out: the pictures and the model's diagram. {error}"
         log.warning("The report is not whole. %s", note)
-        return run_page.render(history, note=note)
-    return run_page.render(history, built.task, built.model)
+        return pages.of_run(history, note=note)
+    return pages.of_run(history, built.task, built.model)
 
 
 def _check_output(path: Path, overwrite: bool) -> Path:
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--output: {path} is not the name of an .html file. Give one, such as {writer.NAME}.")
-    if not (overwrite or writer.is_replaceable(path)):
+        raise UserError(f"--output: {path} is not the name of an .html file. Give one, such as {REPORT}.")
+    if not (overwrite or manifest.may_replace_report(path)):
         raise UserError(
             f"{path} is not a report that official-ext wrote. Choose another file with --output, or pass --overwrite."
         )
@@ -55,8 +55,8 @@ def report(
         overwrite: Replace the file even if it is not one of our reports.
     """
     places = list(dict.fromkeys(map(os.fspath, as_list(runs))))
-    if not 1 <= len(places) <= comparison_page.MOST_RUNS:
-        raise UserError(f"RUN: give 1 to {comparison_page.MOST_RUNS} runs, not {len(places)}.")
+    if not 1 <= len(places) <= pages.MOST_RUNS:
+        raise UserError(f"RUN: give 1 to {pages.MOST_RUNS} runs, not {len(places)}.")
     if output and files.is_remote(output):
         raise UserError(f"--output: {output} is not a local file. Write the report here, and copy it there.")
     path = _check_output(Path(output), overwrite) if output else None
@@ -67,14 +67,14 @@ def report(
         raise UserError("--data: only the report of a single run reads data. Leave it out.")
     catalog.register(as_list(imports))
     if sweeps:
-        path = path or _check_output(sweeps[0] / writer.NAME, overwrite)
-        page = sweep_page.render(sweeps[0], path)
+        path = path or _check_output(sweeps[0] / REPORT, overwrite)
+        page = pages.of_sweep(sweeps[0], path)
     elif len(places) > 1:
         path = path or _check_output(Path("comparison.html"), overwrite)
-        page = comparison_page.render([History.read(remote.open_run(place)) for place in places])
+        page = pages.of_comparison([History.read(remote.open_run(place)) for place in places])
     else:
         run = remote.open_run(places[0])
-        path = path or _check_output((Path() if run.remote else run.path) / writer.NAME, overwrite)
+        path = path or _check_output((Path() if run.remote else run.path) / REPORT, overwrite)
         page = _of_run(run, data)
     try:
         files.write_text(path, page)

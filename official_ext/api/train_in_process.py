@@ -10,14 +10,13 @@ from pathlib import Path
 from official_ext.api import timed_runs
 from official_ext.api.evaluate import evaluate
 from official_ext.api.experiments import load_config
-from official_ext.common import files, logs
+from official_ext.common import files, logs, manifest
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, RuntimeConfig, auto, check, short_flags
 from official_ext.distribute import cluster_env, devices, process_main, restarts, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
-from official_ext.reporting.mlflow.server import tracking_uri
-from official_ext.reporting.report import writer
+from official_ext.reporting.mlflow_logging import tracking_uri
 from official_ext.reporting.report.history import History
 from official_ext.tasks import catalog
 from official_ext.training import (
@@ -34,7 +33,7 @@ from official_ext.training import (
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.request import TrainRequest, TrainResult
-from official_ext.training.run_directory import RunDirectory
+from official_ext.training.run_directory import REPORT, RunDirectory
 
 
 def _result(run: RunDirectory) -> TrainResult:
@@ -57,8 +56,8 @@ def _locate(model_dir: str | None, experiment: str) -> RunDirectory:
 
 def _require_ours(run: RunDirectory, config: ExperimentConfig) -> None:
     foreign_files.require_ours(run)
-    if config.tracking.report and not writer.is_replaceable(run.path / writer.NAME):
-        foreign_files.refuse(run, [writer.NAME])
+    if config.tracking.report and not manifest.may_replace_report(run.path / REPORT):
+        foreign_files.refuse(run, [REPORT])
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from official_ext.common import display
 from official_ext.kinds.dispatch import Overlay
 from official_ext.kinds.review import NOTHING
 from official_ext.reporting import samples
-from official_ext.reporting.report import gallery, page
+from official_ext.reporting.report import gallery, pages
 from official_ext.training.trained import Trained
 
 _SIDES = {"text": 160, "masks": 320, "boxes": 512}
@@ -84,7 +84,7 @@ def render(
     doubted = [each for each in ranked if each.suspicion.reason != NOTHING]
     doubted.sort(key=lambda each: -each.suspicion.score)
     cards = _cards(model, doubted[:top], _SIDES[layout])
-    text = page.render(
+    text = pages.fill_template(
         "audit",
         model=model.describe(),
         split=split,

@@ -1,12 +1,17 @@
-"""Answers "did we write this file?" for the folders of `predict`, `eval`, `audit` and `export`.
+"""Answers "did we write this file?"
 
-A file is ours while its name and SHA-256 are listed together. On disk the list is a JSON object a line. A line is
-appended before its file is put in place, so after a kill at any moment both the old file and the new one are listed.
+In the folders of `predict`, `eval`, `audit` and `export`, a file is ours while its name and SHA-256 are listed
+together. On disk the list is a JSON object a line. A line is appended before its file is put in place, so after a kill
+at any moment both the old file and the new one are listed.
+
+A file that is copied about alone, a report or a sweep's best.yaml, carries its mark in its last lines instead.
 """
 
 import contextlib
 import hashlib
 import json
+import os
+import re
 import sqlite3
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,6 +19,10 @@ from typing import NamedTuple
 
 MANIFEST = ".official-ext-results.jsonl"
 MOST_NAMED = 5
+
+_CHECKSUM = "# Checksum of the lines above, so that an edited file is not replaced: "
+_FOOTER = re.compile(rb"<footer>Written by official-ext [^<]*</footer>\s*</main>\s*</body>\s*</html>\s*\Z")
+_FOOTER_BYTES = 500
 
 
 def digest_of(path: Path) -> str | None:
@@ -102,3 +111,22 @@ def is_as_written(folder: Path, paths: Iterable[str]) -> bool:
     with open(folder / MANIFEST, "rb") as lines:
         (written := Manifest()).read(lines)
     return all(written.has(path.relative_to(folder).as_posix(), digest_of(path)) for path in map(Path, paths))
+
+
+def signed(text: str) -> str:
+    """YAML, with a last comment that holds its checksum."""
+    return f"{text}{_CHECKSUM}{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:16]}\n"
+
+
+def is_signed(text: str) -> bool:
+    """Whether `signed` gave this, and it has not been edited since."""
+    return text == signed(text.rpartition(_CHECKSUM)[0])
+
+
+def may_replace_report(path: Path) -> bool:
+    """Whether nothing is at `path`, or a page that ends as every one of our reports does."""
+    if not path.is_file():
+        return not os.path.lexists(path)
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - _FOOTER_BYTES))
+        return bool(_FOOTER.search(file.read()))

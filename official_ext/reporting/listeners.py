@@ -8,8 +8,7 @@ import tensorflow as tf
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, keys, loading, recipes
 from official_ext.reporting.console import ConsoleProgress
-from official_ext.reporting.mlflow.server import Server
-from official_ext.reporting.mlflow.tracking import MlflowTracker
+from official_ext.reporting.mlflow_logging import MlflowTracker, Server
 from official_ext.reporting.report.writer import ReportWriter
 from official_ext.reporting.tensorboard import TensorBoard
 from official_ext.training import callbacks
@@ -32,7 +31,7 @@ def point_to_gpu_recipe(config: ExperimentConfig) -> None:
         log.info("These settings are sized for a CPU. Add --recipe=gpu for ones that make use of the GPU.")
 
 
-def listener(event: callbacks.Event) -> None:
+def _hint_at_start(event: callbacks.Event) -> None:
     """A run that has begun cannot change its recipe."""
     if isinstance(event, callbacks.Started) and event.step == 0:
         point_to_gpu_recipe(event.config)
@@ -74,7 +73,7 @@ def standard_listeners(config: ExperimentConfig, is_evaluator: bool = False) -> 
     """For the chief, or for a `continuous_eval` beside it. They hear each event in this order."""
     listeners = [_warn_on_error("The progress", ConsoleProgress(is_evaluator)), *file_listeners(is_evaluator)]
     if not is_evaluator:
-        listeners.append(_warn_on_error("The hint on recipes", listener))
+        listeners.append(_warn_on_error("The hint on recipes", _hint_at_start))
     if server := Server.of(config):
         listeners.append(_warn_on_error("The MLflow run", MlflowTracker(server, is_evaluator)))
     return listeners

@@ -1,4 +1,4 @@
-"""Finds the runs in a folder, and reads a line's worth of each. This module does not load TensorFlow."""
+"""`runs`: finds the runs in a folder, and reads a line's worth of each. This module does not load TensorFlow."""
 
 import dataclasses
 import fcntl
@@ -145,5 +145,13 @@ def _summary(run: Path) -> RunSummary:
     return RunSummary(str(run), age_s=max(0.0, time.time() - written), **facts)
 
 
-def runs_in(folder: Path) -> RunList:
-    return RunList(sorted(map(_summary, _find(folder, MOST_DEPTH)), key=lambda run: -run.age_s))
+def list_runs(folder: files.PathLike | None = None) -> RunList:
+    """The runs in a folder or up to four levels below it, the newest last. A damaged run is listed as such.
+
+    Args:
+        folder: By default runs/, which need not exist yet.
+    """
+    if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
+        raise UserError(f"{folder} is not a folder on this machine. Give the one that holds the runs.")
+    runs = _find(Path("runs" if folder is None else folder).expanduser(), MOST_DEPTH)
+    return RunList(sorted(map(_summary, runs), key=lambda run: -run.age_s))

@@ -1,4 +1,7 @@
-"""Tells a run's files from a user's, so that training replaces only what it wrote."""
+"""Tells a run's files from a user's, so that training replaces only what it wrote.
+
+They are known by their content. A manifest of digests cannot list a log that grows, and stored runs have none.
+"""
 
 import json
 import os
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.errors import UserError
 from official_ext.training import checkpoints
 from official_ext.training.run_directory import HELD_OUT, OUTCOME, REPORT, SEEN, RunDirectory
@@ -25,7 +28,6 @@ _FILES = (
     checkpoints.POINTER,
 )
 _LARGEST_BYTES = 1 << 26
-_MOST_NAMED = 8
 
 
 def is_reserved(name: str) -> bool:
@@ -86,13 +88,11 @@ def _is_from_the_run(path: Path) -> bool:
 
 
 def refuse(run: RunDirectory, names: Sequence[str]) -> NoReturn:
-    listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    advice = " --init can start a new run from a TensorFlow checkpoint."
+    has_checkpoint = any(name.endswith(".index") for name in names)
+    advice = " --init can start a new run from a TensorFlow checkpoint." * has_checkpoint
     raise UserError(
-        f"{run} holds files that no official-ext run wrote, where training would write: {listed}. Nothing was"
-        " changed. Choose another --model_dir, or move them away."
-        + advice
-        * any(name.endswith(".index") for name in names)
+        f"{run} holds files that no official-ext run wrote, where training would write: {manifest.some_of(names)}."
+        f" Nothing was changed. Choose another --model_dir, or move them away.{advice}"
     )
 
 

@@ -263,7 +263,7 @@ class Loop:
         self.emit(callbacks.Validated(progress.step, evaluation, progress.scoreboard.metric, is_best))
         if progress.scoreboard.out_of_patience and progress.step < self._total:
             log.info(
-                "Stopping early: %s has not improved in %d validations.",
+                "Early stopping: %s has not improved in %d validations.",
                 progress.scoreboard.metric,
                 progress.scoreboard.patience,
             )

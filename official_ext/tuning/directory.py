@@ -1,28 +1,21 @@
 """The files of a sweep, told from a user's, so that a sweep replaces only what it wrote."""
 
-import hashlib
 import os
 import uuid
 from pathlib import Path
 
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.errors import UserError
 from official_ext.reporting import sweep_summary
-from official_ext.reporting.mlflow.tracking import LINK
-from official_ext.reporting.report import writer
+from official_ext.reporting.mlflow_logging import LINK
+from official_ext.training.run_directory import REPORT
 from official_ext.tuning import trial
 
 JOURNAL, DATABASE = "study.journal", "study.db"
 IDENTITY, LOCK = ".sweep.id", ".sweep.lock"
 
-_FILES = (sweep_summary.NAME, sweep_summary.BEST, writer.NAME, JOURNAL, DATABASE, LINK)
+_FILES = (sweep_summary.NAME, sweep_summary.BEST, REPORT, JOURNAL, DATABASE, LINK)
 _BEST_HEADER = "# The best of the sweep: "
-_CHECKSUM = "# Checksum of the lines above, so that an edited file is not replaced: "
-_MOST_NAMED = 8
-
-
-def _checksum_line(text: str) -> str:
-    return f"{_CHECKSUM}{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:16]}\n"
 
 
 def may_replace_best(folder: Path) -> bool:
@@ -31,15 +24,12 @@ def may_replace_best(folder: Path) -> bool:
     if not path.is_file():
         return not os.path.lexists(path)
     text = path.read_text(encoding="utf-8", errors="replace")
-    body, found, _ = text.rpartition(_CHECKSUM)
-    if not found:
-        return text.startswith(_BEST_HEADER) and "\nformat_version: 1\n" in text
-    return text == body + _checksum_line(body)
+    return manifest.is_signed(text) or (text.startswith(_BEST_HEADER) and "\nformat_version: 1\n" in text)
 
 
 def write_best(folder: Path, description: str, config: str) -> None:
     text = _BEST_HEADER + "\n# ".join(description.splitlines()) + "\n" + config
-    files.write_text(folder / sweep_summary.BEST, text + _checksum_line(text))
+    files.write_text(folder / sweep_summary.BEST, manifest.signed(text))
 
 
 def _is_sweep(folder: Path) -> bool:
@@ -56,8 +46,8 @@ def _is_sweep(folder: Path) -> bool:
 def _is_from_the_sweep(path: Path) -> bool:
     if path.name == sweep_summary.BEST:
         return may_replace_best(path.parent)
-    if path.name == writer.NAME:
-        return writer.is_replaceable(path)
+    if path.name == REPORT:
+        return manifest.may_replace_report(path)
     if path.name in _FILES:
         return path.is_file()
     # A trial writes its config before any other file that is not hidden.
@@ -74,10 +64,9 @@ def require_ours(folder: Path) -> None:
     paths = [path for path in sorted(folder.glob("*")) if path.name in _FILES or sweep_summary.is_trial(path.name)]
     is_sweep = _is_sweep(folder)
     if names := [path.name for path in paths if not (is_sweep and _is_from_the_sweep(path))]:
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         raise UserError(
             f"--model_dir: {folder} holds files that are not as a sweep wrote them, where it would write:"
-            f" {', '.join(names[:_MOST_NAMED])}{more}. Nothing was changed. Choose another directory, or rename them."
+            f" {manifest.some_of(names)}. Nothing was changed. Choose another directory, or rename them."
         )
 
 

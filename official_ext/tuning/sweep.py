@@ -5,17 +5,17 @@ import shlex
 import time
 from pathlib import Path
 
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import saving
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.console import format_score
 from official_ext.reporting.listeners import only_warning
-from official_ext.reporting.mlflow.tracking import tracking_sweep
-from official_ext.reporting.report import sweep_page, writer
+from official_ext.reporting.mlflow_logging import tracking_sweep
+from official_ext.reporting.report import pages
 from official_ext.reporting.sweep_summary import SweepSummary
-from official_ext.training.run_directory import RunDirectory
+from official_ext.training.run_directory import REPORT, RunDirectory
 from official_ext.tuning import directory, trial
 from official_ext.tuning.plan import Plan
 from official_ext.tuning.study import Claim, Study
@@ -38,11 +38,11 @@ def _save(plan: Plan, study: Study, folder: Path) -> SweepSummary:
 
 
 def _write_report(folder: Path) -> None:
-    path = folder / writer.NAME
+    path = folder / REPORT
     with only_warning("The sweep's report"):
-        if not writer.is_replaceable(path):
+        if not manifest.may_replace_report(path):
             raise FileExistsError(f"{path} is not a report of ours")
-        files.write_text(path, sweep_page.render(folder))
+        files.write_text(path, pages.of_sweep(folder))
         log.info("The report is %s", path)
 
 

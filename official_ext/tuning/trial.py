@@ -18,7 +18,7 @@ from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.common.logs import progress_bar
 from official_ext.config import ExperimentConfig, saving
-from official_ext.reporting.mlflow import server
+from official_ext.reporting import mlflow_logging
 from official_ext.training.run_directory import RunDirectory
 from official_ext.tuning import watchdog
 
@@ -64,8 +64,8 @@ def _started(run: RunDirectory, config: ExperimentConfig, imports: Sequence[str]
     _wait_until_free(run)
     files.write_text(run.path / CONFIG, saving.to_yaml(config))
     # Credentials travel in the environment: not in a file, nor on a command line.
-    uri = server.tracking_uri(config)
-    environment = {**os.environ, **({server.URI_VARIABLE: uri} if uri else {})}
+    uri = mlflow_logging.tracking_uri(config)
+    environment = {**os.environ, **({mlflow_logging.URI_VARIABLE: uri} if uri else {})}
     with (
         open(run.path / CONSOLE, "wb") as console,
         subprocess.Popen(

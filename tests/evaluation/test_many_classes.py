@@ -13,7 +13,7 @@ from official_ext.data.dataset import DataInfo
 from official_ext.evaluation import confusion, keras_metrics
 from official_ext.evaluation.confusion import TrainingScores, class_scores
 from official_ext.evaluation.metric_accumulator import MetricAccumulator
-from official_ext.reporting.report import comparison_page, run_page
+from official_ext.reporting.report import pages
 from official_ext.reporting.report import sections as class_sections
 from official_ext.reporting.report.history import History
 from official_ext.training import models
@@ -46,8 +46,8 @@ def test_five_thousand_classes_are_scored_stored_and_reported_in_little_memory(t
         {"truth": "c9", "predicted": "c8", "count": 1, "share": 0.5},
     ]
     assert [row["name"] for row in class_sections.class_table(history)["rows"][:3]] == ["c4321", "c9", "c0"]
-    assert "1,000 classes that score worst, of 5,000" in run_page.render(history)
-    assert "1,000 of 5,000 classes" in comparison_page.render([history, history])
+    assert "1,000 classes that score worst, of 5,000" in pages.of_run(history)
+    assert "1,000 of 5,000 classes" in pages.of_comparison([history, history])
 
 
 @pytest.mark.parametrize("count", [5, 700])

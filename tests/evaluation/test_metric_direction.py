@@ -10,7 +10,7 @@ import pytest
 import official_ext
 from official_ext import UserError
 from official_ext.common.logs import log
-from official_ext.reporting.report import comparison_page
+from official_ext.reporting.report import pages
 from official_ext.reporting.report.history import History
 from official_ext.training import early_stopping, models
 from official_ext.training.run_directory import RunDirectory
@@ -66,7 +66,7 @@ def test_the_config_beats_a_declaration_which_beats_the_name(messages):
 def test_a_comparison_marks_the_lowest_error(tiny_run):
     history = History.read(RunDirectory(tiny_run("own_task")))
     history.best["scoreboard"]["score_directions"] = {"drift": "lower"}
-    winners = [comparison_page._winner(name, [1.0, 2.0], [history]) for name in ("mae", "drift", "iou/forest_loss")]
+    winners = [pages._winner(name, [1.0, 2.0], [history]) for name in ("mae", "drift", "iou/forest_loss")]
     assert winners == [1.0, 1.0, 2.0]
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 import official_ext
 from official_ext import UserError, callbacks, replica
 from official_ext.config import RuntimeConfig, length
-from official_ext.diagnosis import machine
+from official_ext.diagnosis.checks import check_devices
 from official_ext.distribute import devices
 from official_ext.losses import pixels
 from official_ext.replica import norm
@@ -65,7 +65,7 @@ def test_a_cudnn_without_code_for_the_gpu_is_named_by_a_run_and_by_doctor(
     monkeypatch.syspath_prepend(tmp_path)
     claim(capability)
     gpus = [{"device_name": "Card", "compute_capability": capability}]
-    checks = machine.check_devices({"cuda": "12.5", "cudnn": "9", "built_for": ["sm_60", "sm_90"], "gpus": gpus}, 1)
+    checks = check_devices({"cuda": "12.5", "cudnn": "9", "built_for": ["sm_60", "sm_90"], "gpus": gpus}, 1)
     for said in (capsys.readouterr().err, " ".join(f"{check.detail} {check.fix}" for check in checks)):
         assert bool(re.search(f"cuDNN {cudnn} has code only.*nvidia-cudnn-cu12<9.11", said)) == is_named
 

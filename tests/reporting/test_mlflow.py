@@ -14,8 +14,7 @@ import pytest
 from mlflow.utils.validation import _validate_metric_name
 
 import official_ext
-from official_ext.reporting.mlflow.server import Server, tracking_uri
-from official_ext.reporting.mlflow.tracking import Mirror, metric_key, tracking_sweep
+from official_ext.reporting.mlflow_logging import Mirror, Server, metric_key, tracking_sweep, tracking_uri
 from official_ext.reporting.sweep_summary import SweepSummary, TrialSummary
 from official_ext.training import callbacks
 from official_ext.training.run_directory import RunDirectory

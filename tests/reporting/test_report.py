@@ -20,7 +20,7 @@ import official_ext
 from official_ext import cli
 from official_ext.common.errors import DivergedError
 from official_ext.reporting import samples
-from official_ext.reporting.report import run_page
+from official_ext.reporting.report import pages
 from official_ext.reporting.sweep_summary import SweepSummary, TrialSummary
 from official_ext.training import callbacks, trained
 from official_ext.training.run_directory import RunDirectory
@@ -302,6 +302,6 @@ def test_a_resume_leaves_no_stale_step_in_tensorboard(browse, tmp_path):
 
 
 def test_a_report_that_cannot_be_written_only_warns(tmp_path, monkeypatch, warned):
-    monkeypatch.setattr(run_page, "render", lambda *_: 1 / 0)
+    monkeypatch.setattr(pages, "render", lambda *_: 1 / 0)
     assert official_ext.train("test_reported_line", model_dir=tmp_path).step == 6
     assert len(warned) == 1 and "The report" in warned[0] and "ZeroDivisionError" in warned[0]

@@ -17,6 +17,11 @@ MOST_COLOURED = 12
 _MOST_IN_A_TABLE = 16
 _MOST_CONFUSIONS = 10
 _MOST_LISTED = 1000
+_COLORS = {"precision": charts.BLUE, "recall": charts.ORANGE, "f1": charts.INK}
+_PACE = {"learning_rate": "learning rate", "images_per_second": "images/s"}
+_DRAWN_APART = {"training_loss", "validation_loss", "input_wait_share", *_PACE}
+_MOST_IN_A_CHART = 8
+_ABBREVIATION = re.compile(r"[A-Z]{2,}")
 
 
 def listed_classes(classes: Sequence[str], scores: Mapping[str, Any], higher_is_better: bool) -> list[str]:
@@ -115,14 +120,11 @@ def precision_recall_chart(history: History) -> Chart | None:
     return charts.precision_recall(drawn)
 
 
-_COLORS = {"precision": charts.BLUE, "recall": charts.ORANGE, "f1": charts.INK}
-
-
 def _series(name: str, color: str, values: Sequence[float | None]) -> Series:
     return Series(name, color, list(zip(np.linspace(0, 1, len(values)).tolist(), values, strict=True)))
 
 
-def section(history: History) -> dict[str, Any] | None:
+def threshold_section(history: History) -> dict[str, Any] | None:
     """The best threshold, the scores at it, and their curves."""
     curves, scores = history.details.get("confidence_curves"), history.scores
     if not curves or (best := scores.get(thresholds.BEST)) is None:
@@ -136,12 +138,6 @@ def section(history: History) -> dict[str, Any] | None:
         drawn.append(charts.against_confidence(f"F1 of {which}", series, best))
     at_best = {name: scores.get(f"best_{name}", scores.get(name)) for name in _COLORS}
     return {"best": best, "scores": at_best, "charts": drawn}
-
-
-_PACE = {"learning_rate": "learning rate", "images_per_second": "images/s"}
-_DRAWN_APART = {"training_loss", "validation_loss", "input_wait_share", *_PACE}
-_MOST_IN_A_CHART = 8
-_ABBREVIATION = re.compile(r"[A-Z]{2,}")
 
 
 def _family(history: History, name: str) -> tuple[str, str]:

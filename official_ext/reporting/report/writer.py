@@ -1,29 +1,10 @@
 """Writes a run's report.html when the run ends."""
 
-import importlib
-import os
-import re
-from pathlib import Path
-
-from official_ext.common import files
+from official_ext.common import files, manifest
 from official_ext.common.logs import log
 from official_ext.reporting.report.history import History
 from official_ext.training import callbacks
 from official_ext.training.run_directory import OUTCOME, REPORT
-
-NAME = REPORT
-
-_FOOTER = re.compile(rb"<footer>Written by official-ext [^<]*</footer>\s*</main>\s*</body>\s*</html>\s*\Z")
-_FOOTER_BYTES = 500
-
-
-def is_replaceable(path: Path) -> bool:
-    """Whether nothing is at `path`, or a page that ends as every one of our reports does."""
-    if not path.is_file():
-        return not os.path.lexists(path)
-    with open(path, "rb") as file:
-        file.seek(max(0, path.stat().st_size - _FOOTER_BYTES))
-        return bool(_FOOTER.search(file.read()))
 
 
 class ReportWriter:
@@ -49,17 +30,19 @@ class ReportWriter:
 
     def _write(self, ended: callbacks.Ended) -> None:
         started = self._started
-        if not is_replaceable(started.run.path / NAME):
-            log.warning("%s/%s is not our report, so it stays. See `official-ext report --output`.", started.run, NAME)
+        if not manifest.may_replace_report(started.run.path / REPORT):
+            log.warning(
+                "%s/%s is not our report, so it stays. See `official-ext report --output`.", started.run, REPORT
+            )
             return
-        # Matplotlib loads only for a run that wants a report.
-        run_page = importlib.import_module("official_ext.reporting.report.run_page")
+        from official_ext.reporting.report import pages  # Matplotlib loads only for a run that wants a report.
+
         history = History.read(started.run)
         if ended.outcome == "failed":
             # The model's devices or peers may be what failed.
-            page = run_page.render(history, note="The run failed. `official-ext report` adds the pictures.")
+            page = pages.of_run(history, note="The run failed. `official-ext report` adds the pictures.")
         else:
             is_current = self._validated_step == ended.step and ended.outcome not in ("interrupted", "diverged")
-            page = run_page.render(history, started.task, started.model, ended.step if is_current else None)
-        files.write_text(started.run.path / NAME, page)
-        log.info("The report is %s/%s", started.run, NAME)
+            page = pages.of_run(history, started.task, started.model, ended.step if is_current else None)
+        files.write_text(started.run.path / REPORT, page)
+        log.info("The report is %s/%s", started.run, REPORT)
