@@ -187,7 +187,7 @@ def test_without_the_extra_a_video_names_it_and_an_animation_is_predicted(tmp_pa
     first.save(tmp_path / "b.gif", save_all=True, append_images=rest)
     monkeypatch.setitem(sys.modules, "av", None)
     result = official_ext.predict(CLASSIFIER, tmp_path, tmp_path / "out")
-    assert result.frames == 2 and "official-ext[video]" in result.problems[0].message
+    assert result.frames == 2 and "pip install 'av>=18'" in result.problems[0].message
 
 
 def write_numbered(path, codec, times=range(100), rate=25):
