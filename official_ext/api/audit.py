@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from official_ext.auditing import page, ranking
-from official_ext.auditing import ranking as near_duplicates
 from official_ext.common import display, files
 from official_ext.common.arguments import OverrideLayers, Paths, as_list
 from official_ext.common.errors import UserError
@@ -105,12 +104,12 @@ def audit(
     dataset = model.task.dataset
     assert dataset
     name = name if dataset.validation_origin == "holdout" else dataset.validation_origin
-    found = near_duplicates.find(dataset, name) if duplicates else {}
+    found = ranking.find_duplicates(dataset, name) if duplicates else {}
     ranked = ranking.rank(examples, AuditedSplit(model.task.info.classes, is_training=name == "train"), found)
     suspects = [Suspect(each.name, each.score, each.reason) for each in ranked]
     folder.write(SUSPECTS, ranking.as_csv(Suspect._fields, suspects))
     if duplicates:
-        folder.write(DUPLICATES, near_duplicates.table(found, dataset["validation"].summary.names))
+        folder.write(DUPLICATES, ranking.duplicates_table(found, dataset["validation"].summary.names))
     else:
         folder.remove_stale([DUPLICATES] if (folder.path / DUPLICATES).is_file() else [])
     text, previews = page.render(model, name, score, ranked, found if duplicates else None, top)

@@ -125,7 +125,7 @@ def _other_items(dataset: Dataset, split: str) -> Iterator[tuple[str, Item]]:
             logs.log.warning("Not all of the %s split was searched for duplicates: %s", name, error)
 
 
-def find(dataset: Dataset, split: str) -> dict[int, Duplicate]:
+def find_duplicates(dataset: Dataset, split: str) -> dict[int, Duplicate]:
     """By index in the scored split, the most similar image of the data's other splits, where it is near enough."""
     if not (others := list(_other_items(dataset, split))):
         return {}
@@ -149,7 +149,7 @@ def closest_first(found: Mapping[int, Duplicate]) -> list[tuple[int, Duplicate]]
     return sorted(found.items(), key=lambda pair: (-pair[1].similarity, pair[0]))
 
 
-def table(found: Mapping[int, Duplicate], names: Sequence[str]) -> bytes:
+def duplicates_table(found: Mapping[int, Duplicate], names: Sequence[str]) -> bytes:
     """duplicates.csv."""
     rows = ((names[index], each.item.name, each.split, each.similarity) for index, each in closest_first(found))
     return as_csv(("file_name", "duplicate_of", "split", "similarity"), rows)

@@ -15,6 +15,11 @@ from official_ext.data import folders
 from official_ext.data.images import decoding
 from official_ext.data.source import BadFileError
 
+# A phone's JPEG may hold further pictures, such as a depth map. They are not frames.
+_FORMATS = ("GIF", "PNG", "WEBP", "TIFF", "AVIF")
+_SUFFIXES = (".gif", ".png", ".apng", ".webp", ".tif", ".tiff", ".avif")
+_PAGE_MS, _UNTIMED_FRAME_MS = 1000, 100
+
 
 class Frame(NamedTuple):
     """A frame's place in its clip. `number` counts from 0; `time` and `duration` are in seconds."""
@@ -54,13 +59,6 @@ def broken_at(what: str, number: int, cause: object) -> str:
     return f"a broken {what}: it stops at frame {number} ({cause}). The frames before were predicted. Replace it."
 
 
-# A phone's JPEG may hold further pictures, such as a depth map. They are not frames.
-_FORMATS = ("GIF", "PNG", "WEBP", "TIFF", "AVIF")
-_SUFFIXES = (".gif", ".png", ".apng", ".webp", ".tif", ".tiff", ".avif")
-_SUBFILE_TAG, _OVERVIEW_OR_MASK = 254, 0b101
-_PAGE_MS, _UNTIMED_FRAME_MS = 1000, 100
-
-
 def _open(path: str) -> Image.Image:
     Image.init()
     return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -73,7 +71,7 @@ def _visit(picture: Image.Image) -> Iterator[None]:
             picture.seek(place)
         except EOFError:
             return
-        if not (place and getattr(picture, "tag_v2", {}).get(_SUBFILE_TAG, 0) & _OVERVIEW_OR_MASK):
+        if not (place and decoding.is_overview_or_mask(picture)):
             yield
 
 

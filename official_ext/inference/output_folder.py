@@ -22,6 +22,10 @@ from official_ext.common.manifest import MANIFEST
 RASTER_SIDECARS = (".aux.xml", ".ovr", ".msk", ".aux")
 
 
+_PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_FIRST_COLUMNS = ("file_name", "frame")
+
+
 def _sidecars(name: str) -> Sequence[str]:
     return RASTER_SIDECARS if name.endswith(".tif") else ()
 
@@ -182,10 +186,6 @@ class OutputFolder:
         free = next(path for path in names if not os.path.lexists(path))
         sidecar.rename(free)
         log.warning("%s belongs to the earlier prediction, so it was renamed to %s.", sidecar, free.name)
-
-
-_PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
-_FIRST_COLUMNS = ("file_name", "frame")
 
 
 def as_text(cell: str) -> str:

@@ -32,6 +32,16 @@ DEFAULT_MARGIN = 32
 _MARGIN_SHARE = 8
 
 
+_BLOCK = 256
+_PREVIEW_SIDE = 1600
+# GDAL's own limit is a share of the machine's memory.
+_LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 32 << 20, 640 << 20
+
+_Read = Callable[[Window], tuple[np.ndarray, Any]]
+# A finished window of a scene, with its pixels and its classes.
+_Part = tuple[Window, np.ndarray, np.ndarray]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """Yields each tile with the wider window to predict it in. The tiles cover every pixel once.
@@ -72,16 +82,6 @@ class Tiling:
             top, height = self._widened(tile.top, tile.height, self.scene[0])
             left, width = self._widened(tile.left, tile.width, self.scene[1])
             yield tile, Window(top, left, height, width)
-
-
-_BLOCK = 256
-_PREVIEW_SIDE = 1600
-# GDAL's own limit is a share of the machine's memory.
-_LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 32 << 20, 640 << 20
-
-_Read = Callable[[Window], tuple[np.ndarray, Any]]
-# A finished window of a scene, with its pixels and its classes.
-_Part = tuple[Window, np.ndarray, np.ndarray]
 
 
 class Preview:
@@ -166,7 +166,7 @@ def _output(folder: OutputFolder, name: str, dataset: Any, model: Predictor) -> 
 
 
 def _picture_bands(model: Predictor, dataset: Any, source: str) -> list[int]:
-    if model.pixel_rule.is_released and dataset.count <= 4:
+    if model.pixel_rule.is_format_1 and dataset.count <= 4:
         return [1, 2, 3] if dataset.count >= 3 else [1]
     return high_bit_depth.color_bands(dataset, model.pixel_rule.bands, source)
 

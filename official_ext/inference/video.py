@@ -42,6 +42,24 @@ _CURVES: dict[str, Curve] = {
 _LIGHT = np.linspace(0, 1, 1024) ** 6
 
 
+SUFFIXES = frozenset(
+    (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".ogv")
+)
+# A folder's files that end so are seldom video. One that is named is.
+NAMED_SUFFIXES = SUFFIXES | {".ts", ".h264", ".hevc"}
+
+# FFmpeg goes by the content, and some of its other formats are playlists, which name further files and URLs.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegvideo,mpegts,asf,flv,ogg,h264,hevc"
+_USUAL_RATE = Fraction(25)
+# A file whose packets end this many seconds before its stated end was cut short.
+_END_SLACK = 0.5
+# A sign of damage explains a jump in time for so many packets, since a decoder holds back up to 16 frames.
+_NEAR_PACKETS, _MOST_REORDERED = 24, 16
+_AVI_CHUNK_HEADER = 8
+_LEAST_TICKS_A_SECOND = 10_000
+_BT601 = 6
+
+
 def _to_light(signal: np.ndarray, curve: str) -> np.ndarray:
     return np.asarray(np.interp(signal, _CURVES[curve](_LIGHT), _LIGHT))
 
@@ -78,24 +96,6 @@ def to_rgb(frame: Any, converter: Any) -> np.ndarray:
     else:
         rgb = _from_ictcp(values, frame.color_trc == _HLG)
     return np.asarray(np.rint(rgb.clip(0, 1) * 255), np.uint8)
-
-
-SUFFIXES = frozenset(
-    (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".ogv")
-)
-# A folder's files that end so are seldom video. One that is named is.
-NAMED_SUFFIXES = SUFFIXES | {".ts", ".h264", ".hevc"}
-
-# FFmpeg goes by the content, and some of its other formats are playlists, which name further files and URLs.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegvideo,mpegts,asf,flv,ogg,h264,hevc"
-_USUAL_RATE = Fraction(25)
-# A file whose packets end this many seconds before its stated end was cut short.
-_END_SLACK = 0.5
-# A sign of damage explains a jump in time for so many packets, since a decoder holds back up to 16 frames.
-_NEAR_PACKETS, _MOST_REORDERED = 24, 16
-_AVI_CHUNK_HEADER = 8
-_LEAST_TICKS_A_SECOND = 10_000
-_BT601 = 6
 
 
 def is_installed() -> bool:

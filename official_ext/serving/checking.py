@@ -17,12 +17,18 @@ from official_ext.evaluation import metric_direction
 from official_ext.evaluation.metric_accumulator import MetricAccumulator
 from official_ext.kinds import Arrays, Comparison, Declared, dispatch
 from official_ext.kinds.tiler import Tiler
-from official_ext.serving.formats import Graph
+from official_ext.serving.formats import Graph, Runtime
 from official_ext.tasks.base.interface import AnyTask
 from official_ext.tasks.base.predictions import first_of
 from official_ext.training.early_stopping import Scoreboard
 from official_ext.training.evaluator import Evaluation
 from official_ext.training.trained import Trained
+
+FLOAT_EXAMPLES = 32
+QUANTIZED_EXAMPLES = 1000
+_MOST_VALUES_IN_A_BATCH = 1 << 24
+_CORNER = 512
+_GENERATED_SIZES = ((64, 64), (97, 150), (600, 331))
 
 
 class Agreement(Comparison):
@@ -51,15 +57,6 @@ class Agreement(Comparison):
                 self.faults.append(f"{name} is not finite where the model's is, or the reverse")
             elif name not in done:
                 self.add_output(name, expected, found)
-
-
-Runtime = Callable[[np.ndarray], dict[str, np.ndarray]]
-
-FLOAT_EXAMPLES = 32
-QUANTIZED_EXAMPLES = 1000
-_MOST_VALUES_IN_A_BATCH = 1 << 24
-_CORNER = 512
-_GENERATED_SIZES = ((64, 64), (97, 150), (600, 331))
 
 
 class ExportCheckError(ReportedError):

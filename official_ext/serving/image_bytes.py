@@ -16,6 +16,14 @@ from official_ext.serving.formats import INPUT
 _TOP = 65535.0
 
 
+_JPEG, _PNG, _WEBP, _BMP, _GIF = b"\xff\xd8", b"\x89PNG", b"RIFF", b"BM", b"GIF8"
+_EXIF_HEADER = b"Exif\x00\x00"
+_ORIENTATION_TAG = 0x0112
+_ENTRY_BYTES = 12
+_START_OF_SCAN = b"\xff\xda"
+_MOST_BLOCKS = 100_000
+
+
 def to_8_bits(values: tf.Tensor, rule: PixelRule) -> tf.Tensor:
     """From uint16."""
     levels, (low, high) = tf.cast(values, tf.float32), rule.value_range or (0.0, _TOP)
@@ -50,14 +58,6 @@ def flatten(image: tf.Tensor) -> tf.Tensor:
     """From uint8 RGB or RGBA to RGB."""
     alpha = image[:, :, 3:]
     return tf.cond(tf.reduce_any(alpha != alpha[:1, :1]), lambda: _flatten_drawing(image), lambda: image[:, :, :3])
-
-
-_JPEG, _PNG, _WEBP, _BMP, _GIF = b"\xff\xd8", b"\x89PNG", b"RIFF", b"BM", b"GIF8"
-_EXIF_HEADER = b"Exif\x00\x00"
-_ORIENTATION_TAG = 0x0112
-_ENTRY_BYTES = 12
-_START_OF_SCAN = b"\xff\xda"
-_MOST_BLOCKS = 100_000
 
 
 def _part(data: tf.Tensor, start: Any, length: Any) -> tf.Tensor:
@@ -200,11 +200,11 @@ def decode(data: tf.Tensor, rule: PixelRule = EIGHT_BIT) -> tf.Tensor:
         (is_bmp & tf.equal(bmp_bits, 8), bmp_with_palette),
         (_starts_with(data, _GIF), lambda: _gif_with_alpha(data)),
     ]
-    if not rule.is_released:
+    if not rule.is_format_1:
         kinds.append((is_png & tf.equal(_number(data, 24, 1), 16), deep_png))
         kinds.append(((is_png & (png_type >= 3)) | is_alpha_bmp, with_alpha))
     image = tf.ensure_shape(tf.case(kinds, other), [None, None, None])
-    stored = tf.ensure_shape(image[:, :, :3] if rule.is_released else flatten(image), [None, None, 3])
+    stored = tf.ensure_shape(image[:, :, :3] if rule.is_format_1 else flatten(image), [None, None, 3])
     turn = tf.constant([TURNS[number] for number in sorted(TURNS)])[orientation(data) - 1]
     swapped = tf.cond(turn[0], lambda: tf.transpose(stored, [1, 0, 2]), lambda: stored)
     return tf.ensure_shape(tf.reverse(swapped, tf.where(turn[1:])[:, 0]), [None, None, 3])

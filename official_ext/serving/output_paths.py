@@ -1,4 +1,7 @@
-"""Puts a finished export in place, locally or through `tf.io.gfile`: whole or not at all, and over no user's file."""
+"""Puts a finished export in place, locally or through `tf.io.gfile`: whole or not at all, and over no user's file.
+
+An export's manifest is `files` in its metadata.json, so that it travels with the export.
+"""
 
 import contextlib
 import dataclasses
@@ -18,13 +21,9 @@ from official_ext.common import files, manifest
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.serving.formats import METADATA, PARAMS
 
-# Tells the files that `export` wrote into a folder, local or remote, from the user's.
-# An export's manifest is `files` in its metadata.json, so that it travels with the export.
-
-
 # While files are swapped one by one, this lists the digests of the old ones and of the new.
 JOURNAL = ".official-ext-unfinished.json"
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}
 # Exports of format 1 list no files, but always have just these.
 _FORMAT_1_MODELS = {
     "saved_model": [
@@ -46,18 +45,18 @@ def listing(location: str, folder: str = "") -> Iterator[str]:
     for entry in sorted(gfile.listdir(here) if files.is_remote(here) else os.listdir(here)):
         name = os.path.join(folder, entry.strip("/"))
         path = os.path.join(location, name)
-        if os.path.islink(path) or not is_folder(path):
+        if os.path.islink(path) or not _is_folder(path):
             # ram:// lists by prefix, so it takes export-onnx for something in export/.
-            yield from [name] if exists(path) else []
+            yield from [name] if _exists(path) else []
         elif not name.startswith(files.PARTIAL_PREFIX):  # At the top of a bucket, uploads wait inside the export.
             yield from listing(location, name)
 
 
-def exists(path: str) -> bool:
+def _exists(path: str) -> bool:
     return bool(gfile.exists(path)) if files.is_remote(path) else os.path.lexists(path)
 
 
-def is_folder(path: str) -> bool:
+def _is_folder(path: str) -> bool:
     return bool(gfile.isdir(path)) if files.is_remote(path) else os.path.isdir(path)
 
 
@@ -72,7 +71,7 @@ def digest(path: str) -> str | None:
 
 
 def _read_mapping(path: str) -> dict[str, Any]:
-    if not exists(path) or not (files.is_remote(path) or os.path.isfile(path)):
+    if not _exists(path) or not (files.is_remote(path) or os.path.isfile(path)):
         return {}
     try:
         with gfile.GFile(path, "rb") as file:
@@ -88,7 +87,7 @@ def _metadata_digest(metadata: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
-def seal(folder: Path) -> None:
+def _seal(folder: Path) -> None:
     """Lists a finished export's files in its metadata."""
     metadata = files.read_json(folder / METADATA)
     digests = {name: digest(str(folder / name)) for name in listing(str(folder))}
@@ -136,13 +135,13 @@ def _contents(location: str, metadata: dict[str, Any]) -> Contents:
     found = Contents({}, [])
     # The names come from the folder, never from its metadata, which may be a stranger's.
     for name in listing(location):
-        is_trusted = name in trusted or os.path.basename(name) in _LITTER
+        is_trusted = name in trusted or os.path.basename(name) in _SYSTEM_FILES
         actual = digest(os.path.join(location, name)) if is_trusted or written.has_name(name) else None
         if actual and (is_trusted or written.has(name, actual)):
             found.ours[name] = actual
         elif len(found.others) <= manifest.MOST_NAMED:
             found.others.append(name)
-        elif not (metadata or exists(os.path.join(location, JOURNAL))):
+        elif not (metadata or _exists(os.path.join(location, JOURNAL))):
             break
     return found
 
@@ -150,9 +149,9 @@ def _contents(location: str, metadata: dict[str, Any]) -> Contents:
 def require_replaceable(location: str, overwrite: bool) -> Contents:
     """Raises UserError unless an export may go there."""
     try:
-        if not is_folder(location):
+        if not _is_folder(location):
             # Unlike `isdir`, this raises where the storage cannot be reached.
-            if exists(location):
+            if _exists(location):
                 raise UserError(f"--export_dir: {location} is a file. Name a new folder.")
             return Contents({}, [])
         metadata = _read_mapping(os.path.join(location, METADATA))
@@ -205,10 +204,10 @@ def _remove_folder(location: str) -> None:
 def _require_room(target: str, names: Iterable[str], contents: Contents) -> None:
     """A file replaces only a file, and is never written through a link."""
     for name in names:
-        blocked = [name] if is_folder(f"{target}/{name}") else []
+        blocked = [name] if _is_folder(f"{target}/{name}") else []
         for parent in map(str, Path(name).parents[:-1]):
             path = f"{target}/{parent}"
-            is_file = exists(path) and not is_folder(path)
+            is_file = _exists(path) and not _is_folder(path)
             blocked += [parent] if os.path.islink(path) or (is_file and parent not in contents.ours) else []
         if blocked:
             raise UserError(f"--export_dir: {target}/{blocked[0]} is in the way. Move it, or name a new folder.")
@@ -224,7 +223,7 @@ def _swap_files(staged: Path, target: str, contents: Contents) -> None:
     spare = f"{target if parent.endswith(':/') else parent}/{files.partial_name(Path(name)).name}"
     new = _metadata_last(listing(str(staged)))
     _require_room(target, new, contents)
-    old = _metadata_last({*contents.ours, *(name for name in new if exists(f"{target}/{name}"))} - {JOURNAL})
+    old = _metadata_last({*contents.ours, *(name for name in new if _exists(f"{target}/{name}"))} - {JOURNAL})
     journal = {name: f"{contents.ours.get(name)} {digest(str(staged / name))}" for name in (*old, *new)}
     files.write_json(staged / JOURNAL, journal)
     moves = [(f"{target}/{name}", f"{spare}/old/{name}") for name in reversed(old)]
@@ -287,7 +286,7 @@ def staging(location: str, overwrite: bool = False) -> Iterator[Path]:
         held.callback(os.close, _hold(staged))
     try:
         yield staged
-        seal(staged)
+        _seal(staged)
         contents = require_replaceable(location, overwrite)
         try:
             if is_remote or contents.others:

@@ -76,7 +76,7 @@ def test_the_two_sides_of_a_held_out_split_are_compared(classified, tmp_path):
         Image.fromarray(photograph(0)).save(path)
     settings = tiny.settings("vgg16_custom", task__data__path="=data")
     dataset = models.make_task(official_ext.load_config("vgg16_custom", params_override=settings)).dataset
-    found = ranking.find(dataset, "validation")
+    found = ranking.find_duplicates(dataset, "validation")
     assert len(found) == len(dataset["validation"]) > 0
     assert {each.item.name for each in found.values()} <= set(dataset["train"].summary.names)
 

@@ -109,7 +109,7 @@ def test_heic_is_turned_once_or_its_extra_is_named(monkeypatch):
     assert image.shape == (96, 64, 3)
     np.testing.assert_allclose(image[24::48, 16::32], [[[0, 0, 255], [255, 0, 0]], [[255] * 3, [0, 255, 0]]], atol=8)
     monkeypatch.setitem(sys.modules, "pi_heif", None)
-    with pytest.raises(BadFileError, match=r"IMG_1.HEIC: .*official-ext\[heic\]"):
+    with pytest.raises(BadFileError, match=r"IMG_1.HEIC: .*pip install pi-heif"):
         decoding.decode_image(HEIC, "IMG_1.HEIC")
 
 

@@ -202,12 +202,12 @@ def test_a_released_run_reads_as_it_did_and_is_told_so(tmp_path, data, level, ca
 
 @pytest.mark.parametrize("case", ["degrees", "signed"])
 def test_a_released_run_still_refuses_values_outside_the_type_s_range(case):
-    with pixel_rule.using(PixelRule(is_released=True)), pytest.raises(BadFileError, match="outside 0 to"):
+    with pixel_rule.using(PixelRule(is_format_1=True)), pytest.raises(BadFileError, match="outside 0 to"):
         decoding.decode_image(DEEP[case][0], "a")
 
 
 def test_a_released_run_is_told_of_scrambled_bands():
-    with pixel_rule.using(PixelRule(is_released=True)), collecting_notes() as notes:
+    with pixel_rule.using(PixelRule(is_format_1=True)), collecting_notes() as notes:
         decoding.decode_image(DEEP["RGB in planes"][0], "a")
     assert notes[pixel_rule.LOST_BANDS] == 1
 

@@ -54,7 +54,7 @@ def test_any_alpha_is_read_as_in_training():
         np.testing.assert_array_equal(decode(data), decoding.decode_image(data, "a"))
 
 
-@pytest.mark.parametrize("rule", [PixelRule((7350.0, 7469.0)), PixelRule(is_released=True)])
+@pytest.mark.parametrize("rule", [PixelRule((7350.0, 7469.0)), PixelRule(is_format_1=True)])
 def test_the_pixel_rule_is_that_of_training(rule):
     by_rule = tf.function(lambda data: image_bytes.decode(data, rule), BYTES, autograph=False)
     deep = [pictures.png16(np.dstack([pictures.THERMAL, pictures.THERMAL[::-1]] * 2)[..., :n]) for n in (1, 3, 4)]

@@ -13,7 +13,7 @@ from PIL import Image
 import official_ext
 from tests.serving.helpers import blocks, save
 
-MANUAL = Path(__file__).parents[2] / "docs/serving.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/export.md"
 JSON_TYPES = (tf.bool, tf.string, tf.uint8, tf.int32, tf.int64, tf.float32, tf.float64)
 
 

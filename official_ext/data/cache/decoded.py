@@ -38,10 +38,19 @@ from official_ext.kinds import dispatch as stored_kinds
 
 # A smaller file is parsed in a tenth of a second.
 LEAST_BYTES = 2_000_000
+# For fewer items, a worker takes longer to start than it saves.
+ITEMS_FOR_A_WORKER = 2000
+_ITEMS_A_CALL = 16
+
+# Raise it whenever a reader or the record format changes what an entry would hold.
+_VERSION = 7
+
+# An example's record, its facts and its signature.
+Decoded = tuple[bytes, Facts, bytes]
 
 
-class _Records(Mapping[str, Any]):
-    """It pickles without the records, so a worker process holds none."""
+class _ParsedRecords(Mapping[str, Any]):
+    """An annotation file's records, by key. It pickles without them, so a worker process holds none."""
 
     def __init__(self, path: Path, keys: list[str], offsets: list[int]) -> None:
         self._file, self._offsets = OpenFile(path), np.array(offsets, np.int64)
@@ -61,29 +70,6 @@ class _Records(Mapping[str, Any]):
         return len(self._places)
 
 
-def once(folder: CacheFolder, path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
-    """What `parse` makes of a file. `settings`, as JSON, must change whenever that would."""
-    if not os.path.isfile(path) or os.path.getsize(path) < LEAST_BYTES:
-        return parse()
-
-    def build(writer: Writer) -> dict[str, Any]:
-        header, records = parse()
-        for record in records.values():
-            writer.append(json.dumps(record, separators=(",", ":")).encode())
-        return {"header": header, "keys": list(records)}
-
-    def load(records: Path, index: dict[str, Any]) -> Parsed:
-        return index["header"], _Records(records, index["keys"], index["offsets"])
-
-    parsed: Parsed = folder.get(fingerprint.cache_key(Split(list, [path]), ["parsed", settings]), load, build)
-    return parsed
-
-
-# For fewer items, a worker takes longer to start than it saves.
-ITEMS_FOR_A_WORKER = 2000
-_ITEMS_A_CALL = 16
-
-
 def _work_on(work: Callable[[Item], Any], items: Sequence[Item], start: int) -> list[Any]:
     return [work(item) for item in items[start : start + _ITEMS_A_CALL]]
 
@@ -92,8 +78,8 @@ def _probe(work: Callable[[Item], Any], item: Item) -> bytes:
     return repr(work(item)).encode()
 
 
-def in_order(work: Callable[[Item], Any], items: Iterable[Item], can_list: bool) -> Generator[Any, None, None]:
-    """`map`. Without `can_list`, the items hold their bytes and are taken only as they are needed."""
+def _map_items(work: Callable[[Item], Any], items: Iterable[Item], can_list: bool) -> Generator[Any, None, None]:
+    """`map`, in worker processes if that pays. Without `can_list`, items hold their bytes and are taken as needed."""
     listed = list(items) if can_list else []
     count = min(environment.usable_cores(), len(listed) // ITEMS_FOR_A_WORKER)
     if count < 2:
@@ -105,13 +91,6 @@ def in_order(work: Callable[[Item], Any], items: Iterable[Item], can_list: bool)
         call = workers.function(functools.partial(_work_on, work, listed), count, fall_back, probe)
         calls = threads.in_order(call, range(0, len(listed), _ITEMS_A_CALL), items_per_job=1)
         yield from itertools.chain.from_iterable(calls)
-
-
-# Raise it whenever a reader or the record format changes what an entry would hold.
-_VERSION = 7
-
-# An example's record, its facts and its signature.
-Decoded = tuple[bytes, Facts, bytes]
 
 
 def cache_root(configured: str = "") -> Path:
@@ -161,7 +140,7 @@ def _scan(
     summary = Summary(fingerprint.content_fingerprint(split))
     # Generated examples are independent, however alike they look.
     work = functools.partial(decode, "generated" not in split.settings)
-    results = in_order(work, _listed(split, summary.problems), split.seekable)
+    results = _map_items(work, _listed(split, summary.problems), split.seekable)
     with progress_bar(f"Checking {name}", "example") as bar, contextlib.closing(results):
         for position, result in enumerate(results):
             bar.update()
@@ -232,7 +211,22 @@ class Cache:
         return examples
 
     def parse_once(self, path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
-        return once(self._folder, path, [_VERSION, settings], parse)
+        """What `parse` makes of a file. `settings`, as JSON, must change whenever that would."""
+        if not os.path.isfile(path) or os.path.getsize(path) < LEAST_BYTES:
+            return parse()
+
+        def build(writer: Writer) -> dict[str, Any]:
+            header, records = parse()
+            for record in records.values():
+                writer.append(json.dumps(record, separators=(",", ":")).encode())
+            return {"header": header, "keys": list(records)}
+
+        def load(records: Path, index: dict[str, Any]) -> Parsed:
+            return index["header"], _ParsedRecords(records, index["keys"], index["offsets"])
+
+        key = fingerprint.cache_key(Split(list, [path]), ["parsed", [_VERSION, settings]])
+        parsed: Parsed = self._folder.get(key, load, build)
+        return parsed
 
     def remember(self, split: Split, settings: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that follows from a split and `settings`, computed unless an entry has it."""

@@ -33,6 +33,12 @@ _EVICTION_STRIDE_BYTES = 1 << 28
 _UNSOUND = (OSError, ValueError, KeyError, TypeError)
 
 
+# New records are stored in packs, so that a kill loses little and processes can share the work.
+_LEAST_IN_A_PACK, _MOST_NEW_PACKS = 128, 32
+# Each pack in use is an open file, and each round of labelling adds some. Past this many, the smaller half is joined.
+_MOST_PACKS = 128
+
+
 def _remove_own_files(folder: Path) -> None:
     """Removes the folder too, unless someone else has put a file in it."""
     if folder.is_symlink():
@@ -189,12 +195,6 @@ class CacheFolder:
             with contextlib.suppress(OSError), self._lock(entry.name, timeout=0):
                 _remove_own_files(entry)
                 total -= size
-
-
-# New records are stored in packs, so that a kill loses little and processes can share the work.
-_LEAST_IN_A_PACK, _MOST_NEW_PACKS = 128, 32
-# Each pack in use is an open file, and each round of labelling adds some. Past this many, the smaller half is joined.
-_MOST_PACKS = 128
 
 
 def key_of(*parts: Any) -> str:

@@ -255,11 +255,16 @@ def _read_as_format_1(picture: Image.Image, data: bytes, name: str) -> np.ndarra
 
 def _to_rgb(picture: Image.Image, data: bytes, name: str) -> np.ndarray:
     rule = pixel_rule.current()
-    if rule.is_released:
+    if rule.is_format_1:
         return _read_as_format_1(picture, data, name)
     values = high_bit_depth.values_of(picture, data, name)
     pixels = _colors(picture, name) if values is None else rule.apply(values, name)
     return transparency.flatten(pixels, transparency.alpha_of(picture))
+
+
+def is_overview_or_mask(picture: Image.Image) -> bool:
+    """Whether a TIFF's current page is a thumbnail, an overview or a mask, and so no frame."""
+    return bool(getattr(picture, "tag_v2", {}).get(_SUBFILE_TAG, 0) & _OVERVIEW_OR_MASK)
 
 
 def _has_further_frames(picture: Image.Image) -> bool:
@@ -269,7 +274,7 @@ def _has_further_frames(picture: Image.Image) -> bool:
     with contextlib.suppress(Exception):  # A damaged second page does not spoil the first.
         if picture.format == "TIFF":
             picture.seek(1)
-        return not getattr(picture, "tag_v2", {}).get(_SUBFILE_TAG, 0) & _OVERVIEW_OR_MASK
+        return not is_overview_or_mask(picture)
     return False
 
 
@@ -278,7 +283,7 @@ def decode_oriented(data: bytes, name: str) -> tuple[np.ndarray, int]:
     if _wants_file.get():
         raise _FirstFile(data, name)
     rule = pixel_rule.current()
-    if not rule.is_released and (values := _read_with_gdal(data, name, rule.bands)) is not None:
+    if not rule.is_format_1 and (values := _read_with_gdal(data, name, rule.bands)) is not None:
         note(_CONVERTED)
         turn = high_bit_depth.tiff_tags(io.BytesIO(data)).get(_ORIENTATION_TAG, 1)
         # As with Pillow, a TIFF counts as stored upright.

@@ -48,22 +48,22 @@ class PixelRule:
     Attributes:
         value_range: The values that become 0 and 255, in images of more than 8 bits.
         bands: Those of a TIFF, counted from 1, that become red, green and blue; or one, for grey.
-        is_released: Whether to read as runs of format 1 do.
+        is_format_1: Whether to read as runs of format 1 do.
     """
 
     value_range: tuple[float, float] | None = None
     bands: tuple[int, ...] = ()
-    is_released: bool = False
+    is_format_1: bool = False
 
     @classmethod
     def stored_in(cls, rules: Rules | None) -> "PixelRule":
         """The rule of a run or an export. Format 1 stored no `rules`."""
         if rules is None:
-            return cls(is_released=True)
+            return cls(is_format_1=True)
         stored = rules.get(RULE, {}) if isinstance(rules, dict) else None
         if not isinstance(stored, dict):
             raise UserError("Cannot read `rules` in the model's metadata.json. Restore it, or export again.")
-        return cls(is_released="is_released" in stored).with_settings(stored.get("range"), stored.get("bands") or None)
+        return cls(is_format_1="is_released" in stored).with_settings(stored.get("range"), stored.get("bands") or None)
 
     def with_settings(self, value_range: Any, bands: Any) -> "PixelRule":
         """The settings that are not None replace the rule's own."""
@@ -79,7 +79,7 @@ class PixelRule:
         return PixelRule(chosen, tuple(bands or self.bands))
 
     def to_json(self) -> dict[str, Any]:
-        if self.is_released:
+        if self.is_format_1:
             return {"is_released": True}
         parts = []
         if self.bands:

@@ -11,6 +11,9 @@ from official_ext.data.source import Example
 from official_ext.kinds import Declared, Resize, warp_labels
 from official_ext.kinds.transforms import resize_mask as resize_mask
 
+# ImageNet's mean.
+MARGIN_COLOUR = np.array([124, 116, 104], np.uint8)
+
 
 def resize_image(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """Resizes to (height, width): by area where that at least halves a side, else bilinearly."""
@@ -50,12 +53,8 @@ class SizeLimit:
         return {**warp_labels(example, Resize(size), kinds), "image": resize_image(example["image"], size)}
 
 
-# ImageNet's mean.
-MARGIN_COLOUR = np.array([124, 116, 104], np.uint8)
-
-
 def place(image_size: Any, size: Sequence[int], ops: Any = np) -> tuple[Any, Any, Any, Any]:
-    """The top, left, height and width of an image within an input of `size`.
+    """The top, left, height and width of a letterboxed image within an input of `size`.
 
     `ops` is `np` or `tf`. Only whole numbers are used, so that every runtime rounds alike.
     """

@@ -23,6 +23,11 @@ from official_ext.data.workers.pool import Workers
 Features = tuple[tf.Tensor, dict[str, tf.Tensor]]
 
 
+_MOST_BATCHES_AT_ONCE = 8
+# Of raw images. Each pixel is copied a few times, twice as float32, before it is shrunk.
+_MOST_PIXELS_AT_ONCE = 1 << 25
+
+
 class SparseLabel(NamedTuple):
     """The `values` at some flat `places` of a label that is otherwise `usual`. `shape` is empty: [0, *its shape]."""
 
@@ -65,11 +70,6 @@ def _unpack(batch: Packed, preprocess: Callable[[tf.Tensor], tf.Tensor]) -> Feat
             lambda each: tf.ensure_shape(each, size + each.shape[1:]), (inputs, labels)
         )
     return preprocess(inputs["images"]) if "images" in inputs else inputs["features"], {**labels, **dense}
-
-
-_MOST_BATCHES_AT_ONCE = 8
-# Of raw images. Each pixel is copied a few times, twice as float32, before it is shrunk.
-_MOST_PIXELS_AT_ONCE = 1 << 25
 
 
 class InputErrors:

@@ -33,9 +33,6 @@ from official_ext.data.readers.parsers.mask_rules import Reading
 from official_ext.data.source import UNLABELLED, BadFileError, Example, Item, Request, Source, Split, fail
 
 MAX_PAGES = 10_000
-
-_SUBFILE_TYPE, _OVERVIEW_OR_MASK = 254, 0b101
-
 # Among more folders, only those that are named for masks are opened.
 MOST_FOLDERS = 8
 
@@ -56,7 +53,7 @@ def _tiff_pages(path: str) -> list[int]:
             size = stack.size
             for page in range(1, MAX_PAGES + 1):
                 stack.seek(page)
-                if stack.size == size and not stack.getexif().get(_SUBFILE_TYPE, 0) & _OVERVIEW_OR_MASK:
+                if stack.size == size and not decoding.is_overview_or_mask(stack):
                     found.append(page)
     except EOFError:
         return found

@@ -36,6 +36,24 @@ _CORES_FOR_A_CPU_WORKER = 8
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
+_ATTEMPTS = 3
+# For the results that wait in a prefetch buffer, or are in use.
+_SPARE_FILES = 8
+# The package may be running from a checkout that is not installed. The user's own script is never run.
+_PROGRAM = (
+    f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[3])!r});"
+    " from official_ext.data.workers import worker_main; worker_main.main(int(sys.argv[2]))"
+)
+# One thread each. Freed memory is kept for the next batch, which would otherwise fault it all in again.
+_DEFAULTS = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1"),
+    **dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 28)),
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+}
+_ADVICE = "If memory is short, lower task.train_data.num_workers. With 0, a crash shows in the trainer itself."
+NAME = "official-ext-input-worker"
+
+
 def cpu_quota() -> float:
     """The cores' worth of time that this container may use, as `docker --cpus` sets it."""
     with contextlib.suppress(OSError, ValueError):  # It says "max" where there is no limit.
@@ -55,24 +73,6 @@ def default_count(cores: int, gpus: int) -> int:
     if not gpus:
         return cores // _CORES_FOR_A_CPU_WORKER
     return min(max(cores - gpus, cores // 2), _MOST_FOR_A_GPU * gpus)
-
-
-_ATTEMPTS = 3
-# For the results that wait in a prefetch buffer, or are in use.
-_SPARE_FILES = 8
-# The package may be running from a checkout that is not installed. The user's own script is never run.
-_PROGRAM = (
-    f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[3])!r});"
-    " from official_ext.data.workers import worker_main; worker_main.main(int(sys.argv[2]))"
-)
-# One thread each. Freed memory is kept for the next batch, which would otherwise fault it all in again.
-_DEFAULTS = {
-    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1"),
-    **dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 28)),
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-}
-_ADVICE = "If memory is short, lower task.train_data.num_workers. With 0, a crash shows in the trainer itself."
-NAME = "official-ext-input-worker"
 
 
 class WorkerDiedError(ReportedError):

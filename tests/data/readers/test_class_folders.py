@@ -24,7 +24,7 @@ def test_a_class_missing_from_one_split_keeps_its_index(tmp_path, name):
     assert load(source, "validation").each("label") == [2]
 
 
-def test_litter_and_odd_names(tmp_path):
+def test_junk_and_odd_names(tmp_path):
     root = tmp_path / "my data, [v2] (é)"
     classes(root / "train", **{"10": 1, "2": 2, unicodedata.normalize("NFD", "café"): 3})
     classes(root / "test", **{"café": 4})
