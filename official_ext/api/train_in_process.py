@@ -166,7 +166,7 @@ def _config_of(request: TrainRequest, stored: RunDirectory | None) -> Experiment
             raise UserError(f"--max_minutes contradicts {min(lengths)} in --params_override. Keep one of them.")
         overrides.append({auto.STEPS: estimate.STAND_IN_STEPS})
     if stored is None:
-        return load(request.experiment, config_file=request.config_files, params_override=overrides)
+        return load(experiment=request.experiment, config_file=request.config_files, params_override=overrides)
     if request.recipe:
         raise UserError(f"--recipe: {stored} goes on with its own settings. Leave it out, or pass --experiment too.")
     resets = stored_settings.resets(stored, (), overrides, resuming=True)
