@@ -5,6 +5,7 @@ from pathlib import Path
 import filelock
 import pytest
 
+import official_ext
 from official_ext.common import environment  # The package sets TensorFlow's variables before any test imports it.
 
 environment.collect_garbage_rarely()
@@ -105,3 +106,30 @@ def detector(session_folder):
         return folder
 
     return get
+
+
+@pytest.fixture(scope="session")
+def exported(tiny_run, tmp_path_factory):
+    """Gives a tiny run's export. It is made once and shared: copy it to change it."""
+    folders = {}
+
+    def get(experiment, form):
+        if (experiment, form) not in folders:
+            folder = tmp_path_factory.mktemp(form)
+            folders[experiment, form] = Path(
+                official_ext.export(tiny_run(experiment), export_dir=folder, format=form).export_dir
+            )
+        return folders[experiment, form]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def reference_fcn(tmp_path_factory):
+    """The FCN with an unpadded and a transposed convolution, whose edges are the hardest to tile."""
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("reference_fcn")
+    reference = {"kernel_size": 5, "residual_blocks": 1, "batch_norm": False, "log_bands": False}
+    tiny.train("fcn_land_cover", folder, **{f"task.model.{key}": value for key, value in reference.items()})
+    return folder
