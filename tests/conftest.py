@@ -1,4 +1,3 @@
-import inspect
 import os
 from pathlib import Path
 
@@ -13,42 +12,20 @@ environment.collect_garbage_rarely()
 # These start many processes. One that began last would leave the other workers idle for minutes.
 SLOWEST_FILES = ("test_synchronous.py", "test_faults.py", "test_promises.py", "test_processes.py")
 
-
-# A test is slow if it, or a fixture or helper that it uses, has one of these names in its code.
-SLOW_NAMES = {"train", "export", "tune", "subprocess", "launch", "shared_data"}
+# A test that uses one of these is slow. Any other that trains, exports or starts a process needs the marker.
+SLOW_FIXTURES = {"tiny_run", "detector", "shared_data"}
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make quick`")
-    config.addinivalue_line("markers", "quick: kept in `make quick`, although it trains or starts a process")
-
-
-def names_in(function, seen):
-    """The names in a function's code, and in that of the functions of its module that it calls."""
-    pending, names = [function.__code__], set()
-    while pending:
-        code = pending.pop()
-        names.update(code.co_names)
-        pending += filter(inspect.iscode, code.co_consts)
-    for name in names - seen:
-        seen.add(name)
-        helper = function.__globals__.get(name)
-        if inspect.isfunction(helper) and helper.__module__ == function.__module__:
-            names_in(helper, seen)
-    return seen
-
-
-def is_costly(item):
-    fixtures = [each.func for found in item._fixtureinfo.name2fixturedefs.values() for each in found]
-    ours = [inspect.unwrap(each) for each in (item.function, *fixtures) if not each.__module__.startswith("_pytest")]
-    return bool(SLOW_NAMES & {*item.fixturenames, *(name for each in ours for name in names_in(each, set()))})
+    config.addinivalue_line("markers", "quick: kept in `make quick`, although it uses a slow fixture")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
     for item in items:
-        if not item.get_closest_marker("quick") and is_costly(item):
+        if SLOW_FIXTURES & set(item.fixturenames) and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
 
 

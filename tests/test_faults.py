@@ -140,6 +140,7 @@ print([cli.main(command.split()) for command in sys.argv[1:]])
 """
 
 
+@pytest.mark.slow
 def test_what_is_too_large_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     entities = "".join(f'<!ENTITY e{i} "{f"&e{i - 1};" * 10}">' for i in range(1, 12))
     contents = {

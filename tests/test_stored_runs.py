@@ -22,6 +22,7 @@ def test_there_is_one_for_each_task():
         assert tasks == {"classification", "segmentation", "detection", "land_cover"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_stored_run_scores_predicts_and_goes_on(archive, tmp_path):
     with tarfile.open(archive) as file:

@@ -184,6 +184,7 @@ def test_a_resnet_config_is_the_registered_block():
     assert (type(backbone).__name__, backbone.output_shapes["5"].channels) == ("ResNet", 16)
 
 
+@pytest.mark.slow
 def test_a_backbone_can_give_each_layer_its_own_rate(tmp_path):
     @backbones.register("decayed", PatchConfig)
     class Decayed(Patches):

@@ -19,6 +19,7 @@ def test_the_backbone_example_is_short():
     assert len(BACKBONE.read_text().splitlines()) <= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["vgg16_custom", "icnet_custom", "yolo_custom"])
 def test_own_backbone_trains_resumes_and_exports(experiment, tmp_path, capsys):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
@@ -34,6 +35,7 @@ def test_own_backbone_trains_resumes_and_exports(experiment, tmp_path, capsys):
     assert (tmp_path / "export" / "saved_model" / "saved_model.pb").exists()
 
 
+@pytest.mark.slow
 def test_own_decoder_trains_with_its_own_keys(tmp_path):
     decoder = {"type": "own_decoder", "filters": 5, "stride": 1}
     tiny.train("icnet_custom", tmp_path, {"imports": DECODER}, task__model__decoder=decoder)
@@ -43,6 +45,7 @@ def test_own_decoder_trains_with_its_own_keys(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_task_of_ones_own_starts_from_pretrained_weights(tmp_path):
     resnet = backbones.ResNet(10, 2)
     resnet(np.zeros((1, 32, 32, 3), np.float32))

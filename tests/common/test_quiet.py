@@ -39,7 +39,6 @@ def test_chatter_goes_and_the_rest_stays(capfd, caplog, monkeypatch):
     assert capfd.readouterr().err == CHATTER
 
 
-@pytest.mark.quick
 def test_the_last_words_of_a_crash_show():
     program = (
         f"import os\nfrom {quietly.__module__} import *\nwith quietly(): os.write(2, b'F!'); os.kill(os.getpid(), 9)"

@@ -39,6 +39,7 @@ def test_check_counts_pixels_at_the_masks_own_size(tmp_path, capsys):
     assert "two splits" in err and "d.png" in err and "test split serves" in found["validation"]
 
 
+@pytest.mark.slow
 def test_every_problem_is_listed_at_once_and_skipped_only_on_request(tmp_path):
     data = tmp_path / "data"
     write_pairs(data, "train", {name: stripes(0, 1) for name in ("good", "fine", "empty", "lonely")})
@@ -54,6 +55,7 @@ def test_every_problem_is_listed_at_once_and_skipped_only_on_request(tmp_path):
     assert json.loads((tmp_path / "run/metadata.json").read_text())["data"]["skipped_files"] == 3
 
 
+@pytest.mark.slow
 def test_data_without_splits(tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     write_pairs(data, "", {f"{number}": stripes(0, 1) for number in range(20)})
@@ -93,6 +95,7 @@ def test_real_data_checks_clean(shared_data, experiment, folder, counts):
     assert {name: split.num_examples for name, split in found.splits.items()} == counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("empty", ["train", "val"])
 @pytest.mark.parametrize(("experiment", "unit"), [("icnet_custom", "labelled pixel"), ("yolo_custom", "box")])
 def test_a_split_with_no_labels_is_refused_even_where_bad_files_are_skipped(tmp_path, experiment, unit, empty):

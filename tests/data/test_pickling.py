@@ -52,6 +52,7 @@ def data_sets(root):
         yield from ((experiment, root / "records"), (experiment, "demo"))
 
 
+@pytest.mark.slow
 def test_every_layout_is_read_in_a_process_without_tensorflow_even_after_eviction(tmp_path):
     sent = []
     for experiment, data in data_sets(tmp_path):

@@ -227,6 +227,7 @@ def test_damage_gives_an_image_or_a_named_error(case):
     assert refused
 
 
+@pytest.mark.slow
 def test_the_range_goes_from_training_into_the_export(tmp_path):
     path = classes(tmp_path / "data", png16(THERMAL))
     tiny.train("vgg16_custom", tmp_path / "run", task__data__path=str(tmp_path / "data"), trainer__train_steps=1)

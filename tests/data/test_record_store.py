@@ -12,8 +12,6 @@ from official_ext.data.cache.store import RECORDS, CacheFolder
 from official_ext.data.sampling import IdentityRing
 from official_ext.data.survey import stable_sample
 
-pytestmark = pytest.mark.quick
-
 
 def get(folder, numbers, rank=0, fails_at=None):
     """The numbers whose records had to be made."""

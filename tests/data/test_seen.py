@@ -238,6 +238,7 @@ def as_format_2(run, data, root):
     return run, data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_changed_copy_is_scored_on_what_the_model_has_not_seen(first, tmp_path, version):
     run, data = first if version == 3 else as_format_2(*first, tmp_path)
@@ -269,6 +270,7 @@ def test_a_held_out_file_that_is_saved_again_stays_in_the_score(tmp_path):
     assert again["validation"].summary.names == names
 
 
+@pytest.mark.slow
 def test_training_images_alone_are_scored_only_on_request(first, tmp_path):
     run, data = first
     for path in shutil.copytree(data, tmp_path / "copy").glob("*/*"):
@@ -282,6 +284,7 @@ def test_training_images_alone_are_scored_only_on_request(first, tmp_path):
     assert len(model.task.dataset["validation"]) == 36
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_going_on_from_a_run_keeps_its_share(first, tmp_path, version):
     run, data = first if version == 3 else as_format_2(*first, tmp_path)

@@ -140,6 +140,7 @@ call("print(__import__('os').getpid(), flush=True) or __import__('re').match('(a
 """
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_dies_with_its_trainer_and_never_runs_the_script(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, text=True) as trainer:

@@ -78,6 +78,7 @@ def test_a_cluster_that_does_not_fit_is_refused(environment, variables, asked, m
         strategies.connect(RuntimeConfig(distribution_strategy=asked))
 
 
+@pytest.mark.slow
 def test_asking_for_horovod_without_it_prints_the_command(tmp_path):
     hidden = dict.fromkeys(["horovod", *(name for name in sys.modules if name.startswith("horovod."))])
     with mock.patch.dict(sys.modules, hidden), pytest.raises(UserError, match="official-ext install-horovod"):

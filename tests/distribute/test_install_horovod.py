@@ -189,6 +189,7 @@ def test_missing_build_tools_are_named(tmp_path, machine):
         install_horovod.require_build_tools(machine | {"CXX": "absent++"})
 
 
+@pytest.mark.slow
 def test_the_installer_does_not_load_tensorflow(pytestconfig):
     code = f"import sys, {install_horovod.__name__} as m; m.installed_key(); print('tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath) == b"False\n"

@@ -21,6 +21,7 @@ def survivors(folder):
     return [pid for pid in pids if statuses.get(pid, psutil.STATUS_ZOMBIE) != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_the_chief_gives_the_result_the_console_and_the_events(tmp_path, capfd):
     received = []
     assert ranks.launch(tmp_path, [received.append]) == [0, 1, 2]
@@ -29,12 +30,14 @@ def test_the_chief_gives_the_result_the_console_and_the_events(tmp_path, capfd):
     assert not survivors(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_listeners_own_error_comes_out(tmp_path):
     with pytest.raises(ZeroDivisionError):
         ranks.launch(tmp_path, [lambda event: 1 / 0])
     assert not survivors(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "faulty_rank", "message"),
     [
@@ -53,6 +56,7 @@ def test_a_fault_ends_the_job_and_names_the_rank(tmp_path, fault, faulty_rank, m
     assert not survivors(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty_rank", [0, 2])
 def test_one_ranks_user_error_is_the_jobs(tmp_path, capfd, faulty_rank):
     with pytest.raises(UserError, match=r"^task\.seed: fix it\.$"):
@@ -60,6 +64,7 @@ def test_one_ranks_user_error_is_the_jobs(tmp_path, capfd, faulty_rank):
     assert "fix it" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_no_process_outlives_the_launcher(tmp_path, request, number, status):
     with subprocess.Popen([sys.executable, "-m", ranks.__name__, tmp_path], cwd=request.config.rootpath) as started:
@@ -70,6 +75,7 @@ def test_no_process_outlives_the_launcher(tmp_path, request, number, status):
     ranks.wait_for(lambda: not survivors(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_launcher_does_not_load_tensorflow():
     program = (
         "import sys, official_ext; from official_ext.distribute import launcher; official_ext.train\n"

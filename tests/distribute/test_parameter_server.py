@@ -80,12 +80,14 @@ def finished(tmp_path_factory):
     return folder, *launcher.launch(STRATEGY, 2, functools.partial(job, folder=folder))
 
 
+@pytest.mark.slow
 def test_workers_run_at_the_same_time_and_end_with_the_chief(finished):
     folder, at_once, _ = finished
     assert at_once == 2
     assert [psutil.pid_exists(int(path.read_text())) for path in folder.glob("*.pid")] == [False] * 4
 
 
+@pytest.mark.slow
 def test_vgg16_learns_although_a_worker_is_lost(finished):
     folder, _, result = finished
     rows = RunDirectory(folder / "vgg").read_metrics()
@@ -106,6 +108,7 @@ def test_what_cannot_run_remotely_is_refused(setting):
             strategies.connect(runtime)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_steps_taken_one_at_a_time_are_one_devices(finished, tmp_path, name):
     cases.train(tmp_path, name, SMALL[name])

@@ -64,11 +64,13 @@ def gpus_used(folder):
     return [[gpu for each, _, gpu in starts if each == attempt] for attempt in range(starts[-1][0] + 1)]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_fails_twice_is_left_out_and_the_run_is_the_same(tmp_path):
     assert launch(tmp_path, 3, [("kill", 1), ("kill", 1), None], Policy(2, 1, 6)) == "chosen"
     assert gpus_used(tmp_path) == [[0, 1, 2], [0, 1, 2], [0, 2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 1])
 def test_the_restarts_run_out(tmp_path, limit):
     with pytest.raises(RankFailedError, match=r"^Rank 1 was killed by SIGKILL"):
@@ -76,11 +78,13 @@ def test_the_restarts_run_out(tmp_path, limit):
     assert len(gpus_used(tmp_path)) == limit + 1
 
 
+@pytest.mark.slow
 def test_a_chief_that_is_lost_before_it_has_read_the_config_is_restarted(tmp_path):
     assert launch(tmp_path, 1, [("early", 0), None], Policy(1)) is None
     assert gpus_used(tmp_path) == [[0], [0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "rank"), [("mistake", 1), ("diverged", 0), ("disk", 0)])
 def test_only_a_lost_rank_is_retried(tmp_path, fault, rank):
     with pytest.raises(ERRORS[fault], match=r"^as it was$"):
@@ -88,11 +92,13 @@ def test_only_a_lost_rank_is_retried(tmp_path, fault, rank):
     assert len(gpus_used(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_a_job_that_was_told_to_stop_is_not_restarted(tmp_path):
     with pytest.raises(SystemExit, match="143"):
         launch(tmp_path, 1, [("signalled", 0), None], Policy(3))
 
 
+@pytest.mark.slow
 def test_a_gpu_that_has_gone_from_the_machine_is_done_without(tmp_path):
     launch(tmp_path, 2, [("kill", 1), ("mistake", 1), None], Policy(1, 1, 4, gpus=2), Policy(1, 1, 4, gpus=1))
     assert gpus_used(tmp_path) == [[0, 1], [0, 1], [0]]

@@ -9,7 +9,6 @@ from official_ext.common import files
 from official_ext.training.run_directory import OUTCOME
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("status", "outcome", "earlier", "is_requeued"),
     [

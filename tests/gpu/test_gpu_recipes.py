@@ -117,6 +117,7 @@ def recording_the_step():
         yield operations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", distinct_experiments())
 def test_the_step_has_gpu_kernels_and_follows_float32(experiment, tmp_path, monkeypatch):
     # A tiny model's gradients are large, and its first steps would be skipped for overflow.

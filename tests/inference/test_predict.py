@@ -195,6 +195,7 @@ def test_only_the_exports_own_model_file_stands_for_it(exported, tmp_path):
         official_ext.load_model(folder / "pruned.onnx")
 
 
+@pytest.mark.slow
 def test_onnx_runtime_is_told_to_send_nothing_before_it_starts():
     script = "import os, sys, official_ext; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     unset = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}

@@ -36,6 +36,7 @@ def test_tiles_cover_each_pixel_once_with_their_margin():
         assert (covered == 1).all() and len(tiling) == len(list(tiling))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "tile_size"), [((300, 500), 256), ((33, 49), 16), ((3, 2), 256)])
 def test_tiles_leave_no_seam(size, tile_size, model, tmp_path):
     bands = scene(*size)
@@ -43,6 +44,7 @@ def test_tiles_leave_no_seam(size, tile_size, model, tmp_path):
     np.testing.assert_array_equal(read_raster(tmp_path / "out/a.tif"), model(bands)["mask"])
 
 
+@pytest.mark.slow
 def test_a_narrower_margin_would_leave_one(model, tmp_path):
     bands, narrow = scene(64, 64), type(model)(model.run_batch, {**model.metadata, "margin": 2})
     official_ext.predict(narrow, write_raster(tmp_path / "a.tif", bands), tmp_path / "out", tile_size=16)
@@ -57,6 +59,7 @@ def test_the_real_scene_in_tiles_of_96_equals_it_in_one_piece(model, shared_data
         np.testing.assert_array_equal(result.read(1), model(path)["mask"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "gap", "nodata"), [(np.int16, -9999, -9999), (np.float32, np.nan, None)])
 def test_the_output_keeps_the_place_and_the_gaps(dtype, gap, nodata, model, tmp_path):
     bands = scene(300, 270).astype(dtype)
@@ -70,6 +73,7 @@ def test_the_output_keeps_the_place_and_the_gaps(dtype, gap, nodata, model, tmp_
         np.testing.assert_array_equal(result.read_masks(1) == 0, ~(bands > 0).all(axis=2))
 
 
+@pytest.mark.slow
 def test_bad_rasters_are_named_and_leave_nothing(model, tmp_path):
     write_raster(tmp_path / "twelve.tif", scene(20, 20)[..., :12])
     whole = write_raster(tmp_path / "whole.tif", scene(90, 90)).read_bytes()
@@ -79,6 +83,7 @@ def test_bad_rasters_are_named_and_leave_nothing(model, tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"whole.tif", "whole.overlay.jpg", MANIFEST}
 
 
+@pytest.mark.slow
 def test_other_units_are_refused_and_can_be_converted(model, tmp_path):
     bands = scene(40, 40)
     path = write_raster(tmp_path / "a.tif", np.float32(bands[..., ::-1] - 1024) / 8192)

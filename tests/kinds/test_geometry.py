@@ -138,6 +138,7 @@ def test_iou_is_that_of_pycocotools(seed):
     np.testing.assert_allclose(box_geometry.iou(boxes, others, is_crowd), coco.iou(*sized, is_crowd), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_kinds_and_augmentation_need_no_tensorflow():
     code = "import sys, official_ext.kinds, official_ext.data.augment; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -53,6 +53,7 @@ def test_the_manual_shows_the_example_as_it_is():
     assert "def warp" in shown and shown in EXAMPLE.read_text()
 
 
+@pytest.mark.slow
 def test_the_points_follow_the_augmented_pixels_and_are_drawn_in_the_report(run):
     restored = trained.load(remote.open_run(str(run)), None)
     task = restored.task
@@ -70,6 +71,7 @@ def test_the_points_follow_the_augmented_pixels_and_are_drawn_in_the_report(run)
     assert len({card.source, card.truth.source, card.prediction.source, ""}) == 4
 
 
+@pytest.mark.slow
 def test_the_run_and_its_export_record_the_kind_and_the_check_uses_it(run, tmp_path):
     official_ext.export(run, export_dir=tmp_path / "export", format="tflite")
     recorded = [{"kind": "keypoints", "settings": {"tolerance": 0.5}}]

@@ -42,6 +42,7 @@ def register(monkeypatch):
     return add
 
 
+@pytest.mark.slow
 def test_the_example_trains_resumes_and_exports(tmp_path):
     options = {"imports": EXAMPLE, "mode": "train"}
     tiny.train("fcn_land_cover", tmp_path, options, task__losses__type="focal", trainer__train_steps=2)

@@ -87,6 +87,7 @@ def assert_no_password(folder, *texts):
     assert not any(PASSWORD in text for text in texts)
 
 
+@pytest.mark.slow
 def test_a_resumed_and_exported_run_is_read_back_as_one(server, tmp_path, monkeypatch, capfd, warned):
     def interrupt(event):
         if isinstance(event, callbacks.Summarised) and event.step == 3:
@@ -120,6 +121,7 @@ def test_a_resumed_and_exported_run_is_read_back_as_one(server, tmp_path, monkey
     assert_no_password(server.folder)
 
 
+@pytest.mark.slow
 def test_trials_nest_under_their_sweep(server, tmp_path):
     tracking = {"tracking.mlflow": server.uri, "tracking.mlflow_experiment": "nested", "tracking.mlflow_wait": 300}
     trials = [TrialSummary(0, "complete", {}, 0.75)]
@@ -165,6 +167,7 @@ def test_the_scores_of_very_many_classes_are_left_out(server, tmp_path):
     assert client.get_run(mirror.run_id).data.metrics == {"validation/accuracy": 0.5, "validation/loss/main": 2.0}
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_warns_once_and_later_gets_what_it_missed(server, tmp_path, warned):
     tracking = {"tracking.mlflow": server.uri, "tracking.mlflow_experiment": "hung"}
     server.send(signal.SIGSTOP)
@@ -178,6 +181,7 @@ def test_a_server_that_hangs_warns_once_and_later_gets_what_it_missed(server, tm
     assert sorted(each.step for each in client.get_metric_history(run.info.run_id, "train/accuracy")) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_training_finishes_when_the_server_stops_in_mid_run(server, tmp_path, capfd, warned):
     def stop_the_server(event):
         if event == callbacks.Saved(2):

@@ -26,6 +26,8 @@ from official_ext.training import callbacks, trained
 from official_ext.training.run_directory import RunDirectory
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 CLASSES = ["<b>x</b>", "$a_{b$", '"><script>throw 1</script>', "_猫"]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

@@ -171,6 +171,7 @@ def test_a_full_disk_is_named_and_keeps_the_earlier_export(form, run, exported, 
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_outputs_of_an_unknown_kind_are_served_without_the_tasks_code(tmp_path):
     overrides = "trainer.train_steps=1,task.data.demo_examples=8,task.filters=2,tracking.report=false"
     official_ext.train("own_task", model_dir=tmp_path / "run", params_override=overrides, imports=OWN_TASK)
@@ -183,6 +184,7 @@ def test_outputs_of_an_unknown_kind_are_served_without_the_tasks_code(tmp_path):
     assert rows == [{"file_name": "dot.png", "point": pytest.approx(expected, abs=1e-3)}]
 
 
+@pytest.mark.slow
 def test_a_model_garden_task_exports_its_bare_model(tmp_path):
     official_ext.train("test_bare", model_dir=tmp_path, imports=GARDEN_TASK, params_override="tracking.report=false")
     assert official_ext.export(tmp_path).check.num_examples == 3

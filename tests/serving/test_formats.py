@@ -76,6 +76,7 @@ def test_formats_agree_on_any_batch_and_size(experiment, exported, tiny_run):
     assert [bool(model.metadata["limits"]) for model in models] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["onnx", "tflite"])
 def test_the_transposed_convolution_takes_any_size(form, reference_fcn, tmp_path):
     run = official_ext.load_model(reference_fcn)

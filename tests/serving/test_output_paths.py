@@ -69,6 +69,7 @@ def test_a_run_a_file_and_a_link_are_refused_even_with_overwrite(tmp_path):
     assert read(f"{tmp_path}/elsewhere") == {"saved_model.pb": b"mine"}
 
 
+@pytest.mark.slow
 def test_an_export_of_format_1_is_replaced_unless_something_was_added(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).parents[1] / "fixtures/format_1/fcn_land_cover.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

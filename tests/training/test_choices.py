@@ -73,6 +73,7 @@ def test_a_key_that_cannot_be_chosen_is_refused():
         settled(config)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_choices_and_names_its_weights(tmp_path, capsys, monkeypatch):
     keys = {"width": 8, "depth": 2, "heads": 2, "pretrained": None}
     source = backbones.build(backbones.BackboneConfig.of("dinov2", **keys), backbones.BackboneOptions((28, 28)))

@@ -33,6 +33,7 @@ def test_it_prints_one_object_and_keeps_nothing(tmp_path, monkeypatch, capsys):
     assert found["seconds"] == pytest.approx(sum(found["seconds_by_part"].values()))
 
 
+@pytest.mark.slow
 def test_the_estimate_adds_up_the_parts_costs(tmp_path, monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
 

@@ -71,6 +71,7 @@ def seen(monkeypatch):
     return images_seen
 
 
+@pytest.mark.slow
 def test_a_new_image_costs_one_image_and_the_bits_are_those_of_a_fresh_cache(tmp_path, seen):
     data, rng = tmp_path / "data", np.random.default_rng(0)
 
@@ -124,6 +125,7 @@ def test_samples_are_drawn_from_their_own_cached_features():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_cached_plan_is_read_without_tensorflow():
     task = cached(*task_and_model("segment"))
     plan = task.batch_inputs.training_plan(2, range(4), Shard())
@@ -135,6 +137,7 @@ def test_a_cached_plan_is_read_without_tensorflow():
     assert made.stdout == plan.batch(3).labels["features/5"].tobytes()
 
 
+@pytest.mark.slow
 def test_features_that_do_not_fit_are_computed_live_for_the_whole_run(tmp_path, capsys):
     small = {"task__data__cache_dir": str(tmp_path / "cache"), "task__data__cache_limit_gb": 0.002}
     tiny.train("classify", tmp_path / "run", task__feature_cache__views=8, trainer__train_steps=1, **small)
@@ -153,6 +156,7 @@ def test_a_resume_rebuilds_a_lost_cache_and_refuses_one_too_small(tiny_run, tmp_
     tiny.assert_same_tensors(run, tiny_run("classify"))
 
 
+@pytest.mark.slow
 def test_mixed_precision_and_accumulation_train_on_cached_features(tmp_path, capsys):
     tiny.train(
         "segment",
@@ -171,6 +175,7 @@ def test_only_a_frozen_backbone_is_cached():
         official_ext.load_config("icnet_custom", params_override="task.feature_cache.views=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metadata", [{}, {"trains_on_cached_features": True}], ids=["new", "format_2"])
 def test_only_a_run_of_format_2_seeds_its_views_by_position(metadata, monkeypatch):
     (task, model), is_old = task_and_model("classify"), bool(metadata)

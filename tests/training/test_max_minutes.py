@@ -53,6 +53,7 @@ def test_the_length_is_picked_once_and_the_run_is_that_of_its_steps(trials, tiny
         official_ext.train(model_dir=tmp_path, max_minutes=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("minutes", "views"), [(8, 0), (16, 2)])
 def test_views_are_cached_while_there_is_time_and_too_little_is_refused_before(minutes, views, tmp_path, monkeypatch):
     clock, extract = types.SimpleNamespace(now=0.0), FrozenBackbone._extract

@@ -36,6 +36,7 @@ def stop_after(run, line_start, number):
     return process.returncode, said
 
 
+@pytest.mark.slow
 def test_a_run_survives_sigkill_sigterm_and_ctrl_c(tmp_path, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Importing tf2onnx sets it.
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
@@ -59,6 +60,7 @@ def test_a_run_survives_sigkill_sigterm_and_ctrl_c(tmp_path, monkeypatch):
     assert elapsed == sorted(elapsed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["predict", "-h"]])
 def test_help_imports_nothing_heavy(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "official_ext.cli", *arguments, "--verbose"]

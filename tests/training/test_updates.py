@@ -16,6 +16,8 @@ from official_ext.tasks import Loss, Source, Split, Task
 from official_ext.training import models
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 COUNT, RATE = 8, 0.1
 KERNEL = "model/backbone/kernel/.ATTRIBUTES/VARIABLE_VALUE"
 

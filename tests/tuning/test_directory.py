@@ -11,6 +11,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["best.yaml", "sweep.json", "report.html", "study.db", "study.journal", "mlflow.json", "trial-000/notes"]
 )
@@ -25,6 +26,7 @@ def test_a_users_file_in_the_way_is_refused_before_any_work(tmp_path, name):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_our_own_directory_goes_on_unless_a_file_in_it_became_the_users(tmp_path, fake_trials):
     folder = tmp_path / "sweep [a]"
     folder.mkdir()

@@ -25,6 +25,7 @@ def test_the_direction_is_the_scores_own_and_is_said(tmp_path, monkeypatch, caps
     assert plan.config({}).trainer.best_checkpoint_metric_comp == ("lower" if "lowest" in said else "higher")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_ranked_the_other_way_says_so(tmp_path, fake_trials):
     official_ext.tune(write(tmp_path, trials=1, direction="minimize"), model_dir=tmp_path / "s")
     with pytest.raises(UserError, match="direction: was minimize"):

@@ -79,6 +79,7 @@ def test_a_journal_that_a_full_disk_cut_short_goes_on(tmp_path, monkeypatch):
     assert (first.settings, first.state, second.state) == (claim.settings, "complete", "complete")
 
 
+@pytest.mark.slow
 def test_a_trial_that_fills_the_disk_stops_the_sweep_and_is_not_counted(tmp_path, fake_trials):
     path = write(tmp_path, overrides={"task.seed": fake_trainer.FILLS_THE_DISK}, trials=1)
     with pytest.raises(ReportedError, match=r"No space left on device\. No trial is lost"):
@@ -87,6 +88,7 @@ def test_a_trial_that_fills_the_disk_stops_the_sweep_and_is_not_counted(tmp_path
     assert official_ext.tune(path, model_dir=tmp_path / "s").summary.best.number == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_of_format_1_goes_on_in_its_sqlite_file(tmp_path, fake_trials):
     with tarfile.open(Path(__file__).parents[1] / "fixtures/sweeps/format_1.tar.xz") as file:
         file.extractall(tmp_path, filter="data")

@@ -20,6 +20,8 @@ from official_ext.training.run_directory import RunDirectory
 from tests.tuning import fake_trainer
 from tests.tuning.helpers import write
 
+pytestmark = pytest.mark.slow
+
 RATE = "trainer.optimizer_config.learning_rate.cosine.initial_learning_rate"
 
 

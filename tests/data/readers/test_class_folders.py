@@ -105,6 +105,7 @@ def test_names_that_are_not_splits(name):
     assert folders.split_of(name) is None
 
 
+@pytest.mark.slow
 def test_folders_need_neither_tensorflow_nor_rasterio(tmp_path):
     classes(tmp_path, cat=1, dog=2)
     script = (

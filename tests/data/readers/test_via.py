@@ -108,6 +108,7 @@ def test_file_attributes_are_classes(tmp_path, form):
         readers.read(at(tmp_path), (kinds.Boxes(),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "boxes"),
     [
@@ -124,6 +125,7 @@ def test_shapes_with_no_attributes_are_one_class(tmp_path, shape, boxes):
     assert objects(source) == [[("object", *box) for box in boxes]]
 
 
+@pytest.mark.slow
 def test_the_attribute_that_holds_the_class(tmp_path):
     def classes(values, **request):
         return tuple(read(tmp_path, export, {"a.jpg": [(RECT, values)]}, **request).classes)
@@ -137,6 +139,7 @@ def test_the_attribute_that_holds_the_class(tmp_path):
         classes({"type": "dog"}, format="via", format_options={"attribute": "typo"})
 
 
+@pytest.mark.slow
 def test_a_region_with_no_class_beside_others_is_named(tmp_path):
     source = read(tmp_path, export, {"a.jpg": [(RECT, {"label": "book"}), (POLYGON, {})]})
     assert "region 2 of a.jpg has no 'label'" in load(source).problems[0]

@@ -61,6 +61,7 @@ def by_class(model, classes, shared=0):
     return dict(zip(names, rows.T.tolist(), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["vgg16_custom", "icnet_custom", "pspnet_pets", "fcn_land_cover", "yolo_custom"])
 def test_classes_are_matched_by_name(experiment, tmp_path, capsys):
     task, shared = make_task(experiment), 5 if "yolo" in experiment else 0
@@ -88,6 +89,7 @@ def layers(*units):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["run", "run [lr=0.1]"])
 def test_the_last_layer_is_the_head_of_a_model_that_names_none(tmp_path, folder):
     source, model = layers(2, 2), layers(2, 2)
@@ -98,6 +100,7 @@ def test_the_last_layer_is_the_head_of_a_model_that_names_none(tmp_path, folder)
         np.testing.assert_allclose(model(np.eye(2)), source(np.eye(2))[:, ::-1], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outputs", "classes", "message"),
     [(2, ["cow", "hen"], "none of the checkpoint's classes"), (4, ["dog", "cat"], "cannot be matched")],
@@ -110,6 +113,7 @@ def test_a_head_that_cannot_be_matched_starts_fresh(tmp_path, capsys, outputs, c
     assert (weights(model.layers[-1]) == fresh).all() and message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_no_run_loads_in_order_and_warns(tmp_path, capsys):
     source, model = layers(2), layers(2)
     prefix = tf.train.Checkpoint(model=source).write(str(tmp_path / "weights"))

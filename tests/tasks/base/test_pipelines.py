@@ -29,6 +29,7 @@ def plan_of(task):
     return TrainingPlan(task.dataset["train"], task.targets, 4, task.augment, 0, range(10), Shard())
 
 
+@pytest.mark.slow
 def test_the_shipped_tasks_make_the_same_batches_in_a_process_with_no_tensorflow():
     tasks = [task_of(name) for name in ("vgg16_custom", "icnet_binary", "yolo_custom", "fcn_land_cover")]
     plans = list(map(plan_of, tasks))
@@ -85,6 +86,7 @@ def test_replacing_a_method_withdraws_what_was_claimed_for_it():
     assert mixed.sums_loss_terms
 
 
+@pytest.mark.slow
 def test_an_error_in_a_pipeline_arrives_as_itself(tmp_path, monkeypatch):
     def fails_later(self, example, draw: Draw):
         if draw.progress:

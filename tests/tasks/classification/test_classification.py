@@ -84,6 +84,7 @@ def test_the_full_vgg16_has_the_papers_layers():
     assert rates == pytest.approx([0.3] + [0.4] * 7)
 
 
+@pytest.mark.slow
 def test_a_resnet_can_be_the_backbone(tmp_path):
     tiny.train("vgg16_custom", tmp_path, task__model__backbone__type="resnet")
     assert tiny.tensors(tmp_path, "model/backbone/stem")

@@ -76,11 +76,13 @@ def test_a_threshold_is_not_ignored():
         task_of(2, task__multi_label=False, task__threshold=0.3)
 
 
+@pytest.mark.slow
 def test_it_trains_on_the_demo(tmp_path):
     tiny.train("vgg16_custom", tmp_path, task__multi_label=True)
     assert 0 < tiny.logged(tmp_path, "validation")[-1]["mAP"] <= 1
 
 
+@pytest.mark.slow
 def test_it_resumes_exports_and_predicts(tmp_path):
     classes, rows = ["blue", "green", "red"], ["image,tags"]
     for number in range(16):

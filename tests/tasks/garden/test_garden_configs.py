@@ -49,6 +49,7 @@ def test_list_shows_how_to_reach_them(capsys):
     assert "\nresnet_imagenet " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_they_are_imported_only_when_one_is_named():
     program = """
 import sys, official_ext
@@ -70,6 +71,7 @@ def test_a_file_written_for_a_tpu_loads_with_another_strategy(tmp_path):
         official_ext.load_config("icnet_pets", config_file=path, strategy="mirrored")
 
 
+@pytest.mark.slow
 def test_a_bare_template_is_not_trained(tmp_path):
     with pytest.raises(UserError, match=r"trainer\.train_steps: the run has no length"):
         official_ext.train("image_classification", model_dir=tmp_path / "run")

@@ -11,6 +11,8 @@ from official_ext import UserError
 from official_ext.serving.checking import ExportCheckError
 from tests.tasks.garden import scaled_down
 
+pytestmark = pytest.mark.slow
+
 CLASSIFIER, DEEPLAB, RETINANET = scaled_down.OWN
 # New to the model, wide and tall, and so padded on different sides.
 UNSEEN = (100, 101)

@@ -23,6 +23,7 @@ def write_scene(root, split, image, mask):
             file.write(array.transpose(2, 0, 1))
 
 
+@pytest.mark.slow
 def test_gaps_and_ragged_edges_from_training_to_other_data(tmp_path, capsys):
     rng = np.random.default_rng(0)
     images = [rng.uniform(low, low + 3000, (45, 70, 4)).astype(np.float32) for low in (0, 2000)]
