@@ -11,9 +11,11 @@ from official_ext.kinds.classes.kind import Class, MultiLabel
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.dispatch import check_labels, count_labels, warp_labels
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
+from official_ext.kinds.instances import Attribute, FieldKind, Instances, register_field
 from official_ext.kinds.masks.kind import Mask
+from official_ext.kinds.points import Points
 from official_ext.kinds.review import AuditedSplit, Review, Suspicion
-from official_ext.kinds.transforms import Affine, Crop, Flip, Resize, Tile, Transform
+from official_ext.kinds.transforms import Affine, Crop, Flip, Projective, Resize, Tile, Transform
 from official_ext.kinds.windows import TileMerger, Windows
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Affine",
     "Annotation",
     "Arrays",
+    "Attribute",
     "AuditedSplit",
     "Boxes",
     "Canvas",
@@ -29,10 +32,14 @@ __all__ = [
     "Crop",
     "Declared",
     "Field",
+    "FieldKind",
     "Flip",
+    "Instances",
     "Kind",
     "Mask",
     "MultiLabel",
+    "Points",
+    "Projective",
     "Resize",
     "Review",
     "Suspicion",
@@ -46,5 +53,6 @@ __all__ = [
     "check_labels",
     "count_labels",
     "register",
+    "register_field",
     "warp_labels",
 ]

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import io
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from official_ext.common.registry import Registry
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field, mismatch
+from official_ext.kinds.instances import FIELD_KINDS, FieldKind, Instances
 from official_ext.kinds.review import AuditedSplit, Review, Suspicion
 from official_ext.kinds.transforms import Transform
 from official_ext.kinds.windows import TileMerger, Windows
@@ -27,12 +28,14 @@ class Annotation:
         boxes: Each one's edges (top, left, bottom and right, in fractions of the image), class and score.
         mask: Class indices of the image's size.
         classes: Those of the whole image.
+        instances: The objects of `boxes`, with all their fields.
     """
 
     uncertainty: float
     boxes: Sequence[tuple[Sequence[float], int, float]] = ()
     mask: np.ndarray | None = None
     classes: Sequence[int] = ()
+    instances: Instances | None = None
 
 
 def doubt(probability: np.ndarray) -> np.ndarray:
@@ -95,6 +98,8 @@ class Kind:
         annotates: The form of what `annotate` gives. Without one, it cannot become pre-labels.
         wants_embeddings: Whether `suspicions` uses the backbone's vector for each image.
         unit: What `count` counts, such as `box`. Where it is named, data that has none is refused.
+        has_objects: Whether its outputs are objects, which `detections` gives and `predict` counts.
+        is_per_pixel: Whether its output is a class for each pixel. It then has `enlarge`, `from_tile` and `as_outputs`.
     """
 
     style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
@@ -102,6 +107,8 @@ class Kind:
     annotates: ClassVar[str | None] = None
     wants_embeddings: ClassVar[bool] = False
     unit: ClassVar[str] = ""
+    has_objects: ClassVar[bool] = False
+    is_per_pixel: ClassVar[bool] = False
 
     @property
     def label_fields(self) -> Mapping[str, Field]:
@@ -112,6 +119,15 @@ class Kind:
     def output_fields(self) -> Mapping[str, Field]:
         """Its arrays in a prediction: by default, the same."""
         return self.label_fields
+
+    @property
+    def further_fields(self) -> Sequence[FieldKind]:
+        """What each of its objects has beside a box and a class."""
+        return ()
+
+    def settings(self) -> dict[str, Any]:
+        """What a run stores of it."""
+        return dataclasses.asdict(self)
 
     # Labels.
 
@@ -136,6 +152,10 @@ class Kind:
             )
         return {}
 
+    def swap_classes(self, example: Arrays, table: np.ndarray) -> Arrays:
+        """The arrays that change in a flip that turns each class c into `table[c]`."""
+        return {}
+
     def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
         """Draws the labels, and adds their classes to the legend."""
 
@@ -152,6 +172,34 @@ class Kind:
     def at_threshold(self, outputs: Arrays, threshold: float) -> Arrays:
         """The outputs that change when the model's own threshold is replaced. These have a batch axis."""
         return {}
+
+    def with_threshold(self, threshold: float) -> Self:
+        """This kind, for a model whose own threshold is replaced."""
+        return self
+
+    def confident(self, outputs: Arrays, min_score: float, pads: bool) -> Arrays:
+        """The outputs that change when predictions under `min_score` are left out. `pads` keeps their shapes."""
+        return {}
+
+    def detections(self, outputs: Arrays, min_score: float | None = None) -> Instances:
+        """The objects that are not padding, and score enough."""
+        raise NotImplementedError
+
+    def is_at_limit(self, outputs: Arrays, min_score: float) -> bool:
+        """Whether the model had no row left for a further object that scores enough."""
+        return False
+
+    def enlarge(self, outputs: Arrays, size: Sequence[int]) -> Arrays:
+        """The prediction for an image of `size`, from that for a smaller copy."""
+        raise NotImplementedError
+
+    def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
+        """A tile's part in its scene's map: the `inner` part, which no other tile covers, less the gaps."""
+        raise NotImplementedError
+
+    def as_outputs(self, mask: np.ndarray) -> Arrays:
+        """A scene's map as outputs, to draw."""
+        raise NotImplementedError
 
     def file_names(self, stem: str) -> Sequence[str]:
         """The files that `write` may make for an image. `predict` sees that they are free before it starts."""
@@ -213,13 +261,15 @@ def register(name: str) -> Callable[[KindClass], KindClass]:
     return KINDS.register(name)
 
 
-def name_of(kind: Kind) -> str:
-    own = type(kind)
-    for name, entry in KINDS.items():
+def name_of(kind: Kind | FieldKind) -> str:
+    """The name that it is registered under."""
+    own, is_field = type(kind), isinstance(kind, FieldKind)
+    for name, entry in (FIELD_KINDS if is_field else KINDS).items():
         # By definition, since a notebook's cell may have defined the class again.
         if (entry.part.__module__, entry.part.__qualname__) == (own.__module__, own.__qualname__):
             return name
-    raise UserError(f'The kind {own.__name__} is not registered. Decorate it with @kinds.register("its_name").')
+    decorator = "register_field" if is_field else "register"
+    raise UserError(f'The kind {own.__name__} is not registered. Decorate it with @kinds.{decorator}("its_name").')
 
 
 @register("values")

@@ -4,7 +4,7 @@ import numpy as np
 
 # The columns of a box that hold the x, and the y, of its four corners.
 _CORNERS = np.array([[1, 3, 1, 3], [0, 0, 2, 2]])
-_NEAREST_DEPTH = 0.05
+NEAREST_DEPTH = 0.05
 # Lets a whole box count as fully visible, despite rounding.
 _VISIBILITY_SLACK = 1e-4
 _ROWS_AT_ONCE = 128
@@ -16,7 +16,7 @@ def moved(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     points[:2] = boxes.T[_CORNERS]
     x, y, depth = (matrix @ points.reshape(3, -1)).reshape(points.shape)
     # A corner beyond the horizon is sent far out of view, not round to the other side.
-    corners = np.array([y, x]) / np.maximum(depth, _NEAREST_DEPTH)
+    corners = np.array([y, x]) / np.maximum(depth, NEAREST_DEPTH)
     return np.concatenate([corners.min(axis=1), corners.max(axis=1)]).T
 
 

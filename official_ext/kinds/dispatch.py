@@ -1,8 +1,7 @@
 """Applies a task's kinds to whole examples and predictions, and stores the kinds as JSON."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,11 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.kinds import undeclared
 from official_ext.kinds.base import KINDS, Declared, Kind, Values, name_of
+from official_ext.kinds.boxes.kind import Boxes
 from official_ext.kinds.canvas import Canvas
 from official_ext.kinds.fields import Arrays, mismatch
+from official_ext.kinds.instances import FIELD_KINDS, FieldKind
 from official_ext.kinds.transforms import Transform
-
-_FIX = (
-    "Name its kind in the task's `label_kinds`, and pass those to the augmentation."
-    " If it does not depend on where things are, its kind is kinds.Values({name!r})."
-)
 
 
 def check_labels(example: Arrays, declared: Declared) -> str | None:
@@ -46,36 +42,59 @@ def counted_unit(example: Arrays, declared: Declared) -> str:
     return next((kind.unit for kind in kinds if kind.unit), "")
 
 
-@functools.cache
-def _warn_once(name: str) -> None:
-    log.warning("Augmentation moves the image but not '%s', whose kind is unknown. %s", name, _FIX.format(name=name))
+def _unknown_kind(name: str) -> UserError:
+    return UserError(
+        f"Augmentation cannot move '{name}', whose kind is unknown. Name its kind in the task's `label_kinds`, and pass"
+        " those to the augmentation. If it has a row for each box, that is kinds.Boxes(fields=[...]). If it does not"
+        f" depend on where things are, it is kinds.Values({name!r})."
+    )
 
 
-def _leave_unmoved(name: str, value: np.ndarray, image: np.ndarray) -> None:
-    """A single number or text has no place. A map of the image's size has. Other arrays may or may not."""
-    if value.ndim >= 2 and value.shape[:2] == image.shape[:2]:
-        raise UserError(
-            f"Augmentation cannot move '{name}', which has a value for each pixel. {_FIX.format(name=name)}"
-        )
-    if value.size > 1 and value.dtype.kind in "iuf":
-        _warn_once(name)
+def _may_have_a_place(value: np.ndarray, example: Arrays) -> bool:
+    """One number has none. Nor have text and booleans, unless there is one for each pixel or for each box."""
+    is_per_pixel = value.ndim >= 2 and value.shape[:2] == example["image"].shape[:2]
+    is_per_box = value.shape[:1] == np.shape(example.get("boxes"))[:1]
+    return value.size > 1 and (value.dtype.kind in "iuf" or is_per_pixel or is_per_box)
 
 
 def warp_labels(example: Arrays, transform: Transform, declared: Declared) -> Arrays:
     """The example with its labels moved. Its `image` is still the old one, which is the caller's to replace."""
     changed, unclaimed = dict(example), example.keys() - {"image"}
-    for kind in undeclared.to_warp(example) if declared is None else declared:
-        if not unclaimed.isdisjoint(fields := kind.label_fields):
-            changed.update(kind.warp(example, transform))
-            unclaimed -= fields.keys()
-    if unclaimed and declared is not None:
-        # A subclass of a shipped task may add a mask or boxes to the labels that it inherits.
+
+    def warp(kinds: Sequence[Kind], labels: Arrays) -> None:
+        for kind in kinds:
+            if not unclaimed.isdisjoint(fields := kind.label_fields):
+                changed.update(kind.warp(labels, transform))
+                unclaimed.difference_update(fields)
+
+    warp(declared or (), example)
+    if unclaimed:  # Also for a subclass of a shipped task, which may add a mask or boxes to the labels it inherits.
         rest = {name: example[name] for name in ("image", *unclaimed)}
-        return {**changed, **warp_labels(rest, transform, None)}
+        warp(undeclared.to_warp(rest), rest)
     for name in sorted(unclaimed):
-        if np.ndim(example[name]) and transform.moves:
-            _leave_unmoved(name, np.asarray(example[name]), example["image"])
+        if _may_have_a_place(np.asarray(example[name]), example) and transform.moves:
+            raise _unknown_kind(name)
     return changed
+
+
+def boxes_kind(declared: Declared) -> Boxes:
+    """The kind of a detector's objects."""
+    return next((kind for kind in declared or () if isinstance(kind, Boxes)), Boxes())
+
+
+def placeless_labels(example: Arrays, declared: Declared, moved: Collection[str]) -> Arrays:
+    """The labels beside the image and those that the caller has `moved`. Raises UserError if one may have a place."""
+    rest = {name: value for name, value in example.items() if name != "image" and name not in moved}
+    for name, value in rest.items():
+        kind = next((kind for kind in declared or () if name in kind.label_fields), None)
+        if kind is None and np.ndim(value):
+            raise _unknown_kind(name)
+        if kind is not None and not isinstance(kind, Values):
+            raise UserError(
+                f"A detector's augmentation moves only its objects, and '{name}' is a {type(kind).__name__}. Make it"
+                " one of kinds.Boxes(fields=[...]), or give the task its own `augment`."
+            )
+    return rest
 
 
 def checked(outputs: Arrays, declared: Sequence[Kind]) -> Sequence[Kind]:
@@ -173,7 +192,7 @@ def to_json(declared: Declared) -> list[dict[str, Any]] | None:
         return None
     if not isinstance(declared, list | tuple) or not all(isinstance(kind, Kind) for kind in declared):
         raise UserError(f"A task's kinds are a tuple of instances, such as (kinds.Mask(),), not {declared!r}.")
-    return [{"kind": name_of(kind), "settings": dataclasses.asdict(kind)} for kind in declared]
+    return [{"kind": name_of(kind), "settings": kind.settings()} for kind in declared]
 
 
 def describe(label_kinds: Declared, output_kinds: Declared) -> dict[str, Any]:
@@ -181,16 +200,40 @@ def describe(label_kinds: Declared, output_kinds: Declared) -> dict[str, Any]:
     return {"label_kinds": to_json(label_kinds), "output_kinds": to_json(output_kinds)}
 
 
-def _entries(metadata: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+# A kind's registered name and its settings.
+_Stored = tuple[str, dict[str, Any]]
+
+
+def _stored(entries: Any) -> list[_Stored]:
     try:
-        return [(str(each["kind"]), dict(each["settings"])) for each in metadata.get("output_kinds") or ()]
+        return [(str(each["kind"]), dict(each["settings"])) for each in entries or ()]
     except (KeyError, TypeError, ValueError):
         raise UserError("metadata.json: `output_kinds` is damaged. Export the run again.") from None
 
 
+def _stored_fields(name: str, settings: Mapping[str, Any]) -> list[_Stored]:
+    return _stored(settings.get("fields")) if name in KINDS and issubclass(KINDS[name].part, Boxes) else []
+
+
 def unregistered(metadata: Mapping[str, Any]) -> list[str]:
-    """The kinds of a model's outputs that a plug-in has yet to register."""
-    return [name for name, _ in _entries(metadata) if name not in KINDS]
+    """The kinds of a model's outputs, and of their fields, that a plug-in has yet to register."""
+    kinds = _stored(metadata.get("output_kinds"))
+    fields = [name for each in kinds for name, _ in _stored_fields(*each)]
+    return [name for name, _ in kinds if name not in KINDS] + [name for name in fields if name not in FIELD_KINDS]
+
+
+@dataclasses.dataclass(frozen=True)
+class _UnregisteredField(FieldKind):
+    def warp(self, values: np.ndarray, transform: Transform) -> np.ndarray:
+        raise UserError(f"Tiles cannot move '{self.name}'. Pass --import with the file that registers its kind.")
+
+
+def _restored(name: str, settings: dict[str, Any]) -> Kind:
+    fields = [
+        FIELD_KINDS[kind].part(**own) if kind in FIELD_KINDS else _UnregisteredField(str(own.get("name")))
+        for kind, own in _stored_fields(name, settings)
+    ]
+    return KINDS[name].part(**({**settings, "fields": fields} if fields else settings))
 
 
 def output_kinds(metadata: Mapping[str, Any]) -> Declared:
@@ -198,7 +241,7 @@ def output_kinds(metadata: Mapping[str, Any]) -> Declared:
     if metadata.get("output_kinds") is None:
         return None
     try:
-        kinds = [KINDS[name].part(**settings) for name, settings in _entries(metadata) if name in KINDS]
+        kinds = [_restored(name, settings) for name, settings in _stored(metadata["output_kinds"]) if name in KINDS]
     except TypeError as error:
         raise UserError(f"metadata.json: `output_kinds` has other settings ({error}). Export the run again.") from None
     if missing := unregistered(metadata):
@@ -208,5 +251,6 @@ def output_kinds(metadata: Mapping[str, Any]) -> Declared:
             "', '".join(missing),
         )
         claimed = {name for kind in kinds for name in kind.output_fields}
-        kinds.append(Values([name for name in metadata["outputs"] if name not in claimed]))
+        if rest := [name for name in metadata["outputs"] if name not in claimed]:
+            kinds.append(Values(rest))
     return kinds

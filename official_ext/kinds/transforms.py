@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from official_ext.kinds import box_geometry
+
 
 def resize_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """Resizes to (height, width) by nearest neighbour, so that no new label appears."""
@@ -17,8 +19,14 @@ def resize_mask(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return mask
 
 
+def swap_classes(labels: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Turns each class c into `table[c]`. Labels outside the table stay."""
+    labels = np.asarray(labels)
+    return np.where((labels >= 0) & (labels < len(table)), table.take(labels, mode="clip"), labels).astype(labels.dtype)
+
+
 class Transform(abc.ABC):
-    """A change of geometry. A kind moves its labels with `points`, `pixels` or `matrix`."""
+    """A change of geometry. A kind moves its labels with `points`, `boxes`, `pixels` or `matrix`."""
 
     @property
     @abc.abstractmethod
@@ -32,7 +40,12 @@ class Transform(abc.ABC):
     def points(self, points: np.ndarray) -> np.ndarray:
         """Moves points [..., 2], as (y, x) in fractions of the image. Those that leave it are outside 0 to 1."""
         matrix = self.matrix
-        return (points[..., ::-1] @ matrix[:2, :2].T + matrix[:2, 2])[..., ::-1].astype(points.dtype)
+        moved = points[..., ::-1] @ matrix[:, :2].T + matrix[:, 2]
+        return (moved[..., 1::-1] / np.maximum(moved[..., 2:], box_geometry.NEAREST_DEPTH)).astype(points.dtype)
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """The upright boxes around the moved corners of boxes [n, 4], in fractions of the image. None is clipped."""
+        return box_geometry.moved(boxes, self.matrix)
 
     @property
     def moves(self) -> bool:
@@ -139,3 +152,36 @@ class Affine(Transform):
         matrix, (height, width) = self.from_pixels(values.shape), self.size[:2]
         warped = cv2.warpAffine(source, matrix, (width, height), flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
         return warped.astype(values.dtype, copy=False).reshape(height, width, *values.shape[2:])
+
+
+@dataclasses.dataclass
+class Projective(Transform):
+    """Any placing of an image in another of `size` (height, width), as in a mosaic or a letterbox.
+
+    `to_pixels` [3, 3] maps (x, y, 1) in fractions of the old image to the new one's pixels, their centres at a half.
+    """
+
+    to_pixels: np.ndarray
+    size: Sequence[int]
+
+    @classmethod
+    def into(cls, size: Sequence[int], top: float, left: float, height: float, width: float) -> "Projective":
+        """The old image fills that rectangle of the new one."""
+        return cls(np.array([[width, 0, left], [0, height, top], [0, 0, 1]], np.float64), size)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return self.to_pixels / [[self.size[1]], [self.size[0]], [1]]
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        return box_geometry.moved(boxes, self.to_pixels) / (*self.size[:2], *self.size[:2])
+
+    def pixels(self, values: np.ndarray, fill: float) -> np.ndarray:
+        (height, width), (rows, columns) = self.size[:2], values.shape[:2]
+        centres = np.indices((height, width))[::-1] + 0.5
+        x, y, depth = np.tensordot(np.linalg.inv(self.to_pixels), [*centres, np.ones((height, width))], 1)
+        row, column = np.floor(y / depth * rows), np.floor(x / depth * columns)
+        inside = (depth > 0) & (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
+        moved = np.full((height, width, *values.shape[2:]), fill, values.dtype)
+        moved[inside] = values[row[inside].astype(int), column[inside].astype(int)]
+        return moved

@@ -7,7 +7,7 @@ import numpy as np
 
 from official_ext.kinds.base import Kind, Values
 from official_ext.kinds.boxes.kind import Boxes
-from official_ext.kinds.classes.kind import Class
+from official_ext.kinds.classes.kind import Class, MultiLabel
 from official_ext.kinds.fields import mismatch
 from official_ext.kinds.masks.kind import Mask
 
@@ -43,6 +43,11 @@ def to_warp(example: Mapping[str, Any]) -> tuple[Kind, ...]:
         classes = np.zeros(len(example["boxes"]), np.int64)
         found += () if _BOXES.check({"classes": classes, **example}) else (_BOXES,)
     return found
+
+
+def with_classes(example: Mapping[str, Any]) -> tuple[Kind, ...]:
+    keys = {"label": _CLASS, "labels": MultiLabel(), "mask": _MASK, "classes": _BOXES}
+    return tuple(kind for key, kind in keys.items() if key in example)
 
 
 def to_draw(values: Mapping[str, Any]) -> tuple[Kind, bool] | None:

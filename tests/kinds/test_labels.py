@@ -17,14 +17,6 @@ BOXES = {"image": IMAGE, "boxes": np.float32([[0, 0, 0.5, 0.25], [0, 0, 1, 1]]),
 MIRROR = kinds.Flip(horizontal=True)
 
 
-@pytest.fixture
-def warnings(monkeypatch):
-    found = []
-    dispatch._warn_once.cache_clear()
-    monkeypatch.setattr(dispatch.log, "warning", lambda text, *values: found.append(text % values))
-    return found
-
-
 @pytest.mark.parametrize(
     ("kind", "example", "message"),
     [
@@ -60,24 +52,23 @@ def test_each_kind_counts_its_own():
 
 
 @pytest.mark.parametrize("declared", [None, [kinds.Class()]])
-def test_values_with_no_place_pass_and_those_that_may_have_one_are_named_once(declared, warnings):
+def test_values_with_no_place_pass_and_those_that_may_have_one_are_refused(declared):
     harmless = {"label": np.int64(1), "weight": np.float32([2]), "tags": np.array(["a", "b"]), "name": "a.jpg"}
     kinds.warp_labels({"image": IMAGE, **harmless}, MIRROR, declared)
     example = {"image": IMAGE, "label": np.int64(1), "point": np.float32([0.1, 0.2])}
     kinds.warp_labels(example, kinds.Resize((2, 2)), declared)
     kinds.warp_labels(example, MIRROR, [kinds.Class(), kinds.Values("point")])
-    assert not warnings
-    for _ in range(2):
-        assert kinds.warp_labels(example, MIRROR, declared)["point"] is example["point"]
-    assert len(warnings) == 1 and "kinds.Values('point')" in warnings[0]
+    with pytest.raises(UserError, match=r"cannot move 'point'.*kinds.Values\('point'\)"):
+        kinds.warp_labels(example, MIRROR, declared)
+    with pytest.raises(UserError, match="cannot move 'is_hard'"):
+        kinds.warp_labels({**BOXES, "is_hard": np.array([True, False])}, MIRROR, declared)
 
 
-def test_undeclared_boxes_move_with_their_padding_unless_they_are_in_other_units(warnings):
+def test_undeclared_boxes_move_with_their_padding_unless_they_are_in_other_units():
     padded = {"image": IMAGE, "boxes": np.float32([[0, 0, 0.5, 0.25], [0, 0, 0, 0]])}
     assert kinds.warp_labels(padded, MIRROR, None)["boxes"].tolist() == [[0, 0.75, 0.5, 1], [0, 1, 0, 1]]
-    assert not warnings
-    kinds.warp_labels({**BOXES, "boxes": BOXES["boxes"] * 4}, MIRROR, None)
-    assert "not 'boxes'" in warnings[0]
+    with pytest.raises(UserError, match="cannot move 'boxes'"):
+        kinds.warp_labels({**BOXES, "boxes": BOXES["boxes"] * 4}, MIRROR, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +81,7 @@ class Angle(kinds.Kind):
 @pytest.mark.parametrize(
     ("declared", "label", "message"),
     [
-        (None, {"depth": np.zeros((4, 6))}, "cannot move 'depth', which has a value for each pixel"),
+        (None, {"depth": np.zeros((4, 6))}, "cannot move 'depth', whose kind is unknown"),
         ([Angle()], {"angle": np.float32(1)}, "Angle has no `warp`"),
     ],
 )

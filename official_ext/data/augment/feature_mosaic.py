@@ -1,4 +1,4 @@
-"""Mosaics of stored views with boxes. The image, the boxes and the backbone's maps are cut and zoomed together.
+"""Mosaics of stored views. The image, the objects and the backbone's maps are cut and zoomed together.
 
 Nothing is mirrored: a cell's features say on which side of it an edge lies, and would then be wrong.
 """
@@ -14,7 +14,9 @@ from official_ext.data.augment import mosaic
 from official_ext.data.cache.features import PREFIX
 from official_ext.data.sampling import Draw
 from official_ext.data.source import Example
-from official_ext.kinds import box_geometry
+from official_ext.kinds import Declared, Instances, Projective, Transform, box_geometry
+from official_ext.kinds.dispatch import boxes_kind, placeless_labels
+from official_ext.kinds.instances import IS_CROWD
 
 _MEETING_RANGE = (0.3, 0.7)
 # The other pieces are cut anywhere, so that the background is learned too.
@@ -84,29 +86,58 @@ def _paste(canvas: Example, view: Example, piece: Piece) -> None:
             part[:] = _resampled(view[name], first, piece.zoom, part.shape)
 
 
-def _labels(view: Example, piece: Piece, min_visibility: float) -> Example:
+@dataclasses.dataclass
+class _Zoom(Transform):
+    """A place (y, x) goes to (place - origin) * zoom / extent + start, in an image of the same `size`."""
+
+    size: tuple[int, ...]
+    origin: np.ndarray
+    zoom: np.ndarray
+    extent: np.ndarray
+    start: np.ndarray
+
+    @property
+    def _placing(self) -> Projective:
+        sides = self.zoom / self.extent * self.size
+        return Projective.into(self.size, *(self.start * self.size - self.origin * sides), *sides)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return self._placing.matrix
+
+    def pixels(self, values: np.ndarray, fill: float) -> np.ndarray:
+        return self._placing.pixels(values, fill)
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        # Not by the matrix, which rounds otherwise: a stored run must resume with the same bits.
+        return ((boxes.reshape(-1, 2, 2) - self.origin) * self.zoom / self.extent + self.start).reshape(-1, 4)
+
+
+def _objects_in(piece: Piece, objects: Instances, size: tuple[int, ...], min_visibility: float) -> Instances:
     """An object with too little in view becomes a crowd: its features still show it, so it is not background."""
-    extent = np.tile(piece.end - piece.start, 2)
-    within = (view["boxes"] - np.tile(piece.origin, 2)) * np.tile(piece.zoom, 2) / extent
-    seen, is_enough = box_geometry.visible(within, min_visibility, False)
-    kept, boxes = box_geometry.areas(seen) > 0, (seen * extent + np.tile(piece.start, 2)).astype(np.float32)
-    return {"boxes": boxes[kept], "classes": view["classes"][kept], "is_crowd": (view["is_crowd"] | ~is_enough)[kept]}
+    extent, zeros, ones = piece.end - piece.start, np.zeros(2), np.ones(2)
+    within = objects.warp(_Zoom(size, piece.origin, piece.zoom, extent, zeros))
+    seen, is_enough = box_geometry.visible(within["boxes"], min_visibility, False)
+    within = within.with_field(IS_CROWD, within.is_crowd | ~is_enough)[box_geometry.areas(seen) > 0]
+    return within.clip().warp(_Zoom(size, zeros, extent, ones, piece.start))
 
 
-def augment(example: Example, config: Any, draw: Draw) -> Example:
+def augment(example: Example, config: Any, draw: Draw, kinds: Declared = None) -> Example:
     """A stored view, or a mosaic of it and three others. `config` has the attributes of `task.augmentation`."""
     rng, maps = draw.rng, [name for name in example if name.startswith(PREFIX)]
     if draw.progress < config.mosaic_until and rng.random() < config.mosaic:
         # The pieces meet between the coarsest map's cells.
         grid = np.min([example[name].shape[:2] for name in maps], axis=0)
         edges = np.array([[0, 0], np.rint(rng.uniform(*_MEETING_RANGE, 2) * grid) / grid, [1, 1]])
-        canvas, labels = {name: np.empty_like(example[name]) for name in ("image", *maps)}, []
+        canvas, parts = {name: np.empty_like(example[name]) for name in ("image", *maps)}, []
+        kind, size = boxes_kind(kinds), example["image"].shape[:2]
         views = [example, draw.partner(), draw.partner(), draw.partner()]
         for view, (row, column) in zip(views, rng.permutation([*itertools.product((0, 1), (0, 1))]), strict=True):
             start, end = edges[[row, column], [0, 1]], edges[[row + 1, column + 1], [0, 1]]
             if (end > start).all():
                 piece = _piece(view, start, end, grid, config, rng)
                 _paste(canvas, view, piece)
-                labels.append(_labels(view, piece, config.min_visibility))
-        example = {**canvas, **{name: np.concatenate([each[name] for each in labels]) for name in labels[0]}}
+                parts.append(_objects_in(piece, kind.instances(view), size, config.min_visibility))
+        objects = Instances.concatenate(parts).clip()
+        example = {**placeless_labels(example, kinds, [*maps, *objects.arrays]), **canvas, **objects.arrays}
     return {**example, "image": mosaic.recoloured(example["image"], config, rng)}

@@ -1,4 +1,4 @@
-"""Random views of an image, or of a mosaic of four, with boxes that follow the pixels.
+"""Random views of an image, or of a mosaic of four, with objects that follow the pixels.
 
 Each image is sampled once, straight into its part of the view. Matrices map (x, y, 1), and a pixel's
 centre is at a half.
@@ -11,17 +11,17 @@ from typing import Any
 import cv2
 import numpy as np
 
-from official_ext.data.augment.pipeline import NO_SWAPS, LabelSwaps
+from official_ext.data.augment.operations import NO_SWAPS, LabelSwaps
 from official_ext.data.images import resizing
 from official_ext.data.images.resizing import resize_image
 from official_ext.data.sampling import Draw
 from official_ext.data.source import Example
-from official_ext.kinds import Flip, box_geometry
+from official_ext.kinds import Declared, Flip, Instances, Projective, box_geometry
+from official_ext.kinds.dispatch import boxes_kind, placeless_labels
 
 # Anything with the attributes of a BoxAugmentationConfig.
 Settings = Any
 
-_LABELS = ("boxes", "classes", "is_crowd")
 _WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
 # Where each image of a mosaic has its top left corner, in its own sizes from the point where all four meet.
 _QUADRANTS = ((-1, -1), (0, -1), (-1, 0), (0, 0))
@@ -62,8 +62,14 @@ def _paint(canvas: np.ndarray, image: np.ndarray, matrix: np.ndarray, bounds: np
 
 
 def _view(
-    example: Example, size: Sequence[int], config: Settings, draw: Draw, mosaic: bool, swaps: LabelSwaps
-) -> Example:
+    example: Example,
+    size: Sequence[int],
+    config: Settings,
+    draw: Draw,
+    mosaic: bool,
+    swaps: LabelSwaps,
+    kinds: Declared,
+) -> tuple[np.ndarray, Instances]:
     rng, camera = draw.rng, _camera(size, config, draw.rng)
     zoom = config.scale[0] * (config.scale[1] / config.scale[0]) ** rng.random()
     tiles: list[tuple[Example, tuple[float, float]]] = [(example, (-0.5, -0.5))]
@@ -73,7 +79,7 @@ def _view(
         tiles = [(each, _QUADRANTS[(first + place) % 4]) for place, each in enumerate(four)]
     canvas = np.empty((size[0], size[1], 3), np.uint8)
     canvas[:] = np.tile(resizing.MARGIN_COLOUR, (size[1], 1))
-    moved, relabelled = [], []
+    kind, moved = boxes_kind(kinds), []
     for tile, (x, y) in tiles:
         image = tile["image"]
         height, width = (zoom * side for side in resizing.place(image.shape, size)[2:])
@@ -84,14 +90,12 @@ def _view(
         matrix = camera @ _stretch(
             -width if flip_x else width, -height if flip_y else height, (x + flip_x) * width, (y + flip_y) * height
         )
-        boxes = box_geometry.moved(np.concatenate([_WHOLE, tile["boxes"]]), matrix)
-        _paint(canvas, image, matrix, boxes[0])
-        moved.append(boxes[1:])
-        relabelled.append(swaps.apply(tile, Flip(flip_x, flip_y)))
-    whole = np.concatenate(moved) / (size[0], size[1], size[0], size[1])
-    classes, is_crowd = (np.concatenate([tile[name] for tile in relabelled]) for name in ("classes", "is_crowd"))
-    seen, kept = box_geometry.visible(whole, config.min_visibility, is_crowd)
-    return {"image": canvas, "boxes": seen[kept], "classes": classes[kept], "is_crowd": is_crowd[kept]}
+        _paint(canvas, image, matrix, box_geometry.moved(_WHOLE, matrix)[0])
+        objects, table = kind.instances(tile).warp(Projective(matrix, size)), swaps.table(Flip(flip_x, flip_y))
+        moved.append(objects if table is None else objects.swap_classes(table))
+    objects = Instances.concatenate(moved)
+    _, kept = box_geometry.visible(objects["boxes"], config.min_visibility, objects.is_crowd)
+    return canvas, objects[kept].clip()
 
 
 def recoloured(image: np.ndarray, config: Settings, rng: np.random.Generator) -> np.ndarray:
@@ -103,25 +107,35 @@ def recoloured(image: np.ndarray, config: Settings, rng: np.random.Generator) ->
     return cv2.transform(image, matrix)
 
 
-def plain(example: Example, size: Sequence[int]) -> Example:
+def plain(example: Example, size: Sequence[int], kinds: Declared = None) -> Example:
     """The example letterboxed to `size`, as it is for scoring."""
     image = example["image"]
     top, left, height, width = resizing.place(image.shape, size)
     canvas = np.tile(resizing.MARGIN_COLOUR, (size[0], size[1], 1))
     canvas[top : top + height, left : left + width] = resize_image(image, (height, width))
-    boxes = (resizing.boxes_in(example["boxes"], image.shape, size) / np.tile(size, 2)).astype(np.float32)
-    return {"image": canvas, "boxes": boxes, "classes": example["classes"], "is_crowd": example["is_crowd"]}
+    objects = boxes_kind(kinds).instances(example).warp(Projective.into(size, top, left, height, width))
+    labels = {**placeless_labels(example, kinds, objects.arrays), **objects.arrays}
+    return {"image": canvas, **labels, "boxes": objects["boxes"].astype(np.float32)}
 
 
 def augment(
-    example: Example, size: Sequence[int], config: Settings, draw: Draw, swaps: LabelSwaps = NO_SWAPS
+    example: Example,
+    size: Sequence[int],
+    config: Settings,
+    draw: Draw,
+    swaps: LabelSwaps = NO_SWAPS,
+    kinds: Declared = None,
 ) -> Example:
-    """A random view of `size`, with `boxes` as fractions of it, `classes` and `is_crowd`."""
+    """A random view of `size`. `kinds` are the task's `label_kinds`. Labels with no place stay the example's own."""
     rng, mixes = draw.rng, draw.progress < config.mosaic_until
     mosaic, mixup = (rng.random(2) < (config.mosaic, config.mixup)) & mixes
-    view = _view(example, size, config, draw, mosaic, swaps)
+    image, objects = _view(example, size, config, draw, mosaic, swaps, kinds)
     if mixup:
-        other, share = _view(draw.partner(), size, config, draw, mosaic, swaps), rng.beta(_MIXUP_BETA, _MIXUP_BETA)
-        image = cv2.addWeighted(view["image"], share, other["image"], 1 - share, 0)
-        view = {"image": image, **{name: np.concatenate([view[name], other[name]]) for name in _LABELS}}
-    return {**view, "image": recoloured(view["image"], config, rng)}
+        other_image, others = _view(draw.partner(), size, config, draw, mosaic, swaps, kinds)
+        share = rng.beta(_MIXUP_BETA, _MIXUP_BETA)
+        image, objects = (
+            cv2.addWeighted(image, share, other_image, 1 - share, 0),
+            Instances.concatenate([objects, others]),
+        )
+    labels = {**placeless_labels(example, kinds, objects.arrays), **objects.arrays}
+    return {"image": recoloured(image, config, rng), **labels}

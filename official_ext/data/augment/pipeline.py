@@ -9,42 +9,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from official_ext import kinds
-from official_ext.data import augment
+from official_ext.data.augment import operations
+from official_ext.data.augment.operations import NO_SWAPS
+from official_ext.data.augment.operations import LabelSwaps as LabelSwaps
 from official_ext.data.images.resizing import resize_mask
 from official_ext.data.sampling import Draw
 from official_ext.data.source import Example
-from official_ext.kinds import Flip
-
-
-@dataclasses.dataclass(frozen=True)
-class LabelSwaps:
-    """The pairs of classes, by index, that change places in each flip. Those in both do so in any mirror."""
-
-    horizontal: tuple[tuple[int, int], ...] = ()
-    vertical: tuple[tuple[int, int], ...] = ()
-
-    def apply(self, example: Example, flip: Flip) -> Example:
-        """The example with the classes that it has after `flip`: in its `label`, `labels`, `mask` or `classes`."""
-        in_both = [pair for pair in self.horizontal if {pair, pair[::-1]} & set(self.vertical)]
-        pairs = [*self.horizontal * flip.horizontal, *self.vertical * flip.vertical, *in_both * flip.transpose]
-        if not pairs:
-            return example
-        table = np.arange(np.max(pairs) + 1)
-        for first, second in pairs:
-            table = np.where(table == first, second, np.where(table == second, first, table))
-        changed = dict(example)
-        for name in example.keys() & {"label", "mask", "classes"}:
-            old = np.asarray(example[name])
-            changed[name] = np.where((old >= 0) & (old < len(table)), table.take(old, mode="clip"), old).astype(
-                old.dtype
-            )
-        if "labels" in example:
-            changed["labels"] = example["labels"].copy()
-            changed["labels"][table] = example["labels"][: len(table)]
-        return changed
-
-
-NO_SWAPS = LabelSwaps()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,10 +99,10 @@ class PhotographPipeline(MaskPipeline):
 
     def augment(self, example: Example, draw: Draw) -> Example:
         if draw.view == 0:
-            return augment.stretch(example, self.size, self.label_kinds)
+            return operations.stretch(example, self.size, self.label_kinds)
         if draw.view is not None and self.upright_views is not None and draw.view >= self.upright_views:
             turns = int(draw.rng.integers(1, 4))
             # A view that is not square would be squeezed by a quarter turn.
             flip = _TURNS[turns if self.size[0] == self.size[1] else 2]
-            example = augment.flipped(example, flip, self.label_kinds, self.swaps)
-        return augment.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds, self.swaps)
+            example = operations.flipped(example, flip, self.label_kinds, self.swaps)
+        return operations.augment(example, self.size, self.augmentation, draw.rng, self.label_kinds, self.swaps)

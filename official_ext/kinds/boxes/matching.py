@@ -1,13 +1,14 @@
 """Pairs detections with true boxes at IoU 0.5, and an export's detections with the model's."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from official_ext.kinds import box_geometry
 from official_ext.kinds.comparison import TOLERANCE, Comparison
 from official_ext.kinds.fields import Arrays
+from official_ext.kinds.instances import BOXES, CLASSES, OUTPUT_PREFIX, SCORES, FieldKind, Instances
 
 # For a detector that has no stored threshold.
 DEFAULT_MIN_SCORE = 0.25
@@ -19,30 +20,25 @@ _CONFIDENT = 0.25
 _TIED_SCORES = 1e-5
 
 
-class Detections(NamedTuple):
-    boxes: np.ndarray
-    scores: np.ndarray
-    classes: np.ndarray
-
-    def in_pixels(self, size: tuple[int, ...]) -> "Detections":
-        return self._replace(boxes=self.boxes * [*size, *size])
-
-
-def detections(outputs: Arrays, min_score: float | None = None) -> Detections:
-    """Those that are not padding, and score enough."""
-    scores = outputs["detection_scores"]
+def detections(outputs: Arrays, min_score: float | None = None, further: Sequence[FieldKind] = ()) -> Instances:
+    """Those that are not padding, and score enough: their `boxes`, `scores`, `classes` and `further` fields."""
+    scores, kinds = outputs["detection_scores"], (BOXES, SCORES, CLASSES, *further)
     rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
     rows = rows if min_score is None else rows[scores[rows] >= min_score]
-    return Detections(outputs["detection_boxes"][rows], scores[rows], outputs["detection_classes"][rows])
+    return Instances({kind.name: outputs[kind.output_name][rows] for kind in kinds}, kinds)
+
+
+def names_by_detection(outputs: Arrays) -> list[str]:
+    """The outputs that have a row for each detection, whether their kind is declared or not."""
+    rows = outputs["detection_scores"].shape
+    return [name for name, value in outputs.items() if name.startswith(OUTPUT_PREFIX) and value.shape[:1] == rows]
 
 
 def confident(outputs: Arrays, min_score: float, pads: bool) -> Arrays:
     """The outputs that change when the detections under `min_score` are left out. `pads` keeps their shapes."""
     scores = outputs["detection_scores"]
     rows = np.flatnonzero(scores[: int(outputs.get("num_detections", len(scores)))] >= min_score)
-    # Further outputs, such as a plug-in's, may have a row for each detection too.
-    names = [name for name, value in outputs.items() if name.startswith("detection_") and len(value) == len(scores)]
-    kept = {name: outputs[name][rows] for name in names}
+    kept = {name: outputs[name][rows] for name in names_by_detection(outputs)}
     if "num_detections" not in outputs:
         return kept
     if pads:
@@ -50,16 +46,20 @@ def confident(outputs: Arrays, min_score: float, pads: bool) -> Arrays:
     return {**kept, "num_detections": np.array(len(rows), outputs["num_detections"].dtype)[()]}
 
 
-def find_twins(comparison: Comparison, own: Detections, others: Detections) -> None:
+def find_twins(
+    comparison: Comparison, own: Instances, others: Instances, size: Sequence[int], further: Sequence[FieldKind]
+) -> None:
     """Reports `detections`, the share with a twin of the same class and score within a pixel, and `box_pixels`.
 
     For a quantised model it is the share of the confident ones with a twin within a tenth of their size.
+    For each further field, it reports the share of the twins that agree on it.
     """
-    boxes, scores, classes = own
-    distances = np.abs(boxes[:, None] - others.boxes).max(axis=2)
-    score_gaps = np.abs(scores[:, None] - others.scores)
-    fits = (classes[:, None] == others.classes) & (comparison.quantized | (score_gaps <= TOLERANCE))
-    nearest = np.where(fits, distances, np.inf).min(axis=1, initial=np.inf)
+    boxes, other_boxes = (each["boxes"] * [*size, *size] for each in (own, others))
+    scores = own["scores"]
+    score_gaps = np.abs(scores[:, None] - others["scores"])
+    fits = (own["classes"][:, None] == others["classes"]) & (comparison.quantized | (score_gaps <= TOLERANCE))
+    distances = np.where(fits, np.abs(boxes[:, None] - other_boxes).max(axis=2), np.inf)
+    nearest = distances.min(axis=1, initial=np.inf)
     reach, counted = np.full(len(boxes), _BOX_PIXELS), np.ones(len(boxes), bool)
     if comparison.quantized:
         reach, counted = _QUANTIZED_BOX_SHARE * (boxes[:, 2:] - boxes[:, :2]).max(axis=1), scores >= _CONFIDENT
@@ -70,6 +70,10 @@ def find_twins(comparison: Comparison, own: Detections, others: Detections) -> N
     comparison.add_matches("detections", matched[counted], tied[counted], LEAST_MATCHED_SHARE)
     if matched.any():
         comparison.add_difference("box_pixels", nearest[matched].max())
+        twins = others[distances[matched].argmin(axis=1)]
+        for kind in further:
+            agrees = kind.agrees(own[kind.name][matched], twins[kind.name], size)
+            comparison.add_matches(kind.output_name, agrees, tied[matched], LEAST_MATCHED_SHARE)
 
 
 IOU = 0.5

@@ -1,6 +1,6 @@
 """One image's detections from those of overlapping tiles: one box for each object, however it was cut.
 
-Detections of different tiles are first grouped by object. Each group then gives one box and one score.
+Detections of different tiles are first grouped by object. Each group gives one box, score and value of each field.
 Boxes are held as top, left, -bottom and -right in the image's pixels, so that on every side more means inwards.
 """
 
@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from official_ext.common.errors import UserError
 from official_ext.kinds import box_geometry
 from official_ext.kinds.boxes import matching
 from official_ext.kinds.fields import Arrays
+from official_ext.kinds.instances import FieldKind, Instances
+from official_ext.kinds.transforms import Projective
 from official_ext.kinds.windows import TileMerger, Windows
 
 # Suppression across classes: a box whose IoU with a stronger one of a rival class is above this keeps that share of
@@ -112,8 +115,11 @@ def _views(boxes: np.ndarray, windows: Windows, axis: int) -> np.ndarray:
     return np.asarray((np.minimum(before, after) - _EDGE_MARGIN / 2 * side).clip(0, side / 2))
 
 
-def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's box and score. The score is 0 for a cut box where the tiles that saw it whole found nothing."""
+def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each group's box and score, and each row's weight in its group.
+
+    The score is 0 for a cut box where the tiles that saw it whole found nothing.
+    """
     count, rows, places = groups.max(initial=-1) + 1, np.arange(len(groups)), divmod(found.tiles, len(windows.lefts))
 
     def summed(values: np.ndarray) -> np.ndarray:
@@ -135,21 +141,29 @@ def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndar
     says, all_says = down[groups, places[0]] * across[groups, places[1]], down.sum(axis=1) * across.sum(axis=1)
     parts = is_sure * _areas(found.boxes)
     by_parts = _share(summed(parts * found.scores), summed(parts))
-    return boxes, np.where(all_says > 0, _share(summed(says * found.scores), all_says), by_parts)
+    scores = np.where(all_says > 0, _share(summed(says * found.scores), all_says), by_parts)
+    return boxes, scores, np.where(summed(votes)[groups] > 0, votes, parts * found.scores)
 
 
 class BoxMerger(TileMerger):
     """The result has a row for each object, best first, with no limit on their number.
 
-    `overlapping_classes` is as in `Boxes`.
+    `overlapping_classes` and `fields` are as in `Boxes`.
     """
 
-    def __init__(self, windows: Windows, overlapping_classes: Sequence[Sequence[int]] | None = None) -> None:
+    def __init__(
+        self,
+        windows: Windows,
+        overlapping_classes: Sequence[Sequence[int]] | None = None,
+        fields: Sequence[FieldKind] = (),
+    ) -> None:
         super().__init__(windows)
+        self._fields = fields
         self._overlapping = None if overlapping_classes is None else set(map(frozenset, overlapping_classes))
         corners = np.array(list(itertools.product(windows.tops, windows.lefts)))
         self._frames = np.concatenate([corners, corners + windows.size], axis=1) * _INWARDS
         self._parts: list[_Found] = []
+        self._objects: list[Instances] = []
 
     def _shares(self, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """How much of its score each detection keeps beside its rivals."""
@@ -162,7 +176,14 @@ class BoxMerger(TileMerger):
         return shares
 
     def add(self, number: int, outputs: Arrays) -> None:
-        fractions, scores, classes = matching.detections(outputs)
+        objects, tile = matching.detections(outputs, further=self._fields), self.windows[number]
+        if unknown := set(matching.names_by_detection(outputs)) - {kind.output_name for kind in objects.kinds.values()}:
+            raise UserError(
+                f"Tiles cannot merge the output '{min(unknown)}', whose kind is unknown. Declare it in the task's"
+                " `output_kinds`, as in kinds.Boxes(fields=[...]), and pass --import with the file that registers it."
+            )
+        self._objects.append(objects.warp(Projective.into(self.windows.image_size, tile.top, tile.left, *tile.size)))
+        fractions, scores, classes = objects["boxes"], objects["scores"], objects["classes"]
         # Tiles may disagree on an object's class, so the contest is undone here and held again on the merged boxes.
         scores = (scores / self._shares(fractions, scores, classes)).clip(max=scores.max(initial=0))
         frame, sides = self._frames[number], np.tile(self.windows.size, 2)
@@ -174,7 +195,7 @@ class BoxMerger(TileMerger):
     def result(self) -> Arrays:
         found = _Found(*map(np.concatenate, zip(*self._parts, strict=True)))
         groups = _groups(found.tiles.tolist(), _links(found, self._frames, self.windows))
-        boxes, scores = _fused(found, groups, self.windows)
+        boxes, scores, weights = _fused(found, groups, self.windows)
         classes = np.zeros(len(scores), found.classes.dtype)
         classes[groups] = found.classes
         scores = scores * self._shares(np.abs(boxes), scores, classes)
@@ -184,4 +205,15 @@ class BoxMerger(TileMerger):
             "detection_scores": scores[order].astype(np.float32),
             "detection_classes": classes[order],
             "num_detections": np.array(len(order), np.int32),
+            **self._further_fields(groups, weights, order),
         }
+
+    def _further_fields(self, groups: np.ndarray, weights: np.ndarray, order: np.ndarray) -> Arrays:
+        """Their merged values for the groups in `order`."""
+        objects = Instances.concatenate(self._objects)
+        members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+        merged = {}
+        for kind in self._fields:
+            values = [kind.merge(objects[kind.name][members[group]], weights[members[group]]) for group in order]
+            merged[kind.output_name] = np.stack(values) if values else objects[kind.name][:0]
+        return merged

@@ -5,6 +5,8 @@ import dataclasses
 import json
 from collections.abc import Collection, Iterable, Sequence
 
+from typing import Self
+
 import numpy as np
 
 from official_ext.kinds.base import Annotation, Kind, Writer, doubt, doubt_among, register
@@ -13,7 +15,7 @@ from official_ext.kinds.classes import review as reviewing
 from official_ext.kinds.comparison import TOLERANCE, Comparison
 from official_ext.kinds.fields import Arrays, Field
 from official_ext.kinds.review import AuditedSplit, Suspicion
-from official_ext.kinds.transforms import Transform
+from official_ext.kinds.transforms import Transform, swap_classes
 
 _LABEL_FIELDS = {"label": Field("int")}
 _DRAWN, _WRITTEN = 3, 5
@@ -46,6 +48,9 @@ class Class(Kind):
 
     def warp(self, example: Arrays, transform: Transform) -> Arrays:
         return {}
+
+    def swap_classes(self, example: Arrays, table: np.ndarray) -> Arrays:
+        return {"label": swap_classes(example["label"], table)}
 
     def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
         canvas.tag(int(example["label"]))
@@ -118,6 +123,11 @@ class MultiLabel(Kind):
     def warp(self, example: Arrays, transform: Transform) -> Arrays:
         return {}
 
+    def swap_classes(self, example: Arrays, table: np.ndarray) -> Arrays:
+        labels = example["labels"].copy()
+        labels[table] = example["labels"][: len(table)]
+        return {"labels": labels}
+
     def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
         for label in np.flatnonzero(example["labels"]).tolist():
             canvas.tag(label)
@@ -133,6 +143,9 @@ class MultiLabel(Kind):
 
     def at_threshold(self, outputs: Arrays, threshold: float) -> Arrays:
         return {"labels": (outputs["probs"] > threshold).astype(np.int32)}
+
+    def with_threshold(self, threshold: float) -> Self:
+        return dataclasses.replace(self, threshold=threshold)
 
     def file_names(self, stem: str) -> list[str]:
         return ["predictions.csv"]

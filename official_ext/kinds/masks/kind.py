@@ -5,6 +5,8 @@ import io
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from typing import Self
+
 import numpy as np
 from PIL import Image
 
@@ -14,7 +16,7 @@ from official_ext.kinds.fields import UNLABELLED, Arrays, Field
 from official_ext.kinds.masks import review as reviewing
 from official_ext.kinds.masks.tile_merging import MaskMerger
 from official_ext.kinds.review import AuditedSplit, Suspicion
-from official_ext.kinds.transforms import Transform, resize_mask
+from official_ext.kinds.transforms import Transform, resize_mask, swap_classes
 from official_ext.kinds.windows import TileMerger, Windows
 
 _FIELDS = {"mask": Field("int", ("height", "width"))}
@@ -88,6 +90,7 @@ class Mask(Kind):
     style = "regions"
     unit = "labelled pixel"
     annotates = "masks"
+    is_per_pixel = True
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -99,6 +102,9 @@ class Mask(Kind):
 
     def warp(self, example: Arrays, transform: Transform) -> Arrays:
         return {"mask": transform.pixels(example["mask"], UNLABELLED)}
+
+    def swap_classes(self, example: Arrays, table: np.ndarray) -> Arrays:
+        return {"mask": swap_classes(example["mask"], table)}
 
     def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
         """Pixels with no label are left as they are, and so is a class named `background`."""
@@ -118,6 +124,9 @@ class Mask(Kind):
 
     def at_threshold(self, outputs: Arrays, threshold: float) -> Arrays:
         return {"mask": (outputs[_FOREGROUND] > threshold).astype(np.int32)} if _FOREGROUND in outputs else {}
+
+    def with_threshold(self, threshold: float) -> Self:
+        return dataclasses.replace(self, threshold=threshold)
 
     def file_names(self, stem: str) -> list[str]:
         return [f"{stem}.png"]
@@ -140,14 +149,13 @@ class Mask(Kind):
         return Annotation(_uncertainty(outputs), mask=outputs["mask"])
 
     def enlarge(self, outputs: Arrays, size: Sequence[int]) -> Arrays:
-        """The prediction for an image of `size`, from that for a smaller copy. Only the mask is enlarged."""
+        """Only the mask is enlarged."""
         return {**outputs, "mask": resize_mask(outputs["mask"], size)}
 
     def tile_merger(self, windows: Windows) -> TileMerger:
         return MaskMerger(windows, self.threshold)
 
     def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
-        """A tile's part in its scene's mask: the `inner` part, which no other tile covers, less the gaps."""
         return np.where(gaps[inner], UNLABELLED, outputs["mask"][inner])
 
     def as_outputs(self, mask: np.ndarray) -> Arrays:
