@@ -27,7 +27,7 @@ class DecoderConfig(Choice):
 
     model_keys: ClassVar[tuple[str, ...]] = ()
 
-    type: str = setting("", "A registered decoder: see [Decoders](extending/decoders.md). Empty is the model's own.")
+    type: str = setting("", "A registered decoder. Empty is the model's own.")
 
     @classmethod
     def block_class(cls, name: str, key: str = "type") -> Any:
@@ -56,14 +56,16 @@ class SegmentationDecoderConfig(DecoderConfig):
 
 @dataclasses.dataclass
 class DetectionDecoderConfig(DecoderConfig):
-    """The base of the blocks of necks, which return a list of three maps, at strides 8, 16 and 32.
+    """The base of the blocks of necks, which return a list of maps.
 
     Attributes:
         takes_image: Whether the model's input is among its features.
+        strides: Those of its maps: powers of two, the finest first. The head predicts on each.
     """
 
     registry = Registry[Any]("detection decoder")
     takes_image: ClassVar[bool] = False
+    strides: ClassVar[tuple[int, ...]] = (8, 16, 32)
 
 
 def register(name: str, config: type[DecoderConfig]) -> Callable[[Decorated], Decorated]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from official_ext.data.source import Example
-from official_ext.kinds import box_geometry
+from official_ext.kinds import Boxes, FieldKind, Instances, box_geometry
+from official_ext.kinds.instances import BOXES
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # In square pixels, ends included: all objects, then the small, medium and large ones.
@@ -47,22 +48,22 @@ def _in_range(areas: np.ndarray) -> np.ndarray:
 
 
 def _near_pairs(
-    boxes: np.ndarray, classes: np.ndarray, true_boxes: np.ndarray, example: Example
+    found: Instances, truth: Instances, field: FieldKind, size: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows of detections and of true boxes that may match, and their IoU. Each detection's best come first."""
+    """Rows of detections and of true objects that may match, and their similarity. Each detection's best come first."""
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    for start in range(0, len(boxes), MOST_OF_A_CLASS):  # Bounds the memory of an image with thousands of boxes.
-        own = slice(start, start + MOST_OF_A_CLASS)
-        alike = np.flatnonzero(np.isin(example["classes"], classes[own]))
-        ious = box_geometry.iou(boxes[own], true_boxes[alike], example["is_crowd"][alike].astype(bool))
-        rows, columns = np.nonzero((ious >= IOU_THRESHOLDS[0]) & (classes[own, None] == example["classes"][alike]))
+    for start in range(0, len(found), MOST_OF_A_CLASS):  # Bounds the memory of an image with thousands of boxes.
+        own = found[start : start + MOST_OF_A_CLASS]
+        alike = np.flatnonzero(np.isin(truth["classes"], own["classes"]))
+        ious = field.similarity(own, truth[alike], size)
+        rows, columns = np.nonzero((ious >= IOU_THRESHOLDS[0]) & (own["classes"][:, None] == truth["classes"][alike]))
         parts.append((rows + start, alike[columns], ious[rows, columns]))
     rows, columns, ious = map(np.concatenate, zip(*parts, strict=True))
     order = np.lexsort((-columns, -ious, rows))  # Of equal overlaps, COCO takes the later box.
     return rows[order], columns[order], ious[order]
 
 
-def match(example: Example, prediction: Example, tiles: int = 1) -> Matches:
+def match(example: Example, prediction: Example, tiles: int = 1, field: FieldKind = BOXES) -> Matches:
     """The best detection takes the free true box that it overlaps most, then the next does, and so on.
 
     A box that is counted goes before one that is not. A crowd may be taken any number of times.
@@ -72,20 +73,22 @@ def match(example: Example, prediction: Example, tiles: int = 1) -> Matches:
         example: `image`, `boxes` in fractions, `classes`, `is_crowd` and `area` in square pixels.
         prediction: `detection_boxes` in fractions, `detection_scores`, `detection_classes`, `num_detections`.
         tiles: How many the image was predicted in. COCO's limits on the number of detections hold for each.
+        field: The one whose similarity takes the place of the boxes' IoU. Both of the above must have it.
     """
-    count, to_pixels = int(prediction["num_detections"]), np.array(example["image"].shape[:2] * 2, np.float64)
-    scores, classes = prediction["detection_scores"][:count], prediction["detection_classes"][:count]
+    kind, size = Boxes(fields=[] if field == BOXES else [field]), example["image"].shape[:2]
+    found, truth = kind.detections(prediction), kind.instances(example)
+    count, scores, classes = len(found), found["scores"], found["classes"]
     order = np.lexsort((-scores, classes))
     ranks = (np.arange(count) - np.searchsorted(classes[order], classes[order])) // tiles
-    is_crowd = example["is_crowd"].astype(bool)
+    is_crowd = truth.is_crowd
     if np.count_nonzero(~is_crowd) <= MOST_OF_A_CLASS:  # A fuller image could not be scored within COCO's limit.
         order, ranks = order[ranks < MOST_OF_A_CLASS], ranks[ranks < MOST_OF_A_CLASS]
-    boxes, ranks = prediction["detection_boxes"][order] * to_pixels, ranks.clip(max=MOST_OF_A_CLASS - 1)
-    counted = _in_range(example["area"]) & ~is_crowd[:, None]
+    boxes, ranks = found["boxes"][order] * np.array(size * 2, np.float64), ranks.clip(max=MOST_OF_A_CLASS - 1)
+    counted = _in_range(truth["area"]) & (~is_crowd & field.is_labelled(truth[field.name]))[:, None]
 
     unmatched = np.where(_in_range(box_geometry.areas(boxes)), WRONG, IGNORED).astype(np.int8)
     outcomes = unmatched[:, :, None].repeat(len(IOU_THRESHOLDS), axis=2)
-    rows, columns, ious = _near_pairs(boxes, classes[order], example["boxes"] * to_pixels, example)
+    rows, columns, ious = _near_pairs(found[order], truth, field, size)
     # [true boxes, ranges, thresholds]: 2 for a free box that counts, 1 for a free one that does not, 0 once taken.
     appeal = (1 + counted.astype(np.int8))[:, :, None].repeat(len(IOU_THRESHOLDS), axis=2)
     is_close = (ious[:, None] >= IOU_THRESHOLDS)[:, None]

@@ -22,7 +22,7 @@ from official_ext.data.images.pixel_rule import PixelRule
 from official_ext.data.readers.parsers import raster_bands
 from official_ext.data.source import BadFileError, collecting_notes
 from official_ext.inference import drawing
-from official_ext.kinds import Boxes, Declared, Kind, Mask, dispatch, tiler
+from official_ext.kinds import Declared, Kind, dispatch, tiler
 from official_ext.kinds import tiler as tiling
 from official_ext.kinds.boxes import matching
 from official_ext.kinds.dispatch import Overlay
@@ -85,7 +85,7 @@ class Predictor:
         kinds, cut = dispatch.output_kinds(self.metadata), self.given_min_score
         if kinds is None or cut is None:
             return kinds
-        return [dataclasses.replace(kind, threshold=cut) if isinstance(kind, Mask) else kind for kind in kinds]
+        return [kind.with_threshold(cut) for kind in kinds]
 
     @property
     def expected_kinds(self) -> Sequence[Kind]:
@@ -93,9 +93,9 @@ class Predictor:
         return dispatch.to_expect(self.metadata["outputs"], self.output_kinds)
 
     @property
-    def mask_kind(self) -> Mask | None:
+    def mask_kind(self) -> Kind | None:
         """The kind that merges tiles into a scene's GeoTIFF, if the model has it."""
-        return next((kind for kind in self.expected_kinds if isinstance(kind, Mask)), None)
+        return next((kind for kind in self.expected_kinds if kind.is_per_pixel), None)
 
     @functools.cached_property
     def tiler(self) -> tiling.Tiler | None:
@@ -156,9 +156,10 @@ class Predictor:
 
     def _confident(self, served: Outputs) -> Outputs:
         """Weak detections become padding. Merged tiles have none, so there they are dropped."""
-        if self.min_score is None or not any(isinstance(kind, Boxes) for kind in self.expected_kinds):
-            return served
-        return served | matching.confident(served, self.min_score, pads=not self.tiler)
+        if self.min_score is not None:
+            for kind in self.expected_kinds:
+                served = served | kind.confident(served, self.min_score, pads=not self.tiler)
+        return served
 
     def size_warning(self, image: np.ndarray) -> str | None:
         """What is lost if the model takes this image whole."""
@@ -275,10 +276,6 @@ class Predictor:
         for remark in (*reading.changes, *reading.doubts):
             log.warning("%s: %s.", name, remark)
         return reading
-
-    def band_indexes(self, dataset: Any) -> list[int]:
-        """The bands to read from a rasterio dataset, counted from 1."""
-        return list(self.band_reading(dataset, dataset.name).indexes)
 
     def scaled(self, bands: np.ndarray) -> np.ndarray:
         """Band values in the units of training."""

@@ -161,9 +161,11 @@ def _choose_writer(name: str, model: Predictor, classes: Sequence[str]) -> tuple
         ]
         fix = f"Use {' or '.join(others)}." if others else "Register a writer that can, and pass it with --import."
         raise UserError(f"--labels: {name} {fault}. {fix}")
-    if rest := [type(other).__name__ for other in model.expected_kinds if other is not kind]:
+    writer = writers.WRITERS[name][kind.annotates].part
+    fields = [field.name for field in kind.further_fields if not isinstance(field, writer.field_kinds)]
+    if rest := [*fields, *(type(other).__name__ for other in model.expected_kinds if other is not kind)]:
         log.warning("--labels holds the model's %s, and leaves out its %s.", kind.annotates, ", ".join(rest))
-    return kind, writers.WRITERS[name][kind.annotates].part
+    return kind, writer
 
 
 class DataSet(PredictionWriter):

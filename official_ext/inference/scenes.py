@@ -20,7 +20,7 @@ from official_ext.data.source import UNLABELLED, BadFileError
 from official_ext.inference import drawing
 from official_ext.inference.output_folder import OutputFolder
 from official_ext.inference.predictor import Predictor
-from official_ext.kinds import Mask, Windows
+from official_ext.kinds import Kind, Windows
 from official_ext.kinds.dispatch import Overlay
 from official_ext.kinds.masks.kind import class_colors, pixel_values
 from official_ext.kinds.masks.tile_merging import MaskRows
@@ -87,7 +87,7 @@ class Tiling:
 class Preview:
     """Every n-th pixel of a scene and of its classes, gathered as the tiles go by."""
 
-    def __init__(self, size: tuple[int, int], dtype: type, kind: Mask) -> None:
+    def __init__(self, size: tuple[int, int], dtype: type, kind: Kind) -> None:
         self._kind, self._step = kind, math.ceil(max(size) / _PREVIEW_SIDE)
         shape = [math.ceil(side / self._step) for side in size]
         self.bands: np.ndarray = np.zeros((*shape, 3), dtype)
@@ -200,7 +200,7 @@ def _reader(model: Predictor, dataset: Any, source: str) -> _Read:
     return pixels
 
 
-def _classify(model: Predictor, kind: Mask, bands: np.ndarray, gaps: np.ndarray, inner: Any) -> np.ndarray:
+def _classify(model: Predictor, kind: Kind, bands: np.ndarray, gaps: np.ndarray, inner: Any) -> np.ndarray:
     if gaps.all():
         return np.full(gaps[inner].shape, UNLABELLED, np.int32)
     return kind.from_tile({name: value[0] for name, value in model.run_batch(bands[None]).items()}, gaps, inner)
@@ -220,7 +220,7 @@ def is_scene(model: Predictor, path: str) -> bool:
         return False  # It may be a picture with the wrong extension.
 
 
-def _tile_by_tile(model: Predictor, kind: Mask, read: _Read, tiling: Tiling, source: str) -> Iterator[_Part | None]:
+def _tile_by_tile(model: Predictor, kind: Kind, read: _Read, tiling: Tiling, source: str) -> Iterator[_Part | None]:
     range_is_checked = False
     for window, wider in tiling:
         bands, gaps = read(wider)
@@ -232,7 +232,7 @@ def _tile_by_tile(model: Predictor, kind: Mask, read: _Read, tiling: Tiling, sou
         yield window, bands[inner], _classify(model, kind, bands, gaps, inner)
 
 
-def _blended(model: Predictor, kind: Mask, read: _Read, windows: Windows) -> Iterator[_Part | None]:
+def _blended(model: Predictor, kind: Kind, read: _Read, windows: Windows) -> Iterator[_Part | None]:
     """As a photograph is predicted in tiles, but a row of them at a time. It yields once for each tile."""
     rows = MaskRows(windows, kind.threshold)
     for number in range(len(windows)):

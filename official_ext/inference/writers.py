@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from official_ext.common import manifest
-from official_ext.common.errors import UserError
+from official_ext.common.errors import UserError, install_command
 from official_ext.common.logs import log
 from official_ext.data.source import BadFileError
 from official_ext.inference import drawing, inputs, scenes, video
@@ -22,9 +22,8 @@ from official_ext.inference.frames import Frame, frame_name
 from official_ext.inference.inputs import OVERLAY, InputFile
 from official_ext.inference.output_folder import OutputFolder, Tables
 from official_ext.inference.predictor import Outputs, Predictor
-from official_ext.kinds import Boxes, Writer
+from official_ext.kinds import Kind, Writer
 from official_ext.kinds import dispatch as output_kinds
-from official_ext.kinds.boxes import matching
 from official_ext.kinds.dispatch import Overlay
 
 # What a run and its exports have in common, and another run is unlikely to.
@@ -130,7 +129,7 @@ class Results(PredictionWriter):
 
     def file_names(self, sources: Sequence[InputFile]) -> Iterator[str]:
         kinds = self.model.expected_kinds
-        if any(isinstance(kind, Boxes) for kind in kinds):
+        if any(kind.has_objects for kind in kinds):
             yield COUNTS
         for source in sources:
             if source.is_clip:
@@ -153,17 +152,17 @@ class Results(PredictionWriter):
         writer = _InputWriter(self, source, image.shape[:2], frame)
         for kind in kinds:
             kind.write(writer, outputs)
-        if any(isinstance(kind, Boxes) for kind in kinds):
-            self._count(source, frame, outputs)
+        if counted := next((kind for kind in kinds if kind.has_objects), None):
+            self._count(counted, source, frame, outputs)
         overlay = Overlay(outputs, kinds, are_outputs=True)
         if frame is None:
             self.draw(source, image, overlay)
         elif self.pictures and overlay.style and self._open_video:
             self._open_video().add(drawing.draw_frame(shrunk(image), overlay, self.classes, self.min_score), frame)
 
-    def _count(self, source: InputFile, frame: Frame | None, outputs: Outputs) -> None:
+    def _count(self, kind: Kind, source: InputFile, frame: Frame | None, outputs: Outputs) -> None:
         """Every image has a row, also one in which nothing is found."""
-        labels = matching.detections(outputs, self.min_score).classes.astype(int)
+        labels = kind.detections(outputs, self.min_score)["classes"].astype(int)
         cells: dict[str, object] = dict(
             zip(_COUNT_COLUMNS, (source.name, frame.number if frame else "", len(labels)), strict=True)
         )
@@ -172,7 +171,7 @@ class Results(PredictionWriter):
                 name = f"{name} (class)"
             cells[name] = count
         self.tables.add_csv_row(COUNTS, cells)
-        is_full = 0 < len(labels) == len(outputs["detection_scores"]) and "num_detections" in outputs
+        is_full = kind.is_at_limit(outputs, self.min_score)
         if is_full and self.min_score and not (self.model.tiler or self._has_warned_of_limit):
             self._has_warned_of_limit = True
             log.warning(
@@ -193,7 +192,7 @@ class Results(PredictionWriter):
 
             self._open_video = open_video if video.is_installed() else None
             if self.pictures and not self._open_video:
-                log.warning("%s gets no overlay video, which needs: pip install 'official-ext[video]'", source.path)
+                log.warning("%s gets no overlay video, which needs: %s", source.path, install_command("video"))
             yield
         if source.name in self.added:  # Those of an earlier stride would pass for this model's.
             self.folder.remove_stale(self._frame_files(source))

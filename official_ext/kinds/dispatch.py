@@ -53,7 +53,7 @@ def _unknown_kind(name: str) -> UserError:
 def _may_have_a_place(value: np.ndarray, example: Arrays) -> bool:
     """One number has none. Nor have text and booleans, unless there is one for each pixel or for each box."""
     is_per_pixel = value.ndim >= 2 and value.shape[:2] == example["image"].shape[:2]
-    is_per_box = value.shape[:1] == np.shape(example.get("boxes"))[:1]
+    is_per_box = "boxes" in example and value.shape[:1] == np.shape(example["boxes"])[:1]
     return value.size > 1 and (value.dtype.kind in "iuf" or is_per_pixel or is_per_box)
 
 

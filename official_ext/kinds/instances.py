@@ -45,8 +45,8 @@ class FieldKind:
         """Its type and shape. The first axis is `n`, the number of objects."""
         return Field("any", ("n", ...))
 
-    def read(self, shapes: Sequence[Any]) -> np.ndarray:
-        """The values from a label file's `readers.Box` for each object, in the file's units. `warp` converts them.
+    def read(self, shapes: Sequence[Any], size: Sequence[float]) -> np.ndarray:
+        """The values from a label file's `readers.Box` for each object. `size` is the image's, in their units.
 
         Raises ValueError, with the fix, if the file's shapes do not suit this field.
         """
@@ -151,7 +151,7 @@ class Instances:
     def __getitem__(self, key: Any) -> "np.ndarray | Instances":
         if isinstance(key, str):
             return self.arrays[key]
-        rows = [key] if isinstance(key, int | np.integer) else key
+        rows: Any = [key] if isinstance(key, int | np.integer) else key
         return self._with_arrays({name: values[rows] for name, values in self.arrays.items()})
 
     @staticmethod

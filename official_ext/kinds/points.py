@@ -50,13 +50,13 @@ class Points(FieldKind):
         """[n, points, 2], however many there are."""
         return values.reshape(len(values), self.count or 1, 2)
 
-    def read(self, shapes: Sequence[Any]) -> np.ndarray:
+    def read(self, shapes: Sequence[Any], size: Sequence[float]) -> np.ndarray:
         points = np.full((len(shapes), self.count or 1, 2), np.nan, np.float32)
         for own, shape in zip(points, shapes, strict=True):
             if shape.keypoints is not None:
                 if len(shape.keypoints) != len(own):
                     raise ValueError(f"an object has {len(shape.keypoints)} keypoints. Give '{self.name}' {len(own)}")
-                own[:] = np.where(shape.keypoints[:, 2:] > 0, shape.keypoints[:, 1::-1], np.nan)
+                own[:] = np.where(shape.keypoints[:, 2:] > 0, shape.keypoints[:, 1::-1] / size, np.nan)
         return points[:, 0] if self.count is None else points
 
     def check(self, values: np.ndarray) -> str | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -31,7 +31,7 @@ class Loss:
         return tf.stop_gradient(tf.cast(weight, tf.float32))
 
 
-_TYPE_DOC = "A registered loss: see [Losses](extending/losses.md)."
+_TYPE_DOC = "A registered loss."
 
 
 @dataclasses.dataclass
@@ -69,15 +69,19 @@ class DetectionLossConfig(Choice):
     """A loss on a detector's outputs."""
 
     registry = Registry[Any]("detection loss")
+    shared_keys: ClassVar[tuple[str, ...]] = ("class_weights",)
 
     type: str = setting("yolo", _TYPE_DOC)
+    class_weights: str | list[float] | None = setting(
+        None, "A weight for each class, or `balanced`: the inverse square root of its share of the training boxes."
+    )
 
 
 @dataclasses.dataclass
 class AnchorLossConfig(DetectionLossConfig):
     """A loss for a head with anchors, to which the task assigns the boxes."""
 
-    shared_keys = ("anchor_threshold",)
+    shared_keys = ("class_weights", "anchor_threshold")
 
     anchor_threshold: float = setting(
         2.5, "An anchor learns the boxes whose sides are within this factor of its own.", minimum=1, maximum=4
@@ -112,12 +116,14 @@ class LossInputs:
         logits: float32, with the classes or a slot's values on the last axis.
         classes: The classes' names.
         grid: For a detector, its slots. `grid.decode` turns logits into boxes.
+        class_weights: For a detector, `task.losses.class_weights` as numbers, if it is set.
     """
 
     labels: Mapping[str, tf.Tensor]
     logits: tf.Tensor
     classes: Sequence[str]
     grid: Any = None
+    class_weights: Sequence[float] | None = None
 
 
 def compute_loss(base: type[Choice], settings: Any, inputs: LossInputs) -> Loss | dict[str, Loss]:

@@ -73,7 +73,7 @@ def test_the_end_of_a_run_sees_whole_views():
 
 
 def test_the_plain_view_is_the_letterbox():
-    example = {**view(0, np.random.default_rng(0)), "boxes": np.array([[0, 0, 1, 0.5]], np.float32)}
+    example = {"classes": np.array([0]), "boxes": np.array([[0, 0, 1, 0.5]], np.float32)}
     plain = augment_mosaic.plain({**example, "image": np.full((30, 120, 3), 7, np.uint8)}, (64, 64))
     assert (plain["boxes"] * 64).tolist() == [[24, 0, 40, 32]]
     assert np.flatnonzero(plain["image"][:, 0, 0] == 7).tolist() == list(range(24, 40))

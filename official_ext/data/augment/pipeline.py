@@ -10,8 +10,7 @@ import numpy as np
 
 from official_ext import kinds
 from official_ext.data.augment import operations
-from official_ext.data.augment.operations import NO_SWAPS
-from official_ext.data.augment.operations import LabelSwaps as LabelSwaps
+from official_ext.data.augment.operations import NO_SWAPS, LabelSwaps
 from official_ext.data.images.resizing import resize_mask
 from official_ext.data.sampling import Draw
 from official_ext.data.source import Example

@@ -67,9 +67,11 @@ class _Need:
 
     def is_met_by(self, reader: type[Reader]) -> bool:
         def is_given(kind: kinds.Kind) -> bool:
+            required = {name for name, field in kind.label_fields.items() if field.required}
+            if reader.reads_shapes:
+                required -= {field.name for field in kind.further_fields if field.reads_shapes}
             return any(
-                (isinstance(kind, type(own)) or isinstance(own, type(kind)))
-                and not {name for name, field in kind.label_fields.items() if field.required} - set(own.label_fields)
+                (isinstance(kind, type(own)) or isinstance(own, type(kind))) and required <= set(own.label_fields)
                 for own in reader.label_kinds
             )
 

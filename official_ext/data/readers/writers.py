@@ -9,7 +9,7 @@ from typing import IO, Any, ClassVar, NamedTuple, Protocol, TypeVar
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.registry import Registry
-from official_ext.kinds import Annotation
+from official_ext.kinds import Annotation, FieldKind
 
 DATA_YAML = "data.yaml"
 
@@ -70,10 +70,12 @@ class LabelWriter(abc.ABC):
     Attributes:
         subfolders: Where each image's own files go, named by its stem. The first holds the images.
         lists: The files that `finish` writes.
+        field_kinds: The further fields of `Annotation.instances` that it writes. `predict` names those left out.
     """
 
     subfolders: ClassVar[Sequence[str]]
     lists: ClassVar[Sequence[str]]
+    field_kinds: ClassVar[tuple[type[FieldKind], ...]] = ()
 
     def __init__(self, folder: Folder, classes: Sequence[str], class_ids: Sequence[int | str] | None) -> None:
         self.folder, self.classes, self.class_ids = folder, classes, class_ids

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import json
 from collections.abc import Collection, Iterable, Sequence
-
 from typing import Self
 
 import numpy as np

@@ -4,7 +4,6 @@ import dataclasses
 import io
 import re
 from collections.abc import Collection, Iterable, Sequence
-
 from typing import Self
 
 import numpy as np

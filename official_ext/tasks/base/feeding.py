@@ -11,7 +11,8 @@ from official_ext import kinds
 from official_ext.common import environment
 from official_ext.common.errors import UserError, suggest
 from official_ext.config import TaskConfig, auto, keys
-from official_ext.data.augment.pipeline import LabelSwaps, Pipeline
+from official_ext.data.augment.operations import LabelSwaps
+from official_ext.data.augment.pipeline import Pipeline
 from official_ext.data.cache.features import CachedFeatures, TargetsWithFeatures
 from official_ext.data.examples import Examples
 from official_ext.data.loader.batch_plan import EvaluationPlan, Shard, TrainingPlan

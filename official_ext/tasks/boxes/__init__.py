@@ -4,6 +4,6 @@ NumPy box geometry is in `kinds.box_geometry`, and overlaps with gradients are i
 """
 
 from official_ext.evaluation.average_precision import SCORE_NAMES, Matches, coco_scores, match
-from official_ext.tasks.boxes.suppression import SuppressionConfig, suppress
+from official_ext.tasks.boxes.suppression import SuppressionConfig, suppress, suppress_with_indices
 
-__all__ = ["SCORE_NAMES", "Matches", "SuppressionConfig", "coco_scores", "match", "suppress"]
+__all__ = ["SCORE_NAMES", "Matches", "SuppressionConfig", "coco_scores", "match", "suppress", "suppress_with_indices"]

@@ -1,4 +1,4 @@
-"""Letterboxing in TensorFlow: images into the model's input, and boxes back out of it."""
+"""Letterboxing in TensorFlow: images into the model's input, and boxes and points back out of it."""
 
 from collections.abc import Sequence
 
@@ -22,8 +22,18 @@ def images_in(images: tf.Tensor, size: Sequence[int], normalisation: Normalisati
     return tf.reshape(padded, [images.shape[0] or -1, size[0], size[1], images.shape[3]])
 
 
-def boxes_out(boxes: tf.Tensor, image_size: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
-    """Boxes in the input's pixels, as fractions of the image and clipped to it."""
+def points_out(points: tf.Tensor, image_size: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
+    """Pairs of (y, x) along the last axis, from the input's pixels to fractions of the image."""
     top, left, height, width = (tf.cast(each, tf.float32) for each in place(image_size, size, tf))
-    fractions = (boxes - tf.stack([top, left, top, left])) / tf.stack([height, width, height, width])
-    return tf.clip_by_value(fractions, 0.0, 1.0)
+    pairs = points.shape[-1] // 2
+    return (points - tf.stack([top, left] * pairs)) / tf.stack([height, width] * pairs)
+
+
+def boxes_out(
+    boxes: tf.Tensor, scores: tf.Tensor, image_size: tf.Tensor, size: Sequence[int]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Boxes in the input's pixels as fractions of the image and clipped to it, and their scores."""
+    boxes = tf.clip_by_value(points_out(boxes, image_size, size), 0.0, 1.0)
+    # A box that lies wholly in the margin has no area left.
+    areas = (boxes[..., 2:3] - boxes[..., 0:1]) * (boxes[..., 3:4] - boxes[..., 1:2])
+    return boxes, scores * tf.cast(areas > 0, tf.float32)

@@ -13,6 +13,7 @@ MOST_ROWS = 10_000
 
 _TINY = 1e-20
 _VOTE_RAMP = 0.1
+_SLOTS = "slots"
 
 
 @dataclasses.dataclass
@@ -62,7 +63,7 @@ def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.T
 
 
 def _across_classes(found: dict[str, tf.Tensor], num_classes: int, config: SuppressionConfig) -> dict[str, tf.Tensor]:
-    """As `box_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so."""
+    """As `tile_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so."""
     boxes, scores, classes = (found[f"detection_{name}"] for name in ("boxes", "scores", "classes"))
     are_rivals = tf.not_equal(classes[:, None], classes[None])
     if config.overlapping_classes:
@@ -79,6 +80,7 @@ def _across_classes(found: dict[str, tf.Tensor], num_classes: int, config: Suppr
         "detection_boxes": tf.gather(boxes, order) * tf.cast(real, tf.float32)[:, None],
         "detection_scores": scores * tf.cast(real, tf.float32),
         "detection_classes": tf.gather(classes, order) * real,
+        _SLOTS: tf.gather(found[_SLOTS], order) * real,
         "num_detections": tf.reduce_sum(real),
     }
 
@@ -107,25 +109,36 @@ def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) ->
         "detection_boxes": kept * tf.cast(real, tf.float32)[:, None],
         "detection_scores": tf.gather(scores, chosen) * tf.cast(real, tf.float32),
         "detection_classes": tf.gather(classes, chosen) * real,
+        _SLOTS: tf.gather(slot, chosen) * real,
         "num_detections": tf.reduce_sum(real),
     }
     return _across_classes(found, num_classes, config) if config.across_classes else found
 
 
-def suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
-    """Each image's best detections in order of score, then rows of zeros.
+def suppress_with_indices(
+    boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig
+) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    """Each image's best detections in order of score, then rows of zeros; and [batch, rows], the slot of each.
 
     Args:
         boxes: [batch, slots, 4]: top, left, bottom and right, as fractions of the image.
         scores: [batch, slots, classes]. The numbers of slots and classes must be static.
     """
     if boxes.shape[0] == 1:  # As for TFLite, which is spared the loop.
-        return {name: value[None] for name, value in _suppress(boxes[0], scores[0], config).items()}
+        found = {name: value[None] for name, value in _suppress(boxes[0], scores[0], config).items()}
+        return found, found.pop(_SLOTS)
     rows = config.max_detections
     signature = {
         "detection_boxes": tf.TensorSpec([rows, 4], tf.float32),
         "detection_scores": tf.TensorSpec([rows], tf.float32),
         "detection_classes": tf.TensorSpec([rows], tf.int32),
+        _SLOTS: tf.TensorSpec([rows], tf.int32),
         "num_detections": tf.TensorSpec([], tf.int32),
     }
-    return tf.map_fn(lambda one: _suppress(one[0], one[1], config), (boxes, scores), fn_output_signature=signature)
+    found = tf.map_fn(lambda one: _suppress(one[0], one[1], config), (boxes, scores), fn_output_signature=signature)
+    return found, found.pop(_SLOTS)
+
+
+def suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
+    """The detections of `suppress_with_indices`, for objects that have no further field."""
+    return suppress_with_indices(boxes, scores, config)[0]

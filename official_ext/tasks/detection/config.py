@@ -1,10 +1,10 @@
 """The keys of the detection experiments."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 from official_ext import config
-from official_ext.backbones import BackboneConfig, BackboneOptions, ResNetConfig, darknet
+from official_ext.backbones import BackboneConfig, BackboneOptions
 from official_ext.common.errors import UserError
 from official_ext.config import section, setting
 from official_ext.config.auto import AutoConfig
@@ -12,25 +12,13 @@ from official_ext.config.schema import SWAP_HORIZONTAL_HELP, SWAP_VERTICAL_HELP
 from official_ext.decoders.factory import DetectionDecoderConfig, NetworkConfig
 from official_ext.losses import AnchorFreeLossConfig, AnchorLossConfig, DetectionLossConfig
 from official_ext.tasks.boxes import SuppressionConfig
-from official_ext.tasks.detection.grid import LEVELS
+from official_ext.tasks.detection.assigners import most_candidates
+from official_ext.tasks.detection.grid import level_of
 from official_ext.tasks.detection.heads import HEADS, HeadConfig
-from official_ext.tasks.detection.points import CANDIDATES
 
 _ANCHOR_KEYS = ("anchors_per_level", "anchors")
 # These make the cached views after the first.
 _VIEW_KEYS = ("mixup", "flip_horizontal", "flip_vertical", "scale", "shift", "rotation", "perspective")
-
-
-@dataclasses.dataclass
-class DetectionBackboneConfig(ResNetConfig):
-    """For a config subclass that takes only a CSP-Darknet or a ResNet."""
-
-    type: str = setting("darknet_tiny", "The network.", choices=(*darknet.SIZES, "resnet"))
-    model_id: int = setting(18, "A ResNet's depth.", choices=(10, 18, 34, 50, 101))
-    width: int = setting(64, "Scales every layer's filters; 64 is standard, and pretrained weights need it.", minimum=1)
-    pretrained: str | None = setting(
-        None, "For a ResNet: `imagenet`, a timm name on Hugging Face or a safetensors file. Null trains from scratch."
-    )
 
 
 @dataclasses.dataclass
@@ -70,7 +58,7 @@ class YoloConfig(NetworkConfig):
     activation: str = setting("relu", "Used by the neck and a Darknet.", choices=("relu", "swish", "mish"))
     neck_filters: list[int] = setting([64, 96, 128], "The neck's filters at strides 8, 16, 32.", minimum=2, length=3)
     neck_blocks: int = setting(1, "Bottlenecks in each of the neck's four merges.", minimum=1)
-    anchors_per_level: int = setting(3, "Anchors on each of the three levels.", minimum=1, maximum=16)
+    anchors_per_level: int = setting(3, "Anchors on each level.", minimum=1, maximum=16)
     anchors: list[list[float]] | None = setting(
         None, "Each anchor's [width, height] in input pixels, finest level first; null fits them to the training boxes."
     )
@@ -80,15 +68,17 @@ class YoloConfig(NetworkConfig):
     def default_decoder(self) -> str:
         return "pan"
 
-    def task_options(self) -> BackboneOptions:
-        return BackboneOptions(tuple(self.input_size[:2]), levels=LEVELS, activation=self.activation)
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Those of the neck's maps."""
+        return tuple(cast(DetectionDecoderConfig, self.decoder_config()).strides)
 
-    def head_config(self) -> HeadConfig:
-        """A subclass may keep a block of its own under `head`."""
-        return self.head if isinstance(self.head, HeadConfig) else AnchorHeadConfig()
+    def task_options(self) -> BackboneOptions:
+        levels = tuple(map(level_of, self.strides))
+        return BackboneOptions(tuple(self.input_size[:2]), levels=levels, activation=self.activation)
 
     def unused_keys(self) -> dict[str, str]:
-        head = self.head_config()
+        head = self.head
         idle = {key: f"with the head {head.type}" for key in _ANCHOR_KEYS if key not in head.model_keys}
         return {**super().unused_keys(), **idle}
 
@@ -134,13 +124,13 @@ class TaskAlignedLossConfig(AnchorFreeLossConfig):
     box_weight: float = setting(2.5, "The factor of the CIoU term.", minimum=0)
     distribution_weight: float = setting(0.5, "The factor of the distribution focal term.", minimum=0)
     class_weight: float = setting(1.0, "The factor of the quality focal term.", minimum=0)
-    slots_per_box: int = setting(10, "A box is learned by its best aligned slots.", minimum=1, maximum=CANDIDATES)
+    slots_per_box: int = setting(10, "A box is learned by its best aligned slots.", minimum=1)
     score_power: float = setting(0.5, "The power of the class's score in the alignment.", minimum=0, maximum=10)
     iou_power: float = setting(3.0, "The power of the IoU in the alignment.", minimum=0, maximum=10)
 
 
 def _auto_limits() -> AutoConfig:
-    return AutoConfig(side_multiple=2 ** LEVELS[-1])
+    return AutoConfig(side_multiple=DetectionDecoderConfig.strides[-1])
 
 
 @dataclasses.dataclass
@@ -156,14 +146,18 @@ class DetectionTaskConfig(config.TaskConfig):
 
 
 def loss_config(settings: DetectionTaskConfig) -> Any:
-    """`task.losses`; or, while that is another head's loss with nothing changed, this head's own."""
-    head, losses = settings.model.head_config(), settings.losses
+    """`task.losses`; or, while that is another head's loss with only its class weights changed, this head's own."""
+    head, losses = settings.model.head, settings.losses
     if head.suits(losses):
         return losses
     name = getattr(losses, "type", None)
     is_a_default = any(getattr(entry.config, "default_loss", None) == name for entry in HEADS.values())
-    if is_a_default and head.default_loss and losses.as_dict() == DetectionLossConfig.of(str(name)).as_dict():
-        return DetectionLossConfig.of(head.default_loss)
+    if is_a_default and head.default_loss:
+        usual, own = (
+            DetectionLossConfig.of(each, class_weights=losses.class_weights) for each in (str(name), head.default_loss)
+        )
+        if losses.as_dict() == usual.as_dict():
+            return own
     raise UserError(
         f"task.losses.type: the head {head.type} cannot take the loss {name}. Set it to {head.default_loss},"
         f" or to a loss whose config subclasses {head.loss_base.__name__}."
@@ -179,21 +173,26 @@ def idle_augmentation(settings: DetectionTaskConfig) -> list[str]:
 
 def check(settings: DetectionTaskConfig) -> None:
     """Raises UserError if the keys do not fit together."""
-    model, losses, stride = settings.model, loss_config(settings), 2 ** LEVELS[-1]
+    model, losses, strides = settings.model, loss_config(settings), settings.model.strides
+    if not strides or list(strides) != sorted({2 ** level_of(stride) for stride in strides}):
+        raise UserError(f"task.model.decoder: its `strides` must be powers of two, the finest first, not {strides}.")
+    stride = strides[-1]
     if any(side % stride for side in model.input_size[:2]):
         nearest = [round(side / stride) * stride for side in model.input_size[:2]]
         raise UserError(f"task.model.input_size: each side must be a multiple of {stride}, such as {nearest}.")
     model.check_keys()
     if any(len(pair) != 2 or min(pair) < 0 for pair in settings.nms.overlapping_classes):
         raise UserError("task.nms.overlapping_classes: give pairs of class indices, such as [[0, 2], [1, 2]].")
-    count = len(LEVELS) * model.anchors_per_level
+    count = len(strides) * model.anchors_per_level
     if model.anchors is not None and (
         len(model.anchors) != count or any(len(anchor) != 2 or min(anchor) <= 0 for anchor in model.anchors)
     ):
         raise UserError(
             f"task.model.anchors: give {count} pairs of a positive [width, height], task.model.anchors_per_level"
-            f" for each of the {len(LEVELS)} levels, or null to fit them; found {model.anchors}."
+            f" for each of the {len(strides)} levels, or null to fit them; found {model.anchors}."
         )
+    if isinstance(losses, TaskAlignedLossConfig) and losses.slots_per_box > (most := most_candidates(len(strides))):
+        raise UserError(f"task.losses.slots_per_box: must be at most {most}, the candidates that a box has.")
     is_shipped = isinstance(losses, YoloLossConfig | TaskAlignedLossConfig)
     if is_shipped and not any(value for key, value in losses.as_dict().items() if key.endswith("_weight")):
         raise UserError("task.losses: every weight is 0, so nothing would be learned. Raise one.")

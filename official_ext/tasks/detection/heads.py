@@ -1,7 +1,8 @@
-"""Detection heads, chosen by name. This is the API for a head of your own."""
+"""Detection heads, chosen by name, and their branches for further fields. This is the API for your own."""
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,8 +13,12 @@ import tf_keras
 from official_ext.common.registry import Registry
 from official_ext.config import Choice, setting
 from official_ext.data.examples import Examples
-from official_ext.losses import DetectionLossConfig
+from official_ext.kinds import FieldKind, Instances
+from official_ext.losses import DetectionLossConfig, Loss, LossInputs
 from official_ext.tasks import Example, InitCheckpoint
+from official_ext.tasks.boxes import letterbox
+from official_ext.tasks.detection import assigners, model
+from official_ext.tasks.detection.grid import Grid
 
 KEY = "task.model.head"
 HEADS: Registry[Any] = Registry("detection head")
@@ -39,7 +44,7 @@ class HeadConfig(Choice):
     default_loss: ClassVar[str] = ""
     loss_base: ClassVar[Any] = DetectionLossConfig
 
-    type: str = setting("", "A registered head: see [Decoders](extending/decoders.md#detection-heads).")
+    type: str = setting("", "A registered head.")
 
     def suits(self, losses: Any) -> bool:
         return isinstance(losses, self.loss_base)
@@ -52,11 +57,13 @@ class DetectionHead(abc.ABC):
         settings: Its own block.
         task_config: The whole `task` block.
         size: The input's height and width.
+        strides: Those of the neck's maps.
     """
 
     def __init__(self, settings: Any, task_config: Any) -> None:
         self.settings, self.task_config = settings, task_config
         self.size: tuple[int, int] = tuple(task_config.model.input_size[:2])
+        self.strides: tuple[int, ...] = task_config.model.strides
 
     def fit(self, examples: Examples) -> Statistics:
         """What it needs to know of the training split, as JSON. The run keeps it."""
@@ -76,8 +83,67 @@ class DetectionHead(abc.ABC):
 
     @abc.abstractmethod
     def layer(self, num_classes: int) -> tf_keras.layers.Layer:
-        """From the decoder's three maps to [batch, slots, values] logits."""
+        """From the neck's maps to [batch, slots, values] logits."""
 
     @abc.abstractmethod
     def decode(self, grid: Any, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """[batch, slots, 4] corners in input pixels, top left first, and [batch, slots, classes] scores."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Detections:
+    """A batch's rows that suppression kept, for a branch to decode. Rows of padding are zeroed afterwards.
+
+    Attributes:
+        slots: [batch, rows], the slot that each came from.
+        boxes: [batch, rows, 4], in fractions of the raw image.
+        image_size: The raw image's height and width.
+    """
+
+    grid: Grid
+    slots: tf.Tensor
+    boxes: tf.Tensor
+    image_size: tf.Tensor
+
+    def gather(self, values: tf.Tensor) -> tf.Tensor:
+        """[batch, rows, ...] from [batch, slots, ...]."""
+        # Without `batch_dims`, which not every export format has.
+        firsts = tf.range(tf.shape(values)[0])[:, None] * int(self.grid.starts[-1])
+        return tf.gather(tf.reshape(values, [-1, *values.shape[2:]]), self.slots + firsts)
+
+    def to_image(self, points: tf.Tensor) -> tf.Tensor:
+        """[..., 2] as (y, x), from fractions of the model's input to fractions of the raw image."""
+        return letterbox.points_out(points * np.array(self.grid.size, np.float32), self.image_size, self.grid.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch(abc.ABC):
+    """Predicts one further field of the objects, beside any head whose assigner gives `slot_objects`.
+
+    Attributes:
+        values: How many numbers its layer gives for each slot.
+        filters: Those of that layer's hidden convolutions.
+    """
+
+    field: FieldKind
+    values: int
+    filters: int = 48
+
+    def layer(self, grid: Grid) -> tf_keras.layers.Layer:
+        """From the neck's maps to the logits that `loss` and `decode` get: by default, [batch, slots, values]."""
+        return model.BranchLayer(self.values, grid.anchors.shape[1], grid.strides.tolist(), self.filters, "branch")
+
+    def targets(self) -> Callable[[Instances, np.ndarray], Example]:
+        """From one input's objects and `slot_objects`, to labels of fixed shapes. It should pickle without TensorFlow.
+
+        Places are in fractions of the input. By default the labels are those of `assigners.field_targets`.
+        """
+        return functools.partial(assigners.field_targets, self.field.name)
+
+    @abc.abstractmethod
+    def loss(self, inputs: LossInputs) -> Loss:
+        """`inputs` has this branch's logits, and the head's labels beside its own."""
+
+    @abc.abstractmethod
+    def decode(self, logits: tf.Tensor, found: Detections) -> tf.Tensor:
+        """[batch, rows, ...]: the field's values, with places in fractions of the raw image."""

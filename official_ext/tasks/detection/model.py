@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +12,12 @@ from official_ext import decoders
 from official_ext.backbones import ConvNorm
 from official_ext.backbones.darknet import CrossStage
 from official_ext.decoders.factory import IMAGE
-from official_ext.tasks.detection.grid import LEVELS
+from official_ext.tasks.detection.grid import level_name, level_of
 
 _FIRST_OBJECTNESS = 0.01
+USUAL_STRIDES = decoders.DetectionDecoderConfig.strides
+# Of a model with branches, the output that holds the head's own logits.
+LOGITS = "logits"
 
 
 def doubled(maps: tf.Tensor) -> tf.Tensor:
@@ -22,11 +25,25 @@ def doubled(maps: tf.Tensor) -> tf.Tensor:
     return tf.nn.depth_to_space(tf.concat([maps] * 4, axis=-1), 2)
 
 
+def by_slot(maps: Sequence[tf.Tensor], values: int) -> tf.Tensor:
+    """Each level's [batch, rows, columns, slots of a cell * values] as one [batch, slots, values]."""
+    levels = [tf.reshape(each, [each.shape[0] or -1, each.shape[1:].num_elements() // values, values]) for each in maps]
+    return tf.concat(levels, axis=1)
+
+
 class Neck(tf_keras.layers.Layer):
     """Pools the coarsest level over wide windows, then merges the levels from the top down and from the bottom up."""
 
-    def __init__(self, filters: Sequence[int], blocks: int, activation: str, name: str = "decoder") -> None:
+    def __init__(
+        self,
+        filters: Sequence[int],
+        blocks: int,
+        activation: str,
+        name: str = "decoder",
+        strides: Sequence[int] = USUAL_STRIDES,
+    ) -> None:
         super().__init__(name=name)
+        self._levels = tuple(str(level_of(stride)) for stride in strides)
 
         def conv(count: int, name: str, size: int = 1, stride: int = 1) -> ConvNorm:
             return ConvNorm(count, size, stride, activation=activation, name=name)
@@ -41,7 +58,7 @@ class Neck(tf_keras.layers.Layer):
         self.bottom_up = [merge(count, f"bottom_up{i}") for i, count in enumerate(filters[1:])]
 
     def call(self, features: dict[str, tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
-        maps = [features[str(level)] for level in LEVELS]
+        maps = [features[level] for level in self._levels]
         pooled = [self.before_pooling(maps[-1], training=training)]
         for _ in range(3):  # Windows of 5, 9 and 13.
             pooled.append(tf.nn.max_pool2d(pooled[-1], 5, 1, "SAME"))
@@ -63,13 +80,15 @@ class PanConfig(decoders.DetectionDecoderConfig):
 
 @decoders.register("pan", PanConfig)
 def build_neck(config: PanConfig, inputs: decoders.DecoderInputs) -> Neck:
-    return Neck(inputs.model.neck_filters, inputs.model.neck_blocks, inputs.model.activation)
+    return Neck(inputs.model.neck_filters, inputs.model.neck_blocks, inputs.model.activation, strides=config.strides)
 
 
 class Head(tf_keras.layers.Layer):
     """Gives [batch, slots, 5 + classes] logits: four of the box, objectness, and one for each class."""
 
-    def __init__(self, num_classes: int, anchors_per_level: int, name: str = "head") -> None:
+    def __init__(
+        self, num_classes: int, anchors_per_level: int, name: str = "head", strides: Sequence[int] = USUAL_STRIDES
+    ) -> None:
         super().__init__(name=name)
         self._anchors, self._values = anchors_per_level, 5 + num_classes
         # Starting at the base rates spares the first updates from unlearning "an object everywhere".
@@ -80,9 +99,9 @@ class Head(tf_keras.layers.Layer):
                 1,
                 kernel_initializer=tf_keras.initializers.RandomNormal(stddev=0.01),
                 bias_initializer=tf_keras.initializers.Constant(np.tile(prior, self._anchors).tolist()),
-                name=f"level{level}",
+                name=level_name(stride),
             )
-            for level in LEVELS
+            for stride in strides
         ]
 
     def channel_names(self, classes: Sequence[str]) -> list[tuple[int, int | str]]:
@@ -91,16 +110,33 @@ class Head(tf_keras.layers.Layer):
         return [(anchor, value) for anchor in range(self._anchors) for value in values]
 
     def call(self, maps: Sequence[tf.Tensor]) -> tf.Tensor:
-        batch = maps[0].shape[0] or -1
-        levels = [
-            tf.reshape(predictor(each), [batch, each.shape[1] * each.shape[2] * self._anchors, self._values])
-            for predictor, each in zip(self.predictors, maps, strict=True)
+        return by_slot([predictor(each) for predictor, each in zip(self.predictors, maps, strict=True)], self._values)
+
+
+class BranchLayer(tf_keras.layers.Layer):
+    """Gives [batch, slots, values] from a 3 x 3 and a 1 x 1 convolution on each level."""
+
+    def __init__(self, values: int, slots_per_cell: int, strides: Sequence[int], filters: int, name: str) -> None:
+        super().__init__(name=name)
+        self._values, start = values, tf_keras.initializers.RandomNormal
+        self.hidden = [ConvNorm(filters, name=f"{level_name(stride)}_hidden") for stride in strides]
+        self.predictors = [
+            tf_keras.layers.Conv2D(
+                slots_per_cell * values, 1, kernel_initializer=start(stddev=0.01), name=level_name(stride)
+            )
+            for stride in strides
         ]
-        return tf.concat(levels, axis=1)
+
+    def call(self, maps: Sequence[tf.Tensor], training: bool | None = None) -> tf.Tensor:
+        levels = zip(self.predictors, self.hidden, maps, strict=True)
+        return by_slot([last(first(each, training=training)) for last, first, each in levels], self._values)
 
 
 class Yolo(tf_keras.Model):
-    """Maps letterboxed images to the head's logits. `backbone` returns features by level, which the image may join."""
+    """Maps letterboxed images to the head's logits. `backbone` returns features by level, which the image may join.
+
+    With `branches`, layers by the name of their field, it returns a dictionary of theirs and the head's `logits`.
+    """
 
     def __init__(
         self,
@@ -108,13 +144,18 @@ class Yolo(tf_keras.Model):
         decoder: tf_keras.layers.Layer,
         head: tf_keras.layers.Layer,
         takes_image: bool = False,
+        branches: Mapping[str, tf_keras.layers.Layer] | None = None,
     ) -> None:
         super().__init__(name="yolo")
         self.backbone, self.decoder, self.head = backbone, decoder, head
         self._takes_image = takes_image
+        self.branches = dict(branches) if branches else None
 
-    def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor | dict[str, tf.Tensor]:
         features = self.backbone(images, training=training)
         if self._takes_image:
             features = {**features, IMAGE: images}
-        return self.head(self.decoder(features, training=training))
+        maps = self.decoder(features, training=training)
+        if not self.branches:
+            return self.head(maps)
+        return {LOGITS: self.head(maps), **{name: own(maps, training=training) for name, own in self.branches.items()}}

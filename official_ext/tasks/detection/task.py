@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
@@ -21,18 +21,34 @@ from official_ext.decoders.factory import Shape, build_model
 from official_ext.evaluation import detection_intervals, intervals, operating_point, thresholds
 from official_ext.kinds import box_geometry
 from official_ext.kinds.boxes import matching
+from official_ext.kinds.dispatch import boxes_kind
 from official_ext.losses.base import LossInputs, compute_loss, named_terms
+from official_ext.losses.classification import class_weights
+from official_ext.losses.pixels import balanced_weights
 from official_ext.tasks import Chosen, Example, InitCheckpoint, Loss, Request, Source, Task, boxes, plain_settings
 from official_ext.tasks.base import auto_settings
 from official_ext.tasks.boxes import letterbox
-from official_ext.tasks.detection import anchor_free_head, anchor_head, config, decoding, detail, heads, limits, model  # noqa: F401
-from official_ext.tasks.detection.grid import LEVELS
+from official_ext.tasks.detection import (  # noqa: F401  (they register their parts)
+    anchor_free_head,
+    anchor_head,
+    config,
+    detail_neck,
+    heads,
+    limits,
+    losses,
+    model,
+)
 from official_ext.tasks.detection.pipeline import YoloPipeline
+
+_FIELD_SCORES = ("AP", "AP50")
 
 
 @task_factory.register_task_cls(config.DetectionTaskConfig)
 class DetectionTask(Task):
+    """For a further field of the objects, a subclass names it in both of the kinds, and gives it one of `branches`."""
+
     best_metric = "AP"
+    branches: Sequence[heads.Branch] = ()
     label_kinds: kinds.Declared = (kinds.Boxes(),)
     output_kinds: kinds.Declared = (kinds.Boxes(),)
     inference_keys = ("nms",)
@@ -44,6 +60,13 @@ class DetectionTask(Task):
         config.check(params)
         super().__init__(params, *args, **kwargs)
         self._size = tuple(params.model.input_size[:2])
+        self._fields = [branch.field for branch in self.branches]
+        for name in ("label_kinds", "output_kinds"):
+            if missing := [field.name for field in self._fields if field not in boxes_kind(getattr(self, name)).fields]:
+                raise UserError(
+                    f"The task has a branch for '{missing[0]}'. Add that to the Boxes' `fields` in its `{name}`."
+                )
+        self._scored_fields = [field for field in self._fields if field.has_similarity]
         if params.nms.across_classes and self.output_kinds:  # Merging tiles then works across classes too.
             pairs = params.nms.overlapping_classes
             self.output_kinds = tuple(
@@ -52,7 +75,8 @@ class DetectionTask(Task):
             )
 
     def read_data(self, request: Request) -> Source:
-        return readers.read(request, (kinds.Boxes(),), readers.BoxOptions(self.task_config.annotation_file))
+        wanted = kinds.Boxes(fields=boxes_kind(self.label_kinds).fields)
+        return readers.read(request, (wanted,), readers.BoxOptions(self.task_config.annotation_file))
 
     def size_limit(self) -> SizeLimit:
         return SizeLimit(math.ceil(max(self._size) * max(1, *self.task_config.augmentation.scale)), "longest")
@@ -81,7 +105,7 @@ class DetectionTask(Task):
 
     @functools.cached_property
     def _head(self) -> heads.DetectionHead:
-        settings = self.task_config.model.head_config()
+        settings = self.task_config.model.head
         head = heads.HEADS.require(settings.type, f"{heads.KEY}.type").part(settings, self.task_config)
         if not isinstance(head, heads.DetectionHead):
             raise UserError(f"{heads.KEY}.type: the head {settings.type} must subclass heads.DetectionHead.")
@@ -93,7 +117,9 @@ class DetectionTask(Task):
         for key in config.idle_augmentation(self.task_config):
             views = self.task_config.feature_cache.views
             log.warning("task.augmentation.%s has no effect while task.feature_cache.views is %d.", key, views)
-        return self._head.fit(examples)
+        counts = [examples.summary.class_counts[index] for index in range(len(self.dataset.classes))]
+        weights = class_weights(getattr(self.task_config.losses, "class_weights", None), counts, balanced_weights)
+        return self._head.fit(examples) | ({"class_weights": weights} if weights else {})
 
     def inherit_statistics(self, statistics: dict[str, Any], start: InitCheckpoint) -> dict[str, Any]:
         if not start.loads("head"):
@@ -106,7 +132,11 @@ class DetectionTask(Task):
 
     def build_pipeline(self) -> YoloPipeline:
         assigner = self._head.assigner(self.grid, config.loss_config(self.task_config))
-        return YoloPipeline(self._size, plain_settings(self.task_config.augmentation), assigner)
+        augmentation, field_targets = (
+            plain_settings(self.task_config.augmentation),
+            [each.targets() for each in self.branches],
+        )
+        return YoloPipeline(self._size, augmentation, assigner, self.label_kinds, field_targets)
 
     def preprocess(self, images: tf.Tensor) -> tf.Tensor:
         return letterbox.images_in(images, self._size, self.normalisation)
@@ -114,28 +144,52 @@ class DetectionTask(Task):
     def build_model(self) -> tf_keras.Model:
         settings, classes = self.task_config.model, len(self.info.classes)
         takes_image = getattr(settings.decoder_config(), "takes_image", False)
-        assemble = functools.partial(model.Yolo, head=self._head.layer(classes), takes_image=takes_image)
-        maps: list[Shape] = [(*(side // 2**level for side in self._size), None) for level in LEVELS]
+        head, branches = self._head.layer(classes), {each.field.name: each.layer(self.grid) for each in self.branches}
+        assemble = functools.partial(model.Yolo, head=head, takes_image=takes_image, branches=branches)
+        maps: list[Shape] = [(*(side // stride for side in self._size), None) for stride in settings.strides]
         return build_model("yolo", settings, classes, assemble, maps, takes_image)
 
+    def _head_logits(self, outputs: Any) -> tf.Tensor:
+        return outputs[model.LOGITS] if self.branches else outputs
+
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
-        inputs = LossInputs(labels, outputs, self.info.classes, self.grid)
-        return named_terms(compute_loss(config.DetectionLossConfig, config.loss_config(self.task_config), inputs))
+        weights = self.info.statistics.get("class_weights")
+        inputs = LossInputs(labels, self._head_logits(outputs), self.info.classes, self.grid, weights)
+        terms = named_terms(compute_loss(config.DetectionLossConfig, config.loss_config(self.task_config), inputs))
+        for branch in self.branches:
+            name = branch.field.name
+            terms[f"loss/{name}"] = branch.loss(dataclasses.replace(inputs, logits=outputs[name]))
+        return terms
 
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
-        found = decoding.in_image(*self._head.decode(self.grid, outputs), image_size, self._size)
-        return boxes.suppress(*found, self.task_config.nms)
+        scored = letterbox.boxes_out(*self._head.decode(self.grid, self._head_logits(outputs)), image_size, self._size)
+        served, slots = boxes.suppress_with_indices(*scored, self.task_config.nms)
+        for branch in self.branches:
+            found = heads.Detections(self.grid, slots, served["detection_boxes"], image_size)
+            values = branch.decode(outputs[branch.field.name], found)
+            is_real = tf.range(self.task_config.nms.max_detections) < served["num_detections"][:, None]
+            is_real = tf.cast(is_real, values.dtype)[(..., *[None] * (values.shape.rank - 2))]
+            served[branch.field.output_name] = values * is_real
+        return served
 
     def measure(self, example: Example, prediction: Example) -> dict[str, Any]:
+        match = functools.partial(boxes.match, example, prediction, self.num_tiles(example))
         return {
-            "matches": [boxes.match(example, prediction, self.num_tiles(example))],
+            "matches": [match()],
+            **{f"{field.name}_matches": [match(field)] for field in self._scored_fields},
             "pairs": [matching.pair(example, prediction)],
             "has_crowd": [bool(example["is_crowd"].any())],
         }
 
+    def _field_scores(self, sums: dict[str, Any], scores_of: Callable[[list[boxes.Matches]], Any]) -> dict[str, Any]:
+        """Such as `tip_AP`: by each further field's own similarity."""
+        by_field = {field.name: scores_of(sums[f"{field.name}_matches"]) for field in self._scored_fields}
+        return {f"{field}_{name}": scores[name] for field, scores in by_field.items() for name in _FIELD_SCORES}
+
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:
         classes, across_classes = self.info.classes, self.task_config.nms.across_classes
-        scores = boxes.coco_scores(sums["matches"], classes)
+        coco_scores = functools.partial(boxes.coco_scores, classes=classes)
+        scores = coco_scores(sums["matches"]) | self._field_scores(sums, coco_scores)
         if "pairs" not in sums:
             return scores
         min_score, has_crowd = sums.get(thresholds.MIN_SCORE, self.min_score), sums.get("has_crowd", ())
@@ -143,7 +197,7 @@ class DetectionTask(Task):
 
     def resample(self, sums: dict[str, Any], draws: intervals.Resamples) -> intervals.Resampled:
         classes, pairs = self.info.classes, sums["pairs"]
-        found = detection_intervals.coco_scores(sums["matches"], classes, draws) | detection_intervals.class_f1s(
-            pairs, classes, draws
-        )
+        coco_scores = functools.partial(detection_intervals.coco_scores, classes=classes, draws=draws)
+        found = coco_scores(sums["matches"]) | self._field_scores(sums, coco_scores)
+        found |= detection_intervals.class_f1s(pairs, classes, draws)
         return found | operating_point.resample(pairs, draws, sums.get("has_crowd", ()))

@@ -12,7 +12,7 @@ import official_ext
 from official_ext import UserError, kinds
 from official_ext.config import auto
 from official_ext.data.augment import mirror_names, mosaic
-from official_ext.data.augment.pipeline import LabelSwaps
+from official_ext.data.augment.operations import LabelSwaps
 from official_ext.data.sampling import Draw
 from official_ext.tasks.classification.task import ClassificationTask
 from official_ext.tasks.detection.config import BoxAugmentationConfig

@@ -5,18 +5,21 @@ import dataclasses
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import official_ext
-from official_ext import UserError, losses
+from official_ext import UserError, decoders, losses
 from official_ext.data.survey import Survey
 from official_ext.kinds import box_geometry
 from official_ext.tasks.base import auto_settings, init_checkpoint
-from official_ext.tasks.detection import aligned_loss, anchor_free_head, assign, config, decoding, heads, points
+from official_ext.tasks.detection import anchor_free_head, assigners, config, heads
+from official_ext.tasks.detection.grid import PointGrid
+from official_ext.tasks.detection.losses import task_aligned
 from official_ext.training import models
 from official_ext.training.auto_settings import settled
 from tests import tiny
 
-GRID = points.PointGrid.with_bins((128, 192), 12)
+GRID = PointGrid.with_bins((128, 192), (8, 16, 32), 12)
 LOSS = config.TaskAlignedLossConfig()
 
 
@@ -34,7 +37,7 @@ def random_boxes(rng, count):
 
 def labels_of(boxes, max_boxes=100, crowds=0):
     is_crowd = np.arange(len(boxes)) < crowds
-    return points.targets(GRID, boxes, np.arange(len(boxes)) % 3, is_crowd, max_boxes)
+    return assigners.anchor_free_targets(GRID, boxes, np.arange(len(boxes)) % 3, is_crowd, max_boxes)
 
 
 def batched(*labels):
@@ -48,7 +51,7 @@ def test_any_box_has_candidates_that_can_express_it(seed):
     assert labels["box_counts"].tolist() == [0, 6]
     places = GRID.encode(tf.unstack(labels["slot_boxes"][None], axis=1)).numpy()
     logits = np.log(np.maximum(1 - np.abs(places[..., None] - np.arange(12)), 1e-12)).reshape(1, -1, 48)
-    decoded = decoding.corners(*GRID.decode(tf.constant(logits, tf.float32))).numpy()[0]
+    decoded = GRID.corners(tf.constant(logits, tf.float32)).numpy()[0]
     for row, box in enumerate(boxes):
         slots = labels["box_slots"][row][labels["box_slots"][row] >= 0]
         assert len(slots) and (labels["slot_rows"][slots] == row).all()
@@ -61,7 +64,7 @@ def test_crowds_and_boxes_past_the_limit_are_not_background():
     boxes = np.array([[0, 0, 32, 32], [64, 64, 96, 96], [0, 128, 32, 160]], float)
     labels = labels_of(boxes, max_boxes=1, crowds=1)
     assert labels["box_counts"].tolist() == [1, 2]
-    for box, wanted in zip(boxes, [assign.IGNORED, 1, assign.IGNORED], strict=True):
+    for box, wanted in zip(boxes, [assigners.IGNORED, 1, assigners.IGNORED], strict=True):
         inside = ((GRID.slot_centres > box[:2]) & (GRID.slot_centres < box[2:])).all(axis=1)
         assert set(labels["slot_classes"][inside & (GRID.slot_levels == 0)]) == {wanted}
 
@@ -71,8 +74,8 @@ def test_the_loss_is_that_of_a_loop_over_the_boxes():
     boxes = np.array([[10, 10, 70, 90], [30, 40, 90, 100], [100, 150, 112, 165]], float)
     labels, logits = labels_of(boxes), rng.normal(0, 1, (2, GRID.starts[-1], 51)).astype(np.float32)
     inputs = losses.LossInputs(batched(labels, labels_of(np.zeros((0, 4)))), tf.constant(logits), "abc", GRID)
-    terms = aligned_loss.task_aligned(LOSS, inputs)
-    predicted = decoding.corners(*GRID.decode(tf.constant(logits[..., :48]))).numpy()[0]
+    terms = task_aligned(LOSS, inputs)
+    predicted = GRID.corners(tf.constant(logits[..., :48])).numpy()[0]
     scores, wanted, picked, overlap = 1 / (1 + np.exp(-logits[..., 48:])), np.zeros((2, len(predicted), 3)), 0, 0
     for row, box in enumerate(boxes):
         slots = np.flatnonzero(labels["slot_classes"] == row)
@@ -170,3 +173,37 @@ def test_the_letterbox_has_the_usual_shape_and_room_for_small_objects(upright, b
 def test_augmentation_that_the_cache_leaves_idle_is_named(views, key, value, capsys):
     assert make_task("detect", task__feature_cache__views=views, **{f"task.augmentation.{key}": value}).info
     assert (f"task.augmentation.{key} has no effect" in capsys.readouterr().err) == (views < 2)
+
+
+@pytest.mark.parametrize("head", ["anchor", "anchor_free"])
+def test_a_class_of_weight_0_teaches_no_box(head):
+    task = make_task("yolo_custom", task__model__head__type=head, task__losses__class_weights=[0, 2, 2])
+    plain = task.with_info(dataclasses.replace(task.info, statistics={**task.info.statistics, "class_weights": None}))
+    example = task.dataset["train"][0]
+    logits = tf.zeros([2, task.grid.starts[-1], 8 if head == "anchor" else 51])
+    labels = batched(*(task.targets({**example, "classes": example["classes"] * 0 + label}) for label in (0, 1)))
+    weighted, usual = (each.compute_losses(labels, logits)["loss/box"].total.numpy() for each in (task, plain))
+    assert usual.min() > 0
+    np.testing.assert_allclose(weighted, usual * [0, 2], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("head", "slots_per_cell"), [("anchor", 3), ("anchor_free", 1)])
+def test_a_head_predicts_at_the_strides_of_its_neck(head, slots_per_cell):
+    @dataclasses.dataclass
+    class FineConfig(decoders.DetectionDecoderConfig):
+        strides = (4, 8)
+
+    class Fine(tf_keras.layers.Layer):
+        def call(self, features, training=None):
+            return [features["2"], features["3"]]
+
+    decoders.register("fine", FineConfig)(lambda settings, inputs: Fine())
+    try:
+        task = make_task("yolo_custom", task__model__head__type=head, task__model__decoder__type="fine")
+        logits = models.build_model(task)(tf.zeros([1, 64, 64, 3]))
+        assert logits.shape[1] == (256 + 64) * slots_per_cell
+        terms = task.compute_losses(batched(task.targets(task.dataset["train"][0])), logits)
+        assert {name for name in terms if name.endswith("/iou")} == {"level2/iou", "level3/iou"}
+        assert task.postprocess(logits, tf.constant([64, 64]))["num_detections"][0] > 0
+    finally:
+        FineConfig.registry.remove("fine")

@@ -8,32 +8,33 @@ import tensorflow as tf
 
 from official_ext.losses import LossInputs, iou_and_ciou
 from official_ext.tasks.base import steps
-from official_ext.tasks.detection import anchors, assign, loss
+from official_ext.tasks.detection import assigners, losses
+from official_ext.tasks.detection.anchor_head import fit_anchors
 from official_ext.tasks.detection.config import YoloLossConfig
 from official_ext.tasks.detection.grid import Grid
 
-GRID = Grid.of((96, 128), [[6, 8], [12, 10], [20, 30], [36, 24], [60, 70], [100, 80]])
+GRID = Grid.of((96, 128), (8, 16, 32), [[6, 8], [12, 10], [20, 30], [36, 24], [60, 70], [100, 80]])
 
 
 def labels_of(boxes, crowds=()):
     boxes = np.array(boxes, np.float64).reshape(-1, 4)
     indices = np.arange(len(boxes))
-    return assign.targets(GRID, boxes, indices, np.isin(indices, crowds), 2.5)
+    return assigners.anchor_targets(GRID, boxes, indices, np.isin(indices, crowds), 2.5)
 
 
 def terms_of(examples, logits):
     labels = {name: tf.stack([each[name] for each in examples]) for name in examples[0]}
-    return loss.yolo(YoloLossConfig(), LossInputs(labels, logits, [], GRID))
+    return losses.yolo(YoloLossConfig(), LossInputs(labels, logits, [], GRID))
 
 
 def test_anchors_find_the_sizes_of_the_boxes():
     sizes = np.array([[10, 20], [60, 30], [100, 150]])
-    np.testing.assert_allclose(anchors.fit(sizes.repeat(7, axis=0), 3, [1, 1], (256, 256)), sizes, rtol=0.03)
+    np.testing.assert_allclose(fit_anchors(sizes.repeat(7, axis=0), 3, [1, 1], (256, 256)), sizes, rtol=0.03)
 
 
 @pytest.mark.parametrize("sizes", [[], [[40, 30]], [[0.01, 0.01]]])
 def test_anchors_are_usable_however_few_the_boxes(sizes):
-    fitted = np.array(anchors.fit(np.array(sizes), 9, [1, 1], (64, 64)))
+    fitted = np.array(fit_anchors(np.array(sizes), 9, [1, 1], (64, 64)))
     assert fitted.shape == (9, 2)
     assert 0 < fitted.min() < fitted.max() <= 64
 

@@ -42,6 +42,7 @@ class Reader(abc.ABC):
         is_fallback: Whether it is asked only when no other reader finds anything.
         reads_input_paths: Whether it is asked when there is no `--data`, and `request.splits` places the splits.
         applies_annotation_file: Whether it honours `BoxOptions.annotation_file`, which is otherwise refused.
+        reads_shapes: Whether it gives any field of the objects whose kind has `read`.
         has_own_settings: Whether its splits' `settings` are complete. If not, its name, its options, the task's
             options and the classes are added to them.
         request: What to read. Its `location` is an absolute path that exists.
@@ -57,6 +58,7 @@ class Reader(abc.ABC):
     is_fallback: ClassVar[bool] = False
     reads_input_paths: ClassVar[bool] = False
     applies_annotation_file: ClassVar[bool] = False
+    reads_shapes: ClassVar[bool] = False
     has_own_settings: ClassVar[bool] = False
     priority: ClassVar[float] = 0
 

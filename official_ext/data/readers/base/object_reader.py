@@ -160,7 +160,7 @@ class ObjectReader(Reader):
     """A subclass finds its files, and lists each image with what reads its boxes or shapes."""
 
     label_kinds: ClassVar[Sequence[kinds.Kind]] = (kinds.Boxes(),)
-    reads_input_paths = applies_annotation_file = has_own_settings = True
+    reads_input_paths = applies_annotation_file = has_own_settings = reads_shapes = True
 
     @abc.abstractmethod
     def find_in_folder(self, root: str) -> str | None:
@@ -184,7 +184,7 @@ class ObjectReader(Reader):
     @property
     def needs_outlines(self) -> bool:
         """Whether the task uses polygons and bitmaps. If not, a reader may drop them to save memory."""
-        return self.for_masks
+        return self.for_masks or bool(self.wanted[0].further_fields)
 
     @property
     def annotation_file(self) -> str:
@@ -280,7 +280,9 @@ class ObjectReader(Reader):
             classes_in = functools.partial(rasterize.classes_in, key=legend)
         else:
             classes, class_ids = classes_and_ids(self.request, found.ids, annotations)
-            example = functools.partial(boxes.example, index=class_names.indices(classes))
+            example = functools.partial(
+                boxes.example, index=class_names.indices(classes), fields=self.wanted[0].further_fields
+            )
             classes_in = functools.partial(boxes.classes_in, index=class_names.indices(classes))
         splits = {
             split: Split(

@@ -12,6 +12,7 @@ from official_ext.data.images import decoding
 from official_ext.data.readers.parsers import class_names, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Example, note
+from official_ext.kinds import FieldKind, Flip
 
 SIZES, CORNERS, CENTRES = "xywh", "xyxy", "cxcywh"
 WORDS = {
@@ -85,7 +86,8 @@ def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
             corners = shapes.bounds(np.reshape([part.corners for part in parts], (-1, 2)))
             polygons = tuple(ring for part in parts for ring in part.polygons)
             bitmaps = tuple(pixels for part in parts for pixels in part.bitmaps)
-            found.append(Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps))
+            keypoints = next((part.keypoints for part in parts if part.keypoints is not None), None)
+            found.append(Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps, keypoints=keypoints))
     # No model can find one object twice, so a second copy would count as a miss.
     distinct: dict[object, Box] = {}
     for box in found:
@@ -150,11 +152,26 @@ def classes_in(truth: GroundTruth, index: Mapping[str, int]) -> list[int]:
     return [index[box.name] for box in truth.boxes if box.name in index and not box.is_crowd]
 
 
-def example(data: bytes, name: str, truth: GroundTruth, index: Mapping[str, int]) -> Example:
-    """An encoded image and its objects as an example. `index` gives each class name's number."""
+def _read_field(field: FieldKind, truth: GroundTruth, size: tuple[int, int], orientation: int) -> np.ndarray:
+    """A further field's value for each object, in the upright image."""
+    width, height = (1, 1) if truth.in_fractions else truth.size or size
+    try:
+        values = field.read(truth.boxes, (height, width))
+    except ValueError as error:
+        raise BadFileError(truth.file, f"{error}.") from None
+    note(f"objects with no {field.name}", (~field.is_labelled(values)).sum())
+    swap, flip_rows, flip_columns = decoding.TURNS[orientation]
+    return field.warp(values, Flip(flip_rows, flip_columns, True) if swap else Flip(flip_columns, flip_rows))
+
+
+def example(
+    data: bytes, name: str, truth: GroundTruth, index: Mapping[str, int], fields: Sequence[FieldKind] = ()
+) -> Example:
+    """An encoded image and its objects as an example, with further `fields`. `index` numbers the class names."""
     require_known(truth, index)
     truth = dataclasses.replace(truth, boxes=_whole_objects(truth.boxes))
-    note("boxes whose keypoints were passed over", sum(box.keypoints is not None for box in truth.boxes))
+    if not fields:
+        note("boxes whose keypoints were passed over", sum(box.keypoints is not None for box in truth.boxes))
     image, orientation = decoding.decode_oriented(data, name)
     height, width = image.shape[:2]
     corners = checked_corners(truth, name).reshape(-1, 2, 2)
@@ -171,11 +188,11 @@ def example(data: bytes, name: str, truth: GroundTruth, index: Mapping[str, int]
     note("boxes clipped to the image", (kept & (overhang > _ROUNDING).any(axis=1)).sum())
     measured = (clipped[:, 2:] - clipped[:, :2]).prod(axis=1) * width * height
     areas = [box.area if box.area and box.area > 0 else area for box, area in zip(truth.boxes, measured, strict=True)]
-    # A field for each object is made here, from its `Box`: points go through `_upright_fractions`, and rows by `kept`.
     return {
         "image": image,
         "boxes": boxes[kept],
         "classes": np.array([index[box.name] for box in truth.boxes], np.int64)[kept],
         "is_crowd": np.array([box.is_crowd for box in truth.boxes], bool)[kept],
         "area": np.array(areas, np.float32)[kept],
+        **{field.name: _read_field(field, truth, (width, height), orientation)[kept] for field in fields},
     }

@@ -11,7 +11,7 @@ from official_ext import decoders, replica
 from official_ext.backbones import BackboneOptions, ConvNorm, resize
 from official_ext.config import setting
 from official_ext.decoders.factory import IMAGE
-from official_ext.tasks.detection.grid import LEVELS
+from official_ext.tasks.detection.grid import level_of
 from official_ext.tasks.detection.model import doubled
 
 _BLOCK = 4
@@ -86,11 +86,12 @@ class Detail(tf_keras.layers.Layer):
     def __init__(self, settings: DetailConfig, inputs: decoders.DecoderInputs) -> None:
         super().__init__(name="decoder")
         filters, fine = settings.filters, settings.fine_filters
+        finest, coarsest = level_of(settings.strides[0]), level_of(settings.strides[-1])
         own = {name: math.log2(each.stride or 1) for name, each in inputs.shapes.items() if name != IMAGE}
-        used = {name: round(level) for name, level in own.items() if round(level) >= LEVELS[0]} or own
+        used = {name: round(level) for name, level in own.items() if round(level) >= finest} or own
 
         def intake(level: int, count: int) -> Intake | None:
-            names = [name for name in used if min(max(used[name], LEVELS[0]), LEVELS[-1]) == level]
+            names = [name for name in used if min(max(used[name], finest), coarsest) == level]
             size = [side // 2**level for side in inputs.shapes[IMAGE].size]
             return Intake(names, size, count, settings.feature_dropout, f"intake{level}") if names else None
 
