@@ -224,12 +224,8 @@ def _without_noise() -> Iterator[None]:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Wraps or decorates each public call: it hides TensorFlow's chatter, and notes a plug-in's part in an error."""
-    try:
-        with _without_noise():
-            yield
-    except Exception as error:
-        plugin_errors.add_note(error)
-        raise
+    with plugin_errors.noted(), _without_noise():
+        yield
 
 
 def error_text(error: BaseException) -> str:

@@ -139,3 +139,13 @@ def add_note(error: BaseException) -> None:
     """For Python's own traceback, which ends with an exception's notes. Calls that nest add it once."""
     if (text := describe(error)) and text not in getattr(error, "__notes__", ()):
         error.add_note(text)
+
+
+@contextlib.contextmanager
+def noted() -> Iterator[None]:
+    """Adds the note to an error that leaves the block. Also a decorator."""
+    try:
+        yield
+    except Exception as error:
+        add_note(error)
+        raise

@@ -14,7 +14,7 @@ from typing import Any, overload
 import numpy as np
 from PIL import Image
 
-from official_ext.common import files, plugins
+from official_ext.common import files, plugin_errors, plugins
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.data.images import decoding, pixel_rule, rasters, resizing
@@ -173,6 +173,7 @@ class Predictor:
     @overload
     def __call__(self, image: Sequence[Input], min_score: float | str | None = None) -> list[Outputs]: ...
 
+    @plugin_errors.noted()
     def __call__(self, image: Any, min_score: float | str | None = None) -> Outputs | list[Outputs]:
         if min_score is not None:
             return self.at_threshold(min_score)(image)
@@ -186,6 +187,7 @@ class Predictor:
                 results += map(self._confident, self.run(batch))
         return results
 
+    @plugin_errors.noted()
     def draw(self, image: Input, min_score: float | str | None = None) -> Image.Image:
         """The image with its prediction and a legend."""
         model, pixels = self.at_threshold(min_score), self.read(image)

@@ -1,4 +1,4 @@
-"""What the parts of a run cost, how long it will take, and the length that fits `--max_minutes`. No TensorFlow."""
+"""What the parts of a run cost, how long it will take, and the length that fits `--max_minutes`."""
 
 import bisect
 import contextlib

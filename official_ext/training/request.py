@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from official_ext.common import display, files
 from official_ext.common.arguments import MODES, Overrides
 from official_ext.common.errors import UserError, suggest
-from official_ext.training.estimate import Estimate
 
 if TYPE_CHECKING:
+    from official_ext.training.estimate import Estimate
     from official_ext.training.evaluator import Evaluation
 
 
