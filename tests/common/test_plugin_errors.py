@@ -89,6 +89,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_an_error_in_a_task(name, tmp_path, capsys):
     method, headline, cause = FAULTS[name]
