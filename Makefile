@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_DIR ?= runs/demo
 
-.PHONY: demo quick test lint docs constraints
+.PHONY: demo quick test lint docs site constraints
 
 # uv installs the same pins as pip, several times faster.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
@@ -39,13 +39,16 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(PYTEST) -m 'not slow' --durations=5 --durations-min=8 $(PYTEST_FLAGS)
 
-test: lint
+test: lint site
 	.ci/system-packages
 	$(BIN)/official-ext install-horovod
 	$(PYTEST) $(PYTEST_FLAGS)
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/make_reference.py
+
+site: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 constraints: | $(BIN)/uv
 	(echo '-e .[dev]'; echo uv) | $(BIN)/uv pip compile --quiet --no-header --no-annotate --no-emit-package official-ext --python-version 3.11 - > constraints.txt

@@ -1,7 +1,5 @@
 site_name: official-ext
 strict: true
-# Links end in .html, so that the site works from a folder, with no server.
-use_directory_urls: false
 exclude_docs: "*.py*"
 
 theme:
@@ -9,7 +7,10 @@ theme:
   font: false  # They would come from another host.
   features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
 
-plugins: [search]
+# The site works from a folder, with no server. `offline` would fetch a polyfill if none had this name.
+plugins: [search, offline]
+extra:
+  polyfills: [assets/iframe-worker.js]
 
 markdown_extensions:
   - pymdownx.highlight

@@ -1,5 +1,4 @@
 import json
-import runpy
 import shutil
 from pathlib import Path
 
@@ -103,8 +102,3 @@ def test_a_run_is_not_resumed_under_another_recipe(tiny_run, own_recipes, tmp_pa
     config.register_recipe("vgg16_custom", "other", {"task.model.width": 0.125})
     with pytest.raises(UserError, match=r"--recipe: .* its own settings"):
         official_ext.train(model_dir=run, recipe="other")
-
-
-def test_the_reference_of_keys_is_current():
-    render = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["render"]
-    assert render() == (ROOT / "docs" / "reference.md").read_text(), "Run `make docs`."

@@ -1,5 +1,5 @@
 # Model Garden's scaled_yolo: CSP-Darknet-53 at 640 x 640, mosaic, Nesterov SGD, an EMA, 300 epochs.
-# Only its first steps have been run, at a smaller batch. docs/detection.md lists where it differs from the original.
+# Only its first steps have been run, at a smaller batch. docs/reference/models.md lists how it differs.
 recipe: yolo_custom/reference
 task:
   model:
