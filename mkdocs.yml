@@ -64,6 +64,7 @@ nav:
       - reference/models.md
       - reference/metrics.md
       - reference/runs.md
+      - reference/outputs.md
       - benchmarks.md
   - Extending:
       - extending/tasks.md
@@ -72,6 +73,7 @@ nav:
       - extending/losses.md
       - extending/readers.md
       - extending/kinds.md
+      - extending/fields.md
       - extending/export_formats.md
       - extending/callbacks.md
   - Development:

@@ -27,7 +27,18 @@ SHIPPED_PARTS = {
     "official_ext.tasks.segmentation.pspnet": ["PSPNet"],
     "official_ext.tasks.detection.task": ["DetectionTask"],
     "official_ext.tasks.detection.model": ["Yolo", "Neck", "Head"],
-    "official_ext.tasks.detection.heads": ["register", "DetectionHead", "HeadConfig"],
+    "official_ext.tasks.detection.heads": ["register", "DetectionHead", "HeadConfig", "Branch", "Detections", "Grid"],
+    "official_ext.tasks.detection.config": ["DetectionTaskConfig", "AnchorHeadConfig", "AnchorFreeHeadConfig"],
+    "official_ext.tasks.detection.assigners": [
+        "anchor_targets",
+        "anchor_free_targets",
+        "field_targets",
+        "BACKGROUND",
+        "IGNORED",
+        "NO_OBJECT",
+    ],
+    "official_ext.tasks.detection.losses": ["yolo", "task_aligned", "task_aligned_assignment", "with_class_weights"],
+    "official_ext.tasks.detection.grid": ["Grid", "PointGrid"],
     "official_ext.tasks.detection.anchor_head": ["AnchorHead"],
     "official_ext.tasks.detection.anchor_free_head": ["AnchorFreeHead"],
     "official_ext.tasks.land_cover.task": ["LandCoverTask"],
@@ -36,7 +47,8 @@ SHIPPED_PARTS = {
 API = """# Python API
 
 These names keep working in later releases, as do the flags, the config keys and the classes in each task's `config`
-module. Anything else in the package may change. [The guide](../guides/python.md) has an example.
+module. Anything else may change, as may a member that the manual does not
+describe. [The guide](../guides/python.md) has an example.
 """
 # A table's title, its experiment, and the experiment whose keys it leaves out.
 TASKS = [
@@ -168,7 +180,8 @@ def _stub(node: ast.stmt) -> list[str]:
     """A definition without its code or its private members."""
     if isinstance(node, ast.AnnAssign):
         field = f"{ast.unparse(node.target)}: {ast.unparse(node.annotation)}"
-        return [] if field.startswith("_") else [field]
+        default = f" = {ast.unparse(node.value)}" if isinstance(node.value, ast.Constant | ast.Tuple) else ""
+        return [] if field.startswith("_") else [field + default]
     if not isinstance(node, ast.ClassDef | ast.FunctionDef) or re.match(r"_(?!_init__|_call__)", node.name):
         return []
     doc = ast.get_docstring(node)
@@ -177,11 +190,12 @@ def _stub(node: ast.stmt) -> list[str]:
         head = [f"class {node.name}({', '.join(map(ast.unparse, node.bases))}):".replace("()", "")]
         body += [line for member in node.body for line in _stub(member)]
     else:
-        signature = f"def {node.name}({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}:"
-        marks = [
-            f"@{ast.unparse(each)}" for each in node.decorator_list if re.search("property|method", ast.unparse(each))
-        ]
-        head = [*marks, *textwrap.wrap(signature, 110, subsequent_indent=" " * 8)]
+        head = [f"@{name}" for name in map(ast.unparse, node.decorator_list) if re.search("property|method", name)]
+        arguments, end = ast.unparse(node.args), f") -> {ast.unparse(node.returns)}:"
+        if len(line := f"def {node.name}({arguments}{end}") <= 100:
+            head.append(line)
+        else:
+            head += [f"def {node.name}(", *(f"    {each}," for each in re.split(r", (?=\w+:|\*)", arguments)), end]
     return head + [f"    {line}".rstrip() for line in body] if body else [*head[:-1], f"{head[-1]} ..."]
 
 
