@@ -6,6 +6,7 @@ the package does not import TensorFlow.
 
 from typing import TYPE_CHECKING
 
+from official_ext.common import __version__ as __version__
 from official_ext.common import environment, lazy
 
 if TYPE_CHECKING:
@@ -41,8 +42,6 @@ if TYPE_CHECKING:
     from official_ext.training.estimate import Estimate as Estimate
     from official_ext.training.evaluator import Evaluation as Evaluation
     from official_ext.training.request import TrainResult as TrainResult
-
-__version__ = "0.1.0"
 
 environment.set_tensorflow_defaults()
 

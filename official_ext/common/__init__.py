@@ -1,1 +1,3 @@
 """Small tools that every layer uses. Importing them does not import TensorFlow."""
+
+__version__ = "0.1.0"

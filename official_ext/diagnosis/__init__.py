@@ -1,1 +1,1 @@
-"""What `official-ext doctor` tests. Only `stages` loads TensorFlow, and only in other processes."""
+"""What `official-ext doctor` tests. It loads TensorFlow only in other processes."""

@@ -1,6 +1,6 @@
 """The doctor's checks: what is installed, and whether a tiny model trains on each set of devices as on the CPU.
 
-Their work with TensorFlow is in `stages`, which runs in other processes: a broken driver can crash or hang one.
+Their work with TensorFlow is in `api.doctor_stages`, run in other processes: a broken driver can crash or hang one.
 """
 
 import contextlib
@@ -22,8 +22,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-import official_ext
-from official_ext.common import environment
+from official_ext.common import __version__, environment
 from official_ext.data.workers import shared_memory
 from official_ext.distribute import compute_capability, install_horovod
 
@@ -31,7 +30,7 @@ TIMEOUT_S = 300
 TIMED_OUT = "The process timed out"
 _TAIL_LINES, _LONGEST_LINE = 6, 400
 
-# The name of a function in `stages`, and its arguments.
+# The name of a function in `api.doctor_stages`, and its arguments.
 Stage = tuple[str, dict[str, Any]]
 
 REINSTALL = "Install again in a new virtual environment: pip install '.[all]' in a clone, or '.[all,gpu]' for a GPU."
@@ -113,7 +112,7 @@ def started(stages: Sequence[Stage], folder: Path) -> Iterator[Callable[[], list
     # The package may be running from a checkout that is not installed.
     program = (
         f"import sys; sys.path.append({str(Path(__file__).parents[2])!r});"
-        " from official_ext.diagnosis import stages; stages.main(*sys.argv[1:])"
+        " from official_ext.api import doctor_stages; doctor_stages.main(*sys.argv[1:])"
     )
     variables = {**os.environ, "OFFICIAL_EXT_CACHE_DIR": str(folder / "cache"), "MLFLOW_TRACKING_URI": ""}
     with tempfile.TemporaryFile() as output, tempfile.NamedTemporaryFile("r", dir=folder) as results:
@@ -142,7 +141,7 @@ def versions() -> dict[str, str | None]:
     def version(name: str) -> str | None:
         return next((each.version for each in importlib.metadata.distributions(name=name)), None)
 
-    own = {"official-ext": official_ext.__version__, "python": platform.python_version()}
+    own = {"official-ext": __version__, "python": platform.python_version()}
     return {**own, **{name: version(name) for name in (*_RELEASED_TOGETHER, "numpy")}}
 
 

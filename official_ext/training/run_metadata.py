@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import official_ext
-from official_ext.common import files
+from official_ext.common import __version__, files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
 from official_ext.config.schema import HOLDOUT_KEYS
@@ -123,7 +122,7 @@ def new_metadata(
         "train_steps": config.trainer.train_steps,
         "extensions": [],
         "versions": {
-            "official-ext": official_ext.__version__,
+            "official-ext": __version__,
             "python": platform.python_version(),
             **versions,
         },
@@ -202,7 +201,7 @@ def what_shapes_training(config: ExperimentConfig, mode: str, dataset: Dataset |
         for key, value in keys.flatten(config.as_dict()).items()
         if not key.startswith(_MAY_DIFFER) and not (isinstance(value, str | list | None) and key.endswith(_LOCATIONS))
     }
-    facts: dict[str, Any] = {"--mode": mode, "the version of official-ext": official_ext.__version__}
+    facts: dict[str, Any] = {"--mode": mode, "the version of official-ext": __version__}
     if dataset is not None:
         splits = [dataset[name] for name in ("train", "validation") if name in dataset.splits]
         sample = [_sample_digest(split) for split in splits if isinstance(split, StreamedExamples)]

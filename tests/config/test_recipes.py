@@ -67,6 +67,7 @@ def test_a_wrong_name_lists_the_right_ones(verb, capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_file_names_a_recipe(tmp_path):
     (tmp_path / "sweep.yaml").write_text(
         "{experiment: yolo_custom, recipe: gpus, trials: 1, space: {task.seed: {choice: [1, 2]}}}"

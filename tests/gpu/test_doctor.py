@@ -10,7 +10,8 @@ import pytest
 
 import official_ext
 from official_ext import cli
-from official_ext.diagnosis import checks, stages
+from official_ext.api import doctor_stages
+from official_ext.diagnosis import checks
 from official_ext.diagnosis.checks import Outcome
 
 TRAINED = {"losses": [2.0, 1.0], "update": [3.0, 4.0]}
@@ -75,7 +76,7 @@ def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
             runtime["num_gpus"] = 0
         if "workers" in runtimes[0]:  # Only a new process can make logical devices.
             return started(group, folder)
-        return contextlib.nullcontext(lambda: [Outcome(**each) for each in stages.outcomes(group)])
+        return contextlib.nullcontext(lambda: [Outcome(**each) for each in doctor_stages.outcomes(group)])
 
     monkeypatch.setattr(checks, "started", on_the_cpu)
     found = [check for check in official_ext.doctor().checks if check.name != "Horovod"]
@@ -85,7 +86,7 @@ def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
 
 
 def test_the_survey_describes_this_tensorflow():
-    found = stages.survey()
+    found = doctor_stages.survey()
     assert found.keys() == survey(0).keys() and "compute_90" in found["built_for"]
     assert checks.check_versions(checks.versions()).status == "ok"
 

@@ -14,7 +14,7 @@ import jinja2
 import tf_keras
 from official.core import base_task
 
-import official_ext
+from official_ext.common import __version__
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import keys, loading
@@ -88,7 +88,7 @@ def fill_template(template: str, **values: Any) -> str:
     """Everything put into it is escaped."""
     written = f"{datetime.datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"
     page = _templates().get_template(f"{template}.html.j2")
-    return str(page.render(version=official_ext.__version__, written=written, **values))
+    return str(page.render(version=__version__, written=written, **values))
 
 
 def _changed_settings(history: History) -> list[tuple[str, Any, Any]] | None:

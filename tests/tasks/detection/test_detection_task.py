@@ -103,6 +103,7 @@ def test_suppression_is_within_classes_and_within_images():
     assert 0.2 < served["detection_boxes"][0, 0, 1] < 0.22  # Both boxes had a vote.
 
 
+@pytest.mark.slow
 def test_a_model_learns_and_its_export_scores_the_same_under_pycocotools(coco_folder, tmp_path):
     tiny.train(
         "yolo_custom",

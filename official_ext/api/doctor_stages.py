@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import official_ext
+from official_ext.api.train import train as train_run
 from official_ext.common import files
 from official_ext.diagnosis.checks import Stage
 from official_ext.training.checkpoints import Checkpoints
@@ -70,7 +70,7 @@ def _kernels(run: str, step: int) -> np.ndarray:
 
 def train(run: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Trains the tiny model. `update` is how its kernels moved in the second half of the run."""
-    official_ext.train(_EXPERIMENT, model_dir=run, mode="train", params_override=[_TINY, settings])
+    train_run(_EXPERIMENT, model_dir=run, mode="train", params_override=[_TINY, settings])
     return {
         "losses": [row["training_loss"] for row in RunDirectory(Path(run)).read_metrics()],
         "update": (_kernels(run, _STEPS) - _kernels(run, _STEPS // 2)).tolist(),
@@ -80,13 +80,15 @@ def train(run: str, settings: dict[str, Any]) -> dict[str, Any]:
 def resume(run: str) -> float:
     """Trains the second half again, as after a kill. Returns the largest difference from the unbroken run."""
     again = shutil.copytree(run, f"{run}-resumed", ignore=shutil.ignore_patterns(f"ckpt-{_STEPS}.*"))
-    official_ext.train(model_dir=again, mode="train")
+    train_run(model_dir=again, mode="train")
     return float(np.abs(_kernels(again, _STEPS) - _kernels(run, _STEPS)).max())
 
 
 def export(run: str) -> bool:
     """An export checks itself against the evaluated model, and raises if they differ."""
-    official_ext.export(run)
+    from official_ext.api.export import export as export_run  # A fault in its imports fails this stage alone.
+
+    export_run(run)
     return True
 
 
