@@ -125,7 +125,7 @@ class Kind:
         """What each of its objects has beside a box and a class."""
         return ()
 
-    def settings(self) -> dict[str, Any]:
+    def stored_settings(self) -> dict[str, Any]:
         """What a run stores of it."""
         return dataclasses.asdict(self)
 

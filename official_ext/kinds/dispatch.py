@@ -192,7 +192,7 @@ def to_json(declared: Declared) -> list[dict[str, Any]] | None:
         return None
     if not isinstance(declared, list | tuple) or not all(isinstance(kind, Kind) for kind in declared):
         raise UserError(f"A task's kinds are a tuple of instances, such as (kinds.Mask(),), not {declared!r}.")
-    return [{"kind": name_of(kind), "settings": kind.settings()} for kind in declared]
+    return [{"kind": name_of(kind), "settings": kind.stored_settings()} for kind in declared]
 
 
 def describe(label_kinds: Declared, output_kinds: Declared) -> dict[str, Any]:

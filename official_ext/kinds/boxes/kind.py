@@ -90,8 +90,8 @@ class Boxes(Kind):
     def further_fields(self) -> Sequence[FieldKind]:
         return self.fields
 
-    def settings(self) -> dict[str, Any]:
-        settings = {name: value for name, value in super().settings().items() if name != "fields"}
+    def stored_settings(self) -> dict[str, Any]:
+        settings = {name: value for name, value in super().stored_settings().items() if name != "fields"}
         fields = [{"kind": name_of(kind), "settings": dataclasses.asdict(kind)} for kind in self.fields]
         return {**settings, "fields": fields} if fields else settings
 

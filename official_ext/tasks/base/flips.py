@@ -8,12 +8,12 @@ from typing import Any
 from official_ext import kinds
 from official_ext.common.logs import log
 from official_ext.config import auto, keys
-from official_ext.data.augment import mirror_measuring, mirror_names
+from official_ext.data.augment import flip_sensitivity, mirror_names
 from official_ext.tasks.base.auto_settings import Chosen
 from official_ext.tasks.base.feeding import KINDS_WITH_CLASSES, SWAPS, follows_swaps, swapped_pairs
 from official_ext.tasks.base.task import Task
 
-_ORBITS = {auto.FLIP_HORIZONTAL: mirror_measuring.HORIZONTAL, auto.FLIP_VERTICAL: mirror_measuring.VERTICAL}
+_ORBITS = {auto.FLIP_HORIZONTAL: flip_sensitivity.HORIZONTAL, auto.FLIP_VERTICAL: flip_sensitivity.VERTICAL}
 _OFF = {auto.FLIP_HORIZONTAL: False, auto.FLIP_VERTICAL: False, auto.QUARTER_TURNS: False, auto.UPRIGHT_VIEWS: None}
 
 
@@ -40,10 +40,10 @@ class _Chooser:
         ]
 
     @functools.cached_property
-    def _measured(self) -> mirror_measuring.Orientations:
+    def _measured(self) -> flip_sensitivity.Orientations:
         dataset = self._task.dataset
         groups = None if self._task.task_config.train_data.stream else dataset.groups("train").tolist()
-        return mirror_measuring.Orientations(dataset["train"], self._kind, groups)
+        return flip_sensitivity.Orientations(dataset["train"], self._kind, groups)
 
     def _is_on(self, key: str) -> bool:
         return bool(self.chosen[key].value if key in self.chosen else _setting(self._task, key))
@@ -57,7 +57,7 @@ class _Chooser:
         elif reason:
             log.warning("%s is on as you set it, but may teach wrong labels: %s.", key, reason)
 
-    def _by_measuring(self, orbit: mirror_measuring.Orbit, leaving_out: Collection[int] = ()) -> str | None:
+    def _by_measuring(self, orbit: flip_sensitivity.Orbit, leaving_out: Collection[int] = ()) -> str | None:
         if not (found := self._measured.mixed_up(orbit, leaving_out)):
             return None
         cue = "the side that they lie on" if found.cue == "position" else "the way that they face"
@@ -106,7 +106,7 @@ class _Chooser:
         given = [index for pair in sorted(horizontal ^ vertical) for index in pair]
         if named := [*left_right.indices, *up_down.indices, *mirror_names.saying_turned(self._classes), *given]:
             return f"a turn changes the meaning of {self._named(named[:1])}"
-        return self._by_measuring(mirror_measuring.QUARTER_TURNS)
+        return self._by_measuring(flip_sensitivity.QUARTER_TURNS)
 
     def choose(self) -> dict[str, Chosen]:
         for key, swaps in SWAPS.items():
@@ -116,7 +116,7 @@ class _Chooser:
                 log.warning("%s has no effect while %s is false.", swaps, key)
         if all(map(self._is_on, SWAPS)) and not any(map(self._is_on, SWAPS.values())):
             # Both flips together make a half turn, which takes a 6 for a 9.
-            self._leave_out(auto.FLIP_VERTICAL, self._by_measuring(mirror_measuring.HALF_TURN))
+            self._leave_out(auto.FLIP_VERTICAL, self._by_measuring(flip_sensitivity.HALF_TURN))
         if self._is_on(auto.QUARTER_TURNS):
             # With one flip, turns make the other.
             dropped = [self.chosen[key].reason for key in SWAPS if key in self.chosen]

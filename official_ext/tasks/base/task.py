@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import copy
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +31,7 @@ from official_ext.data.source import Example, Request, Source
 from official_ext.data.splits.record import History
 from official_ext.data.survey import Survey
 from official_ext.evaluation import intervals, metric_direction, thresholds
-from official_ext.kinds import Mask, MultiLabel, undeclared
+from official_ext.kinds import undeclared
 from official_ext.kinds.boxes import matching
 from official_ext.kinds.tiler import FLAG, Tiler, why_not
 from official_ext.tasks.base import (
@@ -348,10 +347,7 @@ class Task(AnyTask):
             return self._copy(min_score=threshold)
         settings = copy.copy(self.task_config)
         vars(settings)["threshold"] = threshold
-        kinds = [
-            dataclasses.replace(kind, threshold=threshold) if isinstance(kind, Mask | MultiLabel) else kind
-            for kind in self.output_kinds or ()
-        ]
+        kinds = [kind.with_threshold(threshold) for kind in self.output_kinds or ()]
         changes = {
             "_task_config": settings,
             "output_kinds": tuple(kinds) if self.cuts_probabilities else self.output_kinds,

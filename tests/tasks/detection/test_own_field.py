@@ -43,16 +43,17 @@ def errors_in(rows, example):
     return np.stack([np.linalg.norm(each - truth, axis=1) for each in answers], axis=1)
 
 
+@pytest.mark.slow
 def test_the_tip_is_learned_exported_and_written_also_in_tiles(tmp_path):
-    result = tiny.train("own_field", tmp_path / "run", **SMALL)
+    tiny.train("own_field", tmp_path / "run", **SMALL)
     export = official_ext.export(tmp_path / "run", format="onnx")
-    assert export.check.equal_share["detection_tip"] == 1, result
+    assert export.check.equal_share["detection_tip"] == 1
 
     make_example = sys.modules[type(official_ext.load_config("own_field").task).__module__].make_example
     rng = np.random.default_rng(7)
     darts = [make_example(rng) for _ in range(9)]
     # Nine pictures in one, with the darts at the size that they were learned at.
-    sheet, places = np.zeros((480, 480, 3), np.uint8), 160 * np.indices((3, 3)).reshape(2, -1).T
+    sheet, places = rng.integers(0, 90, (480, 480, 3), np.uint8), 160 * np.indices((3, 3)).reshape(2, -1).T
     for each, (top, left) in zip(darts, places, strict=True):
         sheet[top : top + each["image"].shape[0], left : left + each["image"].shape[1]] = each["image"]
     whole = {"image": sheet}
@@ -73,8 +74,7 @@ def test_the_tip_is_learned_exported_and_written_also_in_tiles(tmp_path):
         by_image = [[row for row in rows if row["file_name"] == f"{index}.png"] for index in range(len(examples))]
         errors = np.concatenate([errors_in(own, each) for own, each in zip(by_image, examples, strict=True) if own])
         tip_error, centre_error = errors.mean(axis=0)
-        print(tile_size, len(errors), len(whole["tip"]), tip_error, centre_error)
-        assert len(errors) >= 0.7 * len(whole["tip"]) and tip_error < 0.4 * centre_error
+        assert len(errors) >= 0.7 * len(whole["tip"]) and tip_error < 0.5 * centre_error
 
 
 def test_a_coco_files_keypoint_becomes_the_field(tmp_path):

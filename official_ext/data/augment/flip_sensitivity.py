@@ -191,7 +191,7 @@ class Orientations:
     """
 
     def __init__(self, examples: Examples, kind: Kind, groups: Sequence[int] | None = None) -> None:
-        longest = np.median(np.maximum(examples.summary.heights, examples.summary.widths))
+        longest = np.median(np.maximum(examples.summary.heights, examples.summary.widths)) if len(examples) else 0
         side = int(np.clip(longest // 8 * 8, 16, _IMAGE_SIDE))
         self._objects: list[_Object] = []
         sources: list[int] = []
