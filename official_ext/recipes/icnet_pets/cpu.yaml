@@ -1,2 +1,2 @@
-# ICNet on a ResNet-18 from ImageNet. Mean IoU 0.757 on three breeds, in 4.4 minutes on two cores.
+# ICNet on a ResNet-18 from ImageNet. Mean IoU 0.757 on three breeds.
 {}  # The experiment's defaults

@@ -1,2 +1,2 @@
-# YOLO on a ResNet-18 from ImageNet. AP 0.569 and AP50 0.879 on BCCD, in 15 minutes on two cores.
+# YOLO on a ResNet-18 from ImageNet. AP 0.569 and AP50 0.879 on BCCD.
 {}  # The experiment's defaults
