@@ -23,7 +23,6 @@ from official_ext.inference.predictor import Predictor
 from official_ext.kinds import Kind, Windows
 from official_ext.kinds.dispatch import Overlay
 from official_ext.kinds.masks.kind import class_colors, pixel_values
-from official_ext.kinds.masks.tile_merging import MaskRows
 
 DEFAULT_TILE_SIZE = 512
 MAX_TILE_SIZE = 8192
@@ -234,11 +233,11 @@ def _tile_by_tile(model: Predictor, kind: Kind, read: _Read, tiling: Tiling, sou
 
 def _blended(model: Predictor, kind: Kind, read: _Read, windows: Windows) -> Iterator[_Part | None]:
     """As a photograph is predicted in tiles, but a row of them at a time. It yields once for each tile."""
-    rows = MaskRows(windows, kind.threshold)
+    merge = kind.row_merger(windows)
     for number in range(len(windows)):
         tile = windows[number]
         pixels, _ = read(Window(tile.top, tile.left, *tile.size))
-        if done := rows.add(number, {name: value[0] for name, value in model.run_batch(pixels[None]).items()}):
+        if done := merge(number, {name: value[0] for name, value in model.run_batch(pixels[None]).items()}):
             pixels, gaps = read(window := Window(tile.top, 0, *done["mask"].shape))
             yield window, pixels, kind.from_tile(done, gaps, np.s_[:, :])
         else:

@@ -99,7 +99,8 @@ class Kind:
         wants_embeddings: Whether `suspicions` uses the backbone's vector for each image.
         unit: What `count` counts, such as `box`. Where it is named, data that has none is refused.
         has_objects: Whether its outputs are objects, which `detections` gives and `predict` counts.
-        is_per_pixel: Whether its output is a class for each pixel. It then has `enlarge`, `from_tile` and `as_outputs`.
+        is_per_pixel: Whether its output is a class for each pixel. It then has the methods from `enlarge` to
+            `as_outputs`, which scenes use.
     """
 
     style: ClassVar[Literal["regions", "marks", "caption"] | None] = None
@@ -191,6 +192,10 @@ class Kind:
 
     def enlarge(self, outputs: Arrays, size: Sequence[int]) -> Arrays:
         """The prediction for an image of `size`, from that for a smaller copy."""
+        raise NotImplementedError
+
+    def row_merger(self, windows: Windows) -> Callable[[int, Arrays], Arrays | None]:
+        """As `TileMerger.add`, but the function returns the rows of pixels that a tile finishes, and forgets them."""
         raise NotImplementedError
 
     def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from official_ext.kinds.base import Annotation, Kind, Writer, doubt_among, regis
 from official_ext.kinds.canvas import Canvas, palette, thumbnail
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
 from official_ext.kinds.masks import review as reviewing
-from official_ext.kinds.masks.tile_merging import MaskMerger
+from official_ext.kinds.masks.tile_merging import MaskMerger, MaskRows
 from official_ext.kinds.review import AuditedSplit, Suspicion
 from official_ext.kinds.transforms import Transform, resize_mask, swap_classes
 from official_ext.kinds.windows import TileMerger, Windows
@@ -153,6 +153,9 @@ class Mask(Kind):
 
     def tile_merger(self, windows: Windows) -> TileMerger:
         return MaskMerger(windows, self.threshold)
+
+    def row_merger(self, windows: Windows) -> Callable[[int, Arrays], Arrays | None]:
+        return MaskRows(windows, self.threshold).add
 
     def from_tile(self, outputs: Arrays, gaps: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
         return np.where(gaps[inner], UNLABELLED, outputs["mask"][inner])
