@@ -8,9 +8,13 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
 
 # The site works from a folder, with no server. `offline` would fetch a polyfill if none had this name.
-plugins: [search, offline]
+plugins:
+  - search: {separator: '[\s\-,:;=()\[\]"/]+|\.(?!\d)'}
+  - offline
 extra:
   polyfills: [assets/iframe-worker.js]
+
+extra_css: [assets/style.css]
 
 markdown_extensions:
   - pymdownx.highlight

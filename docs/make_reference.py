@@ -191,7 +191,7 @@ def _stub(node: ast.stmt) -> list[str]:
         body += [line for member in node.body for line in _stub(member)]
     else:
         head = [f"@{name}" for name in map(ast.unparse, node.decorator_list) if re.search("property|method", name)]
-        arguments, end = ast.unparse(node.args), f") -> {ast.unparse(node.returns)}:"
+        arguments, end = ast.unparse(node.args).replace("=", " = "), f") -> {ast.unparse(node.returns)}:"
         if len(line := f"def {node.name}({arguments}{end}") <= 100:
             head.append(line)
         else:

@@ -133,6 +133,7 @@ def shrunk(train):
         if options.get("data") in PUBLIC_DATA:
             options["data"] = "demo"
         options.update(epochs=None, steps=None, batch_size=None, image_size=None)
+        options["workers"] = None  # A process that has started TensorFlow cannot add logical devices.
         own = options.get("params_override") or []
         options["params_override"] = [small, *(own if isinstance(own, list) else [own])]
         return train(experiment, **options)
