@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from official_ext.common.errors import UserError as UserError
     from official_ext.data.checks import Findings as Findings
     from official_ext.data.source import BadFileError as BadFileError
-    from official_ext.diagnosis.checks import Diagnosis as Diagnosis
+    from official_ext.diagnosis import Diagnosis as Diagnosis
     from official_ext.distribute.failures import RankFailedError as RankFailedError
     from official_ext.inference.predictor import Predictor as Predictor
     from official_ext.reporting.run_list import RunSummary as RunSummary
@@ -61,7 +61,7 @@ _HOMES = {
     "report": "api.report",
     "doctor": "api.doctor",
     "AuditResult": "api.audit",
-    "Diagnosis": "diagnosis.checks",
+    "Diagnosis": "diagnosis",
     "Estimate": "training.estimate",
     "Evaluation": "training.evaluator",
     "ExportResult": "api.export",

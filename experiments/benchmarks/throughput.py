@@ -26,7 +26,7 @@ def bare_loop(config: ExperimentConfig, task: Any) -> Callable[[int], float]:
     import tensorflow as tf
 
     model = models.build_model(task, config.runtime.mixed_precision_dtype)
-    optimizer = learner.create(task, config)
+    optimizer = learner.create_optimizer(task, config)
     learner.create_slots(optimizer, model.trainable_variables)
     batch = next(iter(task.build_inputs(config.task.train_data)))
     step = tf.function(lambda inputs: task.train_step(inputs, model, optimizer)["loss"])

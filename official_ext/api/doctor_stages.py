@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from official_ext.api.train import train as train_run
 from official_ext.common import files
-from official_ext.diagnosis.checks import Stage
+from official_ext.diagnosis import Stage
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.run_directory import RunDirectory
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from official_ext.common import files
 from official_ext.common.arguments import ImageSize, OverrideLayers, Paths, as_list
 from official_ext.common.logs import quietly
-from official_ext.distribute import cluster_env, restarts
+from official_ext.distribute import cluster_env, launcher
 from official_ext.training import callbacks
 from official_ext.training.request import TrainRequest, TrainResult
 
 
 def _run_in_process(
-    request: TrainRequest, listeners: Sequence[callbacks.Listener] = (), restart: restarts.Restart | None = None
+    request: TrainRequest, listeners: Sequence[callbacks.Listener] = (), restart: launcher.Restart | None = None
 ) -> TrainResult:
     """A launcher names this function to its workers, which it can do without importing TensorFlow."""
     from official_ext.api import train_in_process
@@ -22,7 +22,7 @@ def _run_in_process(
     return train_in_process.run(request, listeners, restart)
 
 
-def _read_restart_policy(request: TrainRequest) -> restarts.Policy:
+def _read_restart_policy(request: TrainRequest) -> launcher.RestartPolicy:
     from official_ext.api import train_in_process
 
     return train_in_process.read_restart_policy(request)
@@ -109,5 +109,5 @@ def train(
         is_launcher = not cluster_env.is_launched_process(cluster_env.strategy_for(strategy))
         if is_launcher and isinstance(workers, int) and workers > 0:
             work, relays = functools.partial(_run_in_process, request), callbacks.for_launcher(listeners)
-            return restarts.launch(strategy, workers, work, lambda: _read_restart_policy(request), relays)
+            return launcher.launch_with_restarts(strategy, workers, work, lambda: _read_restart_policy(request), relays)
     return _run_in_process(request, listeners)

@@ -13,7 +13,7 @@ from official_ext.api.experiments import load_config
 from official_ext.common import files, logs, manifest
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, RuntimeConfig, auto, check, short_flags
-from official_ext.distribute import cluster_env, devices, process_main, restarts, strategies
+from official_ext.distribute import cluster_env, devices, launcher, process_main, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
 from official_ext.reporting.mlflow_logging import tracking_uri
@@ -38,10 +38,10 @@ from official_ext.training.run_directory import REPORT, RunDirectory
 
 def _result(run: RunDirectory) -> TrainResult:
     best = Checkpoints(run.best).steps()
-    rows = [row for row in run.read_metrics() if row["split"] == "validation" and row["step"] in best[-1:]]
+    rows = [row for row in run.read_metrics("validation") if row["step"] in best[-1:]]
     if not rows:
         return TrainResult(str(run), None, {})
-    metrics = {name: value for name, value in rows[-1].items() if name not in ("step", "split", "elapsed_s")}
+    metrics = {name: value for name, value in rows[-1].items() if name not in run_directory.ROW_KEYS}
     evaluation = Evaluation(metrics, History.read(run).details)
     return TrainResult(str(run), rows[-1]["step"], metrics, evaluation=evaluation)
 
@@ -106,12 +106,12 @@ def _dry_run(request: TrainRequest, config: ExperimentConfig, cluster: Cluster) 
     return TrainResult(str(run or request.model_dir or ""), None, {}, cluster.is_chief, estimate)
 
 
-def _log_launch(runtime: RuntimeConfig, restart: restarts.Restart | None) -> None:
+def _log_launch(runtime: RuntimeConfig, restart: launcher.Restart | None) -> None:
     if restart:
         logs.log.debug("%s", restart.message)  # For train.log: the launcher has shown it on the console.
         return
-    idle = cluster_env.of_restarts(runtime.distribution_strategy, runtime.max_restarts, runtime.min_workers)
-    for warning in (*cluster_env.of_binding(), *idle):
+    idle = cluster_env.restart_warnings(runtime.distribution_strategy, runtime.max_restarts, runtime.min_workers)
+    for warning in (*cluster_env.binding_warnings(), *idle):
         logs.log.warning("%s", warning)
 
 
@@ -125,7 +125,7 @@ def _train(
     config: ExperimentConfig,
     cluster: Cluster,
     listeners: Sequence[callbacks.Listener],
-    restart: restarts.Restart | None,
+    restart: launcher.Restart | None,
 ) -> TrainResult:
     with cluster.working(config.runtime.stall_timeout_s):
         run = cluster.from_chief(lambda: _locate(request.model_dir, config.experiment))
@@ -188,15 +188,15 @@ def _resolve(request: TrainRequest, has_warned: bool) -> tuple[TrainRequest, Exp
         return request, _config_of(request, stored)
 
 
-def _restart_policy(config: ExperimentConfig) -> restarts.Policy:
+def _restart_policy(config: ExperimentConfig) -> launcher.RestartPolicy:
     runtime = config.runtime
     batch_size = config.task.train_data.global_batch_size // config.trainer.gradient_accumulation_steps
     # A parameter server's job needs no restart to go on with fewer workers.
     min_workers = None if runtime.distribution_strategy == "parameter_server" else runtime.min_workers
-    return restarts.Policy(runtime.max_restarts, min_workers, batch_size, len(devices.usable_gpus(runtime)))
+    return launcher.RestartPolicy(runtime.max_restarts, min_workers, batch_size, len(devices.usable_gpus(runtime)))
 
 
-def read_restart_policy(request: TrainRequest) -> restarts.Policy:
+def read_restart_policy(request: TrainRequest) -> launcher.RestartPolicy:
     return _restart_policy(_resolve(request, has_warned=True)[1])
 
 
@@ -218,7 +218,7 @@ def _evaluate_only(
 def run(
     given: TrainRequest,
     listeners: Sequence[callbacks.Listener] = (),
-    restart: restarts.Restart | None = None,
+    restart: launcher.Restart | None = None,
     has_warned: bool = False,
 ) -> TrainResult:
     """Trains or evaluates here, or launches the workers that do. `has_warned`: a launcher has read the config too."""
@@ -233,7 +233,9 @@ def run(
     if workers := strategies.processes_to_start(runtime):
         strategy, servers = runtime.distribution_strategy, runtime.parameter_servers
         work = functools.partial(run, given, has_warned=True)
-        return restarts.launch(strategy, workers, work, lambda: policy, callbacks.for_launcher(listeners), servers)
+        return launcher.launch_with_restarts(
+            strategy, workers, work, lambda: policy, callbacks.for_launcher(listeners), servers
+        )
     process_main.tell_launcher(policy=policy)
     cluster = strategies.connect(runtime)
     if cluster is None:

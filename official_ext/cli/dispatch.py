@@ -14,24 +14,17 @@ from absl import flags as absl_flags
 import official_ext
 from official_ext.cli import completion
 from official_ext.cli.verbs import VERBS
-from official_ext.common import environment, logs
+from official_ext.common import environment, files, logs
 from official_ext.common.errors import ReportedError, StoppedBySignalError, UserError, suggest
 
 _HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
-_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG}
+_DISK_ERRORS = {*files.NO_SPACE, errno.EROFS, errno.EACCES}
 
 
 def _overview() -> str:
     lines = [f"  {name:<17}{verb.summary}" for name, verb in VERBS.items()]
-    return "\n".join(
-        [
-            "usage: official-ext COMMAND [FLAGS]",
-            "",
-            *lines,
-            "",
-            "`official-ext COMMAND --help` lists its flags.",
-        ]
-    )
+    hint = "`official-ext COMMAND --help` lists its flags."
+    return "\n".join(["usage: official-ext COMMAND [FLAGS]", "", *lines, "", hint])
 
 
 def _verb_help(verb: str, flags: absl_flags.FlagValues) -> str:
@@ -59,7 +52,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         raise UserError(f"Unknown flag --{error.flagname}. {suggest(error.flagname, flags)}") from None
     except absl_flags.Error as error:
         raise UserError(f"{error}. See `official-ext {verb} --help`.") from None
-    return VERBS[verb].run(flags, positional)
+    return VERBS[verb].run(flags, positional) or 0
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -6,29 +6,140 @@ TensorFlow is imported only once a verb runs, so that help is instant.
 import contextlib
 import dataclasses
 import inspect
+import json
 import shlex
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from absl import flags as absl_flags
 
 import official_ext
-from official_ext.cli import completion, shared
-from official_ext.common import environment
+from official_ext.cli import completion
+from official_ext.common import environment, files, logs
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
-from official_ext.diagnosis.checks import Check
+from official_ext.diagnosis import Check
 from official_ext.distribute import install_horovod
 from official_ext.reporting import sweep_summary
+
+if TYPE_CHECKING:
+    from official_ext.training.evaluator import Evaluation
+
+Flags: TypeAlias = absl_flags.FlagValues
+
+
+def _define_data(flags: Flags) -> None:
+    absl_flags.DEFINE_string("data", None, "A folder or data YAML, or `demo` for a small generated set.", flags)
+
+
+def _define_overrides(flags: Flags) -> None:
+    text = "key=value pairs joined by commas, or YAML; applied after the files. Repeatable."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+
+
+class _NumberOrWord(absl_flags.ArgumentParser):
+    def parse(self, argument: str) -> float | str:
+        try:
+            return float(argument)
+        except ValueError:
+            return argument
+
+
+def _define_min_score(flags: Flags) -> None:
+    text = "The confidence threshold, from 0 to 1. By default it is the run's: the one with the best F1 in validation."
+    absl_flags.DEFINE(_NumberOrWord(), "min_score", None, text, flags, absl_flags.ArgumentSerializer())
+
+
+def _define_checkpoint(flags: Flags) -> None:
+    absl_flags.DEFINE_string("checkpoint", None, "best, last or a step. The default is the best, if any.", flags)
+
+
+def _define_json(flags: Flags) -> None:
+    absl_flags.DEFINE_bool("json", False, "Print one JSON object, alone on standard output.", flags)
+
+
+def _define_experiment(flags: Flags) -> None:
+    absl_flags.DEFINE_string("experiment", None, "The experiment; `official-ext list` shows them.", flags)
+    absl_flags.DEFINE_string("recipe", None, "One of the experiment's recipes, such as gpu; `list` shows them.", flags)
+    absl_flags.DEFINE_multi_string("config_file", [], "YAML laid over the experiment and recipe. Repeatable.", flags)
+    _define_overrides(flags)
+    _define_data(flags)
+
+
+def _define_short_flags(flags: Flags) -> None:
+    """The short flags that bear on what is read, or chosen from the data."""
+    absl_flags.DEFINE_float("epochs", None, "The length of the run, in epochs over the data.", flag_values=flags)
+    absl_flags.DEFINE_integer("steps", None, "The length of the run, in optimizer steps.", flag_values=flags)
+    absl_flags.DEFINE_integer("batch_size", None, "The global batch size, over all replicas.", flag_values=flags)
+    absl_flags.DEFINE_string("image_size", None, "The model's input: one side, as in 320, or HEIGHT,WIDTH.", flags)
+    text = "Cut photographs into tiles of this side, at full resolution; for detection and segmentation."
+    absl_flags.DEFINE_integer("tile_size", None, text, flag_values=flags)
+    absl_flags.DEFINE_string("backbone", None, "A registered backbone, such as resnet or dinov2.", flags)
+
+
+def _define_training_flags(flags: Flags) -> None:
+    _define_short_flags(flags)
+    absl_flags.DEFINE_float("learning_rate", None, "The peak learning rate of the schedule.", flag_values=flags)
+    absl_flags.DEFINE_integer("seed", None, "Seeds the initial weights, shuffling and augmentation.", flag_values=flags)
+    absl_flags.DEFINE_string("init", None, "A run, or a checkpoint, whose weights to fine-tune.", flags)
+
+
+def _define_runtime(flags: Flags) -> None:
+    text = "mirrored, horovod, multi_worker_mirrored or parameter_server."
+    absl_flags.DEFINE_string("strategy", None, text, flags)
+    absl_flags.DEFINE_integer("workers", None, "Replicas to start on this machine.", 1, flag_values=flags)
+    absl_flags.DEFINE_multi_string("gin_file", [], "A gin file. Repeatable.", flags)
+    absl_flags.DEFINE_multi_string("gin_params", [], "A gin binding. Repeatable.", flags)
+
+
+def _keywords(flags: Flags, *leave_out: str) -> dict[str, Any]:
+    """The flags as keyword arguments of the verb's function."""
+    values = {name: flags[name].value for name in flags if name not in ("verbose", "json", *leave_out)}
+    return {"imports" if name == "import" else name: value for name, value in values.items()}
+
+
+def _expect(arguments: Sequence[str], *names: str) -> Sequence[str]:
+    """Checks that the positional arguments are exactly `names`."""
+    if len(arguments) > len(names):
+        raise UserError(f"Unexpected argument '{arguments[len(names)]}'. Flags look like --name=value.")
+    if len(arguments) < len(names):
+        raise UserError(f"{names[len(arguments)]} is missing. See --help.")
+    return arguments
+
+
+def _only_results_on_stdout() -> contextlib.AbstractContextManager[Any]:
+    """Sends what libraries print in this block to the console's other stream."""
+    return contextlib.redirect_stdout(logs.console())
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(files.plain(value)))
+
+
+def _print_scores(evaluation: "Evaluation") -> None:
+    from official_ext.reporting.console import score_lines
+
+    print("\n".join(score_lines(evaluation)))
+    if left_out := len(evaluation.metrics) - len(evaluation.metrics_to_show()):
+        print(f"  `eval --json` gives the {left_out:,} scores of single classes too.")
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """The first column is aligned left, the others right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *rest in cells:
+        print("  " + "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+
 
 _MOST_CLASS_ROWS = 100
 _MOST_CLASSES_IN_A_MATRIX = 12
 _STATUS_WIDTH, _NAME_WIDTH = 9, 28
 
-# Takes the parsed flags and the positional arguments, and returns the exit status.
-_Run = Callable[[shared.Flags, Sequence[str]], int]
+# Takes the parsed flags and the positional arguments, and may return an exit status.
+_Run = Callable[[Flags, Sequence[str]], int | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +148,10 @@ class Verb:
 
     summary: str
     usage: str
-    define_flags: Callable[[shared.Flags], None]
+    define_flags: Callable[[Flags], None]
     run: _Run
 
-    def flags(self) -> shared.Flags:
+    def flags(self) -> Flags:
         """A new, unparsed set: its own, and the two that every verb has."""
         flags = absl_flags.FlagValues()
         self.define_flags(flags)
@@ -54,7 +165,7 @@ class Verb:
 VERBS: dict[str, Verb] = {}
 
 
-def _verb(name: str, usage: str, define_flags: Callable[[shared.Flags], None]) -> Callable[[_Run], _Run]:
+def _verb(name: str, usage: str, define_flags: Callable[[Flags], None]) -> Callable[[_Run], _Run]:
     """Adds a function to VERBS. Its docstring is the verb's line in --help."""
 
     def add(run: _Run) -> _Run:
@@ -64,24 +175,33 @@ def _verb(name: str, usage: str, define_flags: Callable[[shared.Flags], None]) -
     return add
 
 
-def _ignore_imports(flags: shared.Flags, verb: str, advice: str = "") -> None:
+def _print_result(flags: Flags, as_json: Any, as_text: object) -> None:
+    print(json.dumps(files.plain(as_json)) if flags.json else as_text)
+
+
+def _require_output(flags: Flags) -> None:
+    if not flags.output:
+        raise UserError("--output is missing. Name a folder for the results.")
+
+
+def _ignore_imports(flags: Flags, verb: str, advice: str = "") -> None:
     if flags["import"].value:
         log.warning("--import has no effect on %s.%s", verb, advice)
 
 
-def _train_flags(flags: shared.Flags) -> None:
-    shared.define_experiment(flags)
-    shared.define_training_flags(flags)
+def _train_flags(flags: Flags) -> None:
+    _define_experiment(flags)
+    _define_training_flags(flags)
     text = "Pick the number of steps from a timed trial, so that the whole command takes about this long."
     absl_flags.DEFINE_float("max_minutes", None, text, flag_values=flags)
     text = "The run's directory, or `latest`. A run that is there resumes. The default is a new one under runs/."
     absl_flags.DEFINE_string("model_dir", None, text, flags)
     text = "train_and_eval (the default), train, eval, continuous_eval or train_and_post_eval."
     absl_flags.DEFINE_string("mode", "train_and_eval", text, flags)
-    shared.define_runtime(flags)
+    _define_runtime(flags)
     text = "Keep no run: show the data, the model, the speed, and the time that the run will take."
     absl_flags.DEFINE_bool("dry_run", False, text, flags)
-    shared.define_json(flags)
+    _define_json(flags)
 
 
 @_verb(
@@ -89,33 +209,29 @@ def _train_flags(flags: shared.Flags) -> None:
     "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--data=PATH] [--model_dir=RUN] [--dry_run]",
     _train_flags,
 )
-def _train(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _train(flags: Flags, arguments: Sequence[str]) -> None:
     """Train an experiment, or resume a run."""
-    shared.expect(arguments)
+    _expect(arguments)
     if flags.json and not flags.dry_run:
         raise UserError("--json is for --dry_run. For a run's scores, use `official-ext eval RUN --json`.")
-    with shared.only_results_on_stdout() if flags.dry_run else contextlib.nullcontext():
-        result = official_ext.train(**shared.keywords(flags), started=environment.STARTED)
+    with _only_results_on_stdout() if flags.dry_run else contextlib.nullcontext():
+        result = official_ext.train(**_keywords(flags), started=environment.STARTED)
     if not result.is_chief:
-        return 0
+        return
     if result.estimate:
-        if flags.json:
-            shared.print_json(result.estimate.as_dict())
-        else:
-            print("\n".join(result.estimate.describe()))
-        return 0
+        _print_result(flags, result.estimate.as_dict(), "\n".join(result.estimate.describe()))
+        return
     if result.step is not None:
         print(f"Best validation, at step {result.step}:")
     if result.evaluation:
-        shared.print_scores(result.evaluation)
+        _print_scores(result.evaluation)
     imports = [f"--import={name}" for name in flags["import"].value]
     print(
         f"The run is in {result.model_dir}. Next: {shlex.join(['official-ext', 'export', result.model_dir, *imports])}"
     )
-    return 0
 
 
-def _list_experiments_flags(flags: shared.Flags) -> None:
+def _list_experiments_flags(flags: Flags) -> None:
     absl_flags.DEFINE_string("experiment", None, "Describe each recipe of this experiment.", flags)
     absl_flags.DEFINE_bool("model_garden", False, "Also list Model Garden's own vision experiments.", flags)
 
@@ -130,15 +246,15 @@ def _print_recipes(experiment: str, imports: Sequence[str]) -> None:
 
 
 @_verb("list", "[--experiment=NAME | --model_garden]", _list_experiments_flags)
-def _list_experiments(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _list_experiments(flags: Flags, arguments: Sequence[str]) -> None:
     """List the experiments and their recipes."""
-    shared.expect(arguments)
+    _expect(arguments)
     if flags.experiment:
         if flags.model_garden:
             raise UserError("Give --experiment or --model_garden, not both.")
         _print_recipes(flags.experiment, flags["import"].value)
-        return 0
-    experiments = official_ext.list_experiments(**shared.keywords(flags, "experiment"))
+        return
+    experiments = official_ext.list_experiments(**_keywords(flags, "experiment"))
     width = max(map(len, experiments))
     for name, summary in experiments.items():
         recipes = ", ".join(official_ext.list_recipes(name))
@@ -146,50 +262,48 @@ def _list_experiments(flags: shared.Flags, arguments: Sequence[str]) -> int:
     print("\nIn brackets: the names for --recipe. `official-ext list --experiment=NAME` describes them.")
     if not flags.model_garden:
         print("Model Garden's experiments (official.vision) work by name too: `official-ext list --model_garden`.")
-    return 0
 
 
-def _config_flags(flags: shared.Flags) -> None:
-    shared.define_experiment(flags)
-    shared.define_training_flags(flags)
-    shared.define_runtime(flags)
+def _config_flags(flags: Flags) -> None:
+    _define_experiment(flags)
+    _define_training_flags(flags)
+    _define_runtime(flags)
 
 
 @_verb(
     "config", "--experiment=NAME [--recipe=NAME] [--config_file=YAML] [--params_override=KEY=VALUE,...]", _config_flags
 )
-def _config(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _config(flags: Flags, arguments: Sequence[str]) -> None:
     """Print the resolved config as YAML."""
-    shared.expect(arguments)
-    with shared.only_results_on_stdout():
+    _expect(arguments)
+    with _only_results_on_stdout():
         from official_ext.api import experiments
 
-        config = experiments.load_config(**shared.keywords(flags))
+        config = experiments.load_config(**_keywords(flags))
     print(experiments.config_as_yaml(config), end="")
-    return 0
 
 
-def _check_flags(flags: shared.Flags) -> None:
-    shared.define_experiment(flags)
-    shared.define_short_flags(flags)
-    shared.define_json(flags)
+def _check_flags(flags: Flags) -> None:
+    _define_experiment(flags)
+    _define_short_flags(flags)
+    _define_json(flags)
 
 
 @_verb("check", "--experiment=NAME --data=PATH [--json]", _check_flags)
-def _check(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _check(flags: Flags, arguments: Sequence[str]) -> None:
     """Read a data set, say what is in it, and list every problem."""
-    shared.expect(arguments)
-    with shared.only_results_on_stdout():
+    _expect(arguments)
+    with _only_results_on_stdout():
         from official_ext.data.checks import problem_list
 
-        findings = official_ext.check(**shared.keywords(flags))
+        findings = official_ext.check(**_keywords(flags))
     if flags.json:
-        shared.print_json(findings.as_dict())
+        _print_json(findings.as_dict())
     else:
         print("\n".join(findings.describe()))
         if shown := findings.classes[:_MOST_CLASS_ROWS]:
             columns = {name: split.class_counts for name, split in findings.splits.items()}
-            shared.print_table(
+            _print_table(
                 ["class", *columns],
                 [[name, *(counts[name] for counts in columns.values())] for name in shown],
             )
@@ -198,20 +312,19 @@ def _check(flags: shared.Flags, arguments: Sequence[str]) -> int:
     if findings.problems:
         raise UserError(problem_list(findings.problems))
     log.info("No problems found.")
-    return 0
 
 
-def _evaluate_flags(flags: shared.Flags) -> None:
-    shared.define_data(flags)
+def _evaluate_flags(flags: Flags) -> None:
+    _define_data(flags)
     absl_flags.DEFINE_string("split", None, "train, validation (the default) or test.", flags)
     text = "A folder for examples.csv (each example's result) and scores.json (confidence intervals and curves)."
     absl_flags.DEFINE_string("output", None, text, flags)
     text = "Replace files in --output that `eval` did not write, or that changed since."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
-    shared.define_min_score(flags)
-    shared.define_checkpoint(flags)
-    shared.define_overrides(flags)
-    shared.define_json(flags)
+    _define_min_score(flags)
+    _define_checkpoint(flags)
+    _define_overrides(flags)
+    _define_json(flags)
 
 
 def _print_matrix(details: Mapping[str, Any]) -> None:
@@ -222,100 +335,85 @@ def _print_matrix(details: Mapping[str, Any]) -> None:
         rows, columns = confusion.labels_of(details, classes)
         print("\n  Boxes at min_score, matched at IoU 0.5:" if rows != columns else "")
         cells = [[name, *row] for name, row in zip(rows, matrix, strict=True)]
-        shared.print_table(["truth \\ predicted", *columns], cells)
+        _print_table(["truth \\ predicted", *columns], cells)
 
 
 @_verb("eval", "RUN [--data=PATH] [--split=NAME] [--min_score=X] [--output=DIR] [--json]", _evaluate_flags)
-def _evaluate(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _evaluate(flags: Flags, arguments: Sequence[str]) -> None:
     """Score a run on its validation split, or on other data."""
-    (location,) = shared.expect(arguments, "RUN")
-    with shared.only_results_on_stdout():
-        evaluation = official_ext.evaluate(location, **shared.keywords(flags))
+    (location,) = _expect(arguments, "RUN")
+    with _only_results_on_stdout():
+        evaluation = official_ext.evaluate(location, **_keywords(flags))
     if flags.json:
-        shared.print_json(evaluation.summary())
-        return 0
-    shared.print_scores(evaluation)
+        _print_json(evaluation.summary())
+        return
+    _print_scores(evaluation)
     _print_matrix(evaluation.details)
-    return 0
 
 
-def _audit_flags(flags: shared.Flags) -> None:
+def _audit_flags(flags: Flags) -> None:
     absl_flags.DEFINE_string("output", None, "The folder for suspects.csv, duplicates.csv and the page.", flags)
-    shared.define_data(flags)
+    _define_data(flags)
     absl_flags.DEFINE_string("split", None, "train, validation (the default) or test.", flags)
     absl_flags.DEFINE_integer("top", 60, "How many suspects the page shows; 60 by default.", flag_values=flags)
     text = "Look for the split's images in the other splits. --noduplicates saves reading those."
     absl_flags.DEFINE_bool("duplicates", True, text, flags)
     text = "Replace files in --output that `audit` did not write, or that changed since."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
-    shared.define_checkpoint(flags)
-    shared.define_overrides(flags)
-    shared.define_json(flags)
+    _define_checkpoint(flags)
+    _define_overrides(flags)
+    _define_json(flags)
 
 
 @_verb("audit", "RUN --output=DIR [--data=PATH] [--split=NAME]", _audit_flags)
-def _audit(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _audit(flags: Flags, arguments: Sequence[str]) -> None:
     """Rank a split's labels by how likely they are wrong, and find near-duplicates."""
-    (location,) = shared.expect(arguments, "RUN")
-    if not flags.output:
-        raise UserError("--output is missing. Name a folder for the results.")
-    with shared.only_results_on_stdout():
-        result = official_ext.audit(location, **shared.keywords(flags))
-    if flags.json:
-        shared.print_json(result.as_dict())
-    else:
-        print(result)
-    return 0
+    (location,) = _expect(arguments, "RUN")
+    _require_output(flags)
+    with _only_results_on_stdout():
+        result = official_ext.audit(location, **_keywords(flags))
+    _print_result(flags, result.as_dict(), result)
 
 
-def _export_flags(flags: shared.Flags) -> None:
+def _export_flags(flags: Flags) -> None:
     text = "Where to write. The default is RUN/export, or RUN/export-onnx and so on for another format."
     absl_flags.DEFINE_string("export_dir", None, text, flags)
     absl_flags.DEFINE_string("format", "saved_model", "saved_model (the default), tflite, onnx, or a plug-in's.", flags)
     text = "The format's own options, as key=value pairs joined by commas. Repeatable."
     absl_flags.DEFINE_multi_string("options", [], text, flags)
-    absl_flags.DEFINE_string(
-        "quantize",
-        None,
-        "Post-training quantization, for tflite: float16, or int8 calibrated on the run's data.",
-        flags,
-    )
+    text = "Post-training quantization, for tflite: float16, or int8 calibrated on the run's data."
+    absl_flags.DEFINE_string("quantize", None, text, flags)
     text = "How much worse a quantised model's main score may be before the export fails. The default is 0.05."
     absl_flags.DEFINE_float("max_score_drop", 0.05, text, 0, flag_values=flags)
     text = "Write into a folder that holds other files: replace those with the export's names, and keep the rest."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
     text = "Keys that need no retraining, as key=value: task.nms.* (NMS) or task.threshold. The export holds them."
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
-    shared.define_data(flags)
-    shared.define_checkpoint(flags)
-    shared.define_json(flags)
+    _define_data(flags)
+    _define_checkpoint(flags)
+    _define_json(flags)
 
 
 @_verb("export", "RUN [--export_dir=DIR] [--format=saved_model|tflite|onnx] [--data=PATH]", _export_flags)
-def _export(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _export(flags: Flags, arguments: Sequence[str]) -> None:
     """Write a run's model for serving, checked against the evaluated one."""
-    (location,) = shared.expect(arguments, "RUN")
-    with shared.only_results_on_stdout():
-        result = official_ext.export(location, **shared.keywords(flags))
-    if flags.json:
-        shared.print_json({"export_dir": result.export_dir, "check": result.check.as_dict()})
-    else:
-        print("\n".join([*result.check.describe(), f"Exported to {result.export_dir}"]))
-    return 0
+    (location,) = _expect(arguments, "RUN")
+    with _only_results_on_stdout():
+        result = official_ext.export(location, **_keywords(flags))
+    _print_result(
+        flags,
+        {"export_dir": result.export_dir, "check": result.check.as_dict()},
+        "\n".join([*result.check.describe(), f"Exported to {result.export_dir}"]),
+    )
 
 
-def _predict_flags(flags: shared.Flags) -> None:
+def _predict_flags(flags: Flags) -> None:
     absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
-    shared.define_min_score(flags)
-    absl_flags.DEFINE_integer(
-        "tile_size",
-        None,
-        "Cut images into tiles of this side. The default is the run's, or for rasters 512.",
-        flag_values=flags,
-    )
-    absl_flags.DEFINE_integer(
-        "batch_size", 16, "The most images that the model takes at once; 16 by default.", flag_values=flags
-    )
+    _define_min_score(flags)
+    text = "Cut images into tiles of this side. The default is the run's, or for rasters 512."
+    absl_flags.DEFINE_integer("tile_size", None, text, flag_values=flags)
+    text = "The most images that the model takes at once; 16 by default."
+    absl_flags.DEFINE_integer("batch_size", 16, text, flag_values=flags)
     text = "coco, yolo, voc or label_studio: --output becomes a data set of pre-labels, the least certain first."
     absl_flags.DEFINE_string("labels", None, text, flags)
     text = "Of a video or an animation, predict every N-th frame; 1 by default."
@@ -325,8 +423,8 @@ def _predict_flags(flags: shared.Flags) -> None:
     absl_flags.DEFINE_multi_string("params_override", [], text, flags)
     text = "Replace files in --output that `predict` did not write, or that changed since. Never an input."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
-    shared.define_checkpoint(flags)
-    shared.define_json(flags)
+    _define_checkpoint(flags)
+    _define_json(flags)
 
 
 @_verb(
@@ -334,16 +432,14 @@ def _predict_flags(flags: shared.Flags) -> None:
     "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N] [--labels=FORMAT]",
     _predict_flags,
 )
-def _predict(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _predict(flags: Flags, arguments: Sequence[str]) -> int:
     """Run a model on images, videos or rasters, and write its results."""
-    location, _ = shared.expect(arguments[:2], "RUN_OR_EXPORT", "INPUT")
-    if not flags.output:
-        raise UserError("--output is missing. Name a folder for the results.")
-    keywords = shared.keywords(flags)
-    with shared.only_results_on_stdout():
-        result = official_ext.predict(location, arguments[1:], **keywords)
+    location, _ = _expect(arguments[:2], "RUN_OR_EXPORT", "INPUT")
+    _require_output(flags)
+    with _only_results_on_stdout():
+        result = official_ext.predict(location, arguments[1:], **_keywords(flags))
     if flags.json:
-        shared.print_json(result.as_dict())
+        _print_json(result.as_dict())
     else:
         frames = f" ({result.frames:,} frames)" if result.frames else ""
         print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs{frames} into {result.output}")
@@ -352,11 +448,11 @@ def _predict(flags: shared.Flags, arguments: Sequence[str]) -> int:
     return UserError.exit_status if result.problems else 0
 
 
-def _tune_flags(flags: shared.Flags) -> None:
+def _tune_flags(flags: Flags) -> None:
     text = "The sweep's directory. A sweep that is there resumes. The default is a new one under runs/."
     absl_flags.DEFINE_string("model_dir", None, text, flags)
-    shared.define_data(flags)
-    shared.define_overrides(flags)
+    _define_data(flags)
+    _define_overrides(flags)
     absl_flags.DEFINE_integer("trials", None, "The number of trials, in place of the file's.", 1, flag_values=flags)
     absl_flags.DEFINE_string("strategy", None, "Each trial's strategy, in place of the file's.", flags)
     absl_flags.DEFINE_integer("workers", None, "Each trial's replicas, in place of the file's.", 1, flag_values=flags)
@@ -373,21 +469,20 @@ def _print_trials(summary: sweep_summary.SweepSummary) -> None:
         ]
         for trial in summary.ranked()
     ]
-    shared.print_table(["trial", "state", summary.metric, *names.values()], rows)
+    _print_table(["trial", "state", summary.metric, *names.values()], rows)
 
 
 @_verb("tune", "SWEEP.yaml --model_dir=DIR [--data=PATH]", _tune_flags)
-def _tune(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _tune(flags: Flags, arguments: Sequence[str]) -> None:
     """Search for good hyperparameters, as a sweep file describes."""
-    (sweep,) = shared.expect(arguments, "SWEEP.yaml")
-    with shared.only_results_on_stdout():
-        result = official_ext.tune(sweep, **shared.keywords(flags))
+    (sweep,) = _expect(arguments, "SWEEP.yaml")
+    with _only_results_on_stdout():
+        result = official_ext.tune(sweep, **_keywords(flags))
     _print_trials(result.summary)
     print(f"To train the best settings: {shlex.join(result.summary.train_command(Path(result.model_dir)))}")
-    return 0
 
 
-def _report_flags(flags: shared.Flags) -> None:
+def _report_flags(flags: Flags) -> None:
     text = "The default is report.html in the run or sweep, or comparison.html here for several runs."
     absl_flags.DEFINE_string("output", None, text, flags)
     absl_flags.DEFINE_string("data", None, "Where the run's data is now, if it has moved.", flags)
@@ -395,29 +490,28 @@ def _report_flags(flags: shared.Flags) -> None:
 
 
 @_verb("report", "RUN... [--output=FILE] [--overwrite]", _report_flags)
-def _report(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _report(flags: Flags, arguments: Sequence[str]) -> None:
     """Write the HTML report of a run, of a sweep, or of several runs side by side."""
-    shared.expect(arguments[:1], "RUN")
-    with shared.only_results_on_stdout():
-        path = official_ext.report(list(arguments), **shared.keywords(flags))
+    _expect(arguments[:1], "RUN")
+    with _only_results_on_stdout():
+        path = official_ext.report(list(arguments), **_keywords(flags))
     print(path)
-    return 0
 
 
-@_verb("runs", "[DIR] [--json]", shared.define_json)
-def _list_runs(flags: shared.Flags, arguments: Sequence[str]) -> int:
+@_verb("runs", "[DIR] [--json]", _define_json)
+def _list_runs(flags: Flags, arguments: Sequence[str]) -> None:
     """List the runs in a folder, with their state and best score."""
-    shared.expect(arguments[1:])
+    _expect(arguments[1:])
     _ignore_imports(flags, "runs")
     runs = official_ext.list_runs(*arguments)
-    if flags.json:
-        shared.print_json({"runs": [dataclasses.asdict(each) for each in runs]})
-    else:
-        print(runs or f"No runs in {arguments[0] if arguments else 'runs/'}.")
+    _print_result(
+        flags,
+        {"runs": [dataclasses.asdict(each) for each in runs]},
+        runs or f"No runs in {arguments[0] if arguments else 'runs/'}.",
+    )
     for each in runs:
         if each.problem:
             log.warning("%s", each.problem)
-    return 0
 
 
 def _print_check(check: Check) -> None:
@@ -426,15 +520,15 @@ def _print_check(check: Check) -> None:
     print(f"{check.status:<{_STATUS_WIDTH}}{check.name:<{_NAME_WIDTH}}{indented}", flush=True)
 
 
-@_verb("doctor", "[--json]", shared.define_json)
-def _doctor(flags: shared.Flags, arguments: Sequence[str]) -> int:
+@_verb("doctor", "[--json]", _define_json)
+def _doctor(flags: Flags, arguments: Sequence[str]) -> int:
     """Test this machine: its libraries and devices, and a tiny training on them."""
-    shared.expect(arguments)
+    _expect(arguments)
     _ignore_imports(flags, "doctor", " To try a task of your own, use `train --dry_run`.")
     log.info("Testing this machine, which takes about a minute.")
     diagnosis = official_ext.doctor() if flags.json else official_ext.doctor(on_check=_print_check)
     if flags.json:
-        shared.print_json(diagnosis.as_dict())
+        _print_json(diagnosis.as_dict())
     if failed := [check.name for check in diagnosis.checks if check.status == "failed"]:
         log.error("Failed: %s.", ", ".join(failed))
         return 1
@@ -443,24 +537,22 @@ def _doctor(flags: shared.Flags, arguments: Sequence[str]) -> int:
 
 
 @_verb("completion", "bash|zsh|fish", lambda flags: None)
-def _completion(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _completion(flags: Flags, arguments: Sequence[str]) -> None:
     """Print the script that completes this command in a shell."""
-    (shell,) = shared.expect(arguments, "The shell's name")
+    (shell,) = _expect(arguments, "The shell's name")
     if shell not in completion.SHELLS:
         raise UserError(f"There is no completion for '{shell}'. {suggest(shell, completion.SHELLS)}")
     _ignore_imports(flags, "completion")
     print(completion.script(shell))
-    return 0
 
 
-def _install_horovod_flags(flags: shared.Flags) -> None:
+def _install_horovod_flags(flags: Flags) -> None:
     absl_flags.DEFINE_bool("force", False, "Build it again, even if it is installed.", flags)
 
 
 @_verb("install-horovod", "[--force]", _install_horovod_flags)
-def _install_horovod(flags: shared.Flags, arguments: Sequence[str]) -> int:
+def _install_horovod(flags: Flags, arguments: Sequence[str]) -> None:
     """Build Horovod for this TensorFlow, and install it."""
-    shared.expect(arguments)
+    _expect(arguments)
     _ignore_imports(flags, "install-horovod")
     install_horovod.install(force=flags.force)
-    return 0

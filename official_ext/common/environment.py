@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib.metadata
 import os
 import platform
 import signal
@@ -34,6 +35,10 @@ def set_tensorflow_defaults() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     # Without this, TensorFlow's gs:// client asks the Compute Engine metadata host for credentials.
     os.environ.setdefault("NO_GCE_CHECK", "true")
+
+
+def installed_version(name: str) -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name=name)), None)
 
 
 def collect_garbage_rarely() -> None:

@@ -3,6 +3,7 @@
 import atexit
 import codecs
 import contextlib
+import errno
 import functools
 import itertools
 import json
@@ -20,6 +21,7 @@ from official_ext.common.errors import UserError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_PREFIX = ".partial-"
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_remote(path: PathLike) -> bool:
@@ -69,6 +71,11 @@ def remove_partials(folder: Path, name: str = "*") -> None:
     """Deletes what killed writers left of the targets that match `name`. The caller must be their only writer."""
     for leftover in partials(folder, name):
         remove(leftover)
+
+
+def no_space_code(message: str) -> int | None:
+    """The errno of a full disk that a message quotes, as TensorFlow's and a child process's do."""
+    return next((code for code in NO_SPACE if os.strerror(code) in message), None)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -128,6 +135,19 @@ def read_text_start(path: PathLike, size: int) -> str:
         return ""
     with open(path, "rb") as file:
         return _decode(file.read(size), "replace")
+
+
+def read_tail(file: IO[bytes], size: int) -> bytes:
+    file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+    return file.read()
+
+
+def json_object(content: bytes) -> dict[str, Any]:
+    """For a file that may be a stranger's: empty unless it is a JSON object."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(content), dict):
+            return value
+    return {}
 
 
 def plain(value: Any) -> Any:

@@ -17,6 +17,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from official_ext.common import files
+
 MANIFEST = ".official-ext-results.jsonl"
 MOST_NAMED = 5
 
@@ -128,5 +130,4 @@ def may_replace_report(path: Path) -> bool:
     if not path.is_file():
         return not os.path.lexists(path)
     with open(path, "rb") as file:
-        file.seek(max(0, path.stat().st_size - _FOOTER_BYTES))
-        return bool(_FOOTER.search(file.read()))
+        return bool(_FOOTER.search(files.read_tail(file, _FOOTER_BYTES)))

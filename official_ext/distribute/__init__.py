@@ -1,1 +1,1 @@
-"""Training on several devices and processes: `cluster.Cluster`, then one module a strategy."""
+"""Training on several devices and processes: `cluster.Cluster`, and `strategies`, which picks one."""

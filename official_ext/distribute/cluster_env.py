@@ -74,7 +74,7 @@ def tf_config() -> TfConfig | None:
     return config
 
 
-def number(name: str) -> int:
+def int_variable(name: str) -> int:
     """A variable's value; 0 if it is not set, or is no number."""
     text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else 0
@@ -82,27 +82,27 @@ def number(name: str) -> int:
 
 def local_rank() -> int | None:
     """None unless our own launcher started this process."""
-    return number(LOCAL_RANK) if LOCAL_RANK in os.environ else None
+    return int_variable(LOCAL_RANK) if LOCAL_RANK in os.environ else None
 
 
 def gpu_index(default: int) -> int:
-    return number(GPU_INDEX) if GPU_INDEX in os.environ else default
+    return int_variable(GPU_INDEX) if GPU_INDEX in os.environ else default
 
 
 def local_size() -> int:
     """The ranks on this machine, where a launcher has said."""
-    return max(1, *map(number, _LOCAL_SIZES))
+    return max(1, *map(int_variable, _LOCAL_SIZES))
 
 
 def mpi_size() -> int:
     """The ranks that mpirun started. `srun --mpi=pmi2` sets PMI's variables too, but to its own tasks' numbers."""
-    is_from_srun = (number("PMI_SIZE"), number("PMI_RANK")) == (slurm_size(), number("SLURM_PROCID"))
-    return number("OMPI_COMM_WORLD_SIZE") or (0 if is_from_srun else number("PMI_SIZE"))
+    is_from_srun = (int_variable("PMI_SIZE"), int_variable("PMI_RANK")) == (slurm_size(), int_variable("SLURM_PROCID"))
+    return int_variable("OMPI_COMM_WORLD_SIZE") or (0 if is_from_srun else int_variable("PMI_SIZE"))
 
 
 def slurm_size() -> int:
     """The tasks that `srun` started. A batch script itself is none."""
-    return number("SLURM_STEP_NUM_TASKS")
+    return int_variable("SLURM_STEP_NUM_TASKS")
 
 
 def is_bound_to_a_gpu() -> bool:
@@ -113,7 +113,7 @@ def is_bound_to_a_gpu() -> bool:
 def is_launched_process(strategy: str) -> bool:
     """Whether a launcher has started this process as one of the strategy's."""
     if strategy == "horovod":
-        return bool(number("HOROVOD_SIZE") or mpi_size() or slurm_size() > 1)
+        return bool(int_variable("HOROVOD_SIZE") or mpi_size() or slurm_size() > 1)
     return strategy in MULTI_PROCESS_STRATEGIES and tf_config() is not None
 
 
@@ -124,7 +124,7 @@ def strategy_for(asked: str) -> str:
     config, found, starter = tf_config(), None, ""
     if config and sum(map(len, config.jobs.values())) > 1:
         found, starter = "parameter_server" if config.jobs.get("ps") else "multi_worker_mirrored", "TF_CONFIG"
-    elif max(number("HOROVOD_SIZE"), mpi_size(), slurm_size()) > 1:
+    elif max(int_variable("HOROVOD_SIZE"), mpi_size(), slurm_size()) > 1:
         found, starter = "horovod", "horovodrun, mpirun or srun"
     if found and asked != "mirrored":
         raise UserError(f"--strategy={asked}: this process is one of several, by {starter}. Use --strategy={found}.")
@@ -135,7 +135,7 @@ def strategy_for(asked: str) -> str:
 _ONE_CORE = 2
 
 
-def of_binding() -> list[str]:
+def binding_warnings() -> list[str]:
     """Warnings about the cores and GPUs that Slurm or mpirun has given this process."""
     warnings = []
     cores, ranks = environment.usable_cores(), local_size()
@@ -157,12 +157,12 @@ def _how_to_get_cores(cores: int, share: int) -> str:
         return ""
     if mpi_size():
         return "Start mpirun with --bind-to none."
-    if "SLURM_JOB_ID" in os.environ and not 0 < number("SLURM_CPUS_PER_TASK") <= cores:
+    if "SLURM_JOB_ID" in os.environ and not 0 < int_variable("SLURM_CPUS_PER_TASK") <= cores:
         return f"Give --cpus-per-task={share} to both sbatch and srun."
     return ""
 
 
-def of_restarts(strategy: str, max_restarts: int, min_workers: int | None) -> list[str]:
+def restart_warnings(strategy: str, max_restarts: int, min_workers: int | None) -> list[str]:
     """Warnings about restart settings that cannot act in this job."""
     if max_restarts and local_rank() is None:
         return [

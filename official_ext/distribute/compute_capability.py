@@ -1,8 +1,9 @@
 """Whether TensorFlow's build and cuDNN suit a GPU's generation. This module does not load TensorFlow."""
 
-import importlib.metadata
 import re
 from collections.abc import Iterable, Sequence
+
+from official_ext.common import environment
 
 # The first compute capabilities with tensor cores for each type.
 TENSOR_CORES = {"float16": (7, 0), "bfloat16": (8, 0)}
@@ -15,7 +16,7 @@ def _text(capability: Sequence[int]) -> str:
 
 
 def _cudnn_mismatch(gpu: str, capability: Sequence[int]) -> tuple[str, str] | None:
-    version = next((each.version for each in importlib.metadata.distributions(name=_CUDNN)), "")
+    version = environment.installed_version(_CUDNN) or ""
     if tuple(capability) >= _NEW_CUDNN_NEEDS or tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEW_CUDNN:
         return None
     return (

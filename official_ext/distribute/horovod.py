@@ -15,8 +15,7 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import RuntimeConfig
 from official_ext.distribute import cluster_env, devices, failures, hub, install_horovod, rendezvous
-from official_ext.distribute.cluster import DatasetFunction, own_gpu, prefetched
-from official_ext.distribute.peers import Peers
+from official_ext.distribute.cluster import DatasetFunction, Peers, own_gpu, prefetched
 
 _BUCKET_BYTES = 16 << 20
 # Horovod pairs up the ranks' collectives by name, and TensorFlow's own names depend on all else that a rank built.

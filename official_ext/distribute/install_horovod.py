@@ -3,7 +3,6 @@
 TensorFlow is loaded only in child processes.
 """
 
-import argparse
 import dataclasses
 import hashlib
 import importlib.metadata
@@ -25,7 +24,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from official_ext.common import files
+from official_ext.common import environment, files
 from official_ext.common.errors import ReportedError, UserError, install_command
 
 SYSTEM_PREFIXES = ("/usr/local", "/usr")
@@ -318,7 +317,7 @@ def _build_wheel(options: Mapping[str, str], folder: Path, log: Path) -> Path:
     # The environment's own programs count, such as a cmake from pip, even if it is not activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     require_build_tools({**os.environ, "PATH": path})
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = environment.usable_cores()
     variables = {**options, "PATH": path, "MAKEFLAGS": f"-j{cores}", "CMAKE_GENERATOR": "Unix Makefiles"}
     print(f"Building Horovod {VERSION} with {describe(options)}. This takes minutes; see {log}", flush=True)
     with tempfile.TemporaryDirectory(prefix="official-ext-horovod-") as name:
@@ -350,17 +349,3 @@ def _run(step: str, command: list[str], log: Path, variables: Mapping[str, str] 
         compiler_errors = [line for line in lines[:-20] if re.search(r"error:|CMake Error", line)]
         shown = "\n".join(line[:300] for line in [*compiler_errors[:5], *lines[-20:]])
         raise ReportedError(f"{shown}\n{step} failed; see {log}. To build anew, run: {COMMAND} --force")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Builds Horovod and installs it into this environment.")
-    parser.add_argument("--force", action="store_true", help="build anew, even if installed or cached")
-    try:
-        install(parser.parse_args().force)
-    except ReportedError as error:
-        print(error, file=sys.stderr)
-        sys.exit(error.exit_status)
-
-
-if __name__ == "__main__":
-    main()

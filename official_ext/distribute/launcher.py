@@ -1,7 +1,11 @@
-"""Starts the processes that a strategy needs on this machine, and ends them together. It does not load TensorFlow."""
+"""Starts a strategy's processes on this machine, ends them together, and restarts a job that loses a rank.
+
+It does not load TensorFlow.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -17,9 +21,10 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import connection
 from typing import IO, Any, TypeVar, cast
 
-from official_ext.common import logs
+from official_ext.common import files, logs
 from official_ext.common.environment import deferred_signals
 from official_ext.common.errors import DivergedError, UserError
+from official_ext.common.logs import log
 from official_ext.distribute import cluster_env, rendezvous
 from official_ext.distribute.failures import Failure, RankFailedError
 from official_ext.distribute.process_main import Job
@@ -141,8 +146,8 @@ class _Process:
         status = self.process.wait()
         how = f"was killed by {_signal_name(-status)}" if status < 0 else f"ended with status {status}"
         hint = " The system does that when memory runs out." * (status == -signal.SIGKILL)
-        self._output.seek(max(0, os.fstat(self._output.fileno()).st_size - _TAIL_BYTES))
-        tail = "".join(f"\n  {line}" for line in _output_tail(self._output.read().decode(errors="replace")))
+        last_output = files.read_tail(self._output, _TAIL_BYTES).decode(errors="replace")
+        tail = "".join(f"\n  {line}" for line in _output_tail(last_output))
         output = " Its output is in the run's train.log." if self.is_chief else tail and f" Its last output:{tail}"
         return Failure(f"{self.spec.name} {how}.{hint}{output}", ranks=(self.rank,))
 
@@ -280,3 +285,112 @@ def launch(
         # The chief decides for all ranks when to stop.
         with deferred_signals(processes[0].process.send_signal) as signals:
             return cast(T, _Supervisor(processes, listeners, on_note).result(signals))
+
+
+@dataclasses.dataclass(frozen=True)
+class RestartPolicy:
+    """What the config allows.
+
+    Attributes:
+        min_workers: None never uses fewer ranks.
+        batch_size: The examples that the ranks share in one forward pass.
+        gpus: How many a process finds.
+    """
+
+    max_restarts: int = 0
+    min_workers: int | None = None
+    batch_size: int = 1
+    gpus: int = 0
+
+    def ranks_within(self, most: int) -> int | None:
+        """The most ranks, up to `most`, that are allowed and that divide the batch."""
+        allowed = range(most, self.min_workers - 1, -1) if self.min_workers else ()
+        return next((count for count in allowed if self.batch_size % count == 0), None)
+
+
+@dataclasses.dataclass
+class Notes:
+    """What the chief has told the launcher, with `process_main.tell_launcher`."""
+
+    policy: RestartPolicy | None = None
+    model_dir: str | None = None
+    has_saved: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Restart:
+    """The `restart` argument of a restarted job's function. `model_dir` is None if the chief had not chosen one."""
+
+    message: str
+    model_dir: str | None
+    started: float
+
+
+class Ranks:
+    """The devices of a job's ranks, by their index on this machine."""
+
+    def __init__(self, count: int) -> None:
+        self._trusted, self._count = list(range(count)), count
+        self._lost_before: set[int] | None = None
+
+    @property
+    def devices(self) -> list[int]:
+        return self._trusted[: self._count]
+
+    def lose(self, ranks: Sequence[int], policy: RestartPolicy, has_saved: bool) -> None:
+        """Gives up a device only if restarting with it has not helped: it is lost again, or nothing was saved since."""
+        lost = {device for rank, device in enumerate(self.devices) if rank in ranks}
+        before, self._lost_before = self._lost_before, lost
+        if before is not None and (lost & before or not has_saved):
+            dropped = lost & before or lost or {self.devices[-1]}
+            if self._keep([device for device in self._trusted if device not in dropped], policy):
+                self._lost_before = None
+
+    def fit_gpus(self, policy: RestartPolicy) -> bool:
+        """Whether GPUs have gone from the machine, and the job can go on with those that are left."""
+        return 0 < policy.gpus <= self.devices[-1] and self._keep(list(range(policy.gpus)), policy)
+
+    def _keep(self, devices: list[int], policy: RestartPolicy) -> bool:
+        if count := policy.ranks_within(min(len(devices), self._count)):
+            self._trusted, self._count = devices, count
+        return bool(count)
+
+
+def launch_with_restarts(
+    strategy: str,
+    workers: int,
+    work: Callable[..., T],
+    read_policy: Callable[[], RestartPolicy],
+    listeners: Sequence[Callable[[Any], object]] = (),
+    parameter_servers: int = 1,
+) -> T:
+    """As `launch`, but a job that raises RankFailedError starts again. No other error is retried.
+
+    Args:
+        read_policy: Called only if a rank is lost before the chief has read the config.
+    """
+    ranks, notes, restarts = Ranks(workers), Notes(), 0
+    while True:
+        try:
+            devices, on_note = ranks.devices, vars(notes).update
+            return launch(strategy, len(devices), work, listeners, parameter_servers, devices, on_note)
+        except UserError:
+            if not (restarts and notes.policy and ranks.fit_gpus(notes.policy)):
+                raise
+            cause = f"Only {notes.policy.gpus} GPUs are left."
+        except RankFailedError as error:
+            notes.policy = notes.policy or read_policy()
+            if restarts >= notes.policy.max_restarts:
+                if restarts:
+                    log.warning("Giving up: runtime.max_restarts is %d.", restarts)
+                raise
+            restarts, cause = restarts + 1, str(error)
+            ranks.lose(error.ranks, notes.policy, notes.has_saved)
+        count = len(ranks.devices)
+        message = (
+            f"{cause}\nRestart {restarts} of {notes.policy.max_restarts}: going on from the last checkpoint"
+            f" with {count} worker{'s' * (count > 1)}."
+        )
+        log.warning("%s", message)
+        notes.has_saved = False
+        work = functools.partial(work, restart=Restart(message, notes.model_dir, time.monotonic()))

@@ -10,7 +10,7 @@ import tensorflow as tf
 from official_ext import replica
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import cluster_env, devices, hub, peers
+from official_ext.distribute import cluster, cluster_env, devices, hub
 
 
 class _Strategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -28,7 +28,7 @@ class _Strategy(tf.distribute.MultiWorkerMirroredStrategy):
         return tf.add_n(parts) / len(parts) if reduce_op == tf.distribute.ReduceOp.MEAN else tf.add_n(parts)
 
 
-class MultiWorkerCluster(peers.Peers):
+class MultiWorkerCluster(cluster.Peers):
     def __init__(self, config: cluster_env.TfConfig, runtime: RuntimeConfig, device: str) -> None:
         self.rank, self.size = config.ranks.index(config.address), len(config.ranks)
         self.chief_host = cluster_env.host_and_port(config.ranks[0])[0]
@@ -79,5 +79,5 @@ def connect(runtime: RuntimeConfig) -> MultiWorkerCluster:
     )
     devices.claim_gpus(gpus, runtime)
     if config.address == config.ranks[0]:
-        peers.warn_of_open_ports("multi_worker_mirrored")
+        cluster.warn_of_open_ports("multi_worker_mirrored")
     return MultiWorkerCluster(config, runtime, devices.describe(gpus))

@@ -19,7 +19,7 @@ from official_ext.common import environment
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.common.logs import log
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import cluster_env, devices, peers
+from official_ext.distribute import cluster, cluster_env, devices
 from official_ext.distribute.cluster import DatasetFunction
 from official_ext.distribute.failures import RankFailedError
 
@@ -29,7 +29,7 @@ _CHIEF_GONE_S = 3
 _SIGNAL_GRACE_S = 30
 
 
-class ParameterServerCluster(peers.Peers):
+class ParameterServerCluster(cluster.Peers):
     is_asynchronous = True
     checkpoint_device = "/job:chief/replica:0/task:0/device:CPU:0"
 
@@ -124,7 +124,7 @@ def connect(runtime: RuntimeConfig) -> ParameterServerCluster | None:
             "runtime.mixed_precision_dtype: Keras has no float16 loss scaling under a parameter server."
             " Use bfloat16, or null."
         )
-    peers.warn_of_open_ports("parameter_server")
+    cluster.warn_of_open_ports("parameter_server")
     if config.job != "chief":
         _serve(config, runtime)
         return None

@@ -1,7 +1,6 @@
 """The program of each process that `launcher` starts. It runs one function, and tells the launcher how that went."""
 
 import contextlib
-import ctypes
 import dataclasses
 import faulthandler
 import os
@@ -16,8 +15,6 @@ from typing import Any, NoReturn
 from official_ext.common import environment, logs
 from official_ext.common.errors import ReportedError
 from official_ext.distribute import failures
-
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +39,13 @@ _send_note: Callable[[dict[str, Any]], None] | None = None
 
 
 def tell_launcher(**notes: Any) -> None:
-    """Sends fields of `restarts.Notes`. It does nothing but in a chief that our launcher started."""
+    """Sends fields of `launcher.Notes`. It does nothing but in a chief that our launcher started."""
     if _send_note:
         _send_note(notes)
 
 
 def _exit_with_launcher() -> None:
-    if sys.platform == "linux":  # This reaches even a process that is stopped, or that holds Python's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    environment.die_with_parent_thread()
     # The launcher holds the other end of standard input, and never writes to it.
     parent_pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

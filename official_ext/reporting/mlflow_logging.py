@@ -27,13 +27,12 @@ from official_ext.config.saving import without_credentials
 from official_ext.evaluation.confusion import MOST_IN_A_MATRIX
 from official_ext.reporting import sweep_summary
 from official_ext.training import callbacks, stored_settings
-from official_ext.training.run_directory import RunDirectory
+from official_ext.training.run_directory import REPORT, ROW_KEYS, RunDirectory
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
 LINK = "mlflow.json"
 
 _LONGEST_KEY, _LONGEST_VALUE = 230, 6000
-_ROW_KEYS = ("step", "split", "elapsed_s")
 _THREAD = "official-ext-mlflow"
 _PAUSE_AFTER_FAILURE_S = 15
 _LONGEST_CAUSE, _LONGEST_REFUSAL = 200, 1000
@@ -189,7 +188,7 @@ def _as_text(value: Any) -> str:
 
 def _scores(row: Mapping[str, Any]) -> dict[str, float]:
     """A row's numbers, less any family such as `accuracy/<class>` that has too many members to browse."""
-    scores = {name: value for name, value in row.items() if name not in _ROW_KEYS and isinstance(value, int | float)}
+    scores = {name: value for name, value in row.items() if name not in ROW_KEYS and isinstance(value, int | float)}
     sizes = collections.Counter(name.partition("/")[0] for name in row if "/" in name)
     return {
         name: value
@@ -348,7 +347,7 @@ class MlflowTracker:
         if outcome:
             if not self._is_evaluator:
                 self._mirror.mark_ended(outcome)
-            self._mirror.send_files("report.html")
+            self._mirror.send_files(REPORT)
 
 
 def log_export(run: RunDirectory, config: ExperimentConfig, export_dir: files.PathLike, name: str = "export") -> None:
@@ -395,7 +394,7 @@ def tracking_sweep(config: ExperimentConfig, folder: Path, settings: Mapping[str
         if summary.best and summary.best.score is not None:
             mirror.send_score(f"best/{summary.metric}", summary.best.score)
         mirror.mark_ended(ended)
-        mirror.send_files(sweep_summary.NAME, sweep_summary.BEST, "report.html")
+        mirror.send_files(sweep_summary.NAME, sweep_summary.BEST, REPORT)
 
     sender = Sender(server, send)
     sender.wake()

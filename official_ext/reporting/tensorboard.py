@@ -58,7 +58,7 @@ class TensorBoard:
                 if not self._is_evaluator:
                     self._open(event.run.path / "train", event.step)
                 # The validation of the step that the run resumes at may be about to be done again.
-                validated = [row["step"] for row in event.run.read_metrics() if row["split"] == "validation"]
+                validated = [row["step"] for row in event.run.read_metrics("validation")]
                 self._open(event.run.path / "validation", max(validated, default=0))
             case callbacks.Summarised(step=step, metrics=metrics):
                 self._write("train", step, metrics)

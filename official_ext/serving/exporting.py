@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import os
 import shutil
@@ -20,8 +19,6 @@ from official_ext.config import keys
 from official_ext.data.images import pixel_rule
 from official_ext.serving import checking, formats, graph, output_paths, threshold
 from official_ext.training.trained import Trained
-
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _open_data(trained: Trained, required: bool) -> bool:
@@ -49,8 +46,7 @@ def _naming_a_full_disk(location: str) -> Iterator[None]:
     try:
         yield
     except (tf.errors.OpError, OSError) as error:
-        code = next((code for code in _DISK_ERRORS if os.strerror(code) in str(error)), None)
-        if code is None:
+        if (code := files.no_space_code(str(error))) is None:
             raise
         raise OSError(code, os.strerror(code), location) from None
 

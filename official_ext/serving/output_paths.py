@@ -73,12 +73,8 @@ def digest(path: str) -> str | None:
 def _read_mapping(path: str) -> dict[str, Any]:
     if not _exists(path) or not (files.is_remote(path) or os.path.isfile(path)):
         return {}
-    try:
-        with gfile.GFile(path, "rb") as file:
-            value = json.loads(file.read())
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+    with gfile.GFile(path, "rb") as file:
+        return files.json_object(file.read())
 
 
 def _metadata_digest(metadata: dict[str, Any]) -> str:

@@ -18,12 +18,12 @@ from official_ext.tasks.base.auto_settings import Chosen
 from official_ext.training import models
 from official_ext.training.run_directory import RunDirectory
 
-KEY, AUTO = "runtime.mixed_precision_dtype", "auto"
+PRECISION_KEY, AUTO = "runtime.mixed_precision_dtype", "auto"
 
 _BFLOAT16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16")
 
 
-def choose(runtime: RuntimeConfig) -> Chosen:
+def choose_precision(runtime: RuntimeConfig) -> Chosen:
     if gpus := devices.usable_gpus(runtime):
         oldest = min(tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) for gpu in gpus)
         reason = f"the GPU has compute capability {oldest[0]}.{oldest[1]}"
@@ -37,7 +37,7 @@ def choose(runtime: RuntimeConfig) -> Chosen:
 
 
 def _wanted(config: ExperimentConfig) -> list[str]:
-    return [*auto.pending(config), *([KEY] if config.runtime.mixed_precision_dtype == AUTO else [])]
+    return [*auto.pending(config), *([PRECISION_KEY] if config.runtime.mixed_precision_dtype == AUTO else [])]
 
 
 def describe(key: str, chosen: Chosen) -> str:
@@ -64,8 +64,8 @@ def with_reasons(config: ExperimentConfig) -> dict[str, Chosen]:
     wanted = _wanted(config)
     with logs.console_without() as said:
         chosen = models.make_task(config).choose_settings(config) if auto.pending(config) else {}
-    if KEY in wanted:
-        chosen[KEY] = choose(config.runtime)
+    if PRECISION_KEY in wanted:
+        chosen[PRECISION_KEY] = choose_precision(config.runtime)
     if unknown := set(wanted) - chosen.keys():
         raise UserError(f"{auto.KEYS}: this task cannot choose {min(unknown)}. Take it off the list.")
     _log(chosen)

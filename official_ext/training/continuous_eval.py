@@ -36,9 +36,8 @@ def watch(run: RunDirectory, config: ExperimentConfig, listeners: Sequence[callb
     trained.open_data()
     evaluator, scoreboard = trained.evaluator(), Scoreboard.of(config, trained.task)
     done = 0
-    for row in run.read_metrics():
-        if row["split"] == "validation":
-            scoreboard.record(done := row["step"], row)
+    for row in run.read_metrics("validation"):
+        scoreboard.record(done := row["step"], row)
     total, timeout_s = trained.metadata["train_steps"], config.trainer.continuous_eval_timeout
     foreign_files.require_free_steps(run, range(done + 1, total + 1))
     announce(config, trained.task)

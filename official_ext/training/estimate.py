@@ -29,9 +29,6 @@ class Timing:
     checkpoint_s: float
     once_s: float
 
-    def with_more_once(self, seconds: float) -> "Timing":
-        return dataclasses.replace(self, once_s=self.once_s + seconds)
-
     def of_run(self, steps: range, validation_interval: int, checkpoint_interval: int) -> dict[str, float]:
         """The seconds that a run over `steps` spends on each thing. An interval of 0 means only at the end."""
 

@@ -14,10 +14,10 @@ import tf_keras
 from official_ext.common import display, files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig
+from official_ext.distribute import devices
 from official_ext.distribute.cluster import Cluster
 from official_ext.evaluation import confusion, keras_metrics
 from official_ext.tasks.base.interface import AnyTask
-from official_ext.training import out_of_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Evaluator(orbit.AbstractEvaluator):
     def score(self, step: int, batches: int | None = None) -> Evaluation:
         """Scores the split, or only its first `batches`."""
         self._step, self._batch_losses = step, []
-        with out_of_memory.advice_for_scoring(self._config), self._task.input_errors():
+        with devices.explain_validation_oom(self._config), self._task.input_errors():
             return Evaluation.of(self.evaluate(tf.constant(batches or self._steps)))
 
     def evaluate(self, num_steps: tf.Tensor) -> dict[str, Any]:

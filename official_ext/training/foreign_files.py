@@ -3,12 +3,11 @@
 They are known by their content. A manifest of digests cannot list a log that grows, and stored runs have none.
 """
 
-import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from official_ext.common import files, manifest
 from official_ext.common.errors import UserError
@@ -42,17 +41,9 @@ def _content(path: Path) -> bytes:
         return file.read(_LARGEST_BYTES)
 
 
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(_content(path))
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
 def is_run(run: RunDirectory) -> bool:
     """Whether `train` wrote the directory's metadata.json, which is the first file that it writes after its log."""
-    metadata = _json_object(run.metadata)
+    metadata = files.json_object(_content(run.metadata))
     versions = metadata.get("versions")
     return isinstance(versions, dict) and "official-ext" in versions and "export_format" not in metadata
 
@@ -77,9 +68,9 @@ def _is_from_the_run(path: Path) -> bool:
         case "params.yaml":
             return bool(re.search(rb"^format_version:", _content(path), re.MULTILINE))
         case "outcome.json":
-            return {"outcome", "step"} <= _json_object(path).keys()
+            return {"outcome", "step"} <= files.json_object(_content(path)).keys()
         case "mlflow.json":
-            return {"run_id", "sent"} <= _json_object(path).keys()
+            return {"run_id", "sent"} <= files.json_object(_content(path)).keys()
         case checkpoints.POINTER:
             return checkpoints.is_our_pointer(_content(path))
         case name:

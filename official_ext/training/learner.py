@@ -45,7 +45,7 @@ def _set_clipping(chosen: Any, limit: float | None) -> None:
     chosen.global_clipnorm = limit or None
 
 
-def create(task: base_task.Task, config: ExperimentConfig) -> Any:
+def create_optimizer(task: base_task.Task, config: ExperimentConfig) -> Any:
     optimization = copy.deepcopy(config.trainer.optimizer_config)
     # The trainer keeps the average in a model of its own: Model Garden's swap rounds the live weights.
     optimization.ema = None
@@ -178,7 +178,7 @@ class Learner:
             self.model = models.seed_and_build_model(task, dtype)
             needs_eval_copy = self._ema is not None or dtype not in (None, "float32")
             self.scored_model = models.seed_and_build_model(task) if needs_eval_copy else self.model
-            self.optimizer = create(task, config)
+            self.optimizer = create_optimizer(task, config)
             self._scale_rates(config, task)
             cluster.prepare_optimizer(self.optimizer)
             create_slots(self.optimizer, self.model.trainable_variables)
@@ -238,13 +238,10 @@ class Learner:
         share = tf.where(since < 0, 1.0, 1 - decay)
         strategy = self._cluster.strategy
 
-        def move(scored: tf.Variable, live: tf.Variable) -> None:
-            scored.assign_sub(tf.multiply(tf.subtract(scored, live), share), read_value=False)
-
         for scored, live in self._pairs(averaged=True):
-            for pair in zip(*map(strategy.experimental_local_results, (scored, live)), strict=True):
-                with tf.device(pair[0].device):
-                    move(*pair)
+            for average, weight in zip(*map(strategy.experimental_local_results, (scored, live)), strict=True):
+                with tf.device(average.device):
+                    average.assign_sub(tf.multiply(tf.subtract(average, weight), share), read_value=False)
 
     def refresh_scored_model(self) -> None:
         # Without synchronised batch norm, each process has drifted to statistics of its own.
@@ -254,10 +251,7 @@ class Learner:
 
     def variables(self) -> list[tf.Variable]:
         found = tf.train.TrackableView(self.checkpoint).descendants()
-        own = [
-            *(each for each in found if isinstance(each, tf.Variable)),
-            *inner(self.optimizer).variables(),
-        ]
+        own = [*(each for each in found if isinstance(each, tf.Variable)), *inner(self.optimizer).variables()]
         return list({id(variable): variable for variable in own}.values())
 
     def is_finite(self) -> bool:

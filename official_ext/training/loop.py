@@ -15,9 +15,10 @@ from official_ext.common.environment import deferred_signals
 from official_ext.common.errors import DivergedError, StoppedBySignalError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig
+from official_ext.distribute import devices
 from official_ext.distribute.cluster import Cluster
 from official_ext.evaluation import keras_metrics
-from official_ext.training import callbacks, early_stopping, learner, out_of_memory
+from official_ext.training import callbacks, early_stopping, learner
 from official_ext.training.checkpoints import INTERIM, Checkpoints
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.learner import Learner
@@ -202,7 +203,7 @@ class Loop:
     def train(self, steps: int) -> None:
         self._follow_profile_steps()
         started = time.perf_counter()
-        with out_of_memory.advice_for_training(self.config, self.cluster.replicas, self.trainer.can_accumulate):
+        with devices.explain_training_oom(self.config, self.cluster.replicas, self.trainer.can_accumulate):
             own = self.trainer.run_steps(steps)
         sums = keras_metrics.add(self.cluster.gather(own))
         seconds = time.perf_counter() - started

@@ -18,7 +18,7 @@ from official_ext.tasks.garden import adapt
 
 
 @contextlib.contextmanager
-def preserved() -> Iterator[None]:
+def preserving_random_state() -> Iterator[None]:
     """Puts back all that `tf_keras.utils.set_random_seed` sets: Python's, NumPy's, TensorFlow's and Keras' state."""
     python, numpy = random.getstate(), np.random.get_state()
     # TensorFlow and Keras have no public way to read theirs. Seeding replaces these objects.
@@ -44,7 +44,7 @@ def make_task(config: ExperimentConfig, logging_dir: str | None = None) -> AnyTa
 
 def build_model(task: base_task.Task, dtype: str | None = None) -> tf_keras.Model:
     """The task's model with all its variables made, from the task's seed. `dtype` is for mixed precision."""
-    with preserved():
+    with preserving_random_state():
         return seed_and_build_model(adapt(task), dtype)
 
 

@@ -19,6 +19,8 @@ from official_ext.config import saving
 RUNS = Path("runs")
 LATEST = "latest"
 HELD_OUT, SEEN, OUTCOME, REPORT = "held_out.txt", "seen.npz", "outcome.json", "report.html"
+# In each row of metrics.jsonl, beside the metrics.
+ROW_KEYS = ("step", "split", "elapsed_s")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +81,13 @@ class RunDirectory:
         finally:
             lock.release()
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl, less one that a kill cut short."""
+    def read_metrics(self, split: str | None = None) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl, or one split's, less one that a kill cut short."""
         rows = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
-        return rows
+        return [row for row in rows if row["split"] == split] if split else rows
 
     def append_metrics(self, step: int, split: str, elapsed_s: float, metrics: dict[str, Any]) -> None:
         row = {"step": step, "split": split, "elapsed_s": round(elapsed_s, 3), **metrics}

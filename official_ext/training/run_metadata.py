@@ -2,14 +2,13 @@
 
 import dataclasses
 import hashlib
-import importlib.metadata
 import platform
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from official_ext.common import __version__, files
+from official_ext.common import __version__, environment, files
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, keys, loading, locations, saving
 from official_ext.config.schema import HOLDOUT_KEYS
@@ -82,13 +81,6 @@ def check_same_settings(run: RunDirectory, config: ExperimentConfig, task: AnyTa
         )
 
 
-def _version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _describe_data(task: AnyTask, dataset: Dataset, findings: Findings) -> dict[str, Any]:
     settings = task.task_config.data
     holdout = {"fraction": settings.holdout_fraction, "seed": settings.holdout_seed, "list": HELD_OUT}
@@ -113,7 +105,7 @@ def _describe_data(task: AnyTask, dataset: Dataset, findings: Findings) -> dict[
 def new_metadata(
     config: ExperimentConfig, task: AnyTask, findings: Findings | None, imports: Sequence[str]
 ) -> dict[str, Any]:
-    versions = {name: _version(name) for name in _LIBRARIES}
+    libraries = {name: environment.installed_version(name) for name in _LIBRARIES}
     return {
         "format_version": saving.FORMAT_VERSION,
         "experiment": config.experiment,
@@ -121,11 +113,7 @@ def new_metadata(
         **(_describe_data(task, task.dataset, findings) if task.dataset and findings else {}),
         "train_steps": config.trainer.train_steps,
         "extensions": [],
-        "versions": {
-            "official-ext": __version__,
-            "python": platform.python_version(),
-            **versions,
-        },
+        "versions": {"official-ext": __version__, "python": platform.python_version(), **libraries},
     }
 
 

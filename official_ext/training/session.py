@@ -107,7 +107,7 @@ class Prepared:
         loop.emit(callbacks.Started(loop.run, loop.config, self.task.as_written, model, steps.start, steps.stop))
 
 
-@models.preserved()
+@models.preserving_random_state()
 def train(
     request: TrainRequest,
     config: ExperimentConfig,

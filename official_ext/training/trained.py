@@ -83,7 +83,7 @@ class Trained:
 
     def scores(self) -> dict[str, Any]:
         """What the run's validation gave for this checkpoint. Empty if it had none at this step."""
-        logged = [row for row in self.run.read_metrics() if (row["split"], row["step"]) == ("validation", self.step)]
+        logged = [row for row in self.run.read_metrics("validation") if row["step"] == self.step]
         return dict(self.state["evaluation"]["metrics"] if "evaluation" in self.state else (logged or [{}])[-1])
 
     def use_threshold(self, best: float | None) -> None:

@@ -43,7 +43,7 @@ def _settings(config: ExperimentConfig) -> Definition:
     return {key: value for key, value in settings.items() if not key.startswith(_MAY_CHANGE)}
 
 
-def of(plan: Plan) -> Definition:
+def definition_of(plan: Plan) -> Definition:
     return {
         "sampler": plan.file.sampler,
         "the data's fingerprint": plan.data_fingerprint,
@@ -53,7 +53,7 @@ def of(plan: Plan) -> Definition:
     }
 
 
-def upgraded(stored: Definition) -> Definition:
+def upgrade_definition(stored: Definition) -> Definition:
     """A stored definition as this release would write it: migrated, and with the defaults of newer keys."""
     document: dict[str, Any] = {}
     for key in stored.keys() - (own := [key for key in stored if key.startswith(_NOT_CONFIG)]):
@@ -71,7 +71,7 @@ def upgraded(stored: Definition) -> Definition:
     return {**{key: stored[key] for key in own}, **_settings(config)}
 
 
-def changes(before: Definition, now: Definition) -> str:
+def definition_changes(before: Definition, now: Definition) -> str:
     """A line for each difference; empty if there is none."""
     changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     lines = [f"{key}: was {before.get(key)!r}, now {now.get(key)!r}" for key in changed[:_MOST_SHOWN]]
@@ -263,18 +263,18 @@ class Study:
             storage=self._storage,
             study_name=self._name,
             direction=direction,
-            sampler=optuna.samplers.RandomSampler(0),  # `sampling` draws the settings.
+            sampler=optuna.samplers.RandomSampler(0),  # `next_point` draws the settings.
             pruner=pruner,
             load_if_exists=True,
         )
-        now = of(self._plan)
+        now = definition_of(self._plan)
         other = "another `study` name" if self._plan.file.storage else "a new --model_dir"
         before = study.user_attrs.get("definition")
         if before is None:
             if study.get_trials(deepcopy=False):
                 raise UserError(f"The study '{self._name}' has trials that official-ext did not run. Use {other}.")
             study.set_user_attr("definition", now)
-        elif before != now and (lines := changes(upgraded(before), now)):
+        elif before != now and (lines := definition_changes(upgrade_definition(before), now)):
             if not self._has_nothing_to_lose(study):
                 raise UserError(
                     f"{self._folder} holds a sweep with other settings:{lines}\nPut them back, or use {other}."

@@ -112,7 +112,7 @@ def run(plan: Plan, folder: Path) -> SweepSummary:
     try:
         return _run(plan, folder)
     except OSError as error:
-        if error.errno not in trial.NO_SPACE:
+        if error.errno not in files.NO_SPACE:
             raise
         raise ReportedError(
             f"{folder} cannot be written: {error.strerror}. No trial is lost: free some space, then run the same"

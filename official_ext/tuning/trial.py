@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import os
 import subprocess
 import sys
@@ -23,7 +22,6 @@ from official_ext.training.run_directory import RunDirectory
 from official_ext.tuning import watchdog
 
 CONFIG, CONSOLE = "trial.yaml", "console.log"
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _PROBE_BYTES = 1 << 16
 _POLL_S = 0.25
@@ -87,8 +85,7 @@ def _started(run: RunDirectory, config: ExperimentConfig, imports: Sequence[str]
 
 def _last_error(console: Path, status: int) -> str:
     with open(console, "rb") as file:
-        file.seek(max(0, console.stat().st_size - _TAIL_BYTES))
-        tail = "\n" + file.read().decode(errors="replace")
+        tail = "\n" + files.read_tail(file, _TAIL_BYTES).decode(errors="replace")
     _, found, message = tail.rpartition("\nerror: ")
     if not found or status > 128:
         return f"It was ended by signal {status - 128}." if status > 128 else f"It ended with status {status}."
@@ -99,9 +96,8 @@ def _last_error(console: Path, status: int) -> str:
 
 def require_free_space(folder: Path, message: str) -> None:
     """Raises OSError if a trial failed for lack of space, which is no fault of its settings."""
-    for code in NO_SPACE:
-        if os.strerror(code) in message:
-            raise OSError(code, os.strerror(code))
+    if code := files.no_space_code(message):
+        raise OSError(code, os.strerror(code))
     # On a disk that is still full, the trial could not even write its message.
     with tempfile.TemporaryFile(dir=folder) as probe:
         probe.write(os.urandom(_PROBE_BYTES))

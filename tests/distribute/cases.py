@@ -14,7 +14,7 @@ import official_ext
 from official_ext import callbacks
 from official_ext.common import files
 from official_ext.common.errors import ReportedError
-from official_ext.distribute import cluster_env, mirrored
+from official_ext.distribute import cluster_env, strategies
 from official_ext.training.callbacks import Started, Stepped, Validated
 from tests import tiny
 from tests.distribute import small_tasks
@@ -130,10 +130,10 @@ def run_all(folder, strategy, last=None):
 
 def train_as_on_gpus(folder):
     """Several runs in one process, with the strategy that GPUs get. Notes which all-reduce that has."""
-    with mock.patch.object(mirrored, "_cpu_strategy", mirrored._collective_strategy):
+    with mock.patch.object(strategies, "_cpu_strategy", strategies._collective_strategy):
         for name in AS_ON_GPUS:
             train(folder, name, strategy="mirrored", workers=2)
-    chosen = mirrored._collective_strategy("/cpu:0", "/cpu:1").extended._get_cross_device_ops(tf.constant(0.0))
+    chosen = strategies._collective_strategy("/cpu:0", "/cpu:1").extended._get_cross_device_ops(tf.constant(0.0))
     files.write_json(folder / "chosen.json", type(chosen).__name__)
 
 

@@ -12,15 +12,7 @@ import tensorflow as tf
 import official_ext
 from official_ext.common.errors import UserError
 from official_ext.config import RuntimeConfig
-from official_ext.distribute import (
-    cluster_env,
-    devices,
-    horovod,
-    mirrored,
-    multi_worker_mirrored,
-    rendezvous,
-    strategies,
-)
+from official_ext.distribute import cluster_env, devices, horovod, multi_worker_mirrored, rendezvous, strategies
 
 WORKERS = ["127.0.0.1:1", "127.0.0.1:2"]
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(4)]
@@ -174,27 +166,30 @@ def four_gpus():
     fake = mock.MagicMock()
     fake.config.list_physical_devices.return_value = GPUS
     fake.config.experimental.get_device_details.return_value = {"device_name": "Mock"}
-    with mock.patch.object(devices, "tf", fake), mock.patch.object(mirrored, "tf", fake):
+    with mock.patch.object(devices, "tf", fake), mock.patch.object(strategies, "tf", fake):
         yield fake
-    mirrored._collective_strategy.cache_clear()
+    strategies._collective_strategy.cache_clear()
 
 
 @pytest.mark.parametrize(("settings", "count"), [({}, 4), ({"num_gpus": 3}, 3), ({"workers": 2}, 2)])
 def test_mirrored_takes_the_gpus_that_it_may(four_gpus, settings, count):
-    assert mirrored.connect(RuntimeConfig(**settings)).description == f"{count} x Mock, as {count} mirrored replicas"
+    assert (
+        strategies.connect_mirrored(RuntimeConfig(**settings)).description
+        == f"{count} x Mock, as {count} mirrored replicas"
+    )
     four_gpus.config.set_visible_devices.assert_called_once_with(GPUS[:count], "GPU")
     four_gpus.distribute.MirroredStrategy.assert_called_once_with([f"/gpu:{index}" for index in range(count)])
     assert four_gpus.config.experimental.set_memory_growth.call_args_list == [mock.call(g, True) for g in GPUS[:count]]
 
 
 def test_xla_and_determinism_are_for_gpus_only(four_gpus):
-    mirrored.connect(RuntimeConfig(num_gpus=0, enable_xla=True, deterministic=True))
+    strategies.connect_mirrored(RuntimeConfig(num_gpus=0, enable_xla=True, deterministic=True))
     four_gpus.config.set_visible_devices.assert_called_once_with([], "GPU")
     four_gpus.config.optimizer.set_jit.assert_called_once_with(False)
     four_gpus.config.experimental.enable_op_determinism.assert_not_called()
-    mirrored.connect(RuntimeConfig(enable_xla=True))
+    strategies.connect_mirrored(RuntimeConfig(enable_xla=True))
     four_gpus.config.optimizer.set_jit.assert_called_with("autoclustering")
-    mirrored.connect(RuntimeConfig(deterministic=True))
+    strategies.connect_mirrored(RuntimeConfig(deterministic=True))
     four_gpus.config.experimental.enable_op_determinism.assert_called_once()
 
 
@@ -218,7 +213,7 @@ def test_each_local_rank_has_a_gpu_of_its_own(four_gpus, environment):
 @pytest.mark.parametrize("settings", [{"num_gpus": 5}, {"workers": 5}])
 def test_too_few_gpus_are_refused(four_gpus, settings):
     with pytest.raises(UserError, match=r"5.*4"):
-        mirrored.connect(RuntimeConfig(**settings))
+        strategies.connect_mirrored(RuntimeConfig(**settings))
 
 
 def test_buckets_hold_one_type_and_every_tensor_once():

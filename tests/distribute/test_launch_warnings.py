@@ -32,7 +32,7 @@ def assert_warns(warnings, expected):
 def test_a_binding_that_starves_or_hides_gpus_is_warned_of(monkeypatch, variables, cores, machine, expected):
     monkeypatch.setattr(environment, "usable_cores", lambda: cores)
     with mock.patch.dict(os.environ, variables), mock.patch("os.cpu_count", lambda: machine):
-        assert_warns(cluster_env.of_binding(), expected)
+        assert_warns(cluster_env.binding_warnings(), expected)
 
 
 @pytest.mark.parametrize(
@@ -49,4 +49,4 @@ def test_a_binding_that_starves_or_hides_gpus_is_warned_of(monkeypatch, variable
 def test_restart_settings_that_cannot_act_are_warned_of(monkeypatch, is_ours, settings, expected):
     if is_ours:
         monkeypatch.setenv(cluster_env.LOCAL_RANK, "0")
-    assert_warns(cluster_env.of_restarts(*settings), expected)
+    assert_warns(cluster_env.restart_warnings(*settings), expected)

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from official_ext.common.errors import DivergedError, ReportedError, UserError
-from official_ext.distribute import cluster_env, process_main, restarts
+from official_ext.distribute import cluster_env, launcher, process_main
 from official_ext.distribute.failures import RankFailedError
-from official_ext.distribute.restarts import Policy
+from official_ext.distribute.launcher import RestartPolicy
 from tests.distribute.ranks import wait_for
 
 ERRORS = {"mistake": UserError, "diverged": DivergedError, "disk": ReportedError}
@@ -55,7 +55,9 @@ def work(folder, policies, faults, restart=None):
 def launch(folder, workers, faults, *policies):
     (folder / "attempt").write_text("0")
     arguments = {"folder": folder, "policies": policies, "faults": faults}
-    return restarts.launch("multi_worker_mirrored", workers, functools.partial(work, **arguments), lambda: policies[0])
+    return launcher.launch_with_restarts(
+        "multi_worker_mirrored", workers, functools.partial(work, **arguments), lambda: policies[0]
+    )
 
 
 def gpus_used(folder):
@@ -66,7 +68,7 @@ def gpus_used(folder):
 
 @pytest.mark.slow
 def test_a_gpu_that_fails_twice_is_left_out_and_the_run_is_the_same(tmp_path):
-    assert launch(tmp_path, 3, [("kill", 1), ("kill", 1), None], Policy(2, 1, 6)) == "chosen"
+    assert launch(tmp_path, 3, [("kill", 1), ("kill", 1), None], RestartPolicy(2, 1, 6)) == "chosen"
     assert gpus_used(tmp_path) == [[0, 1, 2], [0, 1, 2], [0, 2]]
 
 
@@ -74,13 +76,13 @@ def test_a_gpu_that_fails_twice_is_left_out_and_the_run_is_the_same(tmp_path):
 @pytest.mark.parametrize("limit", [0, 1])
 def test_the_restarts_run_out(tmp_path, limit):
     with pytest.raises(RankFailedError, match=r"^Rank 1 was killed by SIGKILL"):
-        launch(tmp_path, 2, [("kill", 1)] * 3, Policy(limit))
+        launch(tmp_path, 2, [("kill", 1)] * 3, RestartPolicy(limit))
     assert len(gpus_used(tmp_path)) == limit + 1
 
 
 @pytest.mark.slow
 def test_a_chief_that_is_lost_before_it_has_read_the_config_is_restarted(tmp_path):
-    assert launch(tmp_path, 1, [("early", 0), None], Policy(1)) is None
+    assert launch(tmp_path, 1, [("early", 0), None], RestartPolicy(1)) is None
     assert gpus_used(tmp_path) == [[0], [0]]
 
 
@@ -88,19 +90,21 @@ def test_a_chief_that_is_lost_before_it_has_read_the_config_is_restarted(tmp_pat
 @pytest.mark.parametrize(("fault", "rank"), [("mistake", 1), ("diverged", 0), ("disk", 0)])
 def test_only_a_lost_rank_is_retried(tmp_path, fault, rank):
     with pytest.raises(ERRORS[fault], match=r"^as it was$"):
-        launch(tmp_path, 2, [(fault, rank), None], Policy(3))
+        launch(tmp_path, 2, [(fault, rank), None], RestartPolicy(3))
     assert len(gpus_used(tmp_path)) == 1
 
 
 @pytest.mark.slow
 def test_a_job_that_was_told_to_stop_is_not_restarted(tmp_path):
     with pytest.raises(SystemExit, match="143"):
-        launch(tmp_path, 1, [("signalled", 0), None], Policy(3))
+        launch(tmp_path, 1, [("signalled", 0), None], RestartPolicy(3))
 
 
 @pytest.mark.slow
 def test_a_gpu_that_has_gone_from_the_machine_is_done_without(tmp_path):
-    launch(tmp_path, 2, [("kill", 1), ("mistake", 1), None], Policy(1, 1, 4, gpus=2), Policy(1, 1, 4, gpus=1))
+    launch(
+        tmp_path, 2, [("kill", 1), ("mistake", 1), None], RestartPolicy(1, 1, 4, gpus=2), RestartPolicy(1, 1, 4, gpus=1)
+    )
     assert gpus_used(tmp_path) == [[0, 1], [0, 1], [0]]
 
 
@@ -119,7 +123,7 @@ def test_a_gpu_that_has_gone_from_the_machine_is_done_without(tmp_path):
     ],
 )
 def test_fewer_ranks_are_used_only_where_needed_and_allowed(min_workers, batch, losses, expected):
-    ranks = restarts.Ranks(4)
+    ranks = launcher.Ranks(4)
     for rank, has_saved in losses:
-        ranks.lose([] if rank is None else [rank], Policy(9, min_workers, batch), has_saved)
+        ranks.lose([] if rank is None else [rank], RestartPolicy(9, min_workers, batch), has_saved)
     assert ranks.devices == expected

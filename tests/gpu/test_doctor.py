@@ -9,13 +9,12 @@ import types
 import pytest
 
 import official_ext
-from official_ext import cli
+from official_ext import cli, diagnosis
 from official_ext.api import doctor_stages
-from official_ext.diagnosis import checks
-from official_ext.diagnosis.checks import Outcome
+from official_ext.diagnosis import Outcome
 
 TRAINED = {"losses": [2.0, 1.0], "update": [3.0, 4.0]}
-started = checks.started
+started = diagnosis.started
 
 
 def survey(count, capability=(8, 0)):
@@ -47,9 +46,9 @@ def fake(tmp_path, monkeypatch):
     nvidia_smi("echo 'Card, 550.54.15, 40960 MiB'; echo 'Card, 550.54.15, 40960 MiB'")
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: types.SimpleNamespace(total=state.shm, free=2**40))
+    monkeypatch.setattr(diagnosis.shutil, "disk_usage", lambda _: types.SimpleNamespace(total=state.shm, free=2**40))
     monkeypatch.setattr(
-        checks,
+        diagnosis,
         "started",
         lambda group, _: contextlib.nullcontext(lambda: [outcome_of(*each) for each in group]),
     )
@@ -65,7 +64,7 @@ def problems():
 @pytest.mark.slow
 def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
     fake.outcomes["horovod"] = Outcome({"version": None, "libraries": []})
-    mocked = checks.started
+    mocked = diagnosis.started
 
     def on_the_cpu(group, folder):
         if group[0][0] == "survey":
@@ -78,7 +77,7 @@ def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
             return started(group, folder)
         return contextlib.nullcontext(lambda: [Outcome(**each) for each in doctor_stages.outcomes(group)])
 
-    monkeypatch.setattr(checks, "started", on_the_cpu)
+    monkeypatch.setattr(diagnosis, "started", on_the_cpu)
     found = [check for check in official_ext.doctor().checks if check.name != "Horovod"]
     assert [check for check in found if check.status != "ok"] == []
     trials = ["train with float16 and XLA", "train on one GPU", "resume", "export", "train on 2 GPUs"]
@@ -88,7 +87,7 @@ def test_the_trials_for_gpus_pass_on_cpu_devices(fake, monkeypatch):
 def test_the_survey_describes_this_tensorflow():
     found = doctor_stages.survey()
     assert found.keys() == survey(0).keys() and "compute_90" in found["built_for"]
-    assert checks.check_versions(checks.versions()).status == "ok"
+    assert diagnosis.check_versions(diagnosis.versions()).status == "ok"
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_each_set_of_devices_trains_on_the_same_batch(fake, gpus, batch, replica
             "train with float16 and XLA",
             ["XLA_FLAGS"],
         ),
-        ("train_on_2_GPUs", Outcome(error=checks.TIMED_OUT), "train on 2 GPUs", ["failed", "is busy", "P2P"]),
+        ("train_on_2_GPUs", Outcome(error=diagnosis.TIMED_OUT), "train on 2 GPUs", ["failed", "is busy", "P2P"]),
         ("resume", Outcome(1e-7), "resume", ["failed", "1e-07"]),
         ("export", Outcome(error="CUDA_ERROR_OUT_OF_MEMORY"), "export", ["failed", "nvidia-smi"]),
     ],
@@ -154,7 +153,7 @@ def test_the_driver_and_the_environment(fake, monkeypatch):
     fake.nvidia_smi("echo 'Driver/library version mismatch'; exit 18")
     assert "version mismatch" in problems()["driver"]
     mixed = {"tensorflow": "2.20.0", "tf-keras": "2.19.0", "tf-models-official": "2.20.0"}
-    assert checks.check_versions(mixed).status == "failed"
+    assert diagnosis.check_versions(mixed).status == "failed"
 
 
 def test_the_command_prints_lines_or_json_and_fails_with_a_check(fake, capsys):
@@ -175,8 +174,8 @@ def test_a_crash_or_a_hang_belongs_to_the_stage_that_was_running(ending, words, 
     python = tmp_path / "python"
     python.write_text(f"""#!/bin/sh\necho '{{"value": 1}}' > "$5"\necho last words\n{ending}\n""")
     python.chmod(0o755)
-    monkeypatch.setattr(checks.sys, "executable", str(python))
-    monkeypatch.setattr(checks, "TIMEOUT_S", 2)
-    with checks.started([("first", {}), ("second", {}), ("third", {})], tmp_path) as outcomes:
+    monkeypatch.setattr(diagnosis.sys, "executable", str(python))
+    monkeypatch.setattr(diagnosis, "TIMEOUT_S", 2)
+    with diagnosis.started([("first", {}), ("second", {}), ("third", {})], tmp_path) as outcomes:
         first, second, third = outcomes()
     assert (first, third) == (Outcome(1), Outcome()) and second.error.endswith(words)

@@ -10,12 +10,11 @@ import tensorflow as tf
 import official_ext
 from official_ext import UserError, callbacks, replica
 from official_ext.config import RuntimeConfig, length
-from official_ext.diagnosis.checks import check_devices
+from official_ext.diagnosis import check_devices
 from official_ext.distribute import devices
 from official_ext.losses import pixels
 from official_ext.replica import norm
 from official_ext.reporting import listeners
-from official_ext.training import out_of_memory
 from official_ext.training.trainer import Trainer
 from tests import tiny
 
@@ -170,10 +169,10 @@ def run_out_of_memory(*_):
 def test_running_out_of_memory_names_what_halves_the_need(batch, parts, replicas, advice):
     settings = {"task.train_data.global_batch_size": batch, "trainer.gradient_accumulation_steps": parts}
     config = official_ext.load_config("yolo_custom", params_override=settings)
-    with pytest.raises(UserError, match=advice), out_of_memory.advice_for_training(config, replicas):
+    with pytest.raises(UserError, match=advice), devices.explain_training_oom(config, replicas):
         # The allocator retries for ten seconds before it fails, so only the next test makes it.
         raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor with shape[8,64,64]")
-    with pytest.raises(tf.errors.ResourceExhaustedError), out_of_memory.advice_for_training(config, replicas):
+    with pytest.raises(tf.errors.ResourceExhaustedError), devices.explain_training_oom(config, replicas):
         raise tf.errors.ResourceExhaustedError(None, None, "ckpt-2; No space left on device")
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 import official_ext
 from official_ext.api import experiments
 from official_ext.cli import dispatch
-from official_ext.serving import onnx_format, saved_model_format, tflite_format
+from official_ext.serving import shipped_formats
 from official_ext.serving.checking import ExportCheckError
 from official_ext.tasks.land_cover.task import LandCoverTask
 from official_ext.training import remote, trained
@@ -52,7 +52,7 @@ def test_serving_that_departs_from_evaluation_fails_and_keeps_the_earlier_export
 
 
 def test_a_conversion_that_lets_gaps_spread_fails(run, monkeypatch):
-    monkeypatch.setattr(onnx_format, "_keep_selects", lambda _, nodes: nodes)
+    monkeypatch.setattr(shipped_formats, "_keep_selects", lambda _, nodes: nodes)
     with pytest.raises(ExportCheckError, match="on a raster with gaps"):
         official_ext.export(run, format="onnx")
 
@@ -72,8 +72,8 @@ def test_a_quantised_model_that_scores_worse_fails(settings, message, run, monke
 
     config = trained.stored_config(remote.open_run(run), overrides=[settings])
     (run / "params.yaml").write_text(experiments.config_as_yaml(config))
-    monkeypatch.setattr(tflite_format, "write", lambda graph, path, *_: path.touch())
-    monkeypatch.setattr(tflite_format, "load", load)
+    monkeypatch.setattr(shipped_formats.Tflite, "write", lambda self, graph, path, *_: path.touch())
+    monkeypatch.setattr(shipped_formats.Tflite, "load", staticmethod(load))
     with pytest.raises(ExportCheckError, match=message):
         official_ext.export(run, format="tflite", quantize="float16", max_score_drop=0)
 
@@ -145,7 +145,9 @@ def test_the_options_of_the_saved_model_and_of_int8_have_their_effect(tiny_run, 
         official_ext.export(run, format="tflite", options="calibration_examples=3")
     counts = []
     monkeypatch.setattr(
-        tflite_format, "_to_int8", lambda model, graph, count: counts.append(len([*graph.calibration(count)])) or model
+        shipped_formats,
+        "_to_int8",
+        lambda model, graph, count: counts.append(len([*graph.calibration(count)])) or model,
     )
     result = official_ext.export(run, format="tflite", options="quantize=int8,calibration_examples=3")
     assert counts == [3] and result.export_dir.endswith("export-tflite-int8")
@@ -190,7 +192,7 @@ def test_a_model_garden_task_exports_its_bare_model(tmp_path):
     assert official_ext.export(tmp_path).check.num_examples == 3
     bias, kernel = (value for _, value in sorted(tiny.tensors(tmp_path, "model/").items()))
     features = np.float32([[1, 2, 3]])
-    outputs = saved_model_format.load(tmp_path / "export/saved_model")(features)
+    outputs = shipped_formats.SavedModel().load(tmp_path / "export/saved_model")(features)
     np.testing.assert_allclose(outputs["outputs"], features @ kernel + bias, rtol=1e-6)
     with pytest.raises(official_ext.UserError, match="no `serve`"):
         official_ext.load_model(tmp_path / "export")

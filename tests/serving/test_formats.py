@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from PIL import Image
 
 import official_ext
-from official_ext.serving import onnx_format
+from official_ext.serving.shipped_formats import Onnx, OnnxOptions
 from official_ext.training import remote, trained
 from tests.serving import helpers
 
@@ -55,9 +55,13 @@ def test_onnx_resizes_between_any_fixed_sizes(tmp_path):
     sizes = [(side, side + 1) for side in range(1, 48)]
     spec = tf.TensorSpec([None, 3, 6, 2], name="inputs")
     resized = tf.function(lambda inputs: {f"to_{size[0]}": tf.image.resize(inputs, size) for size in sizes})
-    onnx_format.write(types.SimpleNamespace(function=lambda: resized, spec=lambda: spec), tmp_path / "model.onnx", 17)
+    Onnx().write(
+        types.SimpleNamespace(function=lambda: resized, spec=lambda: spec),
+        tmp_path / "model.onnx",
+        OnnxOptions(opset=17),
+    )
     maps = np.random.default_rng(0).random((2, 3, 6, 2), np.float32)
-    found = onnx_format.load(tmp_path / "model.onnx")(maps)
+    found = Onnx().load(tmp_path / "model.onnx")(maps)
     for name, expected in resized(maps).items():
         np.testing.assert_allclose(found[name], expected, atol=1e-5, err_msg=name)
 

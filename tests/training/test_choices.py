@@ -92,7 +92,11 @@ def test_a_run_keeps_its_choices_and_names_its_weights(tmp_path, capsys, monkeyp
     official_ext.train("classify", model_dir=tmp_path / "run", params_override=given)
     assert "Chose trainer.train_steps=4: 0.8 passes over 20 images" in capsys.readouterr().err
     metadata = json.loads((tmp_path / "run" / "metadata.json").read_text())
-    assert metadata["chosen"] == {auto.INPUT_SIZE: [56, 56], auto.STEPS: 4, training_auto_settings.KEY: "float32"}
+    assert metadata["chosen"] == {
+        auto.INPUT_SIZE: [56, 56],
+        auto.STEPS: 4,
+        training_auto_settings.PRECISION_KEY: "float32",
+    }
     assert [each["sha256"] for each in metadata["pretrained_weights"]] == [
         hashlib.sha256(file.read_bytes()).hexdigest()
     ]
@@ -121,7 +125,7 @@ def test_auto_precision_follows_the_hardware(instructions, capabilities, strateg
     monkeypatch.setattr(environment, "onednn_instructions", lambda: instructions)
     monkeypatch.setattr(training_auto_settings.devices, "usable_gpus", lambda _: capabilities)
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: {"compute_capability": gpu})
-    assert training_auto_settings.choose(RuntimeConfig(distribution_strategy=strategy)).value == expected
+    assert training_auto_settings.choose_precision(RuntimeConfig(distribution_strategy=strategy)).value == expected
 
 
 def soft_edged():

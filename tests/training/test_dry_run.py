@@ -3,13 +3,14 @@
 import json
 import shutil
 import tempfile
+import time
 import types
 
 import pytest
 
 import official_ext
 from official_ext import UserError, cli
-from official_ext.training import timed_trial
+from official_ext.api import timed_runs
 from official_ext.training.estimate import Timing
 from official_ext.training.evaluator import Evaluator
 from official_ext.training.loop import Loop
@@ -51,8 +52,8 @@ def test_the_estimate_adds_up_the_parts_costs(tmp_path, monkeypatch):
         clock.now += 1e-6
         return clock.now
 
-    monkeypatch.setattr(timed_trial, "time", types.SimpleNamespace(perf_counter=read))
-    monkeypatch.setattr(timed_trial, "_time_input", lambda *_: 0.5)
+    monkeypatch.setattr(timed_runs, "time", types.SimpleNamespace(perf_counter=read, monotonic=time.monotonic))
+    monkeypatch.setattr(timed_runs, "_time_input", lambda *_: 0.5)
     costing(Loop, "train", lambda loop, steps: 2 * steps + 500 * (loop.progress.step == 1))  # The first is traced.
     costing(Loop, "checkpoint", lambda *_, **__: 7)
     costing(Evaluator, "eval_reduce", lambda *_: 3)

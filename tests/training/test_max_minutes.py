@@ -10,7 +10,7 @@ from official_ext import UserError
 from official_ext.api import timed_runs
 from official_ext.data.cache import features
 from official_ext.tasks.base.feature_caching import FrozenBackbone
-from official_ext.training import callbacks, estimate, frozen_features, timed_trial
+from official_ext.training import callbacks, estimate, frozen_features
 from official_ext.training.estimate import Timing
 from tests import tiny
 
@@ -29,13 +29,13 @@ def train(experiment, folder, minutes, options=None, **changes):
 @pytest.fixture
 def trials(monkeypatch):
     """Each trial runs for real, takes 30 seconds by the clock, and finds TIMING."""
-    made, measure = [], timed_trial.measure
+    made, measure = [], timed_runs.measure
 
     def replaced(prepared, seconds):
         made.append(measure(prepared, 1e-3))
         return TIMING
 
-    monkeypatch.setattr(timed_trial, "measure", replaced)
+    monkeypatch.setattr(timed_runs, "measure", replaced)
     monkeypatch.setattr(timed_runs, "time", types.SimpleNamespace(monotonic=lambda: 30.0))
     return made
 
@@ -63,7 +63,7 @@ def test_views_are_cached_while_there_is_time_and_too_little_is_refused_before(m
         return image
 
     monkeypatch.setattr(FrozenBackbone, "_extract", lambda self, images: extract(self, map(timed, images)))
-    monkeypatch.setattr(timed_trial, "measure", lambda *_: TIMING)
+    monkeypatch.setattr(timed_runs, "measure", lambda *_: TIMING)
     for module in (features, frozen_features, timed_runs):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     # A view of 40 images takes 120 s, and a run of one step 360.

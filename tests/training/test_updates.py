@@ -251,7 +251,7 @@ def test_the_callers_random_numbers_are_left_alone(tmp_path):
         layer = tf_keras.initializers.RandomNormal()([])
         return random.random(), np.random.random(), float(tf.random.uniform([])), float(layer)
 
-    with models.preserved():
+    with models.preserving_random_state():
         expected = draws(lambda: None)
         assert draws(lambda: train(tmp_path)) == expected
         assert draws(lambda: official_ext.load_model(tmp_path)) == expected

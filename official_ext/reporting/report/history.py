@@ -11,11 +11,11 @@ from official_ext.common.errors import UserError
 from official_ext.config import keys, saving
 from official_ext.training.checkpoints import Checkpoints
 from official_ext.training.evaluator import Evaluation
-from official_ext.training.run_directory import OUTCOME, RunDirectory
+from official_ext.training.run_directory import OUTCOME, ROW_KEYS, RunDirectory
 
 Points = list[tuple[float, float | None]]
 
-_NOT_CURVES = ("step", "split", "elapsed_s", "num_examples")
+_NOT_CURVES = (*ROW_KEYS, "num_examples")
 
 
 def _newest_state(checkpoints: Checkpoints) -> dict[str, Any]:

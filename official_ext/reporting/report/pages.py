@@ -23,7 +23,7 @@ from official_ext.data.dataset import Dataset
 from official_ext.data.examples import Examples
 from official_ext.evaluation import intervals, metric_direction, thresholds
 from official_ext.reporting import console, samples, sweep_summary
-from official_ext.reporting.report import blocks, charts, gallery
+from official_ext.reporting.report import charts, gallery
 from official_ext.reporting.report.charts import Chart, Series
 from official_ext.reporting.report.history import History
 from official_ext.reporting.report.sections import (
@@ -128,7 +128,7 @@ def _from_model(history: History, task: AnyTask, model: tf_keras.Model, weights_
         _unchanged(history, task.dataset, "train")
         return gallery.first_batch(task, history.metadata["train_steps"])
 
-    makers: dict[str, Callable[[], Any]] = {"diagram": lambda: blocks.describe(task, model)}
+    makers: dict[str, Callable[[], Any]] = {"diagram": lambda: gallery.model_diagram(task, model)}
     if task.checks_data:
         makers |= {"predictions": predictions, "batch": batch} if history.best or history.last else {"batch": batch}
     sections, causes = {}, dict[str, list[str]]()

@@ -110,9 +110,8 @@ def precision_recall_chart(history: History) -> Chart | None:
     palette = dict(zip(history.classes, charts.colors(len(history.classes)), strict=True))
 
     def series(name: str, color: str, values: np.ndarray, is_named: bool = True) -> Series:
-        points = list(zip(np.linspace(0, 1, len(values)).tolist(), values.tolist(), strict=True))
         label = f"{name} {values.mean():.3f}" + " (too few to score)" * (name in few)
-        return Series(label if is_named else "", color, points)
+        return _series(label if is_named else "", color, values.tolist())
 
     drawn = [series(name, palette.get(name, charts.BLUE), defined[name], name in named) for name in ranked]
     if len(ranked) > 1:

@@ -6,7 +6,6 @@ Their work with TensorFlow is in `api.doctor_stages`, run in other processes: a 
 import contextlib
 import csv
 import dataclasses
-import importlib.metadata
 import json
 import math
 import os
@@ -111,7 +110,7 @@ def started(stages: Sequence[Stage], folder: Path) -> Iterator[Callable[[], list
     """Yields the function that waits for each stage's outcome. The process ends with the block."""
     # The package may be running from a checkout that is not installed.
     program = (
-        f"import sys; sys.path.append({str(Path(__file__).parents[2])!r});"
+        f"import sys; sys.path.append({str(Path(__file__).parents[1])!r});"
         " from official_ext.api import doctor_stages; doctor_stages.main(*sys.argv[1:])"
     )
     variables = {**os.environ, "OFFICIAL_EXT_CACHE_DIR": str(folder / "cache"), "MLFLOW_TRACKING_URI": ""}
@@ -138,11 +137,8 @@ def started(stages: Sequence[Stage], folder: Path) -> Iterator[Callable[[], list
 
 
 def versions() -> dict[str, str | None]:
-    def version(name: str) -> str | None:
-        return next((each.version for each in importlib.metadata.distributions(name=name)), None)
-
     own = {"official-ext": __version__, "python": platform.python_version()}
-    return {**own, **{name: version(name) for name in (*_RELEASED_TOGETHER, "numpy")}}
+    return {**own, **{name: environment.installed_version(name) for name in (*_RELEASED_TOGETHER, "numpy")}}
 
 
 def check_versions(found: dict[str, str | None]) -> Check:

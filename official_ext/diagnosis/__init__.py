@@ -1,1 +1,0 @@
-"""What `official-ext doctor` tests. It loads TensorFlow only in other processes."""
