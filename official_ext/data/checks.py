@@ -14,7 +14,7 @@ from official_ext.common.logs import log
 from official_ext.data import file_report
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, StreamedExamples
-from official_ext.data.source import DEMO, READER_RULE, Problem
+from official_ext.data.source import DEMO, READER_RULE, Problem, grouped
 from official_ext.data.splits import holdout
 
 _MOST_NAMED = 10
@@ -247,9 +247,7 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
     """Decodes and checks the named splits, or all of them."""
     is_whole, names = names is None, list(dataset.splits) if names is None else names
     problems, classes = dataset.problems(names), dataset.classes
-    parts = collections.defaultdict(list)
-    for name in names:
-        parts[dataset.source_name(name)].append(name)
+    parts = grouped((dataset.source_name(name), name) for name in names)
     first = dataset[names[0]].summary
     for summary in (dataset[name].summary for name in names):
         if first.names and summary.names and (message := first.band_mismatch(summary.channels)):

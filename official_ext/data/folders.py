@@ -68,6 +68,10 @@ def has_image_suffix(path: str) -> bool:
     return suffix(path) in IMAGE_SUFFIXES
 
 
+def without_image_suffix(name: str) -> str:
+    return os.path.splitext(name)[0] if has_image_suffix(name) else name
+
+
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
@@ -142,6 +146,15 @@ def split_of(name: str) -> str | None:
     match = _SPLIT_NAME.fullmatch(name)
     first = re.fullmatch(r"([a-z]+)[-_ ]?(?:\d+|set|data|dataset|split)", name)
     return next((_SPLIT_WORDS[m[1]] for m in (first, match) if m and m[1] in _SPLIT_WORDS), None)
+
+
+def first_split(names: Iterable[str]) -> str | None:
+    return next(filter(None, map(split_of, names)), None)
+
+
+def above(path: str, root: str) -> list[str]:
+    """The names of the folders between `root` and a file."""
+    return os.path.relpath(path, root).split(os.sep)[:-1]
 
 
 def words(name: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.data.source import READER_RULE, BadFileError, Item, Split
+from official_ext.data.source import READER_RULE, BadFileError, Item, Split, grouped
 from official_ext.data.workers import threads
 from official_ext.kinds import Declared, check_labels, count_labels
 
@@ -87,9 +87,7 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def _units(groups: Sequence[str]) -> list[list[int]]:
     """The positions that are held out together: whole groups where there are several."""
-    members = collections.defaultdict(list)
-    for position, group in enumerate(groups):
-        members[group or position].append(position)
+    members = grouped((group or position, position) for position, group in enumerate(groups))
     return list(members.values()) if len(members) > 1 else [[position] for position in range(len(groups))]
 
 

@@ -34,7 +34,7 @@ def _stored(array: np.ndarray, files: Mapping[int, bytes] | None) -> tuple[str, 
 
 
 def encode(example: Example, files: Mapping[int, bytes] | None = None) -> bytes:
-    """With `files`, from `images.remembering_files`, large arrays are kept compactly and with no loss."""
+    """With `files`, from `decoding.remembering_files`, large arrays are kept compactly and with no loss."""
     layout, parts = [], []
     for key, value in example.items():
         array = np.asarray(value)

@@ -17,7 +17,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ DEMO = "demo"
 # A stored run's rule for the choice of reader: those that are `passed_over`, and `advice` for when it fails.
 READER_RULE = "stored_reader"
 Rules = Mapping[str, Mapping[str, Any]]
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def is_photograph(image: np.ndarray) -> bool:
@@ -42,6 +44,14 @@ def is_photograph(image: np.ndarray) -> bool:
 def first_few(values: Sequence[object], most: int) -> str:
     """A list for a message, which ends in an ellipsis if it is cut."""
     return ", ".join(map(str, values[:most])) + ", ..." * (len(values) > most)
+
+
+def grouped(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
+    """The values of each key, in the order given."""
+    found = collections.defaultdict(list)
+    for key, value in pairs:
+        found[key].append(value)
+    return dict(found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,11 +193,7 @@ Parsed = tuple[Any, Mapping[str, Any]]
 ParseOnce = Callable[[str, Any, Callable[[], Parsed]], Parsed]
 
 
-def parse_now(path: str, settings: Any, parse: Callable[[], Parsed]) -> Parsed:
-    return parse()
-
-
-def _compute_now(files: Sequence[str], settings: Any, compute: Callable[[], Any]) -> Any:
+def _compute_now(files: object, settings: Any, compute: Callable[[], Any]) -> Any:
     return compute()
 
 
@@ -226,7 +232,7 @@ class Request:
     remember: Callable[[Sequence[str], Any, Callable[[], Any]], Any] = dataclasses.field(
         default=_compute_now, compare=False, repr=False
     )
-    parse_once: ParseOnce = dataclasses.field(default=parse_now, compare=False, repr=False)
+    parse_once: ParseOnce = dataclasses.field(default=_compute_now, compare=False, repr=False)
     missing_labels: str | None = None
 
     def has_rule(self, name: str) -> bool:

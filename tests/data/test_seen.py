@@ -16,7 +16,7 @@ import official_ext
 from official_ext import UserError
 from official_ext.data import checks, examples
 from official_ext.data.images import decoding
-from official_ext.data.splits import inventory
+from official_ext.data.splits import record as splits_record
 from official_ext.data.splits.record import History, Record
 from official_ext.training import models, seen, trained
 from official_ext.training.run_directory import RunDirectory
@@ -187,7 +187,7 @@ def test_one_group_is_cut_into_stretches(tmp_path):
 
 @pytest.mark.parametrize("by_name", [False, True])
 def test_no_file_changes_sides_through_the_generations(tmp_path, monkeypatch, by_name):
-    monkeypatch.setattr(inventory, "MAX_SCANNED", 10)
+    monkeypatch.setattr(splits_record, "MAX_SCANNED", 10)
     monkeypatch.setattr(examples, "STREAM_SAMPLE", 1000)
     data, record, sides = folders(tmp_path / "0", range(40)), Record(), {}
     for generation in range(1, 5):

@@ -11,7 +11,7 @@ from official_ext.data.readers import masks
 from official_ext.data.readers.base import Reader, register
 from official_ext.data.readers.parsers import class_names, data_yaml, legends, mask_pairs, mask_rules
 from official_ext.data.readers.parsers.mask_decoder import MaskDecoder, MaskOptions
-from official_ext.data.source import UNLABELLED, BadFileError, Source
+from official_ext.data.source import UNLABELLED, BadFileError, Source, grouped
 
 # In the order of the training ids, each with its label id. The other ids up to 33 are not scored.
 LABEL_IDS = {
@@ -50,11 +50,8 @@ def _part(root: str, name: str) -> str | None:
 
 def _label_files(folder: str) -> dict[str, list[tuple[str, str]]]:
     """The files of each sort, such as `labelids`, with their frames' names."""
-    found: dict[str, list[tuple[str, str]]] = {}
-    for path in folders.walk(folder, (".png", ".json")):
-        if match := _LABEL.fullmatch(folders.key_of(path, folder)):
-            found.setdefault(match[2].lower(), []).append((match[1], path))
-    return found
+    named = ((_LABEL.fullmatch(folders.key_of(path, folder)), path) for path in folders.walk(folder, (".png", ".json")))
+    return grouped((match[2].lower(), (match[1], path)) for match, path in named if match)
 
 
 def _frames(folder: str) -> list[tuple[str, str]]:
@@ -123,9 +120,8 @@ class Cityscapes(Reader):
         mask_rules.require_published_values(self.task_options, "Cityscapes", void)
         if own:
             wanted, rule = self.request.classes or own, {"description": "mask values index label_colors.txt"}
-            return mask_rules.Reading(
-                MaskDecoder.by_name(MaskOptions(), own, wanted), wanted, None, {"cityscapes": rule}
-            )
+            decoder = MaskDecoder.by_name(MaskOptions(), own, wanted)
+            return mask_rules.Reading(decoder, wanted, None, {"cityscapes": rule})
         if self._names and len(self._names) != len(LABEL_IDS) and sort == _BY_LABEL_ID:
             raise UserError(
                 f"{self.request.location}: 'names' has {len(self._names)} names, but Cityscapes has 19 training"

@@ -1,6 +1,5 @@
 """A table of images and their classes. Its columns are found by their names, or else by their cells."""
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -12,11 +11,10 @@ from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, register
-from official_ext.data.readers.base.class_listing import Entry, ListedClasses, Listing
-from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.base.class_listing import Entry, LabelFile, ListedClasses, Listing
 from official_ext.data.readers.parsers import missing_labels, tables
 from official_ext.data.readers.parsers.tables import Row, Table
-from official_ext.data.source import Request, first_few
+from official_ext.data.source import Request, first_few, grouped
 
 LABEL_NAMES = (
     *("label", "labels", "class", "classes", "class_name", "class_names", "label_name", "category", "categories"),
@@ -73,7 +71,8 @@ def _header_above_images(file: LabelFile) -> Table | None:
     return None
 
 
-def _table(file: LabelFile) -> Table | None:
+def table_of(file: LabelFile) -> Table | None:
+    """The table, if it has names for its columns, whatever they hold."""
     table = tables.find(file.path, _USUAL, (), file.columns)
     is_header = table and table.columns and not _is_data(file, table.names)
     return table if is_header else _header_above_images(file)
@@ -98,13 +97,15 @@ def _image_place(file: LabelFile, table: Table, sample: Sequence[Sequence[str]])
     return best if counts[best] or (table.places(tables.IMAGE_NAMES) and "label" in table.columns) else None
 
 
-def _find_header(file: LabelFile, is_chosen: bool = False) -> Header | None:
+def _find_header(file: LabelFile, request: Request) -> Header | None:
     """The header of a table that lists images, and is not of their boxes. It reads only the file's start."""
-    if (table := _table(file)) is None:
+    if (table := table_of(file)) is None:
         return None
     has_geometry = table.places(_GEOMETRY) or len(table.places(["x", "y"])) == 2
     sample = _sample(table)
-    if (has_geometry and not is_chosen and not file.columns) or (image := _image_place(file, table, sample)) is None:
+    if (has_geometry and request.format == AUTO and not file.columns) or (
+        image := _image_place(file, table, sample)
+    ) is None:
         return None
     table = dataclasses.replace(table, columns={**table.columns, "image": image})
     taken = {image, *table.places([*_USUAL["image"], *_USUAL["split"], *file.columns.get("split", ())])}
@@ -156,9 +157,7 @@ def _refuse_unknown_flags(
     table: Table, rows: Sequence[Sequence[str]], places: Sequence[int], classes: Sequence[str]
 ) -> None:
     """A spreadsheet writes true and false in its own language, and which is which is not for a reader to guess."""
-    by_words = collections.defaultdict(list)
-    for at in places:
-        by_words[frozenset(row[at] for row in rows if row[at])].append(at)
+    by_words = grouped((frozenset(row[at] for row in rows if row[at]), at) for at in places)
     for pair in (words for words in by_words if len(words) == 2 and not words <= set(classes)):
         own = sorted(at for words, group in by_words.items() if words and words <= pair for at in group)
         if len(own) > 1 and not _numbered(table, own) and not _flag_places(rows, own):
@@ -288,11 +287,6 @@ def _read_table(header: Header, file: LabelFile, request: Request) -> Listing:
     return listing
 
 
-def has_header(file: LabelFile) -> bool:
-    """Whether it is a table with names for its columns, whatever they hold."""
-    return _table(file) is not None
-
-
 @register("class_csv")
 class ClassCsv(ListedClasses):
     layouts = ("a CSV file of image names and labels, such as train.csv",)
@@ -300,16 +294,13 @@ class ClassCsv(ListedClasses):
     suffixes = (*tables.SUFFIXES, ".txt")
     layout = "a table"
 
-    def _header(self, file: LabelFile) -> Header | None:
-        return _find_header(file, is_chosen=self.request.format != AUTO)
-
     def accepts(self, file: LabelFile) -> bool:
-        if not (header := self._header(file)) or not (header.is_named or header.others):
+        if not (header := _find_header(file, self.request)) or not (header.is_named or header.others):
             return False
         # A competition's test.csv has all the columns but the labels', and class folders may come with other facts.
         return header.is_named or not ((file.split == "test" and len(header.others) > 1) or self.class_folders)
 
     def parse(self, file: LabelFile) -> Listing:
-        header = self._header(file)
+        header = _find_header(file, self.request)
         assert header is not None
         return _read_table(header, file, self.request)

@@ -63,15 +63,34 @@ def _split(labelled: Sequence[tuple[int, list[str]]]) -> Split:
     return Split(items, files, {"labels": [[label, len(paths)] for label, paths in labelled]})
 
 
+def _masks_among_classes(
+    request: Request, places: Mapping[str, Sequence[str]], names: Sequence[str] | None
+) -> set[str] | None:
+    """None if the folders in `places` are not classes. Naming the reader or the classes overrules that."""
+    inside = [
+        {name: path for name, path in folders.subfolders(place).items() if folders.has_images(path)}
+        for place in filter(os.path.isdir, itertools.chain(*places.values()))
+    ]
+    if not (filled := list(dict.fromkeys(itertools.chain(*inside)))):
+        return None
+    paths = [path for own in inside for path in own.values()]
+    hold_masks = any(map(_masks_within, paths[:_CLASSES_SEARCHED_FOR_MASKS]))
+    is_layout = hold_masks or _are_layout_folders(filled) or any(masks.image_and_mask_folders(inside[0]))
+    if not is_layout or request.follows("layouts_as_classes", ", ".join(filled[:3])):
+        return set()
+    if request.format == AUTO and not set(filled) <= set(request.classes or names or ()):
+        return None
+    return {mask for path in paths for mask in _masks_within(path)} if hold_masks else set()
+
+
 def _source(
-    request: Request,
-    places: Mapping[str, Sequence[str]],
-    names: Sequence[str] | None = None,
-    warnings: Sequence[str] = (),
-    their_masks: Collection[str] = (),
-) -> Source:
+    request: Request, places: Mapping[str, Sequence[str]], names: Sequence[str] | None = None, said: Sequence[str] = ()
+) -> Source | None:
+    """`said` are the warnings so far."""
+    if (their_masks := _masks_among_classes(request, places, names)) is None:
+        return None
     found = {split: _ClassFolders.under(paths, their_masks) for split, paths in places.items()}
-    warnings, left_out = list(warnings), dict.fromkeys(their_masks, "masks, which are no examples of a class")
+    warnings, left_out = list(said), dict.fromkeys(their_masks, "masks, which are no examples of a class")
     given = class_names.indices(request.classes or names or ())
     left_out |= _take_unlabelled(found, given)
     for split in found.keys() - {"train"} if "train" in found else ():
@@ -225,35 +244,10 @@ def _masks_within(folder: str) -> list[str]:
     return own if 4 * len(own) >= len(paths) else []
 
 
-def _source_if_classes(
-    request: Request,
-    places: Mapping[str, Sequence[str]],
-    names: Sequence[str] | None = None,
-    warnings: Sequence[str] = (),
-) -> Source | None:
-    """As `_source`, unless the folders in them are not classes. Naming the reader or the classes overrules that."""
-    inside = [
-        {name: path for name, path in folders.subfolders(place).items() if folders.has_images(path)}
-        for place in filter(os.path.isdir, itertools.chain(*places.values()))
-    ]
-    if not (filled := list(dict.fromkeys(itertools.chain(*inside)))):
-        return None
-    paths = [path for own in inside for path in own.values()]
-    hold_masks = any(map(_masks_within, paths[:_CLASSES_SEARCHED_FOR_MASKS]))
-    if not (hold_masks or _are_layout_folders(filled) or any(masks.image_and_mask_folders(inside[0]))):
-        return _source(request, places, names, warnings)
-    if request.follows("layouts_as_classes", ", ".join(filled[:3])):
-        return _source(request, places, names, warnings)
-    if request.format == AUTO and not set(filled) <= set(request.classes or names or ()):
-        return None
-    their_masks = {mask for path in paths for mask in _masks_within(path)} if hold_masks else ()
-    return _source(request, places, names, warnings, their_masks)
-
-
 def _find_class_folders(request: Request, root: str) -> Source | None:
     if data := data_yaml.load(root):
         places = {split: [entry.images for entry in entries] for split, entries in data.splits.items()}
-        return _source_if_classes(request, places, data.names, data.warnings)
+        return _source(request, places, data.names, data.warnings)
     if not os.path.isdir(root):
         return None
     inside = folders.subfolders(root)
@@ -263,13 +257,13 @@ def _find_class_folders(request: Request, root: str) -> Source | None:
     has_classes = any(_has_classes(inside[name]) for name in named + trainval)
     if has_classes and (_are_splits(named) or "train" in map(str.lower, named)):
         places = {split: [_unwrapped(path)] for split, path in folders.split_folders(root).items()}
-        return _source_if_classes(request, places, None, folders.outside_splits(root))
+        return _source(request, places, None, folders.outside_splits(root))
     filled = [name for name, path in inside.items() if folders.has_images(path)]
     if not filled or _are_splits(filled) or {"images", "masks"} == set(map(str.lower, filled)):
         return None
     if len(filled) == 1 and filled[0] not in (request.classes or ()):
         return _find_class_folders(request, inside[filled[0]])
-    return _source_if_classes(request, {"train": [root]})
+    return _source(request, {"train": [root]})
 
 
 @register("class_folders")
@@ -284,7 +278,7 @@ class ClassFolders(Reader):
         if request.location:
             found = _find_class_folders(request, request.location)
         else:
-            found = _source_if_classes(request, places) if (places := input_paths.plain(request)) else None
+            found = _source(request, places) if (places := input_paths.plain(request)) else None
         if found is None:
             return None
         self._source = found

@@ -10,8 +10,7 @@ from official_ext.data import folders
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
 from official_ext.data.readers import class_csv
 from official_ext.data.readers.base import class_listing, register
-from official_ext.data.readers.base.class_listing import MULTI_LABEL, Entry, ListedClasses, Listing
-from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.base.class_listing import MULTI_LABEL, Entry, LabelFile, ListedClasses, Listing
 from official_ext.data.readers.parsers import tables
 from official_ext.data.source import Problem
 
@@ -97,7 +96,7 @@ class ClassLists(ListedClasses):
     def accepts(self, file: LabelFile) -> bool:
         stem = os.path.splitext(file.path)[0]
         is_an_images_own = any(os.path.exists(stem + suffix) for suffix in (".jpg", ".jpeg", ".png"))
-        is_table = folders.suffix(file.path) in tables.SUFFIXES and class_csv.has_header(file)
+        is_table = folders.suffix(file.path) in tables.SUFFIXES and class_csv.table_of(file)
         return not is_an_images_own and not is_table and _form(file, bool(self.class_folders)) is not None
 
     def parse(self, file: LabelFile) -> Listing:

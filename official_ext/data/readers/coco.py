@@ -32,7 +32,7 @@ from official_ext.data.readers.parsers import (
 )
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
-from official_ext.data.source import BadFileError, Parsed, Problem, Request, note
+from official_ext.data.source import BadFileError, Parsed, Problem, Request, grouped, note
 from official_ext.kinds import Annotation
 
 MAX_BYTES = 1 << 30
@@ -199,9 +199,7 @@ class CocoFile:
         used = {_id(item["category_id"]) for item in annotations if item.get("category_id") is not None}
         # With no list, the classes are called by their ids. makesense.ai writes no ids where no label was made.
         listed = listed or [{"id": int(key) if key.isdecimal() else key, "name": key} for key in used]
-        by_image = collections.defaultdict(list)
-        for annotation in annotations:
-            by_image[_id(annotation["image_id"])].append(annotation)
+        by_image = grouped((_id(annotation["image_id"]), annotation) for annotation in annotations)
         if lost := [key for key in by_image if key not in self.images]:
             message = f"has boxes for {len(lost)} image ids that 'images' lacks, such as {lost[0]}. Remove them."
             self.problems.append(Problem(path, message))
@@ -303,10 +301,7 @@ class CocoFile:
 
     @functools.cached_property
     def _ids_by_name(self) -> dict[str, list[str]]:
-        by_name = collections.defaultdict(list)
-        for image_id in self.images:
-            by_name[self.file_name(image_id).rpartition("/")[2]].append(image_id)
-        return by_name
+        return grouped((self.file_name(key).rpartition("/")[2], key) for key in self.images)
 
     def truth_of(self, name: str, file_name: str, image_id: str) -> GroundTruth:
         """The truth of the example `name`, found by its file name or else by its id."""
@@ -321,13 +316,9 @@ class CocoFile:
         return self.truth(key)
 
     def document(self) -> file_per_split.AnnotationFile:
+        blank = self.images.keys() - self._annotations.keys() if self._usual_share < 1 else ()
         entries = [
-            file_per_split.Entry(
-                self.file_name(key),
-                key,
-                functools.partial(self.truth, key),
-                is_blank=self._usual_share < 1 and key not in self._annotations,
-            )
+            file_per_split.Entry(self.file_name(key), key, functools.partial(self.truth, key), is_blank=key in blank)
             for key in self.images
         ]
         return file_per_split.AnnotationFile(
@@ -409,9 +400,7 @@ class CocoWriter(LabelWriter):
             width, height = round(box.right - box.left, 2), round(box.bottom - box.top, 2)
             place = {"bbox": [box.left, box.top, width, height], "area": round(width * height, 4)}
             found.append((box.label, {**place, "segmentation": [], "iscrowd": 0, "score": box.score}))
-        for label, pixels in (
-            () if annotation.mask is None else rasterize.regions_by_class(annotation.mask, self.classes)
-        ):
+        for label, pixels in rasterize.regions_by_class(annotation.mask, self.classes):
             runs = {"counts": shapes.encode_runs(pixels.T).tolist(), "size": list(pixels.shape)}
             place = {"bbox": list(cv2.boundingRect(pixels.astype(np.uint8))), "area": int(pixels.sum())}
             # COCO's run lengths go with `iscrowd`.

@@ -12,7 +12,7 @@ from lxml import etree
 from official_ext import kinds
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, file_per_split, register
-from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.base.class_listing import LabelFile
 from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Request

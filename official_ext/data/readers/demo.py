@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from official_ext.data.readers.parsers.mask_decoder import MaskOptions
+from official_ext.data.readers.parsers.raster_patches import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.source import Example, Request, Source, Split
+from official_ext.kinds import Boxes, Class, Kind, Mask, MultiLabel
 
 SHAPES = ("circle", "square", "triangle", "star")
 LAND_COVER = ("water", "trees", "crops", "built")
@@ -125,12 +128,26 @@ def _land(bands: int, classes: Sequence[str], random: np.random.Generator) -> Ex
     return {"image": image.astype(np.float32), "mask": mask.astype(np.int16)}
 
 
-def _source(
-    job: str,
-    request: Request,
-    default: Sequence[str],
-    make: Callable[[Sequence[str], np.random.Generator], Example],
-) -> Source:
+def generate(request: Request, wanted: Sequence[Kind], options: object = None) -> Source | None:
+    """None for labels that there are no pictures for. `options` are the task's."""
+    default: Sequence[str]
+    make: Callable[[Sequence[str], np.random.Generator], Example]
+    match wanted, options:
+        case _, RasterOptions(bands=bands):
+            count = len(bands or SENTINEL_2_BANDS)
+            job, default, make = f"{count}-band rasters", LAND_COVER, functools.partial(_land, count)
+        case [Class()], _:
+            job, default, make = "classification", SHAPES, _classified
+        case [MultiLabel()], _:
+            job, default, make = "multi-label classification", SHAPES, _tagged
+        case [Mask()], MaskOptions(binary=True):
+            job, default, make = "segmentation", ("background", "foreground"), _segmented
+        case [Mask()], _:
+            job, default, make = "segmentation", ("background", *SHAPES[:3]), _segmented
+        case [Boxes()], _:
+            job, default, make = "detection", SHAPES[:3], _boxed
+        case _:
+            return None
     classes = tuple(request.classes or default)
     counts = {"train": request.demo_examples, "validation": max(1, request.demo_examples // 4)}
     splits = {}
@@ -138,24 +155,3 @@ def _source(
         made = Split.generated(f"demo/{job}/{split}", count, functools.partial(make, classes), seed)
         splits[split] = Split(made.items, settings={**made.settings, "classes": list(classes), "version": _VERSION})
     return Source("generated demo data", splits, classes)
-
-
-def classification(request: Request) -> Source:
-    return _source("classification", request, SHAPES, _classified)
-
-
-def multi_label(request: Request) -> Source:
-    return _source("multi-label classification", request, SHAPES, _tagged)
-
-
-def segmentation(request: Request, binary: bool) -> Source:
-    default = ("background", "foreground") if binary else ("background", *SHAPES[:3])
-    return _source("segmentation", request, default, _segmented)
-
-
-def detection(request: Request) -> Source:
-    return _source("detection", request, SHAPES[:3], _boxed)
-
-
-def rasters(request: Request, bands: int) -> Source:
-    return _source(f"{bands}-band rasters", request, LAND_COVER, functools.partial(_land, bands))

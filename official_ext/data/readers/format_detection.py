@@ -16,7 +16,7 @@ from official_ext.data.readers import demo
 from official_ext.data.readers.base import BoxOptions, Reader, TaskOptions
 from official_ext.data.readers.parsers import class_names, data_yaml, input_paths, missing_labels
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions
-from official_ext.data.readers.parsers.raster_patches import SENTINEL_2_BANDS, RasterOptions
+from official_ext.data.readers.parsers.raster_patches import RasterOptions
 from official_ext.data.source import DEMO, READER_RULE, BadFileError, Request, Source, Split, collecting_files
 
 _KEY, _CLASS_FOLDERS = "task.data.format", "class_folders"
@@ -205,17 +205,8 @@ def _candidates(request: Request, need: _Need) -> list[str]:
 def _demo(request: Request, need: _Need) -> Source:
     if request.format != AUTO:
         raise UserError(f"{_KEY}: --data=demo is generated, so {request.format} has nothing to read. Set it to {AUTO}.")
-    if isinstance(need.options, RasterOptions):
-        return demo.rasters(request, len(need.options.bands or SENTINEL_2_BANDS))
-    match need.wanted:
-        case [kinds.Class()]:
-            return demo.classification(request)
-        case [kinds.MultiLabel()]:
-            return demo.multi_label(request)
-        case [kinds.Mask()]:
-            return demo.segmentation(request, isinstance(need.options, MaskOptions) and need.options.binary)
-        case [kinds.Boxes()]:
-            return demo.detection(request)
+    if source := demo.generate(request, need.wanted, need.options):
+        return source
     raise UserError(f"--data=demo: there is no demo data for {need.job}. Give --data a folder.")
 
 
@@ -236,9 +227,7 @@ def _with_settings(source: Source, reading: _Reading) -> Source:
 def _without_empty_splits(source: Source) -> dict[str, Split]:
     """Tools make the folders of every split, and users leave some empty. Those must not serve for validation."""
     splits = dict(source.splits)
-    for name in ("validation", "test") if "train" in splits else ():
-        if name not in splits:
-            continue
+    for name in [name for name in ("validation", "test") if name in splits and "train" in splits]:
         has_images = any(folders.has_image_suffix(str(path)) for path in splits[name].files)
         with contextlib.suppress(BadFileError):  # It is named when the split is checked.
             if not (has_images or source.problems.get(name) or any(splits[name].items())):
@@ -250,9 +239,9 @@ def _without_empty_splits(source: Source) -> dict[str, Split]:
 
 def _read(reading: _Reading, others: Sequence[_Reading]) -> Source:
     reader, wanted = reading.reader, reading.reader.request.classes
-    if isinstance(reader.task_options, BoxOptions) and reader.task_options.annotation_file:  # noqa: SIM102
-        if not reader.applies_annotation_file:
-            raise UserError(f"task.annotation_file: the reader {reading.name} does not use it. Leave it empty.")
+    options = reader.task_options
+    if isinstance(options, BoxOptions) and options.annotation_file and not reader.applies_annotation_file:
+        raise UserError(f"task.annotation_file: the reader {reading.name} does not use it. Leave it empty.")
     with collecting_files(reading.files):
         source = reader.read()
     if wanted and source.classes and class_names.indices(source.classes) != class_names.indices(wanted):

@@ -21,7 +21,7 @@ from official_ext.common.errors import UserError, suggest
 from official_ext.data import folders
 from official_ext.data.readers import writers
 from official_ext.data.readers.base import class_listing, file_per_split, register
-from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.base.class_listing import LabelFile
 from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, rasterize, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
@@ -427,7 +427,6 @@ class BrushWriter(_Writer):
     control = "BrushLabels"
 
     def add(self, picture: Picture, annotation: Annotation) -> list[dict[str, Any]]:
-        assert annotation.mask is not None
         found = rasterize.regions_by_class(annotation.mask, self.classes)
         return [self._result(picture, [label], format="rle", rle=encode_brush(pixels)) for label, pixels in found]
 

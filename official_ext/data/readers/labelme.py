@@ -102,8 +102,7 @@ def _pair_by_content(root: str) -> dict[str, file_per_image.Pairing]:
     splits = {split: file_per_image.Pairing() for split in SPLITS}
     paths = list(folders.walk(root, (SUFFIX,)))
     for path in filter(may_be_labelme, paths if any(map(may_be_labelme, paths[:_PROBED_FILES])) else ()):
-        above = os.path.relpath(path, root).split(os.sep)[:-1]
-        split = next(filter(None, map(folders.split_of, above)), "train")
+        split = folders.first_split(folders.above(path, root)) or "train"
         splits[split].pairs.append((_image_of(path, root), path))
     return {split: pairing for split, pairing in splits.items() if pairing.pairs}
 
@@ -126,11 +125,8 @@ class LabelMe(file_per_image.LabelFileReader):
         return may_be_labelme(path)
 
     def find_in_folder(self, root: str) -> str | None:
-        if (
-            not super().find_in_folder(root)
-            and os.path.isdir(root)
-            and file_per_image.may_have_labels(root, self.suffix)
-        ):
+        is_paired = super().find_in_folder(root)
+        if not is_paired and os.path.isdir(root) and file_per_image.may_have_labels(root, self.suffix):
             self.splits, self.warnings = _pair_by_content(root), []
         return next(iter(self.labels), None)
 

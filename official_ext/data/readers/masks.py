@@ -137,15 +137,12 @@ def _only_folder_pair(folder: str) -> tuple[str, str] | None:
 
 
 def _find_by_content(root: str) -> Paired | None:
-    """As `file_pairs.find`, for folders such as `Original/` and `Ground Truth/`, at the top or in each split."""
+    """As `mask_pairs.find`, for folders such as `Original/` and `Ground Truth/`, at the top or in each split."""
     if found := _only_folder_pair(root):
         return mask_pairs.of_folders(root, *found)
-    divided = folders.split_folders(root)
-    inside = {split: _only_folder_pair(path) for split, path in divided.items()}
-    if not any(inside.values()):
-        return None
-    splits = {split: mask_pairs.pair_folders(*(found or (divided[split], None))) for split, found in inside.items()}
-    return Paired("<split>/images and <split>/masks", root, splits, folders.outside_splits(root))
+    return mask_pairs.in_split_folders(
+        root, lambda folder: mask_pairs.pair_folders(*pair) if (pair := _only_folder_pair(folder)) else None
+    )
 
 
 def trimap_reading(request: Request, options: MaskOptions) -> Reading:

@@ -35,7 +35,7 @@ from official_ext.data.readers.parsers import (
     vector_layers,
 )
 from official_ext.data.readers.parsers.vector_layers import NONE, SETTING, Grid, is_number
-from official_ext.data.source import SPLITS, UNLABELLED, BadFileError, Problem, Request, Source, Split, note
+from official_ext.data.source import SPLITS, UNLABELLED, BadFileError, Problem, Request, Source, Split, grouped, note
 
 _IMAGE_WORDS = {"image", "img", "sat", "rgb", "s2hand", "s1hand"}
 _LABEL_WORDS = {"label", "labels", "labelhand", "polygon", "polygons", "vector", "vectors", "annotation", "annotations"}
@@ -50,7 +50,6 @@ _PROBES_ACROSS, _FILLED = 48, 0.99
 RULE = "polygon_classes"
 _BACKGROUND = "background"
 _BACKGROUND_NAMES = (_BACKGROUND, "bg", "0", "other")
-
 
 _BLOCK = 1024
 _BARE = -2
@@ -111,15 +110,12 @@ def _folders_of(path: str, root: str) -> list[str]:
 
 def _split_of(path: str, root: str) -> str | None:
     named = (folders.split_of(name) or _split_in(name) for name in _folders_of(path, root))
-    return next(filter(None, named), None)
+    return next(filter(None, named), None) or _split_in(folders.stem(path))
 
 
 def _uses(split: str, scenes: Sequence[str], paths: Iterable[str]) -> list[FileUse]:
     """A file whose name holds a scene's is for that scene alone. Any other is for all that it lies on."""
-    by_words = collections.defaultdict(list)
-    for scene in scenes:
-        by_words[_scene_words(scene)].append(scene)
-    uses = []
+    by_words, uses = grouped((_scene_words(scene), scene) for scene in scenes), []
     for path in paths:
         words = _scene_words(path)
         runs = (words[at : at + size] for size in range(len(words), 0, -1) for at in range(len(words) - size + 1))
@@ -142,7 +138,7 @@ def _vector_files(place: str) -> list[str]:
 
 
 def _for_split(paths: Collection[str], split: str, root: str) -> list[str]:
-    return [path for path in paths if (_split_of(path, root) or _split_in(folders.stem(path))) in (None, split)]
+    return [path for path in paths if _split_of(path, root) in (None, split)]
 
 
 def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
@@ -152,11 +148,11 @@ def _find_in_folder(root: str, more: Sequence[str] = ()) -> VectorFiles | None:
     rasters = list(folders.walk(root, SUFFIXES))
     inside = [path for path in rasters if set(_folders_of(path, root)) & set(mask_pairs.IMAGE_FOLDERS)]
     rasters = inside or [path for path in rasters if not set(_folders_of(path, root)) & set(mask_pairs.MASK_FOLDERS)]
-    divided = {path: _split_of(path, root) or _split_in(folders.stem(path)) for path in rasters}
+    divided = {path: _split_of(path, root) for path in rasters}
     if any(divided.values()):
         scenes = {split: [path for path in rasters if divided[path] == split] for split in SPLITS}
     else:  # The labels may still be divided, as in train.geojson and val.geojson.
-        named = {_split_of(path, root) or _split_in(folders.stem(path)) for path in paths}
+        named = {_split_of(path, root) for path in paths}
         scenes = {split: rasters for split in SPLITS if split in {"train", *named}}
     scenes = {split: found for split, found in scenes.items() if found}
     by_split = {split: list(dict.fromkeys([*_for_split(paths, split, root), *more])) for split in scenes}
@@ -325,9 +321,7 @@ def _has_classes(layer: vector_layers.Layer, attribute: str) -> bool:
 
 def _survey_layers(found: VectorFiles, attribute: str, area: str, with_points: bool) -> dict[str, Any]:
     """The fields of a `Survey`. `attribute` and `area` are the reader's options."""
-    walk, by_path = _Surveyor(found, area), collections.defaultdict(list)
-    for use in found.uses:
-        by_path[use.path].append(use)
+    walk, by_path = _Surveyor(found, area), grouped((use.path, use) for use in found.uses)
     samples = []
     for path, uses in by_path.items():
         try:
@@ -668,10 +662,8 @@ class Vectors(Reader):
         splits = {}
         for split, scenes in labelled.items():
             paths = dict.fromkeys(each[0] for _, placed in scenes for each in placed)
-            files = [
-                *(scene for scene, _ in scenes),
-                *(part for path in paths for part in vector_layers.parts_of(path)),
-            ]
+            parts = (part for path in paths for part in vector_layers.parts_of(path))
+            files = [*(scene for scene, _ in scenes), *parts]
             # The files' names count too, as they may give the classes and the areas.
             roles = [[each[1:] for each in placed] for _, placed in scenes]
             rule = {key: value for key, value in chosen.rule.items() if key != "description"}

@@ -16,7 +16,7 @@ from official_ext.common.errors import UserError, suggest
 from official_ext.common.settings import setting
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, file_per_split, register
-from official_ext.data.readers.base.class_listing_search import LabelFile
+from official_ext.data.readers.base.class_listing import LabelFile
 from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes, tables
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Problem

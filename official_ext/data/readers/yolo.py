@@ -58,10 +58,8 @@ def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
         except ValueError:
             kind, values = -1, []
         if len(values) < 4 or kind % 1 or not 0 <= kind < class_names.MAX_CLASSES:
-            raise BadFileError(
-                path,
-                f"line {number}, '{line[:80]}', is not 'class_index x y width height'. Correct it.",
-            )
+            message = f"line {number}, '{line[:80]}', is not 'class_index x y width height'. Correct it."
+            raise BadFileError(path, message)
         yield number, int(kind), values
 
 
@@ -359,9 +357,7 @@ class YoloWriter(LabelWriter):
         """Each line's class and its pairs of numbers, in pixels."""
         for label, _, left, top, right, bottom in writers.pixel_boxes(annotation, picture):
             yield label, np.array([[(left + right) / 2, (top + bottom) / 2], [right - left, bottom - top]])
-        for label, pixels in (
-            () if annotation.mask is None else rasterize.regions_by_class(annotation.mask, self.classes)
-        ):
+        for label, pixels in rasterize.regions_by_class(annotation.mask, self.classes):
             yield from ((label, ring) for ring in trace_polygons(pixels))
 
     def add(self, picture: Picture, annotation: Annotation) -> None:

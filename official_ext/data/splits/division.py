@@ -18,9 +18,8 @@ from official_ext.data.cache.decoded import Cache
 from official_ext.data.examples import CachedExamples, Examples, Summary, identity_of
 from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.source import BadFileError, Item, Source, Split
-from official_ext.data.splits import holdout, inventory, record, user_groups
-from official_ext.data.splits.inventory import Inventory
-from official_ext.data.splits.record import History, Record
+from official_ext.data.splits import holdout, record, user_groups
+from official_ext.data.splits.record import History, Inventory, Record
 from official_ext.kinds import Declared
 
 _PROBED_ITEMS = 8
@@ -79,7 +78,7 @@ class Division:
             return True
         with contextlib.suppress(BadFileError):
             for item in itertools.islice(self.source.splits["train"].items(), _PROBED_ITEMS * bool(before.rows)):
-                if before.rows.keys() & {inventory.name_identity(item.name), identity_of(item.load()["image"])}:
+                if before.rows.keys() & {record.name_identity(item.name), identity_of(item.load()["image"])}:
                     return True
         return False
 
@@ -91,12 +90,12 @@ class Division:
         if not (is_training and self.task.train_data.stream):
             found = Inventory.of_scan(self.whole(origin, is_training).scan)
         # Images that are known by their content can only be recognised by it.
-        elif (before.knows_names or not before.learned.any()) and inventory.is_too_large(split):
+        elif (before.knows_names or not before.learned.any()) and record.is_too_large(split):
             return Inventory.of_names(split)
         else:
             found = Inventory.of_scan(self.cache.scan("train", split, self.code(origin))[1])
         if before.knows_names:
-            by_name = zip(map(inventory.name_identity, found.names), found.identities, strict=True)
+            by_name = zip(map(record.name_identity, found.names), found.identities, strict=True)
             found = dataclasses.replace(found, identities=[it if it in before.rows else own for it, own in by_name])
         return found
 

@@ -10,13 +10,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
 from official_ext.data.images import likeness
+from official_ext.data.source import grouped
 from official_ext.data.splits import naming
 
 # A group is too large if it has more than this share of the set, unless it has only a few examples.
@@ -37,8 +38,6 @@ _STRETCHES = "as stretches of time in a long video"
 _PATCHES = "as patches of one scene"
 _BLOCKS = "as blocks of patches in a large scene"
 
-_Key = TypeVar("_Key", bound=Hashable)
-
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
@@ -54,13 +53,6 @@ class _Whole(NamedTuple):
 
     members: np.ndarray
     places: np.ndarray
-
-
-def _by_key(keyed: Iterable[tuple[_Key, int]]) -> dict[_Key, list[int]]:
-    found = collections.defaultdict(list)
-    for key, index in keyed:
-        found[key].append(index)
-    return found
 
 
 def _components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -101,7 +93,7 @@ class _Grouping:
     def too_large(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """The members of those of the proposed groups that are too large, or that join too many of today's."""
         large = np.flatnonzero(np.bincount(numbers)[numbers] > _FEW)
-        for members in _by_key(zip(numbers[large].tolist(), large.tolist(), strict=True)).values():
+        for members in grouped(zip(numbers[large].tolist(), large.tolist(), strict=True)).values():
             joined = len(set(self.numbers[members].tolist()))
             if joined > _MOST_COPIES or (joined > 1 and self.is_too_large(members)):
                 yield np.array(members)
@@ -122,7 +114,7 @@ def _is_confirmed(family: list[int], pictures: np.ndarray) -> bool:
 
 def _plausible(families: dict[tuple[str, str], list[int]], grouping: _Grouping) -> Iterator[list[int]]:
     """Of files by folder and stem. Tools make about as many copies of each picture, so many more share it by chance."""
-    sizes = _by_key((folder, len(family)) for (folder, _), family in families.items())
+    sizes = grouped((folder, len(family)) for (folder, _), family in families.items())
     usual = {folder: np.percentile(own, 75, method="lower") for folder, own in sizes.items()}
     for (folder, stem), family in families.items():
         is_usual = 1 < len(family) <= min(1.5 * usual[folder], _MOST_COPIES)
@@ -131,7 +123,7 @@ def _plausible(families: dict[tuple[str, str], list[int]], grouping: _Grouping) 
 
 
 def _named_copies(names: dict[int, naming.Name], pictures: np.ndarray, grouping: _Grouping) -> Iterator[list[int]]:
-    exported = _by_key(((name.folder, name.exported), index) for index, name in names.items() if name.exported)
+    exported = grouped(((name.folder, name.exported), index) for index, name in names.items() if name.exported)
     families = list(_plausible(exported, grouping))
     # Two sets that were merged before the export also have each name twice.
     twins = [_is_confirmed(family, pictures) for family in families if len(family) == 2]
@@ -141,14 +133,14 @@ def _named_copies(names: dict[int, naming.Name], pictures: np.ndarray, grouping:
         # `black_rot_12` is no rotated copy of `black`.
         return any(map(str.isdigit, stem)) or not all(names[index].is_changed for index in family)
 
-    by_stem = _by_key(((name.folder, name.stem), index) for index, name in names.items())
+    by_stem = grouped(((name.folder, name.stem), index) for index, name in names.items())
     changed = {key: family for key, family in by_stem.items() if any(names[index].is_changed for index in family)}
     yield from _plausible({key: own for key, own in changed.items() if has_an_original(key[1], own)}, grouping)
 
 
 def _counted_copies(names: dict[int, naming.Name], pictures: np.ndarray, grouping: _Grouping) -> list[list[int]]:
     """Files such as `a_1` and `a_2`, if likeness has confirmed most of that kind. It misses some strong changes."""
-    by_stem = _by_key(((name.folder, name.without_counter()), index) for index, name in names.items())
+    by_stem = grouped(((name.folder, name.without_counter()), index) for index, name in names.items())
     families = [
         family
         for family in by_stem.values()
@@ -164,10 +156,10 @@ def _counted_copies(names: dict[int, naming.Name], pictures: np.ndarray, groupin
 def _wholes(names: dict[int, naming.Name], read: Callable[[naming.Name], naming.Part | None]) -> Iterator[_Whole]:
     """The videos or scenes that the names speak of. One may lie in several folders, if few places are in two."""
     parts = {index: part for index, name in names.items() if (part := read(name))}
-    for members in _by_key(((part.whole, len(part.place)), index) for index, part in parts.items()).values():
+    for members in grouped(((part.whole, len(part.place)), index) for index, part in parts.items()).values():
         in_folders = {(names[index].folder, parts[index].place) for index in members}
         is_one = len(in_folders) < 1.1 * len({place for _, place in in_folders})
-        for own in [members] if is_one else _by_key((names[index].folder, index) for index in members).values():
+        for own in [members] if is_one else grouped((names[index].folder, index) for index in members).values():
             own.sort(key=lambda index: (parts[index].place, names[index].is_changed))
             if parts[own[0]].place != parts[own[-1]].place:
                 yield _Whole(np.array(own), np.array([parts[index].place for index in own]))
@@ -250,7 +242,7 @@ def _pieces(whole: _Whole) -> Iterable[list[int]]:
         step = np.median(np.diff(values)) if len(values) > 1 else 1
         length = step * max(2, len(values) / _PIECES ** (1 / whole.places.shape[1]))
         cells.append((axis // 2 ** math.ceil(math.log2(length))).tolist())
-    return _by_key(zip(zip(*cells, strict=True), whole.members.tolist(), strict=True)).values()
+    return grouped(zip(zip(*cells, strict=True), whole.members.tolist(), strict=True)).values()
 
 
 def _join_wholes(grouping: _Grouping, wholes: list[_Whole], causes: tuple[str, str], pairs: np.ndarray) -> np.ndarray:
@@ -324,8 +316,8 @@ def find_groups(
         return Groups(np.zeros(0, np.int64))
     grouping = _Grouping(len(names), classes)
     is_free = np.array([not each for each in given]) | (len(set(given)) == 1)
-    grouping.join(_GIVEN, _by_key((given[index], index) for index in np.flatnonzero(~is_free).tolist()).values())
-    identical = _by_key(zip(identities, itertools.count())).values()
+    grouping.join(_GIVEN, grouped((given[index], index) for index in np.flatnonzero(~is_free).tolist()).values())
+    identical = grouped(zip(identities, itertools.count())).values()
     grouping.join(_IDENTICAL, identical)
     if is_free.any():
         signatures = np.asarray(signatures)

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from official_ext.data.source import grouped
+
 # With fewer groups of a class, not even a perfect score shows that the model is right more often than not.
 FEWEST_GROUPS = 6
 
@@ -95,9 +97,7 @@ def choose(
         barred: Those that cannot be. In a group with any of these or of `kept`, each example is one or the other.
     """
     kept, barred = (np.zeros(len(keys), bool) if each is None else each for each in (kept, barred))
-    members = collections.defaultdict(list)
-    for index, group_and_side in enumerate(zip(numbers, kept.tolist(), strict=True)):
-        members[group_and_side].append(index)
+    members = grouped((pair, index) for index, pair in enumerate(zip(numbers, kept.tolist(), strict=True)))
     groups = []
     for own in members.values():
         labels = (label for at in own for label in (share.stratify and classes[at]) or [_NO_CLASS])
@@ -119,10 +119,7 @@ def choose(
 
 
 def _take_share(choice: _Choice, free: Sequence[_Group], fraction: float) -> None:
-    holders = collections.defaultdict(list)
-    for group in free:
-        for label in group.counts:
-            holders[label].append(group)
+    holders = grouped((label, group) for group in free for label in group.counts)
     # Rare classes go first, because their examples bring the common ones along.
     for label in sorted(holders, key=lambda label: (label < 0, label == _ALL, choice.totals[label], label)):
         for group in holders[label]:

@@ -1,10 +1,12 @@
-"""What a model has seen: the examples that its run, and the runs that it started from, learned from or held out."""
+"""What is known of a split's examples, and which of them a run, and those that it started from, learned from."""
 
 import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +15,17 @@ from typing import Any
 import numpy as np
 
 from official_ext.common.errors import UserError
+from official_ext.data import fingerprint
+from official_ext.data.examples import Scan
 from official_ext.data.images import likeness
+from official_ext.data.source import BadFileError, Item, Split
 from official_ext.data.splits import holdout, user_groups
 from official_ext.data.splits.groups import Groups, find_groups
-from official_ext.data.splits.inventory import BY_NAME, Inventory
+from official_ext.data.workers import threads
 
+# A streamed training split with more examples than this is not decoded beforehand. They are known by their names.
+MAX_SCANNED = 50_000
+_BY_NAME = "~"
 # Signatures take room. The examples past this many are recognised by their identities, names and groups alone.
 MAX_SIGNATURES = 10_000
 
@@ -26,6 +34,67 @@ Remember = Callable[[Any, Callable[[], Any]], Any]
 
 _TEXT = ("names", "identities", "given", "notes", "location", "group_setting", "fraction", "is_cut")
 _ARRAYS = ("groups", "learned", "held", "seen", "signed", "signatures")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inventory:
+    """The usable examples of one of a source's splits, in order.
+
+    Attributes:
+        given: Each one's group, by `task.data.group` or by its reader; empty where neither gives one.
+        positions: Each one's place among the split's items, of which some may be unusable.
+        signatures: Reads [examples, likeness.SIZE].
+    """
+
+    names: list[str]
+    identities: list[str]
+    given: list[str]
+    classes: list[list[int]]
+    positions: list[int]
+    signatures: Callable[[], np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def of_scan(cls, scan: Scan) -> "Inventory":
+        inventory = cls([], [], [], [], [], scan.signatures)
+        for position, facts in scan.facts():
+            inventory._add(position, facts.name, facts.identity, facts.group, list(facts.class_counts))
+        return inventory
+
+    @classmethod
+    def of_names(cls, split: Split) -> "Inventory":
+        """Decodes no image."""
+        inventory = cls([], [], [], [], [], lambda: np.zeros((len(inventory), likeness.SIZE), np.uint8))
+        found = threads.in_order(lambda item: (item, _peek(item)), split.items(), items_per_job=256)
+        for position, (item, classes) in enumerate(found):
+            inventory._add(position, item.name, name_identity(item.name), item.group, classes)
+        return inventory
+
+    def _add(self, position: int, name: str, identity: str, group: str, classes: Sequence[int]) -> None:
+        self.positions.append(position)
+        self.names.append(name)
+        self.identities.append(identity)
+        self.given.append(group)
+        self.classes.append(sorted({int(label) for label in classes if label >= 0}))
+
+
+def is_too_large(split: Split) -> bool:
+    return any(True for _ in itertools.islice(split.items(), MAX_SCANNED, None))
+
+
+def _peek(item: Item) -> list[int]:
+    try:
+        return list(item.peek_classes()) if item.peek_classes else []
+    except BadFileError:  # It is named when its turn comes.
+        return []
+
+
+def name_identity(name: str) -> str:
+    """Stands in for the identity of an image that is not decoded: its file's name and size, without the folder."""
+    size = fingerprint.size_of(name) or fingerprint.size_of(name.rpartition("#")[0])
+    return _BY_NAME + hashlib.sha256(ascii((os.path.basename(name), size)).encode()).hexdigest()[:16]
 
 
 def _none(dtype: Any, *shape: int) -> Any:
@@ -71,7 +140,7 @@ class Record:
     @functools.cached_property
     def knows_names(self) -> bool:
         """Whether some rows are of a split that was too large to decode."""
-        return any(identity.startswith(BY_NAME) for identity in self.identities)
+        return any(identity.startswith(_BY_NAME) for identity in self.identities)
 
     def among(self, identities: Sequence[str], rows: np.ndarray) -> np.ndarray:
         """Whether each identity is that of one of the rows, which are given as a mask."""

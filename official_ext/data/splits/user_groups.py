@@ -1,6 +1,5 @@
 """`task.data.group`: each example's group, from a column of a table or from a regular expression on its path."""
 
-import collections
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.readers.parsers import tables
-from official_ext.data.source import Source
+from official_ext.data.source import Source, grouped
 
 KEY = "task.data.group"
 # Sets these apart from a reader's groups, which are paths.
@@ -30,7 +29,7 @@ def _table_files(source: Source, root: str) -> list[str]:
 def _tails(path: str) -> Iterator[str]:
     """The ways in which a table may name a file, the fullest first."""
     *above, name = folders.normal(path).casefold().replace("\\", "/").split("/")
-    stem = os.path.splitext(name)[0] if folders.has_image_suffix(name) else name
+    stem = folders.without_image_suffix(name)
     for start in range(len(above) + 1):
         yield "/".join([*above[start:], name])
         yield "/".join([*above[start:], stem])
@@ -38,34 +37,26 @@ def _tails(path: str) -> Iterator[str]:
     yield stem.lstrip("0")
 
 
-class _Files:
-    """Finds the examples that a table's cell names."""
+def _from_table(
+    table: tables.Table, by_tail: Mapping[str, list[tuple[str, int]]], root: str, values: dict[str, list[str]]
+) -> None:
+    def named(cell: str) -> list[tuple[str, int]]:
+        """The split and the index of each example that a cell names."""
+        return next((by_tail[tail] for tail in _tails(cell) if cell and tail in by_tail), [])
 
-    def __init__(self, names: Mapping[str, Sequence[str]]) -> None:
-        self._by_tail: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
-        for split, own in names.items():
-            for index, name in enumerate(own):
-                for tail in set(_tails(re.sub(r"#\d+$", "", name))):
-                    self._by_tail[tail].append((split, index))
-
-    def named(self, cell: str) -> list[tuple[str, int]]:
-        return next((self._by_tail[tail] for tail in _tails(cell) if cell and tail in self._by_tail), [])
-
-
-def _from_table(table: tables.Table, files: _Files, root: str, values: dict[str, list[str]]) -> None:
     rows, usual = list(table.rows([])), table.places(tables.IMAGE_NAMES)
     places = [*usual, *(place for place in range(len(table.names)) if place != table.columns["group"])]
 
     def examples_named(place: int) -> int:
         cells = list(dict.fromkeys(row.cells[place] for row in rows[:_SAMPLE]))
         # A class's name is no file's, but its number may be: so count the cells that name one, not the rows.
-        return sum(bool(files.named(cell)) for cell in cells)
+        return sum(bool(named(cell)) for cell in cells)
 
     image = next((place for place in usual if examples_named(place)), None)
     image = max(places, key=examples_named, default=0) if image is None else image
     files_split = folders.split_in(os.path.splitext(os.path.relpath(table.path, root or os.sep))[0])
     for row in rows:
-        found, own = files.named(row.cells[image]), folders.split_in(table.cell(row, "split")) or files_split
+        found, own = named(row.cells[image]), folders.split_in(table.cell(row, "split")) or files_split
         # Each split may number its files from 1.
         if (value := table.cell(row, "group")).lower() not in _NO_VALUE:
             for split, index in [each for each in found if each[0] == own] or found:
@@ -99,9 +90,11 @@ def of(setting: str, source: Source, location: str, names: Mapping[str, Sequence
     usual = {"group": (setting,), "image": tables.IMAGE_NAMES, "split": tables.SPLIT_NAMES}
     headers = [table for path in _table_files(source, root) if (table := tables.find(path, usual, ()))]
     if with_column := [table for table in headers if "group" in table.columns]:
-        values, files = {split: [""] * len(own) for split, own in names.items()}, _Files(names)
+        values = {split: [""] * len(own) for split, own in names.items()}
+        files = ((re.sub(r"#\d+$", "", name), (split, at)) for split in names for at, name in enumerate(names[split]))
+        by_tail = grouped((tail, example) for file, example in files for tail in set(_tails(file)))
         for table in with_column:
-            _from_table(table, files, root, values)
+            _from_table(table, by_tail, root, values)
         cause = f"no row of {with_column[0].path} names one of the images and has a value under '{setting}'"
     else:
         pattern = _pattern(setting, headers)

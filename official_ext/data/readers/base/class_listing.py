@@ -1,4 +1,4 @@
-"""The base of the formats that list images with their classes: from rows and cells to a `Source`."""
+"""The base of the formats that list images with their classes: finds the files, and makes a `Source` of their rows."""
 
 import abc
 import ast
@@ -11,7 +11,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -21,10 +21,17 @@ from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO, READERS
 from official_ext.data import folders
 from official_ext.data.images import decoding
-from official_ext.data.readers.base import Reader, class_listing_search
-from official_ext.data.readers.base.class_listing_search import LabelFile, LabelFiles
-from official_ext.data.readers.parsers import class_names, missing_labels, tables
+from official_ext.data.readers.base import Reader
+from official_ext.data.readers.parsers import class_names, data_yaml, input_paths, missing_labels, tables
+from official_ext.data.readers.parsers.image_lookup import ImageIndex
 from official_ext.data.source import SPLITS, Example, Item, Problem, Request, Source, Split
+
+# In a folder with more files of a type, they are single images' files, and only the usual names are tried.
+_MOST_TRIED = 20
+_USUAL_WORDS = {"labels", "label", "annotations", "classes", "metadata", "list", "gt", "truth", "project", "data"}
+_LABEL_FOLDERS = {"annotations", "annotation", "labels", "csv", "csvs", "meta", "metadata", "lists", "splits"}
+# A competition's form for answers has labels, but not true ones.
+_NOT_LABELS = {"submission", "submissions", "predictions", "readme", "license", "licence", "citation", "requirements"}
 
 NONE = "none"
 SEPARATORS = ("|", ";", ",", " ")
@@ -40,6 +47,160 @@ _SEPARATOR_KEY = "label_separator"
 
 
 @dataclasses.dataclass(frozen=True)
+class LabelFile:
+    """`split` is None where its name and place give none. `columns` are those that a data YAML sets."""
+
+    path: str
+    split: str | None
+    index: ImageIndex
+    columns: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class LabelFiles:
+    """The files of a data set.
+
+    Attributes:
+        names: The data YAML's, or those of a file such as `classes.txt`.
+        separator: The data YAML's.
+        renumbered: For a file with a list of names of its own, the place in `names` of each of its numbers.
+    """
+
+    files: list[LabelFile]
+    names: Sequence[str] | None = None
+    separator: str | None = None
+    renumbered: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+Accepts = Callable[[LabelFile], bool]
+
+
+def _words(path: str) -> set[str]:
+    return set(folders.words(folders.stem(path)))
+
+
+def _index_around(path: str) -> ImageIndex:
+    here = os.path.dirname(path)
+    return ImageIndex([os.path.dirname(here) if os.path.basename(here).lower() in _LABEL_FOLDERS else here])
+
+
+def _in_folder(folder: str, suffixes: Collection[str]) -> list[str]:
+    paths = [path for path in folders.files_in(folder, suffixes) if not _words(path) & _NOT_LABELS]
+    paths = [path for path in paths if os.path.basename(path).lower() not in ("classes.txt", "class_names.txt")]
+    if len(paths) <= _MOST_TRIED:
+        return paths
+    return [path for path in paths if _words(path) & _USUAL_WORDS or folders.split_of(folders.stem(path))][:_MOST_TRIED]
+
+
+def _under(root: str, suffixes: Collection[str]) -> Iterator[LabelFile]:
+    index = ImageIndex([root])
+    places: dict[str, str | None] = {root: None}
+    for name, folder in folders.subfolders(root).items():
+        if (split := folders.split_in(name)) or name.lower() in (*_LABEL_FOLDERS, "images"):
+            places[folder] = split
+    for folder, split in places.items():
+        for path in _in_folder(folder, suffixes):
+            yield LabelFile(path, folders.split_in(folders.stem(path)) or split, index)
+
+
+def _one_for_each_split(root: str, files: list[LabelFile]) -> LabelFiles:
+    # A file of all the rows often lies beside those that it was divided into.
+    training = [file for file in files if file.split == "train"]
+    spare = [file for file in files if file.split is None] if training else []
+    spare += [file for file in training if "trainval" in _words(file.path)] if len(training) > 1 else []
+    by_split: dict[str | None, LabelFile] = {}
+    for file in (file for file in files if file not in spare):
+        if (other := by_split.setdefault(file.split, file)) is not file:
+            raise UserError(
+                f"{root}: both {os.path.relpath(other.path, root)} and {os.path.relpath(file.path, root)} could hold"
+                f" the {file.split or 'images'} labels. Give one of them to --data, or name them in a data YAML."
+            )
+    left_out = dict.fromkeys((file.path for file in spare), "each split has a file of its own")
+    return LabelFiles(list(by_split.values()), left_out=left_out)
+
+
+def _refuse_lost_split(read: Sequence[LabelFile], tried: Sequence[LabelFile]) -> None:
+    """A `val.csv` with no usable row must not pass for no validation split."""
+
+    def pattern(file: LabelFile) -> tuple[set[str], str]:
+        return {word for word in _words(file.path) if not folders.split_of(word)}, folders.suffix(file.path)
+
+    taken = {"test", None, *(file.split for file in read)}
+    for file in (file for file in tried if file.split not in taken):
+        if like := next((other for other in read if other.split and pattern(other) == pattern(file)), None):
+            raise UserError(
+                f"{file.path}: has no row with an image and a label, as {like.path} has. Fill or remove it."
+            )
+
+
+def _given(files: list[LabelFile], suffixes: Collection[str], accepts: Accepts) -> LabelFiles | None:
+    """The files that the user has named, if they are in this format. A test split may have no labels."""
+    accepted = [file for file in files if folders.suffix(file.path) in suffixes and accepts(file)]
+    others = [file for file in files if file not in accepted]
+    if accepted and (odd := next((file for file in others if file.split != "test"), None)):
+        raise UserError(f"{odd.path}: has no labels in the form of {accepted[0].path}. Give every split one form.")
+    warnings = [f"{file.path} has no labels, so the test split is left out." for file in others]
+    return LabelFiles(accepted, warnings=warnings) if accepted else None
+
+
+def _from_yaml(data: data_yaml.DataYaml, suffixes: Collection[str], accepts: Accepts) -> LabelFiles | None:
+    files, index = [], ImageIndex([data.root])
+    for split, entries in data.splits.items():
+        for entry in entries:
+            if entry.labels:
+                files.append(LabelFile(entry.labels, split, ImageIndex([entry.images]), data.columns))
+            elif os.path.isdir(entry.images):
+                inside = (LabelFile(each, split, index, data.columns) for each in _in_folder(entry.images, suffixes))
+                own = _one_for_each_split(entry.images, list(filter(accepts, inside))).files
+                files += own or [LabelFile(entry.images, split, index)]
+            else:
+                is_inside = entry.images.startswith(os.path.join(data.root, ""))
+                files.append(
+                    LabelFile(entry.images, split, index if is_inside else _index_around(entry.images), data.columns)
+                )
+    if found := _given(files, suffixes, accepts):
+        found.names, found.separator = data.names, data.label_separator
+        found.warnings += data.warnings
+    return found
+
+
+def _find_label_files(request: Request, suffixes: Collection[str], accepts: Accepts) -> LabelFiles | None:
+    """The files of one format that `--data`, its data YAML or the config's `input_path` leads to."""
+    root = request.location
+    if not root:
+        given = [(split, path) for split, where in input_paths.given(request).items() for path in where.input_path]
+        paths = [(split, os.path.abspath(os.path.expanduser(path))) for split, path in given]
+        return _given([LabelFile(path, split, _index_around(path)) for split, path in paths], suffixes, accepts)
+    if data := data_yaml.load(root):
+        return _from_yaml(data, suffixes, accepts)
+    if os.path.isdir(root):
+        tried = list(_under(root, suffixes))
+        found = _one_for_each_split(root, list(filter(accepts, tried)))
+        _refuse_lost_split(found.files, tried)
+    else:
+        found = _given([LabelFile(root, None, _index_around(root))], suffixes, accepts) or LabelFiles([])
+    return found if found.files else None
+
+
+def _with_names_file(request: Request, found: LabelFiles) -> LabelFiles:
+    """Where the labels are numbers, a `classes.txt` beside them gives their names."""
+    nearest = {
+        file.path: class_names.find_names(request, os.path.dirname(file.path), *file.index.places)
+        for file in found.files
+    }
+    lists = {path: own for path, own in nearest.items() if own}
+    names = class_names.indices(list(dict.fromkeys(name for own in lists.values() for name in own)))
+    found = dataclasses.replace(found, names=list(names) or None, warnings=list(found.warnings))
+    for path, own in lists.items():
+        if list(own) != list(names)[: len(own)]:
+            found.renumbered[path] = {str(number): str(names[name]) for number, name in enumerate(own)}
+            found.warnings.append(f"{path} has a list of classes of its own ({', '.join(own[:5])}), and is read by it.")
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
 class Separator:
     """A separator that the cells may use, a cell that has it, and whether the other cells leave no doubt."""
 
@@ -48,33 +209,18 @@ class Separator:
     is_sure: bool
 
 
-def _is_no_value(name: str) -> bool:
-    return bool(_NO_VALUE.fullmatch(name))
-
-
-def _stray_word_warnings(counts: Mapping[str, int]) -> list[str]:
-    """A warning of a word among numbers, from the number of images that have each label."""
-    words = [name for name in counts if tables.whole_number(name) is None]
-    if words and 2 * sum(counts[name] for name in words) < sum(counts.values()) and len(words) < 3:
-        return [f"The labels are numbers, but for '{words[0][:80]}', which is read as a class too."]
-    return []
-
-
 def parse_list(cell: str) -> list[str] | None:
     """The names in `['cat', 'dog']` or in Label Studio's `{"choices": [...]}`; None for any other cell."""
     if cell[:1] + cell[-1:] not in ("[]", "{}", "()") or len(cell) > _LONGEST_LIST:
         return None
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         # NumPy prints a list with no commas, and Python would join its strings into one.
-        value = ast.literal_eval(re.sub(r"(?<=['\d])\s+(?=['\d])", ",", cell) if _is_numpy(cell) else cell)
+        is_numpy = re.fullmatch(r"\[(\s*'[^']*'|\s*\d+(?!\d))+\s*\]", cell)
+        value = ast.literal_eval(re.sub(r"(?<=['\d])\s+(?=['\d])", ",", cell) if is_numpy else cell)
         value = value.get("choices") if isinstance(value, dict) else value
         if isinstance(value, list | tuple | set) and all(isinstance(name, str | int) for name in value):
             return sorted(map(str, value)) if isinstance(value, set) else list(map(str, value))
     return _split_cell(cell[1:-1], ",") if re.fullmatch(r"\[[^][{}]*\]", cell) else None
-
-
-def _is_numpy(cell: str) -> bool:
-    return bool(re.fullmatch(r"\[(\s*'[^']*'|\s*\d+(?!\d))+\s*\]", cell))
 
 
 def _split_cell(cell: str, separator: str) -> list[str]:
@@ -171,22 +317,19 @@ class _Image:
     is_repeated: bool = False
 
 
-def _load_one(path: str, labels: Sequence[int], _: int) -> Example:
+def _load(path: str, labels: Sequence[int], class_count: int, is_multi: bool) -> Example:
+    if is_multi:
+        return {"image": decoding.read_image(path), "labels": np.isin(np.arange(class_count), labels)}
     return {"image": decoding.read_image(path), "label": np.array(labels[0], np.int64)}
 
 
-def _load_several(path: str, labels: Sequence[int], class_count: int) -> Example:
-    flags = np.zeros(class_count, bool)
-    flags[list(labels)] = True
-    return {"image": decoding.read_image(path), "labels": flags}
-
-
 def _split(labelled: Mapping[str, list[int]], class_count: int, is_multi: bool) -> Split:
-    paths, load = sorted(labelled, key=folders.normal), _load_several if is_multi else _load_one
+    paths = sorted(labelled, key=folders.normal)
 
     def items() -> Iterator[Item]:
         for path in paths:
-            yield Item(path, functools.partial(load, path, labelled[path], class_count), "", labelled[path].copy)
+            load = functools.partial(_load, path, labelled[path], class_count, is_multi)
+            yield Item(path, load, "", labelled[path].copy)
 
     # The labels stand for the tables, so that saving one again in another form does not stop a resume.
     digest = hashlib.sha256(json.dumps([labelled[path] for path in paths]).encode()).hexdigest()
@@ -195,7 +338,7 @@ def _split(labelled: Mapping[str, list[int]], class_count: int, is_multi: bool) 
 
 class _Reading:
     def __init__(self, request: Request, found: LabelFiles, listings: Sequence[Listing], is_multi: bool) -> None:
-        self.request, self.found, self.is_multi = request, found, is_multi
+        self.request, self.found, self.as_found, self.is_multi = request, found, listings, is_multi
         self.listings = sorted(listings, key=lambda listing: listing.file.split is None)
         self.names = found.names or request.classes or ()
         self.warnings = [*found.warnings, *(warning for listing in listings for warning in listing.warnings)]
@@ -258,7 +401,7 @@ class _Reading:
             if (path := self._locate(listing, entry)) is None:
                 continue
             names = [*filter(None, map(class_names.clean, entry.labels)), *_split_cell(entry.cell, separator)]
-            if odd := next((name for name in names if _is_no_value(name) and name not in self.names), None):
+            if odd := next((name for name in names if _NO_VALUE.fullmatch(name) and name not in self.names), None):
                 listing.add_problem(entry, f"the label is '{odd}'. Correct it, or list it in a data YAML's `names`.")
                 continue
             if own_numbers := self.found.renumbered.get(listing.file.path):
@@ -380,8 +523,10 @@ class _Reading:
         declared = (class_names.clean(name) for listing in self.listings for name in listing.classes)
         counts = collections.Counter(name for _, image in self._images() for name in image.names)
         renaming = self._renaming({*declared, *counts})
-        if not self.names and all(name == own for name, own in renaming.items()):
-            self.warnings += _stray_word_warnings(counts)
+        words = [name for name in counts if tables.whole_number(name) is None]
+        are_stray = 0 < len(words) < 3 and 2 * sum(counts[name] for name in words) < counts.total()
+        if are_stray and not self.names and all(name == own for name, own in renaming.items()):
+            self.warnings.append(f"The labels are numbers, but for '{words[0][:80]}', which is read as a class too.")
         present = sorted(set(renaming.values()), key=folders.natural_key)
         classes = self.request.classes or self.found.names or class_names.checked(present, self.request.location)
         index = class_names.indices(classes)
@@ -396,35 +541,31 @@ class _Reading:
                     splits[split][path] = sorted({index[name] for name in names})
         return classes, splits
 
-
-def _source_from_listings(
-    request: Request, layout: str, found: LabelFiles, listings: Sequence[Listing], is_multi: bool
-) -> Source:
-    reading = _Reading(request, found, listings, is_multi)
-    reading.gather(separator := reading.separator())
-    reading.drop_placeholders()
-    reading.drop_stray_words()
-    reading.check_label_counts()
-    reading.drop_unlabelled()
-    classes, labelled = reading.numbered()
-    paths = [listing.file.path for listing in listings]
-    problems: dict[str | None, list[Problem]] = collections.defaultdict(list)
-    for listing in listings:
-        problems[listing.file.split if listing.file.split in labelled else ""] += listing.problems
-    if not labelled:
-        first = "".join(f"\n  {problem}" for problem in problems[""][:5])
-        raise UserError(f"{paths[0]}: no row has both an image that is there and a label.{first}")
-    remarks = [*dict.fromkeys(listing.remark for listing in listings if listing.remark)]
-    remarks += [f"divided by {separator!r}"] * (separator != NONE)
-    return Source(
-        ", ".join([layout, *remarks]),
-        {name: _split(own, len(classes), is_multi) for name, own in labelled.items()},
-        classes,
-        problems={split or "": own for split, own in problems.items() if own},
-        warnings=reading.warnings,
-        other_files=paths,
-        left_out=reading.left_out,
-    )
+    def source(self, layout: str) -> Source:
+        self.gather(separator := self.separator())
+        self.drop_placeholders()
+        self.drop_stray_words()
+        self.check_label_counts()
+        self.drop_unlabelled()
+        classes, labelled = self.numbered()
+        paths = [listing.file.path for listing in self.as_found]
+        problems: dict[str, list[Problem]] = collections.defaultdict(list)
+        for listing in self.as_found:
+            problems[split if (split := listing.file.split or "") in labelled else ""] += listing.problems
+        if not labelled:
+            first = "".join(f"\n  {problem}" for problem in problems[""][:5])
+            raise UserError(f"{paths[0]}: no row has both an image that is there and a label.{first}")
+        remarks = [*dict.fromkeys(listing.remark for listing in self.as_found if listing.remark)]
+        remarks += [f"divided by {separator!r}"] * (separator != NONE)
+        return Source(
+            ", ".join([layout, *remarks]),
+            {name: _split(own, len(classes), self.is_multi) for name, own in labelled.items()},
+            classes,
+            problems={split: own for split, own in problems.items() if own},
+            warnings=self.warnings,
+            other_files=paths,
+            left_out=self.left_out,
+        )
 
 
 def _class_by_image(source: Source) -> dict[tuple[str, str], str]:
@@ -473,24 +614,24 @@ class ListedClasses(Reader):
         return None
 
     def find(self) -> str | None:
-        self._found = class_listing_search.find_label_files(self.request, self.suffixes, self.accepts)
+        self._found = _find_label_files(self.request, self.suffixes, self.accepts)
         if self._found and self.class_folders:
             if all(file.split in ("validation", "test") for file in self._found.files):
                 return None
             with contextlib.suppress(UserError):
                 if _adds_nothing(self._source, self.class_folders):
                     return None
-        return str(self._found) if self._found else None
+        files = self._found.files if self._found else ()
+        return ", ".join(dict.fromkeys(os.path.basename(file.path) for file in files)) or None
 
     @functools.cached_property
     def _source(self) -> Source:
         assert self._found is not None
         parsed = [self.parse(file) for file in self._found.files]
         written = (text for listing in parsed for entry in listing.entries for text in (entry.cell, *entry.labels))
-        found = class_listing_search.with_names_file(
-            self.request, self._found, not any(map(str.isalpha, "".join(set(written))))
-        )
-        return _source_from_listings(self.request, self.layout, found, parsed, self.is_multi_label)
+        are_numbers = not any(map(str.isalpha, "".join(set(written))))
+        found = _with_names_file(self.request, self._found) if are_numbers and not self._found.names else self._found
+        return _Reading(self.request, found, parsed, self.is_multi_label).source(self.layout)
 
     def read(self) -> Source:
         try:

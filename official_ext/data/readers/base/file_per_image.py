@@ -15,7 +15,7 @@ from official_ext.data import folders
 from official_ext.data.readers.base import object_reader
 from official_ext.data.readers.parsers import data_yaml, image_lookup, mask_pairs, missing_labels, tables
 from official_ext.data.readers.parsers.shapes import GroundTruth
-from official_ext.data.source import Problem, Request
+from official_ext.data.source import Problem, Request, grouped
 
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns", "jsons", "json")
 _PROBED_FILES = 50
@@ -39,7 +39,7 @@ class Pairing:
 
 @dataclasses.dataclass(frozen=True)
 class LabelFormat:
-    """How one data set's label files of one type are read. The fields are as in `object_files.LabelSet`."""
+    """How one data set's label files of one type are read. The fields are as in `object_reader.LabelSet`."""
 
     layout: str
     parse: Callable[[str], GroundTruth]
@@ -60,9 +60,7 @@ def _joined(pairings: Iterable[Pairing]) -> Pairing:
 
 def _renamed(paths: Sequence[str], labels: Sequence[str]) -> dict[str, list[str]]:
     """The label files of images whose names an upload has altered: it adds a prefix, and replaces blanks."""
-    by_name = collections.defaultdict(list)
-    for path in paths:
-        by_name[image_lookup.loose_names(path)[0]].append(path)
+    by_name = grouped((image_lookup.loose_names(path)[0], path) for path in paths)
     found = collections.defaultdict(list)
     for label in labels:
         names = image_lookup.loose_names(os.path.splitext(label)[0])
@@ -146,9 +144,7 @@ def _list_place(request: Request, place: str, suffix: str, labels: str | None = 
         images = _image_folder(place, suffix)
         return _pair(request, folders.list_images(images), images, labels or _label_folder(images, suffix), suffix)
     paths, problems = data_yaml.list_entry(place, root or os.path.dirname(place))
-    by_folder: dict[str, list[str]] = {}
-    for path in paths:
-        by_folder.setdefault(os.path.dirname(path), []).append(path)
+    by_folder = grouped((os.path.dirname(path), path) for path in paths)
     pairing = _joined(
         _pair(request, members, folder, labels or _label_folder(folder, suffix), suffix)
         for folder, members in by_folder.items()
@@ -289,11 +285,10 @@ class LabelFileReader(object_reader.ObjectReader):
 
     def list_labels(self) -> object_reader.LabelSet:
         self._add_other_formats(formats := {self.suffix: self.label_format()})
-        ids: dict[str, int | None] = {}
         layout = " and ".join(each.layout for each in formats.values())
-        found = object_reader.LabelSet(layout, {}, ids, list(self.warnings))
+        found = object_reader.LabelSet(layout, warnings=list(self.warnings))
         for each in formats.values():
-            ids.update({name: value for name, value in each.ids.items() if name not in ids})
+            found.add_classes(each.ids)
             found.warnings += each.warnings
             found.settings.update(each.settings)
         for split, pairing in self.splits.items():

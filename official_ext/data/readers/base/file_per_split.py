@@ -1,7 +1,6 @@
 """The base of the formats with one annotation file for many images: finds each split's file, and the images in it."""
 
 import abc
-import collections
 import dataclasses
 import os
 import re
@@ -15,10 +14,11 @@ from official_ext.data.readers.base import object_reader
 from official_ext.data.readers.parsers import data_yaml, image_lookup, json_xml, mask_pairs, missing_labels
 from official_ext.data.readers.parsers.image_lookup import ImageFinder
 from official_ext.data.readers.parsers.shapes import GroundTruth
-from official_ext.data.source import SPLITS, BadFileError, Problem, Request
+from official_ext.data.source import SPLITS, BadFileError, Problem, Request, grouped
 
 # An annotation file, and its images' folder or None to have that found.
 Place = tuple[str, str | None]
+Places = Mapping[str, Sequence[Place]]
 
 # A folder with more files of one type has one for each image. Only those named as exports are then opened.
 _MOST_FILES = 100
@@ -53,7 +53,7 @@ class AnnotationFile:
         exact_names: Whether its file names are whole. If not, an image may be found by a similar name.
         lists_only_objects: Whether an image with no objects has no entry, as in a table of boxes.
         are_predictions: Whether a model gave its labels, so that they can be trained on but score nothing.
-        usual_share: As in `object_files.LabelSet`.
+        usual_share: As in `object_reader.LabelSet`.
     """
 
     path: str
@@ -95,11 +95,12 @@ def _finder(document: AnnotationFile, split: str, images: str | None, subset: st
     return ImageFinder([*own, *places])
 
 
-def _part(
-    document: AnnotationFile, entries: Sequence[Entry], split: str, images: str | None, subset: str
-) -> object_reader.SplitLabels:
-    finder = _finder(document, split, images, subset)
-    found = object_reader.SplitLabels(label_files=[document.path])
+def _add_images(
+    found: object_reader.SplitLabels, document: AnnotationFile, entries: Sequence[Entry], split: str, images: str | None
+) -> None:
+    """The entries are those of one subset."""
+    finder, start = _finder(document, split, images, entries[0].subset), len(found.images)
+    found.label_files.append(document.path)
     owners: dict[str, str] = {}
     matches = [
         [path] if (path := finder.find(name)) else [] if document.exact_names else finder.find_similar(name, split)
@@ -125,35 +126,28 @@ def _part(
             found.unlabelled += [paths[0]] * entry.is_blank
             continue
         found.problems.append(Problem(document.path, message))
-    found.images.sort(key=lambda image: folders.normal(image[0]))
-    return found
+    found.images[start:] = sorted(found.images[start:], key=lambda image: folders.normal(image[0]))
 
 
 def _add(
-    found: object_reader.LabelSet,
-    document: AnnotationFile,
-    split: str,
-    images: str | None,
-    by_subset: bool,
-    is_shared: bool,
+    found: object_reader.LabelSet, document: AnnotationFile, split: str, images: str | None, places: Places
 ) -> None:
-    subsets: dict[str, list[Entry]] = collections.defaultdict(list)
-    for entry in document.entries:
-        subsets[entry.subset].append(entry)
+    subsets, by_subset = grouped((entry.subset, entry) for entry in document.entries), list(places) == ["train"]
+    is_shared = sum(document.path == path for group in places.values() for path, _ in group) > 1
     # One file may be given for several splits, of which each then takes its own subset.
     if not by_subset and split in map(folders.split_of, subsets) and is_shared:
         subsets = {name: entries for name, entries in subsets.items() if folders.split_of(name) == split}
     splits = {subset: folders.split_of(subset) if by_subset else split for subset in subsets}
     has_train = by_subset and "train" in splits.values()
     for subset, entries in subsets.items():
-        part = _part(document, entries, splits[subset] or split, images, subset)
-        if splits[subset] is None and has_train:
+        is_left_out = splits[subset] is None and has_train
+        part = object_reader.SplitLabels() if is_left_out else found.part(splits[subset] or split)
+        _add_images(part, document, entries, splits[subset] or split, images)
+        if is_left_out:
             reason = f"in the subset '{subset}', which is not named as a split (train, val, test)"
-            found.left_out.update(dict.fromkeys((path for path, _ in part.images), reason))
-        else:
-            found.parts.setdefault(splits[subset] or split, object_reader.SplitLabels()).extend(part)
+            found.left_out |= {path: reason for path, _ in part.images}
     if document.problems or not subsets:
-        found.parts.setdefault(split, object_reader.SplitLabels()).problems[:0] = document.problems
+        found.part(split).problems[:0] = document.problems
     if document.left_out:
         finder = _finder(document, split, images, "")
         for name, reason in document.left_out.items():
@@ -163,14 +157,11 @@ def _add(
 
 def _add_unlisted(found: object_reader.LabelSet, lists_only_objects: bool, are_background: bool) -> None:
     """The images that lie among the listed ones. Those of a folder that splits share can only be trained on."""
-    homes = collections.defaultdict(set)
-    for split, part in found.parts.items():
-        for path, _ in part.images:
-            homes[os.path.dirname(path)].add(split)
+    homes = grouped((os.path.dirname(path), split) for split, part in found.parts.items() for path, _ in part.images)
     listed = {path for part in found.parts.values() for path, _ in part.images}
     for home, splits in sorted(homes.items()):
         left = [path for path in folders.files_in(home, folders.IMAGE_SUFFIXES) if path not in listed]
-        if are_background or (lists_only_objects and len(splits) == 1):
+        if are_background or (lists_only_objects and len(set(splits)) == 1):
             part = found.parts[min(splits, key=SPLITS.index)]
             part.images += [(path, object_reader.not_listed) for path in left]
             part.unlabelled += left
@@ -212,7 +203,7 @@ class AnnotationFileReader(object_reader.ObjectReader):
     region_pattern: ClassVar[bytes] = b""
     shape_pattern: ClassVar[bytes] = b""
     tag_pattern: ClassVar[bytes] = b""
-    places: Mapping[str, Sequence[Place]]
+    places: Places
     _of_no_split: Sequence[str] = ()
 
     @abc.abstractmethod
@@ -257,10 +248,9 @@ class AnnotationFileReader(object_reader.ObjectReader):
             further = (at for name, at in folders.subfolders(root).items() if _FURTHER_FOLDER.fullmatch(name))
             more = [(None, path) for at in further for path in self._accepted(at)]
             found += more if more and not self.request.follows("usual_folders") else []
-        groups = collections.defaultdict(list)
-        for split, path in found:
-            words = re.split(r"[-_. ]", os.path.basename(path))
-            groups[split or next(filter(None, map(folders.split_of, words)), None)].append(path)
+        groups = grouped(
+            (split or folders.first_split(re.split(r"[-_. ]", os.path.basename(path))), path) for split, path in found
+        )
         # A file of no split, beside files of splits, may be the whole that they were cut from.
         others = groups.pop(None, [])
         if others and "train" not in groups:
@@ -304,8 +294,7 @@ class AnnotationFileReader(object_reader.ObjectReader):
 
     def list_labels(self) -> object_reader.LabelSet:
         """Reads each split's annotation files. With only training files, their own subsets are the splits."""
-        ids: dict[str, int | str | None] = {}
-        found = object_reader.LabelSet(self.layout, {}, ids, lack="no annotation")
+        found = object_reader.LabelSet(self.layout, lack="no annotation")
         lists_only_objects = False
         for split, entries in self.places.items():
             for path, images in entries:
@@ -314,13 +303,12 @@ class AnnotationFileReader(object_reader.ObjectReader):
                 except BadFileError as error:
                     if not any(part.images for part in found.parts.values()):
                         raise
-                    found.parts.setdefault(split, object_reader.SplitLabels()).problems.append(error.problem)
+                    found.part(split).problems.append(error.problem)
                     continue
                 if document.are_predictions:
                     refuse_to_score_predictions(self.request, path, split)
-                is_shared = sum(path == other for group in self.places.values() for other, _ in group) > 1
-                _add(found, document, split, images, list(self.places) == ["train"], is_shared)
-                ids.update({name: value for name, value in document.ids.items() if name not in ids})
+                _add(found, document, split, images, self.places)
+                found.add_classes(document.ids)
                 found.warnings += document.warnings
                 lists_only_objects = document.lists_only_objects
                 found.usual_share = document.usual_share

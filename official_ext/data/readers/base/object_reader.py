@@ -47,12 +47,6 @@ class SplitLabels:
     problems: list[Problem] = dataclasses.field(default_factory=list)
     unlabelled: list[str] = dataclasses.field(default_factory=list)
 
-    def extend(self, other: "SplitLabels") -> None:
-        self.images += other.images
-        self.label_files += other.label_files
-        self.problems += other.problems
-        self.unlabelled += other.unlabelled
-
 
 @dataclasses.dataclass
 class LabelSet:
@@ -67,13 +61,19 @@ class LabelSet:
     """
 
     layout: str
-    parts: dict[str, SplitLabels]
-    ids: Mapping[str, int | str | None]
+    parts: dict[str, SplitLabels] = dataclasses.field(default_factory=dict)
+    ids: dict[str, int | str | None] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     lack: str = "no label file"
     usual_share: float = missing_labels.USUAL_SHARE
+
+    def add_classes(self, ids: Mapping[str, int | str | None]) -> None:
+        self.ids |= {name: value for name, value in ids.items() if name not in self.ids}
+
+    def part(self, split: str) -> SplitLabels:
+        return self.parts.setdefault(split, SplitLabels())
 
 
 class Replacement(Protocol):
@@ -241,17 +241,13 @@ class ObjectReader(Reader):
 
     def _replace_scored_split(self, found: LabelSet, annotations: Replacement) -> None:
         for split, places in self._bare_folders.items():
-            paths = (path for place in places for path in folders.list_images(place))
-            found.parts[split] = SplitLabels([(path, no_label_file) for path in paths])
+            bare = (path for place in places for path in folders.list_images(place))
+            found.parts[split] = SplitLabels([(path, no_label_file) for path in bare])
         scored = scored_split(found.parts)
-        found.parts[scored] = SplitLabels(
-            [
-                (path, functools.partial(annotations.truth_of, path, path, folders.stem(path)))
-                for path, _ in found.parts[scored].images
-            ],
-            [annotations.path],
-            list(annotations.problems),
-        )
+        paths = [path for path, _ in found.parts[scored].images]
+        truth_of = annotations.truth_of
+        images = [(path, functools.partial(truth_of, path, path, folders.stem(path))) for path in paths]
+        found.parts[scored] = SplitLabels([*images], [annotations.path], list(annotations.problems))
 
     def _legend(self, found: LabelSet) -> rasterize.Legend:
         """If a data YAML names all the classes that the masks have, its order holds."""
@@ -280,10 +276,9 @@ class ObjectReader(Reader):
             classes_in = functools.partial(rasterize.classes_in, key=legend)
         else:
             classes, class_ids = classes_and_ids(self.request, found.ids, annotations)
-            example = functools.partial(
-                boxes.example, index=class_names.indices(classes), fields=self.wanted[0].further_fields
-            )
-            classes_in = functools.partial(boxes.classes_in, index=class_names.indices(classes))
+            index = class_names.indices(classes)
+            example = functools.partial(boxes.example, index=index, fields=self.wanted[0].further_fields)
+            classes_in = functools.partial(boxes.classes_in, index=index)
         splits = {
             split: Split(
                 functools.partial(_items, part, example, classes_in),

@@ -11,7 +11,7 @@ from official_ext.common.settings import setting
 from official_ext.data.images import decoding
 from official_ext.data.readers.parsers import class_names, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
-from official_ext.data.source import BadFileError, Example, note
+from official_ext.data.source import BadFileError, Example, grouped, note
 from official_ext.kinds import FieldKind, Flip
 
 SIZES, CORNERS, CENTRES = "xywh", "xyxy", "cxcywh"
@@ -70,9 +70,7 @@ def refuse_if_misplaced(fractions: Sequence[Sequence[float]], expected: str, fil
 
 def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
     """Joins the parts of each object, and reads once what is listed twice."""
-    groups: dict[object, list[Box]] = {}
-    for index, box in enumerate(drawn):
-        groups.setdefault((box.name, box.group) if box.group else index, []).append(box)
+    groups = grouped(((box.name, box.group) if box.group else index, box) for index, box in enumerate(drawn))
     found: list[Box] = []
     for parts in groups.values():
         forms = [part.form for part in parts if part.form]

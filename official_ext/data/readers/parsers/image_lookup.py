@@ -8,6 +8,7 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 
 from official_ext.data import folders
+from official_ext.data.source import grouped
 
 # Label Studio puts eight hexadecimal digits before the name of an upload.
 UPLOAD_PREFIX = "[0-9a-f]{8}(?:-|__)"
@@ -27,8 +28,7 @@ def loose_names(path: str) -> list[str]:
 
 def _loose(path: str) -> str:
     """A file's name, without what an upload or a table alters: its extension, case, blanks and brackets."""
-    name = path.rpartition("/")[2].lower()
-    stem = os.path.splitext(name)[0] if folders.has_image_suffix(name) else name
+    stem = folders.without_image_suffix(path.rpartition("/")[2].lower())
     return re.sub(r"[^-\w.]", "", stem.replace(" ", "_"))
 
 
@@ -57,21 +57,18 @@ class ImageFinder:
         return None
 
     @functools.cached_property
-    def _by_loose_name(self) -> dict[str, set[str]]:
-        found = collections.defaultdict(set)
-        for name, path in self._listing(self.places[0]).items():
-            found[_loose(name)].add(path)
-        return found
+    def _by_loose_name(self) -> dict[str, list[str]]:
+        return grouped((_loose(name), path) for name, path in self._listing(self.places[0]).items())
 
     def find_similar(self, file_name: str, split: str) -> list[str]:
         """The images of the likeliest folder, at any depth, whose names differ only as `_loose` allows."""
-        paths = next(filter(None, map(self._by_loose_name.get, loose_names(file_name))), set())
+        paths = set(next(filter(None, map(self._by_loose_name.get, loose_names(file_name))), []))
         suffix = folders.suffix(file_name)
         if suffix in folders.IMAGE_SUFFIXES:
             paths = {path for path in paths if folders.suffix(path) == suffix}
 
         def is_of_this_split(path: str) -> bool:
-            above = os.path.relpath(path, self.places[0]).split(os.sep)[:-1]
+            above = folders.above(path, self.places[0])
             return not split or all(split_of_folder(name) in (None, split) for name in above)
 
         return sorted(filter(is_of_this_split, paths))
@@ -94,7 +91,7 @@ def split_of_folder(folder_name: str) -> str | None:
 
 def _key(name: str) -> str:
     """A spreadsheet drops a number's leading zeros, and an upload turns spaces into underscores."""
-    stem = os.path.splitext(name)[0] if folders.has_image_suffix(name) else name
+    stem = folders.without_image_suffix(name)
     return stem.lstrip("0") if stem.isdecimal() else stem.casefold().replace(" ", "_")
 
 

@@ -69,14 +69,12 @@ class LabelCodes:
 
     @property
     def rule(self) -> dict[str, Any]:
-        pairs = [code if name == str(code) else f"{code} is {name}" for code, name in self._named_codes()]
+        named = zip(self.codes, self.names or (), strict=False)
+        pairs = [code if name == str(code) else f"{code} is {name}" for code, name in named]
         text = f"mask values stand for classes: {_listed(pairs)}" if pairs else "mask values are class indices"
         if self.ignore_label is not None and self.ignore_label not in self.codes:
             text += f"; {self.ignore_label} has no label"
         return {"description": text, "names": self.names and list(self.names), "codes": list(self.codes)}
-
-    def _named_codes(self) -> list[tuple[int, str]]:
-        return list(zip(self.codes, self.names or (), strict=False))
 
     def apply(self, values: np.ndarray, file: str) -> np.ndarray:
         """Class indices from a mask's whole numbers. Negative values have no label."""

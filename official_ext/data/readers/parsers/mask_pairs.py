@@ -4,12 +4,12 @@ import collections
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.readers.parsers import data_yaml, image_lookup, missing_labels
-from official_ext.data.source import Problem, Request
+from official_ext.data.source import Problem, Request, grouped
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir", "photos")
 MASK_FOLDERS: tuple[str, ...] = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "gt")
@@ -220,16 +220,23 @@ def of_folders(root: str, images: str, masks: str) -> Paired:
     return Paired("images and masks", root, {"train": everything})
 
 
+def in_split_folders(root: str, pair: Callable[[str], Pairs | None]) -> Paired | None:
+    """The pairs that `pair` finds in each split's folder, if it finds any."""
+    divided = folders.split_folders(root)
+    inside = {split: pair(path) for split, path in divided.items()}
+    if not any(inside.values()):
+        return None
+    splits = {split: found or pair_folders(divided[split], None) for split, found in inside.items()}
+    return Paired("<split>/images and <split>/masks", root, splits, folders.outside_splits(root))
+
+
 def find(root: str) -> Paired | None:
     """The pairs under a folder, in any of the usual arrangements."""
     images, masks = named_folder(root, IMAGE_FOLDERS), named_folder(root, MASK_FOLDERS)
     if images and masks:
         return of_folders(root, images, masks)
-    divided = folders.split_folders(root)
-    inside = {split: pair_inside(path) for split, path in divided.items()}
-    if any(inside.values()):
-        splits = {split: found or pair_folders(divided[split], None) for split, found in inside.items()}
-        return Paired("<split>/images and <split>/masks", root, splits, folders.outside_splits(root))
+    if found := in_split_folders(root, pair_inside):
+        return found
     if splits := _prefixed(root):
         return Paired("<split>_images and <split>_masks", root, splits)
     beside = pair_inside(root)
@@ -260,10 +267,7 @@ def pair_place(place: str, masks: str | None, names: tuple[str, ...], root: str)
         return inside or pair_folders(place, masks or sibling(place, names))
     paths, problems = data_yaml.list_entry(place, root)
     result = Pairs(problems=problems)
-    by_folder = collections.defaultdict(list)
-    for path in paths:
-        by_folder[os.path.dirname(path)].append(path)
-    for folder, members in by_folder.items():
+    for folder, members in grouped((os.path.dirname(path), path) for path in paths).items():
         where = masks or sibling(folder, names)
         images = [(folders.key_of(path, folder), path) for path in members]
         result.extend(match(images, keyed(where) if where else [], where or "a masks folder"))

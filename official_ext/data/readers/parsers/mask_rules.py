@@ -118,15 +118,13 @@ class _Palettes:
                 continue
             other, where = self._colors.setdefault(index, (color, facts.name))
             if other != color and not (self._binary and is_grey and len(set(other)) == 1):
-                self._differ(f"index {index} is {other} in {where} and {color} in {facts.name}")
+                self.difference = self.difference or f"index {index} is {other} in {where} and {color} in {facts.name}"
             # A palette may give one colour to several classes, but black is the usual filler.
             if any(color) and list(facts.colors.values()).count(color) == 1:
                 first, where = self._indices.setdefault(color, (index, facts.name))
                 if first != index:
-                    self._differ(f"{color} is index {first} in {where} and index {index} in {facts.name}")
-
-    def _differ(self, example: str) -> None:
-        self.difference = self.difference or example
+                    example = f"{color} is index {first} in {where} and index {index} in {facts.name}"
+                    self.difference = self.difference or example
 
 
 def _survey_masks(masks: Iterable[MaskBytes], binary: bool, ignore_label: int | None) -> dict[str, Any]:
@@ -366,6 +364,8 @@ def _by_value(request: Request, options: MaskOptions, legend: Legend, survey: Su
         raise UserError(f"A binary task has two classes, but the values {list(given)} are given. Use segment.")
     decoder = MaskDecoder(options, codes.table, codes, by_level=by_level)
     rules = {label_codes.RULE: codes.rule}
+    if by_level:
+        rules["mask_palettes"] = {"description": "palette masks are read by their grey levels"}
     return Reading(decoder, codes.classes, codes.class_ids, rules, warnings)
 
 
@@ -406,7 +406,4 @@ def choose(
         )
     if is_binary:
         return _binary(request, options, legend, survey)
-    reading = _by_value(request, options, legend, survey, by_level)
-    if reading.decoder.by_level:
-        reading.rules["mask_palettes"] = {"description": "palette masks are read by their grey levels"}
-    return reading
+    return _by_value(request, options, legend, survey, by_level)

@@ -27,6 +27,7 @@ from official_ext.data.source import (
     Source,
     Split,
     fail,
+    grouped,
     note,
 )
 
@@ -80,6 +81,10 @@ class RasterOptions:
         for key, choices in raster_bands.CHOICES.items():
             if getattr(self, key) not in choices:
                 raise UserError(f"{key} must be one of {', '.join(choices)}, not {getattr(self, key)!r}.")
+
+    @property
+    def band_settings(self) -> BandSettings:
+        return BandSettings(self.bands, self.alpha, self.unit_tags, self.nodata)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -152,9 +157,7 @@ def _survey_scenes(paths: Sequence[str]) -> list[Any]:
 
 
 def _by_message(found: Sequence[tuple[str, str]]) -> list[str]:
-    paths = collections.defaultdict(list)
-    for path, message in found:
-        paths[message].append(path)
+    paths = grouped((message, path) for path, message in found)
     return [
         f"{first}{f' and {len(more):,} more scenes' if more else ''}: {message}."
         for message, (first, *more) in list(paths.items())[:_MOST_WARNINGS]
@@ -177,7 +180,7 @@ def _in_other_units(plain: Sequence[tuple[str, str, float]]) -> Iterator[tuple[s
 class Scenes:
     """`rule` is None for a run of format 1, which goes on reading bands as it did."""
 
-    settings: BandSettings
+    options: RasterOptions
     rule: BandRule | None
     band_count: int
     warnings: Sequence[str] = ()
@@ -185,8 +188,8 @@ class Scenes:
     opened: rasters.OpenRasters = dataclasses.field(default_factory=rasters.OpenRasters)
 
     @classmethod
-    def of(cls, request: Request, settings: BandSettings, paths: Sequence[str]) -> "Scenes":
-        paths = paths[: request.survey_limit]
+    def of(cls, request: Request, options: RasterOptions, paths: Sequence[str]) -> "Scenes":
+        paths, settings = paths[: request.survey_limit], options.band_settings
         files = [*paths, *find_sidecars(paths).files]
         seen = request.remember(files, raster_bands.RULE, functools.partial(_survey_scenes, paths))
         scenes = [(paths[position], Header.from_json(header), size) for position, header, size in seen]
@@ -206,9 +209,9 @@ class Scenes:
                 if is_by_position and header.alpha and bool(reading.alpha) != _gdal_applies_alpha(header):
                     changes.append((path, "alpha marks gaps" if reading.alpha else "the alpha band holds data"))
         if request.follows(raster_bands.BY_POSITION, "; ".join(each.rstrip(".") for each in _by_message(changes))):
-            return cls(settings, None, max(counts, key=counts.__getitem__, default=0))
+            return cls(options, None, max(counts, key=counts.__getitem__, default=0))
         warnings = _by_message([*changes, *doubts, *_in_other_units(plain)])
-        return cls(settings, rule, len(rule.bands), warnings, others=others)
+        return cls(options, rule, len(rule.bands), warnings, others=others)
 
     @property
     def rules(self) -> dict[str, Any]:
@@ -217,30 +220,17 @@ class Scenes:
     def _reading(self, image: Any, path: str) -> Reading:
         header = raster_bands.header_of(image)
         if self.rule:
-            return self.rule.reading(header, self.settings, path, self.others)
-        reading = raster_bands.by_position(header, self.settings, path)
+            return self.rule.reading(header, self.options.band_settings, path, self.others)
+        reading = raster_bands.by_position(header, self.options.band_settings, path)
         if self.band_count and (count := len(reading.indexes)) != self.band_count:
             raise BadFileError(path, f"has {count} bands, but other scenes have {self.band_count}. Export it again.")
         return reading
 
-    def _load(
-        self,
-        finish: Callable[[np.ndarray, np.ndarray], Example],
-        path: str,
-        reading: Reading,
-        window: rasters.Window,
-        labels: Callable[[], np.ndarray],
-    ) -> Example:
-        return finish(reading.read(self.opened[path], window), labels())
+    def _load(self, path: str, reading: Reading, window: rasters.Window, labels: Callable[[], np.ndarray]) -> Example:
+        return finish_patch(self.options, reading.read(self.opened[path], window), labels())
 
-    def items(
-        self,
-        scenes: Sequence[tuple[str, Any]],
-        labels: Labels,
-        size: int,
-        finish: Callable[[np.ndarray, np.ndarray], Example],
-    ) -> Iterator[Item]:
-        """`finish` makes an example of a patch's bands and class indices."""
+    def items(self, scenes: Sequence[tuple[str, Any]], labels: Labels) -> Iterator[Item]:
+        size = self.options.patch_size
         for path, label in scenes:
             try:
                 with rasters.open_raster(path) as image:
@@ -251,7 +241,7 @@ class Scenes:
                 continue
             for number, window in enumerate(rasters.windows(height, width, size)):
                 if patch := patches.get(number):
-                    load = functools.partial(self._load, finish, path, reading, window, patch)
+                    load = functools.partial(self._load, path, reading, window, patch)
                     yield Item(f"{path}#{number}", load, path, functools.partial(_classes_in, patch))
 
 
@@ -271,12 +261,10 @@ def from_scenes(
     described: Source,
 ) -> Source:
     """Completes a source whose splits have only their labels' files and settings, with the patches of its scenes."""
-    settings = raster_bands.BandSettings(options.bands, options.alpha, options.unit_tags, options.nodata)
-    scenes = Scenes.of(request, settings, [image for split in labelled.values() for image, _ in split])
-    finish = functools.partial(finish_patch, options)
+    scenes = Scenes.of(request, options, [image for split in labelled.values() for image, _ in split])
     splits = {
         name: Split(
-            functools.partial(scenes.items, labelled[name], labels, options.patch_size, finish),
+            functools.partial(scenes.items, labelled[name], labels),
             split.files,
             {**options.settings, **split.settings},
             sidecars=find_sidecars([path for path in split.files if folders.suffix(path) in _RASTER_SUFFIXES]),

@@ -186,9 +186,9 @@ def example(data: bytes, name: str, truth: GroundTruth, key: Legend) -> Example:
     return {"image": image, "mask": np.asarray(resized).astype(drawn.dtype)}
 
 
-def regions_by_class(mask: np.ndarray, classes: Sequence[str]) -> Iterator[tuple[int, np.ndarray]]:
+def regions_by_class(mask: np.ndarray | None, classes: Sequence[str]) -> Iterator[tuple[int, np.ndarray]]:
     """Each class's pixels. A background is what no shape covers."""
     background = next((label for label, name in enumerate(classes) if is_background(name)), None)
-    for label in np.flatnonzero(np.bincount(mask[mask >= 0])).tolist():
-        if label != background:
-            yield label, mask == label
+    if mask is not None:
+        labels = np.flatnonzero(np.bincount(mask[mask >= 0])).tolist()
+        yield from ((label, mask == label) for label in labels if label != background)

@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 from official_ext.common import files
 from official_ext.common.errors import UserError
 from official_ext.data import folders
-from official_ext.data.source import BadFileError, Example, Item, Split, fail
+from official_ext.data.source import BadFileError, Example, Item, Split, fail, grouped
 
 MAX_RECORD_BYTES = 1 << 30
 _HEADER = struct.Struct("<QI")
@@ -297,13 +297,9 @@ def find(location: str) -> dict[str, RecordSet] | None:
     """The record files at a local path, divided by their folders' names or else by their own."""
     if not os.path.isdir(location):
         return {"train": RecordSet.of([location])} if is_record_file(location) else None
-    groups: dict[str | None, list[str]] = {}
-    for path in _under(location):
-        *parents, name = os.path.relpath(path, location).split(os.sep)
-        words = [*parents, *re.split(r"[-_. ]", name)]
-        groups.setdefault(next(filter(None, map(folders.split_of, words)), None), []).append(path)
+    named = ((re.split(r"[-_. ]", os.path.basename(path)), path) for path in _under(location))
+    groups = grouped((folders.first_split([*folders.above(path, location), *words]), path) for words, path in named)
     if None in groups and len(groups) > 1:
         raise UserError(f"{groups[None][0]}: its name gives no split. Move it into train/, val/ or test/.")
-    return (
-        folders.by_split(((name or "train", RecordSet.of(paths)) for name, paths in groups.items()), location) or None
-    )
+    sets = ((name or "train", RecordSet.of(paths)) for name, paths in groups.items())
+    return folders.by_split(sets, location) or None
