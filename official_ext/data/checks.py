@@ -14,6 +14,7 @@ from official_ext.common.logs import log
 from official_ext.data import file_report
 from official_ext.data.dataset import Dataset
 from official_ext.data.examples import STREAM_SAMPLE, StreamedExamples
+from official_ext.data.readers.parsers import boxes
 from official_ext.data.source import DEMO, READER_RULE, Problem, grouped
 from official_ext.data.splits import holdout
 
@@ -92,7 +93,7 @@ def _split_findings(dataset: Dataset, names: Sequence[str], classes: list[str]) 
         class_counts={name: counts[index] for index, name in enumerate(classes)},
         heights=(min(heights), max(heights)),
         widths=(min(widths), max(widths)),
-        notes=dict(sum((summary.notes for summary in summaries), collections.Counter[str]())),
+        notes=dict(_notes(dataset, names)),
     )
 
 
@@ -199,10 +200,36 @@ def _empty_labels_or_bands(dataset: Dataset, name: str) -> list[Problem]:
     return [Problem(dataset.location, message)]
 
 
+def _notes(dataset: Dataset, names: Sequence[str]) -> collections.Counter[str]:
+    return sum((dataset[name].summary.notes for name in names), collections.Counter[str]())
+
+
+def _unused_labels(dataset: Dataset, names: Sequence[str]) -> list[str]:
+    return [
+        f"The labels hold {what}, which this experiment does not use. To learn them, use --experiment={experiment}."
+        for what, experiment in boxes.unused_labels(_notes(dataset, names)).items()
+    ]
+
+
+def _lacking_fields(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
+    """For the first of the data's own splits whose objects all lack a field that the task needs."""
+    for origin, own in grouped((dataset.source_name(name), name) for name in names).items():
+        notes, objects = _notes(dataset, own), sum(dataset[name].summary.class_counts.total() for name in own)
+        if lacking := boxes.lacking_labels(notes, objects):
+            fitting = " or ".join(f"--experiment={each}" for each in ("detect", *boxes.unused_labels(notes).values()))
+            message = (
+                f"the {origin} split has boxes with no {lacking[0]}, which this experiment needs. Export the labels"
+                f" in a format that keeps more than upright boxes, or use {fitting}."
+            )
+            return [Problem(dataset.location, message)]
+    return []
+
+
 def _blocking_problems(dataset: Dataset, names: Sequence[str]) -> list[Problem]:
-    """What keeps a training on these splits from giving a model. An unused test split does not."""
-    used = [name for name in names if name != "test"] if "train" in names else []
-    return [problem for name in used for problem in _empty_labels_or_bands(dataset, name)]
+    """What keeps these splits from giving a model, or its scores. An unused test split does not."""
+    used = [name for name in names if name != "test"]
+    empty = [problem for name in used if "train" in names for problem in _empty_labels_or_bands(dataset, name)]
+    return empty + _lacking_fields(dataset, used)
 
 
 def _why_empty(dataset: Dataset, name: str) -> str:
@@ -267,7 +294,7 @@ def examine(dataset: Dataset, names: Sequence[str] | None = None) -> Findings:
     if "test" in names and not len(dataset["test"]):
         warnings.append("The test split has no usable example.")
     if trains:
-        warnings += _training_warnings(dataset, classes)
+        warnings += _training_warnings(dataset, classes) + _unused_labels(dataset, names)
     if trains and "validation" in names:
         warnings += _validation_warnings(dataset, classes)
     return Findings(

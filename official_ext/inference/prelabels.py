@@ -30,7 +30,7 @@ from official_ext.inference.inputs import FRAME_ENDING, InputFile, stem_key
 from official_ext.inference.output_folder import OutputFolder, as_stored, as_text
 from official_ext.inference.predictor import Outputs, Predictor
 from official_ext.inference.writers import PredictionWriter
-from official_ext.kinds import Kind
+from official_ext.kinds import FieldKind, Kind
 from official_ext.kinds import dispatch as output_kinds
 
 RANKING = "uncertainty.csv"
@@ -136,11 +136,27 @@ def _copy_of(path: str, pixels: np.ndarray) -> Encoded:
     return _encoded(pixels, suffix in _LOSSY_SUFFIXES)
 
 
-def _fault(name: str, form: str, classes: Sequence[str]) -> str | None:
-    if form not in writers.WRITERS[name]:
-        return f"cannot hold {form}"
-    bad = writers.WRITERS[name][form].part.bad_name(classes)
+def _fault(name: str, kind: Kind, classes: Sequence[str]) -> str | None:
+    if not (writer := _fullest_writer(name, kind)):
+        return f"cannot hold {kind.annotates}"
+    bad = writer.bad_name(classes)
     return None if bad is None else f"cannot hold the class name '{bad}'"
+
+
+def _held(writer: type[LabelWriter], kind: Kind) -> list[FieldKind]:
+    return [field for field in kind.further_fields if isinstance(field, writer.field_kinds)]
+
+
+def _fullest_writer(name: str, kind: Kind) -> type[LabelWriter] | None:
+    """Of a format's writers for this kind, the one that holds the most of its further fields."""
+    suited = [
+        entry.part
+        for form, entry in writers.WRITERS[name].items()
+        if form.partition(" with ")[0] == kind.annotates
+        if form == kind.annotates
+        or all(any(isinstance(field, each) for field in kind.further_fields) for each in entry.part.field_kinds)
+    ]
+    return max(suited, key=lambda writer: len(_held(writer, kind)), default=None)
 
 
 def _choose_writer(name: str, model: Predictor, classes: Sequence[str]) -> tuple[Kind, type[LabelWriter]]:
@@ -155,13 +171,12 @@ def _choose_writer(name: str, model: Predictor, classes: Sequence[str]) -> tuple
     kind = next((kind for kind in model.expected_kinds if kind.annotates), None)
     if kind is None or kind.annotates is None or not classes:
         raise UserError("--labels: this model gives no boxes, masks or classes. Leave the flag out.")
-    if fault := _fault(name, kind.annotates, classes):
-        others = [
-            f"--labels={other}" for other in sorted(writers.WRITERS) if not _fault(other, kind.annotates, classes)
-        ]
+    if fault := _fault(name, kind, classes):
+        others = [f"--labels={other}" for other in sorted(writers.WRITERS) if not _fault(other, kind, classes)]
         fix = f"Use {' or '.join(others)}." if others else "Register a writer that can, and pass it with --import."
         raise UserError(f"--labels: {name} {fault}. {fix}")
-    writer = writers.WRITERS[name][kind.annotates].part
+    writer = _fullest_writer(name, kind)
+    assert writer
     fields = [field.name for field in kind.further_fields if not isinstance(field, writer.field_kinds)]
     if rest := [*fields, *(type(other).__name__ for other in model.expected_kinds if other is not kind)]:
         log.warning("--labels holds the model's %s, and leaves out its %s.", kind.annotates, ", ".join(rest))
@@ -185,6 +200,7 @@ class DataSet(PredictionWriter):
         self._kind, writer = _choose_writer(name, model, classes)
         self._sources, self._stems = sources, _stems(sources)
         self._writer = writer(folder, classes, model.metadata.get("class_ids"))
+        self._writer.fields = _held(writer, self._kind)
         self._rows = sqlite3.connect("")
         self._rows.execute("CREATE TABLE images (uncertainty REAL, place TEXT, kept TEXT)")
         self._rows.execute("CREATE INDEX ranking ON images (uncertainty DESC)")

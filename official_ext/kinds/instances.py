@@ -29,10 +29,15 @@ class FieldKind:
         name: Its key in an example. In a model's outputs it is `detection_<name>`.
         has_similarity: Whether `similarity` is written. A detector then also reports `<name>_AP`.
         reads_shapes: Whether `read` is written, so that the shipped readers of boxes can give this field.
+        uses: What `read` needs of a shape besides its box: any one of `outline`, `angle` and `keypoints`. Data
+            that has none of them is refused.
+        tells_apart: Whether its similarity, and not the boxes' IoU, says that two objects are the same one.
     """
 
     has_similarity: ClassVar[bool] = False
     reads_shapes: ClassVar[bool] = False
+    uses: ClassVar[tuple[str, ...]] = ()
+    tells_apart: ClassVar[bool] = False
 
     name: str
 

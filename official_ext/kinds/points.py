@@ -30,6 +30,7 @@ class Points(FieldKind):
     """
 
     has_similarity = reads_shapes = True
+    uses = ("keypoints",)
 
     count: int | None = None
     mirror_pairs: Sequence[Sequence[int]] = ()

@@ -37,7 +37,7 @@ from official_ext.kinds import Annotation
 
 MAX_BYTES = 1 << 30
 # Raise it whenever `_parse` would give something else, which the cache keeps.
-_PARSER_VERSION = 2
+_PARSER_VERSION = 3
 _IMAGE_KEYS = ("file_name", "coco_url", "width", "height")
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
 _FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
@@ -83,12 +83,22 @@ def _is_crowd_mask(item: Mapping[str, Any]) -> bool:
     return is_marked and isinstance(item.get("segmentation"), dict) and not is_meant
 
 
+def _has_outline(item: Mapping[str, Any]) -> bool:
+    """Many converters give each box its own four corners, which say no more than it does."""
+    written = item.get("segmentation")
+    with contextlib.suppress(*_BAD_VALUES):
+        if written and isinstance(written, list) and len(written) == 1 and isinstance(ring := written[0], list):
+            return len(set(ring[:20:2])) > 2 or len(set(ring[1:20:2])) > 2
+    return bool(written or item.get("had_outline"))
+
+
 def _outline_dropper() -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Outlines are most of a large file. Beyond the sample, those with a box are dropped as it is parsed."""
     seen = itertools.count()
 
     def drop(item: dict[str, Any]) -> dict[str, Any]:
         if "segmentation" in item and next(seen) >= _SAMPLE and _has_box(item) and not _is_crowd_mask(item):
+            item["had_outline"] = _has_outline(item)
             del item["segmentation"]
         return item
 
@@ -277,7 +287,8 @@ class CocoFile:
             area = json_xml.number(item["area"]) if item.get("area") else None
             if shape is None:
                 corners = boxes.corners_of(_four_numbers(item), self.box_format)
-                shape = shapes.rectangle(name, corners, _degrees(item)) if _degrees(item) else Box(name, corners)
+                upright = Box(name, corners, form="outlines" if _has_outline(item) else "")
+                shape = shapes.rectangle(name, corners, _degrees(item)) if _degrees(item) else upright
         except _BAD_VALUES:
             shown = {key: item.get(key) for key in ("bbox", "iscrowd", "area")}
             wanted = "a bbox of [x, y, width, height], iscrowd 0 or 1 and a number as area"

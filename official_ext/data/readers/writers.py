@@ -55,13 +55,20 @@ class PixelBox(NamedTuple):
     bottom: float
 
 
-def pixel_boxes(annotation: Annotation, picture: Picture) -> Iterator[PixelBox]:
-    """Rounded to hundredths, so that every format holds the same boxes. Those with no area are left out."""
-    for (top, left, bottom, right), label, score in annotation.boxes:
+def pixel_objects(annotation: Annotation, picture: Picture) -> Iterator[tuple[PixelBox, int]]:
+    """Each box with its row in `annotation.instances`. Those with no area are left out.
+
+    They are rounded to hundredths, so that every format holds the same boxes.
+    """
+    for row, ((top, left, bottom, right), label, score) in enumerate(annotation.boxes):
         edges = ((left, picture.width), (top, picture.height), (right, picture.width), (bottom, picture.height))
         box = PixelBox(label, round(score, 4), *(round(min(max(edge, 0), 1) * side, 2) for edge, side in edges))
         if box.left < box.right and box.top < box.bottom:
-            yield box
+            yield box, row
+
+
+def pixel_boxes(annotation: Annotation, picture: Picture) -> Iterator[PixelBox]:
+    return (box for box, _ in pixel_objects(annotation, picture))
 
 
 class LabelWriter(abc.ABC):
@@ -71,11 +78,14 @@ class LabelWriter(abc.ABC):
         subfolders: Where each image's own files go, named by its stem. The first holds the images.
         lists: The files that `finish` writes.
         field_kinds: The further fields of `Annotation.instances` that it writes. `predict` names those left out.
+            Registered for a form such as `boxes with points`, it writes for the models that have all of these.
+        fields: The model's own fields of those kinds.
     """
 
     subfolders: ClassVar[Sequence[str]]
     lists: ClassVar[Sequence[str]]
     field_kinds: ClassVar[tuple[type[FieldKind], ...]] = ()
+    fields: Sequence[FieldKind] = ()
 
     def __init__(self, folder: Folder, classes: Sequence[str], class_ids: Sequence[int | str] | None) -> None:
         self.folder, self.classes, self.class_ids = folder, classes, class_ids

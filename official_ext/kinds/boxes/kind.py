@@ -218,7 +218,7 @@ class Boxes(Kind):
         return self.output_fields.keys()
 
     def review(self, example: Arrays, outputs: Arrays) -> reviewing.BoxReview:
-        return reviewing.review(example, outputs)
+        return reviewing.review(example, outputs, self.fields)
 
     def suspicions(self, reviews: Sequence[reviewing.BoxReview], split: AuditedSplit) -> Iterable[Suspicion]:
         return reviewing.suspicions(reviews, split)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from official_ext.kinds import box_geometry
 from official_ext.kinds.comparison import TOLERANCE, Comparison
 from official_ext.kinds.fields import Arrays
-from official_ext.kinds.instances import BOXES, CLASSES, OUTPUT_PREFIX, SCORES, FieldKind, Instances
+from official_ext.kinds.instances import AREA, BOXES, CLASSES, IS_CROWD, OUTPUT_PREFIX, SCORES, FieldKind, Instances
 
 # For a detector that has no stored threshold.
 DEFAULT_MIN_SCORE = 0.25
@@ -115,31 +114,40 @@ class Pairs:
         return np.stack([truth, np.append(predicted, self.classes[is_false])])
 
 
-def _overlapping(boxes: np.ndarray, true_boxes: np.ndarray, is_crowd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _overlapping(
+    found: Instances, truth: Instances, field: FieldKind, size: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
     """Rows of detections and of true boxes, in the order in which COCO's rules try them."""
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    for start in range(0, len(boxes), _ROWS_AT_ONCE):
-        ious = box_geometry.iou(boxes[start : start + _ROWS_AT_ONCE], true_boxes, is_crowd)
+    for start in range(0, len(found), _ROWS_AT_ONCE):
+        ious = field.similarity(found[start : start + _ROWS_AT_ONCE], truth, size)
         rows, columns = np.nonzero(ious >= IOU)
         parts.append((rows + start, columns, ious[rows, columns]))
     rows, columns, ious = map(np.concatenate, zip(*parts, strict=True))
-    order = np.lexsort((-columns, -ious, is_crowd[columns], rows))
+    order = np.lexsort((-columns, -ious, truth.is_crowd[columns], rows))
     return rows[order], columns[order]
 
 
-def crowds(example: Arrays) -> np.ndarray:
-    return np.asarray(example.get("is_crowd", np.zeros(len(example["classes"]))), bool)
+def labelled(example: Arrays, further: Sequence[FieldKind] = ()) -> Instances:
+    """An example's true objects, with the `further` fields that it has."""
+    kinds = (BOXES, CLASSES, IS_CROWD, AREA, *further)
+    return Instances({kind.name: example[kind.name] for kind in kinds if kind.name in example}, kinds)
 
 
-def pair(example: Arrays, prediction: Arrays) -> Pairs:
+def telling_field(further: Sequence[FieldKind]) -> FieldKind:
+    """The field whose similarity says that two objects are the same one."""
+    return next((kind for kind in further if kind.tells_apart), BOXES)
+
+
+def pair(example: Arrays, prediction: Arrays, further: Sequence[FieldKind] = ()) -> Pairs:
     """The best detection takes the free true box of its class that it overlaps most, then the next does, and so on."""
-    to_pixels = np.array(example["image"].shape[:2] * 2, np.float64)
-    count = int(prediction.get("num_detections", len(prediction["detection_scores"])))
-    order = np.argsort(-prediction["detection_scores"][:count], kind="stable")
-    scores, classes = prediction["detection_scores"][order], prediction["detection_classes"][order].astype(np.int32)
-    true_classes, is_crowd = example["classes"], crowds(example)
-    boxes = prediction["detection_boxes"][order] * to_pixels
-    rows, columns = _overlapping(boxes, example["boxes"] * to_pixels, is_crowd)
+    field = telling_field(further)
+    needed = [] if field == BOXES else [field]
+    found, truth = detections(prediction, further=needed), labelled(example, needed)
+    order = np.argsort(-found["scores"], kind="stable")
+    scores, classes = found["scores"][order], found["classes"][order].astype(np.int32)
+    true_classes, is_crowd = truth["classes"], truth.is_crowd
+    rows, columns = _overlapping(found[order], truth, field, example["image"].shape[:2])
     is_alike = classes[rows] == true_classes[columns]
     outcomes, found_at = np.full(len(order), _WRONG), np.full(len(is_crowd), -1.0)
     for row, column in zip(rows[is_alike].tolist(), columns[is_alike].tolist(), strict=True):

@@ -3,11 +3,12 @@
 A disagreement counts as far as it is rare for its class in this split. Where a model often misses a class, or its
 objects are often left unlabelled, one more such case says little. A box on which the model sees another class is
 judged apart from those: that is evidence against the label, where they only lack evidence for it.
+A further field is judged by its own similarity, on the objects that the model finds.
 """
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from official_ext.kinds import box_geometry
 from official_ext.kinds.boxes import matching
 from official_ext.kinds.fields import Arrays
+from official_ext.kinds.instances import FieldKind, Instances
 from official_ext.kinds.review import CLEAR, NOTHING, AuditedSplit, Objects, Review, Suspicion, wrong_classes
 
 _LEAST_SCORE, _DEFAULT_THRESHOLD = 0.02, 0.25
@@ -32,15 +34,29 @@ _FAINT, _DRAWN = 0.05, 0.5
 _TOUCHING, _MOST_FINDINGS = 0.1, 50
 
 
+class _Agreement(NamedTuple):
+    """For each true object: the row of its detection, or -1, and how alike the two are in one further field."""
+
+    rows: np.ndarray
+    similarity: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class BoxReview(Review):
-    """An image's true boxes, less the crowds, and its detections, less the faintest and those inside a crowd."""
+    """An image's true boxes, less the crowds, and its detections, less the faintest and those inside a crowd.
+
+    Attributes:
+        further: The detections' further fields, by their names as outputs.
+        agreements: By the name of each of those that has a similarity.
+    """
 
     pairs: matching.Pairs
     true_boxes: np.ndarray
     boxes: np.ndarray
     classes: np.ndarray
     scores: np.ndarray
+    further: Arrays
+    agreements: Mapping[str, _Agreement]
 
     def cells(self, classes: Sequence[str], threshold: float | None) -> dict[str, Any]:
         right, kept, true = self.pairs.counts(_DEFAULT_THRESHOLD if threshold is None else threshold)
@@ -49,13 +65,33 @@ class BoxReview(Review):
         return counts | {name: part / whole if whole else None for name, (part, whole) in ratios.items()}
 
 
-def review(example: Arrays, outputs: Arrays) -> BoxReview:
-    count, is_crowd = int(outputs.get("num_detections", len(outputs["detection_scores"]))), matching.crowds(example)
-    boxes, classes, scores = (outputs[f"detection_{name}"][:count] for name in ("boxes", "classes", "scores"))
-    in_crowds = box_geometry.iou(boxes, example["boxes"][is_crowd], True).max(axis=1, initial=0)
-    kept = (scores >= _LEAST_SCORE) & (in_crowds < matching.IOU)
-    pairs = matching.pair(example, outputs)
-    return BoxReview(pairs, example["boxes"][~is_crowd], boxes[kept], classes[kept].astype(int), scores[kept])
+def _agreement(field: FieldKind, found: Instances, truth: Instances, size: Sequence[int]) -> _Agreement:
+    """Of the surer detections on an object, the most alike speaks for it: another may be its neighbour's."""
+    rows, similarity = np.full(len(truth), -1), np.ones(len(truth))
+    for at in np.flatnonzero(field.is_labelled(truth[field.name])).tolist():
+        is_on_it = box_geometry.iou(found["boxes"], truth["boxes"][at, None])[:, 0] >= matching.IOU
+        scores = found["scores"] * (is_on_it & (found["classes"] == truth["classes"][at]))
+        if len(near := np.flatnonzero(scores > scores.max(initial=0) / 2)):
+            alike = field.similarity(found[near], truth[at], size)[:, 0]
+            rows[at], similarity[at] = near[alike.argmax()], alike.max()
+    return _Agreement(rows, similarity)
+
+
+def review(example: Arrays, outputs: Arrays, fields: Sequence[FieldKind] = ()) -> BoxReview:
+    fields = [field for field in fields if field.output_name in outputs]
+    judged = [field for field in fields if field.has_similarity and field.name in example]
+    found, truth = matching.detections(outputs, _LEAST_SCORE, fields), matching.labelled(example, judged)
+    in_crowds = box_geometry.iou(found["boxes"], truth["boxes"][truth.is_crowd], True).max(axis=1, initial=0)
+    found, truth = found[in_crowds < matching.IOU], truth[~truth.is_crowd]
+    return BoxReview(
+        matching.pair(example, outputs, judged),
+        truth["boxes"],
+        found["boxes"],
+        found["classes"].astype(int),
+        found["scores"],
+        {field.output_name: found[field.name] for field in fields},
+        {field.name: _agreement(field, found, truth, example["image"].shape[:2]) for field in judged},
+    )
 
 
 class _Gaps(NamedTuple):
@@ -83,13 +119,21 @@ def _sure_scores(reviews: Sequence[BoxReview], count: int) -> np.ndarray:
     return sure
 
 
+def _fit(similarity: np.ndarray) -> np.ndarray:
+    return ((similarity - _NO_FIT) / (_FULL_FIT - _NO_FIT)).clip(0, 1)
+
+
+def _field_gaps(agreement: _Agreement, sureness: np.ndarray) -> np.ndarray:
+    """Of each true object. One that the model does not find has none: its box is doubted instead."""
+    return np.asarray((1 - _fit(agreement.similarity)) * np.sqrt(np.append(sureness, 0)[agreement.rows]))
+
+
 def _gaps(review: BoxReview, sureness: np.ndarray) -> _Gaps:
     support, fits = np.zeros(len(review.true_boxes)), np.zeros(len(review.boxes))
     for start in range(0, len(review.boxes), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
-        fit = ((ious - _NO_FIT) / (_FULL_FIT - _NO_FIT)).clip(0, 1)
-        fit *= review.classes[rows, None] == review.pairs.true_classes
+        fit = _fit(ious) * (review.classes[rows, None] == review.pairs.true_classes)
         fits[rows] = fit.max(axis=1, initial=0)
         if len(support):  # A detection vouches for one box only.
             np.maximum.at(support, fit.argmax(axis=1), fits[rows] * np.sqrt(sureness[rows]))
@@ -142,14 +186,24 @@ def _partner(
     return (int(merits.argmax()), float(ious[merits.argmax()])) if merits.any() else (None, 0)
 
 
-def _explain(review: BoxReview, gaps: _Gaps, place: int, rivals: dict[int, int], classes: Sequence[str]) -> _Finding:
+def _wrong_class(review: BoxReview, truth: int, found: int, classes: Sequence[str]) -> _Finding:
+    label, seen = classes[review.pairs.true_classes[truth]], classes[review.classes[found]]
+    text = f"a box is labelled {label}, but looks like {seen} ({review.scores[found]:.2f})"
+    return _Finding("wrong class", text, truth, found)
+
+
+def _wrong_field(review: BoxReview, truth: int, name: str, classes: Sequence[str]) -> _Finding:
+    label, (rows, similarity) = classes[review.pairs.true_classes[truth]], review.agreements[name]
+    text = f"{label} matches the model's at a similarity of {similarity[truth]:.2f}"
+    return _Finding(f"'{name}' differs", text, truth, int(rows[truth]))
+
+
+def _explain(review: BoxReview, gaps: _Gaps, place: int, classes: Sequence[str]) -> _Finding:
     """Why a box is doubted. `place` counts the true boxes, and then the detections."""
     true_side, found_side = (review.true_boxes, review.pairs.true_classes), (review.boxes, review.classes)
     truth: int | None
     found: int | None
-    if place in rivals:
-        truth, found, iou = place, rivals[place], 1.0
-    elif place < len(review.true_boxes):
+    if place < len(review.true_boxes):
         truth = place
         found, iou = _partner(review.true_boxes[truth], true_side[1][truth], *found_side, gaps.unlabelled)
     else:
@@ -163,7 +217,7 @@ def _explain(review: BoxReview, gaps: _Gaps, place: int, rivals: dict[int, int],
         return _Finding("missing box", f"{seen} has no label", truth, found)
     if true_side[1][truth] == review.classes[found]:
         return _Finding("misplaced box", f"{label} overlaps the model's box at IoU {iou:.2f}", truth, found)
-    return _Finding("wrong class", f"a box is labelled {label}, but looks like {seen}", truth, found)
+    return _wrong_class(review, truth, found, classes)
 
 
 def _reason(findings: Sequence[_Finding]) -> str:
@@ -181,18 +235,19 @@ def _region(review: BoxReview, finding: _Finding) -> list[float]:
 
 
 def _suspicion(
-    review: BoxReview, gaps: _Gaps, doubts: _Gaps, rivals: dict[int, int], sureness: np.ndarray, split: AuditedSplit
+    review: BoxReview, gaps: _Gaps, doubts: _Gaps, known: dict[int, _Finding], sureness: np.ndarray, split: AuditedSplit
 ) -> Suspicion:
-    """`rivals` are the detections that dispute a true box's class, by its row."""
+    """`known` has the true boxes whose class or further field is in more doubt than their place, by row."""
     joined, findings, explained = np.concatenate(doubts), list[_Finding](), set[int | None]()
     for place in np.argsort(-joined, kind="stable")[:_MOST_FINDINGS].tolist():
         if place not in explained and joined[place] >= max(_FAINT, joined.max() / 3):
-            findings.append(last := _explain(review, gaps, place, rivals, split.classes))
+            findings.append(last := known.get(place) or _explain(review, gaps, place, split.classes))
             explained |= {last.truth, None if last.found is None else len(review.true_boxes) + last.found}
     drawn = sureness >= _DRAWN
     drawn[[each.found for each in findings if each.found is not None]] = True
     values = review.boxes[drawn], review.classes[drawn], review.scores[drawn]
     outputs = dict(zip(("detection_boxes", "detection_classes", "detection_scores"), values, strict=True))
+    outputs |= {name: own[drawn] for name, own in review.further.items()}
     total = float(np.linalg.norm(joined))  # One clear error outweighs many slight ones.
     region = _region(review, findings[0]) if findings else None
     return Suspicion(total / (total + _HALF_AT), _reason(findings), region, outputs)
@@ -209,9 +264,20 @@ def suspicions(reviews: Sequence[BoxReview], split: AuditedSplit) -> Iterator[Su
     sizes = np.sqrt(sizes * np.minimum(sizes, len(reviews)))
     unsupported = _by_rarity(true_classes, [each.unsupported for each in gaps], sizes)
     unlabelled = _by_rarity([each.classes for each in reviews], [each.unlabelled for each in gaps], sizes)
+    by_field = {
+        name: _by_rarity(
+            true_classes,
+            [_field_gaps(each.agreements[name], own) for each, own in zip(reviews, sureness, strict=True)],
+            sizes,
+        )
+        for name in reviews[0].agreements
+    }
     objects, places = zip(*map(_objects, reviews), strict=True)
     for at, (each, strengths) in enumerate(zip(reviews, wrong_classes(objects, split.is_training), strict=True)):
         wrong = _HALF_AT * (strengths / CLEAR) ** 3
-        rivals = {row: int(places[at][row]) for row in np.flatnonzero(wrong > unsupported[at]).tolist()}
-        doubts = _Gaps(np.maximum(wrong, unsupported[at]), unlabelled[at])
-        yield _suspicion(each, gaps[at], doubts, rivals, sureness[at], split)
+        rows, most = np.flatnonzero(wrong > unsupported[at]).tolist(), np.maximum(wrong, unsupported[at])
+        known = {row: _wrong_class(each, row, int(places[at][row]), split.classes) for row in rows}
+        for name, own in by_field.items():
+            rows, most = np.flatnonzero(own[at] > most).tolist(), np.maximum(own[at], most)
+            known |= {row: _wrong_field(each, row, name, split.classes) for row in rows}
+        yield _suspicion(each, gaps[at], _Gaps(most, unlabelled[at]), known, sureness[at], split)

@@ -1,9 +1,10 @@
 """`task.init_checkpoint`: first weights from another run, with classes matched by name."""
 
+import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from official_ext.common.logs import log
 from official_ext.config import saving
 from official_ext.data.dataset import DataInfo
 
-HEAD = "head"
+HEAD, BRANCHES = "head", "branches"
 _MOST_NAMES_SHOWN = 20
 
 # Each variable of a module, with its path and the value for it.
@@ -196,6 +197,18 @@ def _head_values(head: Any, values: Values, start: InitCheckpoint, classes: Sequ
     return moved
 
 
+def _branch_values(graph: CheckpointGraph, branches: Mapping[str, Any], node: int | None) -> Values:
+    """Those of a detector's branches that the checkpoint has, in the same shape."""
+    stored, found = graph.children(node), Values()
+    for name, branch in branches.items():
+        with contextlib.suppress(ValueError):
+            if _fits(values := graph.values(branch, stored.get(name), f"{BRANCHES}/{name}")):
+                found += values
+                continue
+        log.info("The branch for '%s' starts fresh: the checkpoint has none of its shape.", name)
+    return found
+
+
 def _head_of(model: tf_keras.Model) -> Any:
     if hasattr(model, HEAD):
         return model.head
@@ -230,8 +243,11 @@ def load(model: tf_keras.Model, start: InitCheckpoint, classes: Sequence[str]) -
         roots = graph.children(0)
         nodes = graph.children(roots.get("ema", roots.get("model", 0)))
         for name, module in modules.items():
-            loaded[name] = graph.values(module, nodes.get(name), name)
-            _require_fit(loaded[name], but_for_last_axis=module is head)
+            if name == BRANCHES and isinstance(module, Mapping):
+                loaded[name] = _branch_values(graph, module, nodes.get(name))
+            else:
+                loaded[name] = graph.values(module, nodes.get(name), name)
+                _require_fit(loaded[name], but_for_last_axis=module is head)
     except (ValueError, RuntimeError, tf.errors.OpError) as error:
         raise UserError(
             f"task.init_checkpoint: {start.prefix} does not fit this model: {error}. Use that run's model settings,"

@@ -29,6 +29,9 @@ _ROUNDING = 0.01
 _FRACTION_SLACK = 0.5
 # Resizing rounds the sides, which alters the proportions by up to this much.
 _PROPORTION_SLACK = 0.02
+_ROTATED, _FOUR_CORNERS = "rotated boxes", "four-cornered polygons"
+_AS_BOXES, _UNUSED_KEYPOINTS = " read as the boxes around them", "boxes whose keypoints were passed over"
+_LACKING = "objects with no "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +77,6 @@ def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
     found: list[Box] = []
     for parts in groups.values():
         forms = [part.form for part in parts if part.form]
-        for form in forms:
-            note(f"{form} read as the boxes around them")
         # Two boxes are two objects, whatever their group stands for.
         if len(parts) == 1 or len(parts) - len(forms) > 1:
             found += parts
@@ -85,13 +86,50 @@ def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
             polygons = tuple(ring for part in parts for ring in part.polygons)
             bitmaps = tuple(pixels for part in parts for pixels in part.bitmaps)
             keypoints = next((part.keypoints for part in parts if part.keypoints is not None), None)
-            found.append(Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps, keypoints=keypoints))
+            whole = Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps, keypoints=keypoints)
+            found.append(dataclasses.replace(whole, form=next((form for form in forms if form != _ROTATED), forms[0])))
     # No model can find one object twice, so a second copy would count as a miss.
     distinct: dict[object, Box] = {}
     for box in found:
         distinct.setdefault((box.name, *box.corners, box.is_crowd), box)
     note("boxes listed twice, read once", len(found) - len(distinct))
     return list(distinct.values())
+
+
+def _holds(box: Box) -> set[str]:
+    """What was drawn besides an upright box, in the words of `FieldKind.uses`."""
+    drawn = {"angle": box.form == _ROTATED, "outline": box.form not in ("", _ROTATED)}
+    return {what for what, is_drawn in {**drawn, "keypoints": box.keypoints is not None}.items() if is_drawn}
+
+
+def _note_unused(drawn: Sequence[Box], fields: Sequence[FieldKind]) -> None:
+    used = {what for field in fields for what in field.uses}
+    for box in drawn:
+        unused = _holds(box) - used
+        note(_UNUSED_KEYPOINTS, "keypoints" in unused)
+        if unused & {"angle", "outline"} and "outline" not in used:
+            is_four_cornered = box.form == "polygons" and [len(ring) for ring in box.polygons] == [4]
+            note((_FOUR_CORNERS if is_four_cornered else box.form) + _AS_BOXES)
+
+
+def unused_labels(notes: Mapping[str, int]) -> dict[str, str]:
+    """From a split's notes: what its labels hold and the task does not use, each with the experiment that does."""
+    forms = {what.removesuffix(_AS_BOXES): count for what, count in notes.items() if what.endswith(_AS_BOXES)}
+    rotated, four_cornered = forms.pop(_ROTATED, 0), forms.pop(_FOUR_CORNERS, 0)
+    # Four corners are how YOLO and DOTA write a rotated box, but also the simplest of a set of outlines.
+    are_outlines = sum(forms.values()) > four_cornered
+    found = {
+        ("outlines", "segment_instances"): are_outlines,
+        ("rotated boxes", "detect_oriented"): rotated or (four_cornered and not are_outlines),
+        ("keypoints", "detect_keypoints"): notes.get(_UNUSED_KEYPOINTS),
+    }
+    return dict(pair for pair, is_held in found.items() if is_held)
+
+
+def lacking_labels(notes: Mapping[str, int], objects: int) -> list[str]:
+    """From a split's notes: what the task needs, and none of its `objects` has."""
+    lacks = {what.removeprefix(_LACKING): count for what, count in notes.items() if what.startswith(_LACKING)}
+    return [what for what, count in lacks.items() if count >= objects]
 
 
 def require_known(truth: GroundTruth, index: Mapping[str, int]) -> None:
@@ -150,16 +188,19 @@ def classes_in(truth: GroundTruth, index: Mapping[str, int]) -> list[int]:
     return [index[box.name] for box in truth.boxes if box.name in index and not box.is_crowd]
 
 
-def _read_field(field: FieldKind, truth: GroundTruth, size: tuple[int, int], orientation: int) -> np.ndarray:
-    """A further field's value for each object, in the upright image."""
+def _read_field(
+    field: FieldKind, truth: GroundTruth, size: tuple[int, int], orientation: int, kept: np.ndarray
+) -> np.ndarray:
+    """A further field's value for each of the `kept` objects, in the upright image."""
     width, height = (1, 1) if truth.in_fractions else truth.size or size
     try:
         values = field.read(truth.boxes, (height, width))
     except ValueError as error:
         raise BadFileError(truth.file, f"{error}.") from None
-    note(f"objects with no {field.name}", (~field.is_labelled(values)).sum())
+    is_drawn = np.array([not field.uses or bool(_holds(box).intersection(field.uses)) for box in truth.boxes], bool)
+    note(_LACKING + next(iter(field.uses), field.name), (kept & ~(is_drawn & field.is_labelled(values))).sum())
     swap, flip_rows, flip_columns = decoding.TURNS[orientation]
-    return field.warp(values, Flip(flip_rows, flip_columns, True) if swap else Flip(flip_columns, flip_rows))
+    return field.warp(values[kept], Flip(flip_rows, flip_columns, True) if swap else Flip(flip_columns, flip_rows))
 
 
 def example(
@@ -167,9 +208,8 @@ def example(
 ) -> Example:
     """An encoded image and its objects as an example, with further `fields`. `index` numbers the class names."""
     require_known(truth, index)
+    _note_unused(truth.boxes, fields)
     truth = dataclasses.replace(truth, boxes=_whole_objects(truth.boxes))
-    if not fields:
-        note("boxes whose keypoints were passed over", sum(box.keypoints is not None for box in truth.boxes))
     image, orientation = decoding.decode_oriented(data, name)
     height, width = image.shape[:2]
     corners = checked_corners(truth, name).reshape(-1, 2, 2)
@@ -192,5 +232,5 @@ def example(
         "classes": np.array([index[box.name] for box in truth.boxes], np.int64)[kept],
         "is_crowd": np.array([box.is_crowd for box in truth.boxes], bool)[kept],
         "area": np.array(areas, np.float32)[kept],
-        **{field.name: _read_field(field, truth, (width, height), orientation)[kept] for field in fields},
+        **{field.name: _read_field(field, truth, (width, height), orientation, kept) for field in fields},
     }
