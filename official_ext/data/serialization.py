@@ -1,6 +1,7 @@
 """An example as bytes: a short JSON header, then each array as it lies in memory, or a large one compressed."""
 
 import functools
+import itertools
 import json
 import zlib
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from official_ext.data.source import Example
 # From this size on, the room that an array takes matters more than the time to decode it again.
 LARGE_BYTES = 8_000_000
 
-_RAW, _IMAGE_FILE, _DEFLATED = "raw", "image file", "deflated"
+_RAW, _IMAGE_FILE, _DEFLATED, _BYTES = "raw", "image file", "deflated", "bytes"
 _LENGTH_BYTES = 4
 _ALIGNMENT = 8
 
@@ -24,6 +25,9 @@ def _padding(size: int) -> int:
 
 def _stored(array: np.ndarray, files: Mapping[int, bytes] | None) -> tuple[str, bytes]:
     """The form in which an array is kept, and its bytes."""
+    if array.dtype.hasobject:
+        ends = np.cumsum([len(each) for each in array], dtype="<i8")
+        return _BYTES, b"".join([ends.tobytes(), *array])
     if files is None or array.nbytes < LARGE_BYTES:
         return _RAW, array.tobytes()
     # The checksum shows that the reader has not changed the pixels since they were decoded.
@@ -38,8 +42,8 @@ def encode(example: Example, files: Mapping[int, bytes] | None = None) -> bytes:
     layout, parts = [], []
     for key, value in example.items():
         array = np.asarray(value)
-        if array.dtype.hasobject:
-            raise TypeError(f"An example's '{key}' must be an array of numbers or text, not of objects.")
+        if array.dtype.hasobject and not (array.ndim == 1 and all(isinstance(each, bytes) for each in array)):
+            raise TypeError(f"An example's '{key}' must be an array of numbers, text or bytes, not of objects.")
         form, data = _stored(array, files)
         layout.append([key, array.dtype.str, array.shape, form, len(data)])
         parts += [data, bytes(_padding(len(data)))]
@@ -65,6 +69,9 @@ def decode(record: bytearray | memoryview) -> Example:
     for key, shape, dtype, form, start, end in _layout(header):
         if form == _RAW:
             example[key] = np.ndarray(shape, dtype, record, start)
+        elif form == _BYTES:
+            ends, data = np.ndarray(shape, "<i8", record, start).tolist(), bytes(record[start + 8 * shape[0] : end])
+            example[key] = np.fromiter((data[first:last] for first, last in itertools.pairwise([0, *ends])), object)
         elif form == _IMAGE_FILE:
             example[key] = decoding.decode_image(bytes(record[start:end]), "an image in the cache")
         else:

@@ -11,7 +11,7 @@ Arrays = dict[str, np.ndarray]
 
 UNLABELLED = -1
 
-_DTYPE_KINDS = {"int": "iu", "float": "f", "bool": "b", "number": "biuf", "any": "biufSU"}
+_DTYPE_KINDS = {"int": "iu", "float": "f", "bool": "b", "number": "biuf", "any": "biufSUO"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,7 @@ class FieldKind:
         name: Its key in an example. In a model's outputs it is `detection_<name>`.
         has_similarity: Whether `similarity` is written. A detector then also reports `<name>_AP`.
         reads_shapes: Whether `read` is written, so that the shipped readers of boxes can give this field.
+        reads_pixels: Whether `read` wants each shape's polygons filled, among its `bitmaps`.
         uses: What `read` needs of a shape besides its box: any one of `outline`, `angle` and `keypoints`. Data
             that has none of them is refused.
         tells_apart: Whether its similarity, and not the boxes' IoU, says that two objects are the same one.
@@ -36,6 +37,7 @@ class FieldKind:
 
     has_similarity: ClassVar[bool] = False
     reads_shapes: ClassVar[bool] = False
+    reads_pixels: ClassVar[bool] = False
     uses: ClassVar[tuple[str, ...]] = ()
     tells_apart: ClassVar[bool] = False
 
@@ -44,6 +46,11 @@ class FieldKind:
     @property
     def output_name(self) -> str:
         return OUTPUT_PREFIX + self.name
+
+    @property
+    def score_name(self) -> str:
+        """What the names of its scores start with."""
+        return self.name
 
     @property
     def array(self) -> Field:
@@ -56,6 +63,10 @@ class FieldKind:
         Raises ValueError, with the fix, if the file's shapes do not suit this field.
         """
         raise NotImplementedError
+
+    def from_output(self, values: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """The values from a model's output for these boxes, where that has another form."""
+        return values
 
     def check(self, values: np.ndarray) -> str | None:
         """What is wrong with labels that have the right type and shape, and the fix."""

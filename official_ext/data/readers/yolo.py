@@ -323,7 +323,7 @@ def _with_holes(outer: np.ndarray, holes: Sequence[np.ndarray]) -> np.ndarray:
 
 def _is_readable(ring: np.ndarray) -> bool:
     length = np.abs(ring - np.roll(ring, 1, axis=0)).sum()
-    return len(ring) <= shapes.MAX_POINTS and length < rasterize.MAX_OUTLINE_PIXELS
+    return len(ring) <= shapes.MAX_POINTS and length < shapes.MAX_OUTLINE_PIXELS
 
 
 def trace_polygons(pixels: np.ndarray) -> list[np.ndarray]:

@@ -24,7 +24,8 @@ def detections(outputs: Arrays, min_score: float | None = None, further: Sequenc
     scores, kinds = outputs["detection_scores"], (BOXES, SCORES, CLASSES, *further)
     rows = np.arange(len(scores))[: int(outputs.get("num_detections", len(scores)))]
     rows = rows if min_score is None else rows[scores[rows] >= min_score]
-    return Instances({kind.name: outputs[kind.output_name][rows] for kind in kinds}, kinds)
+    boxes = outputs["detection_boxes"][rows]
+    return Instances({kind.name: kind.from_output(outputs[kind.output_name][rows], boxes) for kind in kinds}, kinds)
 
 
 def names_by_detection(outputs: Arrays) -> list[str]:

@@ -136,6 +136,7 @@ class Yolo(tf_keras.Model):
     """Maps letterboxed images to the head's logits. `backbone` returns features by level, which the image may join.
 
     With `branches`, layers by the name of their field, it returns a dictionary of theirs and the head's `logits`.
+    A branch with `takes_image` is given the images after the neck's maps.
     """
 
     def __init__(
@@ -158,4 +159,7 @@ class Yolo(tf_keras.Model):
         maps = self.decoder(features, training=training)
         if not self.branches:
             return self.head(maps)
-        return {LOGITS: self.head(maps), **{name: own(maps, training=training) for name, own in self.branches.items()}}
+        outputs = {LOGITS: self.head(maps)}
+        for name, own in self.branches.items():
+            outputs[name] = own(maps, *[images] * getattr(own, "takes_image", False), training=training)
+        return outputs

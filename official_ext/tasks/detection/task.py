@@ -183,7 +183,7 @@ class DetectionTask(Task):
 
     def _field_scores(self, sums: dict[str, Any], scores_of: Callable[[list[boxes.Matches]], Any]) -> dict[str, Any]:
         """Such as `tip_AP`: by each further field's own similarity."""
-        by_field = {field.name: scores_of(sums[f"{field.name}_matches"]) for field in self._scored_fields}
+        by_field = {field.score_name: scores_of(sums[f"{field.name}_matches"]) for field in self._scored_fields}
         return {f"{field}_{name}": scores[name] for field, scores in by_field.items() for name in _FIELD_SCORES}
 
     def summarize(self, sums: dict[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,11 @@ def refuse_if_misplaced(fractions: Sequence[Sequence[float]], expected: str, fil
         )
 
 
-def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
+def _outline_key(box: Box) -> tuple[int, ...]:
+    return tuple(hash(each.tobytes()) for each in (*box.polygons, *(patch.pixels for patch in box.bitmaps)))
+
+
+def _whole_objects(drawn: Sequence[Box], uses_outlines: bool = False) -> list[Box]:
     """Joins the parts of each object, and reads once what is listed twice."""
     groups = grouped(((box.name, box.group) if box.group else index, box) for index, box in enumerate(drawn))
     found: list[Box] = []
@@ -83,7 +87,9 @@ def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
         else:
             note("groups of shapes read as one object")
             corners = shapes.bounds(np.reshape([part.corners for part in parts], (-1, 2)))
-            polygons = tuple(ring for part in parts for ring in part.polygons)
+            # A rectangle in a group with an outline is its box, and no piece of it.
+            pieces = [part for part in parts if part.form and part.has_region] or parts
+            polygons = tuple(ring for part in pieces for ring in part.polygons)
             bitmaps = tuple(pixels for part in parts for pixels in part.bitmaps)
             keypoints = next((part.keypoints for part in parts if part.keypoints is not None), None)
             whole = Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps, keypoints=keypoints)
@@ -91,7 +97,7 @@ def _whole_objects(drawn: Sequence[Box]) -> list[Box]:
     # No model can find one object twice, so a second copy would count as a miss.
     distinct: dict[object, Box] = {}
     for box in found:
-        distinct.setdefault((box.name, *box.corners, box.is_crowd), box)
+        distinct.setdefault((box.name, *box.corners, box.is_crowd, uses_outlines and _outline_key(box)), box)
     note("boxes listed twice, read once", len(found) - len(distinct))
     return list(distinct.values())
 
@@ -194,7 +200,12 @@ def _read_field(
     """A further field's value for each of the `kept` objects, in the upright image."""
     width, height = (1, 1) if truth.in_fractions else truth.size or size
     try:
-        values = field.read(truth.boxes, (height, width))
+        drawn = truth.boxes
+        if field.reads_pixels and drawn:
+            width, height = (max(1, round(side)) for side in truth.size or size)
+            shapes.check_mask_size(height, width)
+            drawn = [shapes.filled(box, truth, height, width) for box in drawn]
+        values = field.read(drawn, (height, width))
     except ValueError as error:
         raise BadFileError(truth.file, f"{error}.") from None
     is_drawn = np.array([not field.uses or bool(_holds(box).intersection(field.uses)) for box in truth.boxes], bool)
@@ -209,7 +220,8 @@ def example(
     """An encoded image and its objects as an example, with further `fields`. `index` numbers the class names."""
     require_known(truth, index)
     _note_unused(truth.boxes, fields)
-    truth = dataclasses.replace(truth, boxes=_whole_objects(truth.boxes))
+    uses_outlines = any("outline" in field.uses for field in fields)
+    truth = dataclasses.replace(truth, boxes=_whole_objects(truth.boxes, uses_outlines))
     image, orientation = decoding.decode_oriented(data, name)
     height, width = image.shape[:2]
     corners = checked_corners(truth, name).reshape(-1, 2, 2)

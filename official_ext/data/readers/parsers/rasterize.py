@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from PIL import Image
-from pycocotools import mask as coco_masks
 
 from official_ext.common.errors import UserError
 from official_ext.data.images import decoding
@@ -17,9 +16,6 @@ from official_ext.data.source import UNLABELLED, BadFileError, Example, note
 
 BACKGROUND, FOREGROUND = "background", "foreground"
 _IGNORED = ("ignore", "unlabeled", "unlabelled")
-# In sides of the image. The rasteriser takes memory in proportion to an outline's length.
-_FURTHEST = 10
-MAX_OUTLINE_PIXELS = 5_000_000
 _FRACTIONS_SIDE = 256
 
 
@@ -100,31 +96,9 @@ def legend(
     return Legend(classes, values, ground)
 
 
-def _fill(rings: Iterable[np.ndarray], height: int, width: int) -> shapes.Bitmap:
-    """The pixels that pycocotools gives polygons, worked out within their box alone."""
-    rings = [ring for ring in rings if len(ring) > 2]
-    corners = np.reshape(shapes.bounds(np.concatenate([np.empty((0, 2)), *rings])), (2, 2))
-    start = np.floor(corners[0]).clip(0, (width, height)).astype(int)
-    across, down = (np.ceil(corners[1]).clip(0, (width, height)).astype(int) - start).tolist()
-    if not (across and down):
-        return shapes.Bitmap(np.zeros((0, 0), bool))
-    runs = coco_masks.merge(coco_masks.frPyObjects([(ring - start).ravel().tolist() for ring in rings], down, across))
-    return shapes.Bitmap(shapes.decode_coco_runs(runs["counts"].decode(), down, across), *start.tolist())
-
-
 def _pixels(box: Box, truth: GroundTruth, height: int, width: int) -> shapes.Bitmap:
     shape = box if box.has_region else shapes.rectangle(box.name, box.corners)
-    if shape.bitmaps:
-        return shape.bitmaps[0]
-    rings = [ring * (width, height) for ring in shape.polygons] if truth.in_fractions else list(shape.polygons)
-    length = sum(np.abs(ring - np.roll(ring, 1, axis=0)).sum() for ring in rings)
-    if length > MAX_OUTLINE_PIXELS or any((np.abs(ring) > _FURTHEST * max(width, height)).any() for ring in rings):
-        raise BadFileError(
-            truth.file,
-            f"a shape of '{box.name}' reaches far outside its image, or its outline is longer than the limit of"
-            f" {MAX_OUTLINE_PIXELS:,} pixels. Correct it.",
-        )
-    return _fill(rings, height, width)
+    return shapes.filled(shape, truth, height, width).bitmaps[0]
 
 
 def _paint(truth: GroundTruth, key: Legend, height: int, width: int) -> np.ndarray:

@@ -7,14 +7,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pycocotools import mask as coco_masks
 
 from official_ext.data.images import decoding
-from official_ext.data.source import note
+from official_ext.data.source import BadFileError, note
 
 Corners = tuple[float, float, float, float]
 Point = tuple[float, float]
 
 MAX_POINTS = 100_000
+# In sides of the image. The rasteriser takes memory in proportion to an outline's length.
+_FURTHEST = 10
+MAX_OUTLINE_PIXELS = 5_000_000
 # A multiple of 4, so that an upright ellipse touches its box.
 _ELLIPSE_POINTS = 360
 _LONGEST_COUNT_BITS = 35
@@ -137,6 +141,33 @@ def bitmap(name: str, pixels: np.ndarray, left: int = 0, top: int = 0) -> Box:
     x0, y0, x1, y1 = (columns[0], rows[0], columns[-1] + 1, rows[-1] + 1) if rows else (0, 0, 0, 0)
     region = Bitmap(pixels[y0:y1, x0:x1].astype(bool), left + x0, top + y0)
     return Box(name, (left + x0, top + y0, left + x1, top + y1), bitmaps=(region,), form="masks")
+
+
+def _fill(rings: Iterable[np.ndarray], height: int, width: int) -> Bitmap:
+    """The pixels that pycocotools gives polygons, worked out within their box alone."""
+    rings = [ring for ring in rings if len(ring) > 2]
+    corners = np.reshape(bounds(np.concatenate([np.empty((0, 2)), *rings])), (2, 2))
+    start = np.floor(corners[0]).clip(0, (width, height)).astype(int)
+    across, down = (np.ceil(corners[1]).clip(0, (width, height)).astype(int) - start).tolist()
+    if not (across and down):
+        return Bitmap(np.zeros((0, 0), bool))
+    runs = coco_masks.merge(coco_masks.frPyObjects([(ring - start).ravel().tolist() for ring in rings], down, across))
+    return Bitmap(decode_coco_runs(runs["counts"].decode(), down, across), *start.tolist())
+
+
+def filled(box: Box, truth: GroundTruth, height: int, width: int) -> Box:
+    """One of the objects of `truth`, with its polygons as a further bitmap, in an image of that size."""
+    if not box.polygons:
+        return box
+    rings = [ring * (width, height) for ring in box.polygons] if truth.in_fractions else list(box.polygons)
+    length = sum(np.abs(ring - np.roll(ring, 1, axis=0)).sum() for ring in rings)
+    if length > MAX_OUTLINE_PIXELS or any((np.abs(ring) > _FURTHEST * max(width, height)).any() for ring in rings):
+        raise BadFileError(
+            truth.file,
+            f"a shape of '{box.name}' reaches far outside its image, or its outline is longer than the limit of"
+            f" {MAX_OUTLINE_PIXELS:,} pixels. Correct it.",
+        )
+    return dataclasses.replace(box, bitmaps=(*box.bitmaps, _fill(rings, height, width)))
 
 
 def note_no_region(kind: str) -> None:
