@@ -58,7 +58,7 @@ _LATER_READERS = {
         *("box_table", "camvid", "cityscapes", "class_csv", "class_lists", "cvat", "label_studio"),
         *("label_studio_choices", "labelme", "vectors"),
     ],
-    2: ["cvat_tags", "via", "via_attributes"],
+    2: ["cvat_tags", "deeplabcut", "via", "via_attributes"],
 }
 # Finding the classes of more examples than this would take too long, where each must be decoded for it.
 MAX_DECODED = 20_000

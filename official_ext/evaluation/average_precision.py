@@ -67,7 +67,7 @@ def match(example: Example, prediction: Example, tiles: int = 1, field: FieldKin
     """The best detection takes the free true box that it overlaps most, then the next does, and so on.
 
     A box that is counted goes before one that is not. A crowd may be taken any number of times.
-    As in COCO, 100 detections of a class count, unless the image has more objects than that: then all do.
+    As in COCO, 100 detections of a class count (20 for keypoints), unless the image has more objects: then all do.
 
     Args:
         example: `image`, `boxes` in fractions, `classes`, `is_crowd` and `area` in square pixels.
@@ -81,8 +81,8 @@ def match(example: Example, prediction: Example, tiles: int = 1, field: FieldKin
     order = np.lexsort((-scores, classes))
     ranks = (np.arange(count) - np.searchsorted(classes[order], classes[order])) // tiles
     is_crowd = truth.is_crowd
-    if np.count_nonzero(~is_crowd) <= MOST_OF_A_CLASS:  # A fuller image could not be scored within COCO's limit.
-        order, ranks = order[ranks < MOST_OF_A_CLASS], ranks[ranks < MOST_OF_A_CLASS]
+    if np.count_nonzero(~is_crowd) <= field.most_scored:  # A fuller image could not be scored within COCO's limit.
+        order, ranks = order[ranks < field.most_scored], ranks[ranks < field.most_scored]
     boxes, ranks = found["boxes"][order] * np.array(size * 2, np.float64), ranks.clip(max=MOST_OF_A_CLASS - 1)
     counted = _in_range(truth["area"]) & (~is_crowd & field.is_labelled(truth[field.name]))[:, None]
 

@@ -12,6 +12,7 @@ from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.dispatch import check_labels, count_labels, warp_labels
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
 from official_ext.kinds.instances import Attribute, FieldKind, Instances, register_field
+from official_ext.kinds.keypoints import Keypoints
 from official_ext.kinds.masks.kind import Mask
 from official_ext.kinds.points import Points
 from official_ext.kinds.review import AuditedSplit, Review, Suspicion
@@ -35,6 +36,7 @@ __all__ = [
     "FieldKind",
     "Flip",
     "Instances",
+    "Keypoints",
     "Kind",
     "Mask",
     "MultiLabel",

@@ -33,6 +33,7 @@ class FieldKind:
         uses: What `read` needs of a shape besides its box: any one of `outline`, `angle` and `keypoints`. Data
             that has none of them is refused.
         tells_apart: Whether its similarity, and not the boxes' IoU, says that two objects are the same one.
+        most_scored: The detections of a class that count in its AP, in an image with no more objects than that.
     """
 
     has_similarity: ClassVar[bool] = False
@@ -40,6 +41,7 @@ class FieldKind:
     reads_pixels: ClassVar[bool] = False
     uses: ClassVar[tuple[str, ...]] = ()
     tells_apart: ClassVar[bool] = False
+    most_scored: ClassVar[int] = 100
 
     name: str
 
@@ -56,6 +58,11 @@ class FieldKind:
     def array(self) -> Field:
         """Its type and shape. The first axis is `n`, the number of objects."""
         return Field("any", ("n", ...))
+
+    @property
+    def why_not_mirrored(self) -> str | None:
+        """Why a flip would make its labels wrong, if it would. A new run then leaves flips out."""
+        return None
 
     def read(self, shapes: Sequence[Any], size: Sequence[float]) -> np.ndarray:
         """The values from a label file's `readers.Box` for each object. `size` is the image's, in their units.

@@ -26,7 +26,8 @@ class Points(FieldKind):
     Attributes:
         count: With a number, the values are [n, count, 2]. With None, each object has one point: [n, 2].
         mirror_pairs: The indices of points that change places in a mirror image, such as the left and right eye.
-        sigma: How strict its similarity is, which is COCO's object keypoint similarity (OKS).
+        sigma: How strict its similarity is, which is COCO's object keypoint similarity (OKS). It may be a
+            value for each point.
     """
 
     has_similarity = reads_shapes = True
@@ -34,10 +35,12 @@ class Points(FieldKind):
 
     count: int | None = None
     mirror_pairs: Sequence[Sequence[int]] = ()
-    sigma: float = 0.05
+    sigma: float | Sequence[float] = 0.05
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mirror_pairs", tuple(map(tuple, self.mirror_pairs)))
+        if isinstance(self.sigma, Sequence):
+            object.__setattr__(self, "sigma", tuple(self.sigma))
         listed = [index for pair in self.mirror_pairs for index in pair]
         are_pairs = all(len(pair) == 2 for pair in self.mirror_pairs) and len(set(listed)) == len(listed)
         if not (are_pairs and set(listed) <= set(range(self.count or 1))):
@@ -49,7 +52,7 @@ class Points(FieldKind):
 
     def _each(self, values: np.ndarray) -> np.ndarray:
         """[n, points, 2], however many there are."""
-        return values.reshape(len(values), self.count or 1, 2)
+        return values.reshape(len(values), self.count or 1, values.shape[-1])[..., :2]
 
     def read(self, shapes: Sequence[Any], size: Sequence[float]) -> np.ndarray:
         points = np.full((len(shapes), self.count or 1, 2), np.nan, np.float32)
@@ -69,7 +72,9 @@ class Points(FieldKind):
         return np.asarray(np.isfinite(self._each(values)).any(axis=(1, 2)))
 
     def warp(self, values: np.ndarray, transform: Transform) -> np.ndarray:
-        moved = transform.points(values)
+        return self._swapped(transform.points(values), transform)
+
+    def _swapped(self, moved: np.ndarray, transform: Transform) -> np.ndarray:
         if self.mirror_pairs and transform.mirrors:
             first, second = map(list, zip(*self.mirror_pairs, strict=True))
             moved[:, first + second] = moved[:, second + first]
@@ -78,14 +83,22 @@ class Points(FieldKind):
     def clip(self, values: np.ndarray) -> np.ndarray:
         return np.where(((values >= 0) & (values <= 1)).all(axis=-1, keepdims=True), values, np.nan)
 
+    def _nearness(self, offsets: np.ndarray, truth: Instances, size: Sequence[int]) -> np.ndarray:
+        """From 0 to 1, for offsets [found, truth, points, 2] in fractions of the image."""
+        areas = truth["area"] if "area" in truth else box_geometry.areas(truth["boxes"]) * size[0] * size[1]
+        squares = np.square(offsets * np.array(size[:2], float)).sum(axis=3)
+        return np.asarray(np.exp(-squares / (8 * np.square(self.sigma) * (areas[:, None] + np.spacing(1)))))
+
+    def _similarity_to_unlabelled(self, found: Instances, truth: Instances, size: Sequence[int]) -> np.ndarray:
+        return BOXES.similarity(found, truth, size)
+
     def similarity(self, found: Instances, truth: Instances, size: Sequence[int]) -> np.ndarray:
         """An object with no labelled point is matched by its box, so that finding it is not counted as false."""
-        areas = truth["area"] if "area" in truth else box_geometry.areas(truth["boxes"]) * size[0] * size[1]
-        offsets = (self._each(found[self.name])[:, None] - self._each(truth[self.name])) * np.array(size[:2], float)
-        nearness = np.exp(-(offsets**2).sum(axis=3) / (8 * self.sigma**2 * (areas[:, None] + np.spacing(1))))
+        nearness = self._nearness(self._each(found[self.name])[:, None] - self._each(truth[self.name]), truth, size)
         labelled = np.isfinite(self._each(truth[self.name])).all(axis=2).sum(axis=1)
         oks = np.nansum(nearness, axis=2) / np.maximum(labelled, 1)
-        return np.where(labelled > 0, oks, BOXES.similarity(found, truth, size))
+        oks[:, labelled == 0] = self._similarity_to_unlabelled(found, truth[labelled == 0], size)
+        return np.asarray(oks)
 
     def agrees(self, expected: np.ndarray, found: np.ndarray, size: Sequence[int]) -> np.ndarray:
         one, other = (self._each(each) * size[:2] for each in (expected, found))

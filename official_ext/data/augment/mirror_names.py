@@ -170,6 +170,23 @@ def mirror_pairs(names: Sequence[str], opposites: Opposites = LEFT_RIGHT) -> Mir
     return Mirrored(sorted(pairs), sorted(lone))
 
 
+def keypoint_pairs(names: Sequence[str]) -> list[tuple[int, int]] | None:
+    """The keypoints that a mirror exchanges. None where some may have a side that their names do not pair."""
+    found, words = mirror_pairs(names), [words_of(name) for name in names]
+    free = {"".join(own): index for index, own in enumerate(words) if index not in found.indices}
+    pairs = list(found.pairs)
+    for text in list(free):  # As in `lwrist` and `pawl`.
+        others = [f"r{text[1:]}"] * text.startswith("l") + [f"{text[:-1]}r"] * text.endswith("l")
+        if text in free and (other := next((each for each in others if each in free), None)):
+            pairs.append((free.pop(text), free.pop(other)))
+    rest = [words[index] for index in free.values()]
+    sides = {word for pair in LEFT_RIGHT.abbreviations for word in pair}
+    # `ear1` and `ear2` may be left and right, unless other names show that sides are spelled out.
+    stems = [tuple(word for word in own if len(word) > 1 and not word.isdecimal()) for own in rest]
+    are_numbered = not pairs and len(set(stems)) < len(stems)
+    return None if found.lone or are_numbered or any(sides.intersection(own) for own in rest) else sorted(pairs)
+
+
 def saying_mirrored(names: Sequence[str]) -> list[int]:
     """The names that say whether the picture is mirrored."""
     return [index for index, name in enumerate(names) if _MIRRORED.intersection(words_of(str(name)))]

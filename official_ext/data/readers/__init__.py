@@ -23,6 +23,7 @@ from official_ext.data.readers import (  # noqa: F401
     class_lists,
     coco,
     cvat,
+    deeplabcut,
     geotiff,
     label_studio,
     labelme,

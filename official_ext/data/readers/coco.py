@@ -29,17 +29,21 @@ from official_ext.data.readers.parsers import (
     missing_labels,
     rasterize,
     shapes,
+    skeletons,
 )
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError, Parsed, Problem, Request, grouped, note
 from official_ext.kinds import Annotation
+from official_ext.kinds.keypoints import numbered
 
 MAX_BYTES = 1 << 30
 # Raise it whenever `_parse` would give something else, which the cache keeps.
-_PARSER_VERSION = 3
+_PARSER_VERSION = 4
 _IMAGE_KEYS = ("file_name", "coco_url", "width", "height")
-_OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
+_OTHER_TASKS = ("captions", "stuff", "panoptic", "image_info")
+_POSES, _INSTANCES = "person_keypoints", "instances"
+_POSE_KEYS = ("keypoints", "skeleton", "flip_idx", "sigmas")
 _FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
 _BAD_VALUES = (KeyError, TypeError, ValueError, OverflowError)
 # So many annotations show what a file's boxes hold, if this share of those that show anything agree.
@@ -132,6 +136,21 @@ def _keypoints(item: Mapping[str, Any]) -> np.ndarray | None:
     return None
 
 
+def _pose_tables(categories: Sequence[Mapping[str, Any]], annotations: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """By id, what each category with keypoints says of them. Where it names none, they are numbered."""
+    posed = (item for item in reversed(annotations) if isinstance(item.get("keypoints"), list) and item["keypoints"])
+    firsts = {_id(item.get("category_id")): item for item in posed}
+    tables = {
+        key: {"keypoints": numbered(len(points))}
+        for key, item in firsts.items()
+        if (points := _keypoints(item)) is not None
+    }
+    for item in categories:
+        if item.get("keypoints") or _id(item["id"]) in tables:
+            tables.setdefault(_id(item["id"]), {}).update({key: item[key] for key in _POSE_KEYS if item.get(key)})
+    return {key: tables[key] for key in sorted(tables, key=folders.natural_key)}
+
+
 def _proven_format(item: Mapping[str, Any]) -> str | None:
     """The one format in which a `bbox` agrees with its polygon or, failing that, with its area."""
     with contextlib.suppress(*_BAD_VALUES):
@@ -174,6 +193,7 @@ class CocoFile:
         box_format: What the numbers of a `bbox` are; AUTO if nothing shows it, and they are then sizes.
         with_outlines: Whether `truth` gives polygons and bitmaps even where there is a `bbox`.
         masks_are_objects: Whether `iscrowd` only says that an object is a mask, and not that it is a crowd.
+        poses: By id, the keypoints of each category that has some. It is empty unless `with_keypoints` is given.
     """
 
     names: dict[str, str]
@@ -186,13 +206,18 @@ class CocoFile:
         box_format: str = AUTO,
         with_outlines: bool = False,
         unnamed_class: str = shapes.UNNAMED_CLASS,
+        with_keypoints: bool = False,
     ) -> None:
         self.path, self.with_outlines, self.box_format = path, with_outlines, box_format
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
         settings = ["coco", _PARSER_VERSION, path, box_format, with_outlines]
         whole, self._annotations = request.parse_once(path, settings, self._parse)
-        self.images, self.names, self.ids, self.box_format, self.warnings, messages, habits = whole
+        self.images, self.names, self.ids, self.box_format, self.warnings, messages, habits, tables = whole
+        self.poses = {
+            key: skeletons.with_tables(skeletons.named(table["keypoints"], path), table, path)
+            for key, table in (tables.items() if with_keypoints else ())
+        }
         are_objects, self._usual_share = habits
         self.masks_are_objects = are_objects and (with_outlines or not request.follows("coco_masks_as_crowds"))
         if not self.names and self._annotations:
@@ -219,7 +244,8 @@ class CocoFile:
         images = {key: {name: item[name] for name in _IMAGE_KEYS if name in item} for key, item in self.images.items()}
         messages = [problem.message for problem in self.problems]
         habits = _habits(annotations, str(document.get("info")))
-        return [images, self.names, self.ids, self.box_format, self.warnings, messages, habits], by_image
+        tables = _pose_tables(listed, annotations)
+        return [images, self.names, self.ids, self.box_format, self.warnings, messages, habits, tables], by_image
 
     def _find_box_format(self, sample: Sequence[Mapping[str, Any]]) -> None:
         votes = collections.Counter(filter(None, map(_proven_format, sample)))
@@ -280,6 +306,12 @@ class CocoFile:
             raise BadFileError(self.path, f"{which} has the category {item.get('category_id')}, which is not listed.")
         with json_xml.reading(self.path, which):
             shape = _region(name, item) if self.with_outlines or not _has_box(item) else None
+            points, pose = _keypoints(item), self.poses.get(_id(item.get("category_id")))
+            if pose and item.get("keypoints"):
+                if points is None:
+                    raise ValueError("its keypoints are not numbers in threes of x, y and visibility")
+                if shape is None and not (_degrees(item) or (_has_box(item) and min(_four_numbers(item)[2:]))):
+                    shape = shapes.skeleton(name, points) or Box(name, (0, 0, 0, 0))
         try:
             is_object = self.masks_are_objects and _is_crowd_mask(item)
             note("masks that are marked as crowds, read as objects", is_object)
@@ -293,7 +325,9 @@ class CocoFile:
             shown = {key: item.get(key) for key in ("bbox", "iscrowd", "area")}
             wanted = "a bbox of [x, y, width, height], iscrowd 0 or 1 and a number as area"
             raise BadFileError(self.path, f"{which} needs {wanted}, but has {str(shown)[:200]}.") from None
-        return dataclasses.replace(shape, is_crowd=is_crowd, area=area, keypoints=_keypoints(item))
+        return dataclasses.replace(
+            shape, is_crowd=is_crowd, area=area, keypoints=points, keypoint_names=pose.names if pose else ()
+        )
 
     def truth(self, image_id: str) -> GroundTruth:
         items = self._annotations.get(image_id, ())
@@ -333,7 +367,14 @@ class CocoFile:
             for key in self.images
         ]
         return file_per_split.AnnotationFile(
-            self.path, entries, self.ids, self.problems, self.warnings, exact_names=True, usual_share=self._usual_share
+            self.path,
+            entries,
+            self.ids,
+            self.problems,
+            self.warnings,
+            exact_names=True,
+            usual_share=self._usual_share,
+            skeletons=[*self.poses.values()],
         )
 
 
@@ -346,9 +387,13 @@ class Coco(file_per_split.AnnotationFileReader):
     region_pattern = rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])'
 
     @staticmethod
-    def replacement(request: Request, path: str) -> CocoFile | None:
+    def replacement(request: Request, path: str, with_keypoints: bool = False) -> CocoFile | None:
         """The parsed `task.annotation_file`, for any reader of boxes."""
-        return CocoFile(os.path.abspath(os.path.expanduser(path)), request) if path else None
+        return (
+            CocoFile(os.path.abspath(os.path.expanduser(path)), request, with_keypoints=with_keypoints)
+            if path
+            else None
+        )
 
     def rank_among_formats(self) -> float:
         return -5 if self.is_placed else -3
@@ -358,10 +403,17 @@ class Coco(file_per_split.AnnotationFileReader):
         name, head = os.path.basename(path).lower(), json_xml.head(path)
         if name.startswith(_OTHER_TASKS) or head.startswith(b"[") or via.may_be_via(path):
             return False
+        # COCO ships its keypoints in files of their own, beside those of all objects.
+        if name.startswith(_POSES) and not self.needs_keypoints:
+            return False
+        if name.startswith(_INSTANCES) and self.needs_keypoints:
+            poses = os.path.join(os.path.dirname(path), _POSES + os.path.basename(path)[len(_INSTANCES) :])
+            if os.path.isfile(poses):
+                return False
         # An empty file is a failed export, and is to be named.
         if not head or re.search(rb'"(images|annotations)"\s*:\s*\[', head):
             return True
-        return any(word in name for word in ("instances", "coco", "annotations")) and b'"shapes"' not in head
+        return any(word in name for word in (_INSTANCES, _POSES, "coco", "annotations")) and b'"shapes"' not in head
 
     def accepts_given(self, path: str) -> bool:
         return super().accepts_given(path) or not (
@@ -378,7 +430,12 @@ class Coco(file_per_split.AnnotationFileReader):
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         if path not in self._parsed:
             self._parsed[path] = CocoFile(
-                path, self.request, self.options.box_format, self.needs_outlines, self.unnamed_class
+                path,
+                self.request,
+                self.options.box_format,
+                self.needs_outlines,
+                self.unnamed_class,
+                self.needs_keypoints,
             )
         return self._parsed[path].document()
 
@@ -418,6 +475,10 @@ class CocoWriter(LabelWriter):
             found.append((label, {**place, "segmentation": runs, "iscrowd": 1}))
         return found
 
+    def _category(self) -> dict[str, Any]:
+        """Further entries of every category."""
+        return {}
+
     def earlier(self) -> Callable[[Picture], writers.Entry | None]:
         with self.folder.reading_own(_ANNOTATIONS) as file:
             document = collections.defaultdict(list, json.loads(file.read() or "{}"))
@@ -443,7 +504,7 @@ class CocoWriter(LabelWriter):
                 for image_id, (picture, _, _) in enumerate(entries(), 1)
             ),
             "categories": (
-                {"id": number, "name": name, "supercategory": ""}
+                {"id": number, "name": name, "supercategory": "", **self._category()}
                 for number, name in zip(ids, self.classes, strict=True)
             ),
             "annotations": (
@@ -459,3 +520,16 @@ class CocoWriter(LabelWriter):
                 files.write_json_list(file, map(json.dumps, items))
             file.write("}\n")
         self.write_data_yaml(train={"images": _IMAGES, "annotations": _ANNOTATIONS})
+
+
+@writers.register_writer("coco", "boxes with keypoints")
+class CocoPoseWriter(skeletons.KeypointWriter, CocoWriter):
+    def _category(self) -> dict[str, Any]:
+        return {"keypoints": list(self.keypoints.names), **self.tables()}
+
+    def add(self, picture: Picture, annotation: Annotation) -> list[tuple[int, dict[str, Any]]]:
+        found = super().add(picture, annotation)
+        for (_, entries), (_, points) in zip(found, self.poses(picture, annotation), strict=True):
+            entries["keypoints"] = [value for x, y, seen in points.tolist() for value in (x, y, int(seen))]
+            entries["num_keypoints"] = int(np.count_nonzero(points[:, 2]))
+        return found

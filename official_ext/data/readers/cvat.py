@@ -3,22 +3,25 @@
 import collections
 import dataclasses
 import functools
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 from lxml import etree
 
 from official_ext import kinds
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, file_per_split, register
 from official_ext.data.readers.base.class_listing import LabelFile
-from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes
+from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes, skeletons
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Request
 
 MAX_BYTES = 256 << 20
-_NO_REGION = ("tag", "points", "polyline", "skeleton", "cuboid")
+_SKELETON = "skeleton"
+_NO_REGION = ("tag", "points", "polyline", _SKELETON, "cuboid")
 
 # An element's tag and attributes. Unlike the element, they can be sent to another process.
 Drawn = tuple[str, Mapping[str, str]]
@@ -56,25 +59,71 @@ def _shape(tag: str, values: Mapping[str, str]) -> Box:
     raise ValueError("it is no shape that CVAT draws")
 
 
-def _truth(path: str, image: Mapping[str, str], drawn: Sequence[Drawn]) -> GroundTruth:
+def _skeleton(values: Mapping[str, str], poses: Mapping[str, skeletons.Skeleton]) -> Box | None:
+    name = class_names.clean(values["label"])
+    names = poses[name].names
+    points = np.zeros((len(names), 3))
+    for point in json.loads(values[_SKELETON]):
+        if point.get("outside") != "1":
+            x, y = map(json_xml.number, point["points"].split(","))
+            points[names.index(class_names.clean(point["label"]))] = x, y, 1 if point.get("occluded") == "1" else 2
+    return shapes.skeleton(name, points, names)
+
+
+def _truth(
+    path: str, poses: Mapping[str, skeletons.Skeleton], image: Mapping[str, str], drawn: Sequence[Drawn]
+) -> GroundTruth:
     layers = []
     for tag, values in drawn:
-        if tag in _NO_REGION:
+        if tag in _NO_REGION and not (poses and tag == _SKELETON):
             shapes.note_no_region(tag)
             continue
         with json_xml.reading(path, f"a <{tag}> of {image['name']}"):
             group = values.get("group_id", "").lstrip("0")
-            shape = dataclasses.replace(_shape(tag, values), group=group)
-            layers.append((json_xml.number(values.get("z_order") or 0), shape))
+            if shape := _skeleton(values, poses) if tag == _SKELETON else _shape(tag, values):
+                layers.append((json_xml.number(values.get("z_order") or 0), dataclasses.replace(shape, group=group)))
     layers.sort(key=lambda layer: layer[0])
     return GroundTruth(path, [shape for _, shape in layers], size=json_xml.stated_size(image, "width", "height"))
 
 
 def _attributes(element: etree._Element) -> dict[str, str]:
-    return {str(key).lower(): str(value) for key, value in element.attrib.items()}
+    """A skeleton's also hold those of its points, as JSON."""
+    found = {str(key).lower(): str(value) for key, value in element.attrib.items()}
+    if element.tag == _SKELETON:
+        found[_SKELETON] = json.dumps(list(map(_attributes, element.iterfind("points"))))
+    return found
 
 
-def _images_in(request: Request, root: etree._Element, path: str) -> Iterator[tuple[dict[str, str], list[Drawn]]]:
+def _links(drawing: str) -> list[list[str]]:
+    """The edges in a skeleton's SVG, by the names of their ends."""
+    shapes_drawn = [dict(re.findall(r'data-([\w-]+)="([^"]*)"', each)) for each in drawing.split("<")]
+    names = {each.get("node-id"): class_names.clean(each.get("label-name", "")) for each in shapes_drawn}
+    edges = (each for each in shapes_drawn if each.get("type") == "edge")
+    return [[names.get(each.get(end), "") for end in ("node-from", "node-to")] for each in edges]
+
+
+def _poses(root: etree._Element, path: str) -> dict[str, skeletons.Skeleton]:
+    """By label: its points as the project declares them, then any others that were drawn."""
+    labels, names = root.findall("meta//labels/label"), collections.defaultdict(list)
+    for item in labels:
+        if item.findtext("parent"):
+            names[item.findtext("parent")].append(item.findtext("name") or "")
+    for point in root.iterfind(f"*/{_SKELETON}/points"):
+        owners = (each.get("label") for each in point.iterancestors())
+        if (name := point.get("label", "")) not in (own := names[next(filter(None, owners), "")]):
+            own.append(name)
+    links = {item.findtext("name"): _links(item.findtext("svg") or "") for item in labels}
+    return {
+        class_names.clean(label): skeletons.with_tables(
+            skeletons.named(list(dict.fromkeys(own)), path), {"skeleton": links.get(label)}, path
+        )
+        for label, own in names.items()
+    }
+
+
+def _images_in(
+    request: Request, root: etree._Element, path: str, with_skeletons: bool = False
+) -> Iterator[tuple[dict[str, str], list[Drawn]]]:
     """Each image's attributes and shapes. The tracks of a video give those of its frames."""
     for image in root.iterfind("image"):
         if not _attributes(image).get("name"):
@@ -86,6 +135,12 @@ def _images_in(request: Request, root: etree._Element, path: str) -> Iterator[tu
             values = _attributes(track) | _attributes(child)
             with json_xml.reading(path, f"the <{child.tag}> on line {child.sourceline}"):
                 frame = values.get("subset", ""), values.get("task_id", ""), int(values["frame"])
+            if (
+                with_skeletons
+                and child.tag == _SKELETON
+                and all(each.get("outside") == "1" for each in child.iterfind("points"))
+            ):
+                values["outside"] = "1"
             # This only ends the track. CVAT adds one after a single frame's shape, on a frame that nobody labelled.
             frames[frame] += [] if values.get("outside") == "1" else [(child.tag, values)]
     if not all(frames.values()) and not request.follows("cvat_marker_frames"):
@@ -96,10 +151,10 @@ def _images_in(request: Request, root: etree._Element, path: str) -> Iterator[tu
         yield {"name": f"frame_{number:06}", "id": str(number), "subset": subset, **size}, drawn
 
 
-def _declared(root: etree._Element) -> list[str]:
-    """The project's labels in their order, without those that can have no region."""
+def _declared(root: etree._Element, left_out: Sequence[str]) -> list[str]:
+    """The project's labels in their order, without those of the types that are left out."""
     labels = root.iterfind("meta//labels/label")
-    kept = [item for item in labels if item.findtext("type") not in _NO_REGION and not item.findtext("parent")]
+    kept = [item for item in labels if item.findtext("type") not in left_out and not item.findtext("parent")]
     return [class_names.clean(item.findtext("name") or "") for item in kept]
 
 
@@ -124,15 +179,21 @@ class Cvat(file_per_split.AnnotationFileReader):
     def accepts(self, path: str) -> bool:
         return _may_be_cvat(path)
 
+    def has_shapes(self) -> bool:
+        return super().has_shapes() or (self.needs_keypoints and self._holds(rb"(?i)<skeleton\s"))
+
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         root, entries, used = _read_root(self.request, path), [], set()
-        for number, (image, drawn) in enumerate(_images_in(self.request, root, path)):
-            name, truth = image_lookup.clean_path(image["name"]), functools.partial(_truth, path, image, drawn)
+        poses = _poses(root, path) if self.needs_keypoints else {}
+        left_out = [tag for tag in _NO_REGION if not (poses and tag == _SKELETON)]
+        for number, (image, drawn) in enumerate(_images_in(self.request, root, path, bool(poses))):
+            name, truth = image_lookup.clean_path(image["name"]), functools.partial(_truth, path, poses, image, drawn)
             key, subset = image.get("id", str(number)), image.get("subset", "")
             entries.append(file_per_split.Entry(name, key, truth, subset, is_blank=not drawn))
-            used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in _NO_REGION}
-        names = filter(None, dict.fromkeys([*_declared(root), *sorted(used, key=folders.natural_key)]))
-        return file_per_split.AnnotationFile(path, entries, dict.fromkeys(class_names.checked(names, path)))
+            used |= {class_names.clean(values.get("label", "")) for tag, values in drawn if tag not in left_out}
+        names = filter(None, dict.fromkeys([*_declared(root, left_out), *sorted(used, key=folders.natural_key)]))
+        ids = dict.fromkeys(class_names.checked(names, path))
+        return file_per_split.AnnotationFile(path, entries, ids, skeletons=[*poses.values()])
 
 
 @register("cvat_tags")

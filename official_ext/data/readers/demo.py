@@ -2,16 +2,19 @@
 
 import colorsys
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from official_ext.data.readers.parsers import skeletons
 from official_ext.data.readers.parsers.mask_decoder import MaskOptions
 from official_ext.data.readers.parsers.raster_patches import SENTINEL_2_BANDS, RasterOptions
+from official_ext.data.readers.parsers.shapes import Box
 from official_ext.data.source import Example, Request, Source, Split
-from official_ext.kinds import Boxes, Class, Kind, Mask, MultiLabel
+from official_ext.kinds import Boxes, Class, Keypoints, Kind, Mask, MultiLabel
 
 SHAPES = ("circle", "square", "triangle", "star")
 LAND_COVER = ("water", "trees", "crops", "built")
@@ -20,6 +23,8 @@ _VERSION = 1
 _OVERSAMPLING = 3
 # The radii of each shape's corners, going round.
 _OUTLINES = ((1.0,) * 40, (1.15,) * 4, (1.2,) * 3, (1.2, 0.6) * 5)
+_CORNERS, _SPOTS = ("nose", "right_wing", "tail", "left_wing"), ("white", "yellow", "black", "yellow")
+_KITE = skeletons.Skeleton(_CORNERS, list(itertools.pairwise((*_CORNERS, _CORNERS[0]))))
 
 
 def _smooth_noise(random: np.random.Generator, height: int, width: int, cells: int) -> np.ndarray:
@@ -111,6 +116,35 @@ def _boxed(classes: Sequence[str], random: np.random.Generator) -> Example:
     }
 
 
+def _posed(field: Keypoints, classes: Sequence[str], random: np.random.Generator) -> Example:
+    """Kites that point roughly upwards, with a spot at each corner. Now and then a corner has none, and no label."""
+    canvas, drawn = _background(random), []
+    picture = Image.fromarray(_finish(random, canvas))
+    pen, names = ImageDraw.Draw(picture), _KITE.names
+    for y, x, radius in _places(random, canvas, int(random.integers(1, 4)), (0.18, 0.32)):
+        kind = int(random.integers(len(classes)))
+        angles = random.uniform(-0.8, 0.8) + np.radians([-90, -20, 90, 200]) + random.uniform(-0.2, 0.2, 4)
+        radii = radius * random.uniform(0.65, 1, 4) - 3
+        corners = np.rint([x + radii * np.cos(angles), y + radii * np.sin(angles)]).T
+        color = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(kind / len(classes), 0.75, 0.85))
+        pen.polygon(corners.ravel().tolist(), color)
+        is_seen = np.append(True, random.random(3) > 0.1)
+        for (across, down), spot in itertools.compress(zip(corners.tolist(), _SPOTS, strict=True), is_seen):
+            pen.ellipse((across - 3, down - 3, across + 3, down + 3), spot)
+        box = (*corners.min(axis=0) - 3, *corners.max(axis=0) + 4)
+        points = np.column_stack([corners + 0.5, 2 * is_seen])
+        drawn.append((kind, Box(classes[kind], box, keypoints=points, keypoint_names=names)))
+    size = canvas.shape[:2]
+    return {
+        "image": np.array(picture),
+        "boxes": (np.array([box.corners for _, box in drawn])[:, [1, 0, 3, 2]] / (size * 2))
+        .clip(0, 1)
+        .astype(np.float32),
+        "classes": np.array([kind for kind, _ in drawn], np.int64),
+        field.name: field.read([box for _, box in drawn], size),
+    }
+
+
 def _tagged(classes: Sequence[str], random: np.random.Generator) -> Example:
     canvas, labels = _background(random), np.zeros(len(classes), bool)
     for circle in _places(random, canvas, int(random.integers(1, 4)), (0.18, 0.3)):
@@ -132,6 +166,7 @@ def generate(request: Request, wanted: Sequence[Kind], options: object = None) -
     """None for labels that there are no pictures for. `options` are the task's."""
     default: Sequence[str]
     make: Callable[[Sequence[str], np.random.Generator], Example]
+    rules = {}
     match wanted, options:
         case _, RasterOptions(bands=bands):
             count = len(bands or SENTINEL_2_BANDS)
@@ -144,6 +179,9 @@ def generate(request: Request, wanted: Sequence[Kind], options: object = None) -
             job, default, make = "segmentation", ("background", "foreground"), _segmented
         case [Mask()], _:
             job, default, make = "segmentation", ("background", *SHAPES[:3]), _segmented
+        case [Boxes(fields=[Keypoints() as field])], _:
+            job, default, make = "keypoints", ("kite",), functools.partial(_posed, field)
+            rules[skeletons.RULE] = _KITE.to_rule()
         case [Boxes()], _:
             job, default, make = "detection", SHAPES[:3], _boxed
         case _:
@@ -154,4 +192,4 @@ def generate(request: Request, wanted: Sequence[Kind], options: object = None) -
     for seed, (split, count) in enumerate(counts.items()):
         made = Split.generated(f"demo/{job}/{split}", count, functools.partial(make, classes), seed)
         splits[split] = Split(made.items, settings={**made.settings, "classes": list(classes), "version": _VERSION})
-    return Source("generated demo data", splits, classes)
+    return Source("generated demo data", splits, classes, rules=rules)

@@ -24,12 +24,13 @@ from official_ext.common.settings import setting
 from official_ext.data import folders
 from official_ext.data.readers import writers
 from official_ext.data.readers.base import file_per_image, register
-from official_ext.data.readers.parsers import boxes, class_names, rasterize, shapes
+from official_ext.data.readers.parsers import boxes, class_names, rasterize, shapes, skeletons
 from official_ext.data.readers.parsers.json_xml import as_bad_file, parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError
 from official_ext.kinds import Annotation
+from official_ext.kinds.keypoints import numbered
 
 MAX_BYTES = 16 << 20
 _LARGEST_FRACTION = 1.5
@@ -132,6 +133,7 @@ class _Parser:
         own_names: The same, for the folders that have another list of their own.
         keypoint_size: The numbers that a keypoint has: 2, or 3 with its visibility. 0 where long lines are polygons.
         line_length: How many numbers a line with keypoints has, where they were recognised and not declared.
+        keypoint_names: By class, where the task uses keypoints.
     """
 
     names: Sequence[str]
@@ -140,10 +142,16 @@ class _Parser:
     box_format: str
     keypoint_size: int = 0
     line_length: int = 0
+    keypoint_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     def _box(self, names: Sequence[str], kind: int, values: list[float]) -> Box:
-        keypoints = None
+        keypoints, own = None, self.keypoint_names.get(names[kind], ()) if kind < len(names) else ()
         if self.keypoint_size and len(values) > 4:
+            if own and len(values) != 4 + len(own) * self.keypoint_size:
+                raise ValueError(
+                    f" has {len(values) + 1} columns, but a box with {len(own)} keypoints has"
+                    f" {5 + len(own) * self.keypoint_size}. Correct it, or kpt_shape in the data YAML."
+                )
             if self.line_length not in (0, len(values)):
                 raise ValueError(f" has {len(values) + 1} columns, unlike the lines of keypoints. Correct it.")
             values, keypoints = values[:4], _keypoints(values[4:], self.keypoint_size)
@@ -163,7 +171,10 @@ class _Parser:
         if len(values) > 2 * shapes.MAX_POINTS:
             raise ValueError(f" has more than the limit of {shapes.MAX_POINTS:,} points. Simplify the polygon.")
         if len(values) == 4:
-            return Box(names[kind], boxes.corners_of(values, self.box_format), keypoints=keypoints)
+            box = Box(names[kind], boxes.corners_of(values, self.box_format), keypoints=keypoints, keypoint_names=own)
+            if own and keypoints is not None and not min(values[2:]):
+                return shapes.skeleton(box.name, keypoints, own) or box
+            return box
         return shapes.polygons(names[kind], [values])
 
     def __call__(self, path: str) -> GroundTruth:
@@ -215,7 +226,7 @@ class Yolo(file_per_image.LabelFileReader):
     def _declared_reading(self) -> str:
         """What the settings or the data YAML say that long lines are; AUTO if neither does."""
         chosen: str = self.options.long_lines
-        return KEYPOINTS if self.yaml and self.yaml.has_keypoints and chosen != POLYGON else chosen
+        return KEYPOINTS if self.yaml and "kpt_shape" in self.yaml.keypoints and chosen != POLYGON else chosen
 
     @functools.cached_property
     def _reading(self) -> str:
@@ -274,13 +285,34 @@ class Yolo(file_per_image.LabelFileReader):
                 f" To confirm it, add kpt_shape to a data YAML; to overrule it, add {key}=polygon."
             )
             return length
-        # Whoever asks for masks has drawn polygons.
+        # Whoever asks for masks has drawn polygons, and whoever asks for keypoints has marked some.
+        if self.needs_keypoints:
+            return length
         if self.needs_outlines or self.request.follows("unsure_lines_as_polygons"):
             return 0
         raise UserError(
             f"{os.path.dirname(self.labels[0])}: lines of {length + 1} numbers could be a polygon, or a box and its"
             f" keypoints. Say which with {key}=polygon (or keypoints), or add kpt_shape to a data YAML."
         )
+
+    def _skeletons(self, classes: Sequence[str], keypoint_size: int) -> tuple[dict[str, skeletons.Skeleton], int]:
+        """Each class's keypoints, and how many numbers one of them has."""
+        written, file = (self.yaml.keypoints, self.yaml.file) if self.yaml else ({}, self.root)
+        lengths = collections.Counter(map(len, self._long_lines)).most_common(1)
+        shape = written.get("kpt_shape") or [(lengths[0][0] - 4) // keypoint_size if lengths else 1, keypoint_size]
+        if not (isinstance(shape, list) and list(map(type, shape)) == [int, int] and shape[1] in (2, 3)):
+            raise UserError(f"{file}: 'kpt_shape' must be the number of keypoints and 2 or 3, such as [17, 3].")
+        if not 0 < shape[0] <= skeletons.MAX_KEYPOINTS:
+            raise UserError(f"{file}: has {shape[0]} keypoints. Give from 1 to {skeletons.MAX_KEYPOINTS:,}.")
+        given = written.get("kpt_names") or numbered(shape[0])
+        listed = {str(key): own for key, own in given.items()} if isinstance(given, dict) else {"": given}
+        found = {
+            name: skeletons.named(listed.get(str(label)) or listed.get(name) or next(iter(listed.values())), file)
+            for label, name in enumerate(classes)
+        }
+        if any(len(each.names) != shape[0] for each in found.values()):
+            raise UserError(f"{file}: 'kpt_names' must have {shape[0]} names for each class, one for each keypoint.")
+        return found, shape[1]
 
     def label_format(self) -> file_per_image.LabelFormat:
         warnings: list[str] = []
@@ -299,10 +331,15 @@ class Yolo(file_per_image.LabelFileReader):
             settings["own_names"] = list(map(list, own_names.values()))
         if box_format != boxes.CENTRES:
             settings["box_format"] = box_format
-        keypoint_size = _keypoint_size(self._long_lines) if self._reading == KEYPOINTS else 0
-        parser = _Parser(names, origin, own_names, box_format, keypoint_size, line_length)
+        keypoint_size = _keypoint_size(self._long_lines) if self._reading == KEYPOINTS or line_length else 0
         ids = class_names.indices(list(dict.fromkeys(itertools.chain(names, *own_names.values()))))
-        return file_per_image.LabelFormat("YOLO text", parser, ids, warnings, settings, bool(given))
+        poses: dict[str, skeletons.Skeleton] = {}
+        if keypoint_size and self.needs_keypoints:
+            poses, keypoint_size = self._skeletons(list(ids), keypoint_size)
+        keypoint_names = {name: each.names for name, each in poses.items()}
+        settings |= {"keypoints": {name: list(own) for name, own in keypoint_names.items()}} if poses else {}
+        parser = _Parser(names, origin, own_names, box_format, keypoint_size, line_length, keypoint_names)
+        return file_per_image.LabelFormat("YOLO text", parser, ids, warnings, settings, bool(given), [*poses.values()])
 
 
 def _pixel_corners(contour: np.ndarray) -> np.ndarray:
@@ -372,6 +409,21 @@ class YoloWriter(LabelWriter):
     def finish(self, entries: Callable[[], Iterator[writers.Entry]]) -> None:
         self.write_lines(_LIST, (entry.picture.path for entry in entries()))
         self.write_data_yaml(path=".", train=_LIST)
+
+
+@writers.register_writer("yolo", "boxes with keypoints")
+class YoloPoseWriter(skeletons.KeypointWriter, YoloWriter):
+    def add(self, picture: Picture, annotation: Annotation) -> None:
+        lines, (width, height) = [], (picture.width, picture.height)
+        for (label, _, left, top, right, bottom), points in self.poses(picture, annotation):
+            box = (
+                np.array([left + right, top + bottom, 2 * (right - left), 2 * (bottom - top)])
+                / 2
+                / ([width, height] * 2)
+            )
+            marks = (f"{x / width:.6f} {y / height:.6f} {visibility:.0f}" for x, y, visibility in points.tolist())
+            lines.append(" ".join([str(label), *(f"{value:.6f}" for value in box), *marks]))
+        self.write_lines(f"{_LABELS}/{picture.stem}.txt", lines)
 
 
 @writers.register_writer("yolo", "one class an image")

@@ -93,6 +93,7 @@ class _Chooser:
         lone += [*own.lone, *(index for index in swapped if swapped.count(index) > 1)]
         obstacle = self._against_swapping(key, pairs) if pairs and len(set(swapped)) == len(swapped) else None
         reason = f"a flip changes the meaning of {self._named(lone[:1])}" if lone else obstacle
+        reason = reason or next(filter(None, (field.why_not_mirrored for field in self._kind.further_fields)), None)
         self._leave_out(key, reason or self._by_measuring(_ORBITS[key], swapped))
         if pairs and self._is_on(key) and not obstacle and len(set(swapped)) == len(swapped):
             value = [[self._classes[index] for index in pair] for pair in pairs]

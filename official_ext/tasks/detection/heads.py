@@ -141,8 +141,8 @@ class Branch(abc.ABC):
         return functools.partial(assigners.field_targets, self.field.name)
 
     @abc.abstractmethod
-    def loss(self, inputs: LossInputs) -> Loss:
-        """`inputs` has this branch's logits, and the head's labels beside its own."""
+    def loss(self, inputs: LossInputs) -> Loss | dict[str, Loss]:
+        """One term, or several by name. `inputs` has this branch's logits, and the head's labels beside its own."""
 
     @abc.abstractmethod
     def decode(self, logits: tf.Tensor, found: Detections) -> tf.Tensor:

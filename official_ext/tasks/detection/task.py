@@ -158,7 +158,9 @@ class DetectionTask(Task):
         terms = named_terms(compute_loss(config.DetectionLossConfig, config.loss_config(self.task_config), inputs))
         for branch in self.branches:
             name = branch.field.name
-            terms[f"loss/{name}"] = branch.loss(dataclasses.replace(inputs, logits=outputs[name]))
+            own = branch.loss(dataclasses.replace(inputs, logits=outputs[name]))
+            parts = {f"{name}_{part}": term for part, term in own.items()} if isinstance(own, dict) else {name: own}
+            terms |= {f"loss/{part}": term for part, term in parts.items()}
         return terms
 
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -15,6 +15,7 @@ from official_ext.data import folders
 from official_ext.data.readers.base import object_reader
 from official_ext.data.readers.parsers import data_yaml, image_lookup, mask_pairs, missing_labels, tables
 from official_ext.data.readers.parsers.shapes import GroundTruth
+from official_ext.data.readers.parsers.skeletons import Skeleton
 from official_ext.data.source import Problem, Request, grouped
 
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns", "jsons", "json")
@@ -47,6 +48,7 @@ class LabelFormat:
     warnings: Sequence[str] = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     has_names: bool = True
+    skeletons: Sequence[Skeleton] = ()
 
 
 def _joined(pairings: Iterable[Pairing]) -> Pairing:
@@ -290,6 +292,7 @@ class LabelFileReader(object_reader.ObjectReader):
         for each in formats.values():
             found.add_classes(each.ids)
             found.warnings += each.warnings
+            found.skeletons += each.skeletons
             found.settings.update(each.settings)
         for split, pairing in self.splits.items():
             bare = [image for image, label in pairing.pairs if not label]

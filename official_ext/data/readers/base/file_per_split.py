@@ -14,6 +14,7 @@ from official_ext.data.readers.base import object_reader
 from official_ext.data.readers.parsers import data_yaml, image_lookup, json_xml, mask_pairs, missing_labels
 from official_ext.data.readers.parsers.image_lookup import ImageFinder
 from official_ext.data.readers.parsers.shapes import GroundTruth
+from official_ext.data.readers.parsers.skeletons import Skeleton
 from official_ext.data.source import SPLITS, BadFileError, Problem, Request, grouped
 
 # An annotation file, and its images' folder or None to have that found.
@@ -53,7 +54,7 @@ class AnnotationFile:
         exact_names: Whether its file names are whole. If not, an image may be found by a similar name.
         lists_only_objects: Whether an image with no objects has no entry, as in a table of boxes.
         are_predictions: Whether a model gave its labels, so that they can be trained on but score nothing.
-        usual_share: As in `object_reader.LabelSet`.
+        usual_share, skeletons: As in `object_reader.LabelSet`.
     """
 
     path: str
@@ -66,6 +67,7 @@ class AnnotationFile:
     lists_only_objects: bool = False
     are_predictions: bool = False
     usual_share: float = missing_labels.USUAL_SHARE
+    skeletons: Sequence[Skeleton] = ()
 
 
 def _root_of(path: str) -> str:
@@ -227,9 +229,12 @@ class AnnotationFileReader(object_reader.ObjectReader):
     def has_regions(self) -> bool:
         return self._holds(self.region_pattern)
 
+    def has_shapes(self) -> bool:
+        return self._holds(self.shape_pattern)
+
     def find_files(self) -> str | None:
         evidence = super().find_files()
-        is_classification = evidence and not self._holds(self.shape_pattern) and self._holds(self.tag_pattern)
+        is_classification = evidence and not self.has_shapes() and self._holds(self.tag_pattern)
         return None if is_classification else evidence
 
     def _accepted(self, folder: str) -> list[str]:
@@ -310,6 +315,7 @@ class AnnotationFileReader(object_reader.ObjectReader):
                 _add(found, document, split, images, self.places)
                 found.add_classes(document.ids)
                 found.warnings += document.warnings
+                found.skeletons += document.skeletons
                 lists_only_objects = document.lists_only_objects
                 found.usual_share = document.usual_share
         found.parts = {split: found.parts[split] for split in SPLITS if split in found.parts}

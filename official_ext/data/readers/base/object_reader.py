@@ -23,8 +23,10 @@ from official_ext.data.readers.parsers import (
     missing_labels,
     rasterize,
     shapes,
+    skeletons,
 )
 from official_ext.data.readers.parsers.shapes import GroundTruth
+from official_ext.data.readers.parsers.skeletons import Skeleton
 from official_ext.data.source import Example, Item, Problem, Request, Source, Split, note
 
 _SAMPLE, _WHOLLY_COVERED = 10, 0.99
@@ -58,6 +60,7 @@ class LabelSet:
         left_out: The reason for each file that is not read.
         lack: What the unlabelled images lack, for messages.
         usual_share: Up to this share of a split, they are taken for background.
+        skeletons: The keypoints of each class, or of each file.
     """
 
     layout: str
@@ -68,6 +71,7 @@ class LabelSet:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     lack: str = "no label file"
     usual_share: float = missing_labels.USUAL_SHARE
+    skeletons: list[Skeleton] = dataclasses.field(default_factory=list)
 
     def add_classes(self, ids: Mapping[str, int | str | None]) -> None:
         self.ids |= {name: value for name, value in ids.items() if name not in self.ids}
@@ -184,7 +188,11 @@ class ObjectReader(Reader):
     @property
     def needs_outlines(self) -> bool:
         """Whether the task uses polygons and bitmaps. If not, a reader may drop them to save memory."""
-        return self.for_masks or bool(self.wanted[0].further_fields)
+        return self.for_masks or any(field.uses != ("keypoints",) for field in self.wanted[0].further_fields)
+
+    @property
+    def needs_keypoints(self) -> bool:
+        return any("keypoints" in field.uses for field in self.wanted[0].further_fields)
 
     @property
     def annotation_file(self) -> str:
@@ -262,7 +270,7 @@ class ObjectReader(Reader):
 
     def read(self) -> Source:
         # By name, because `coco.py` is built on this file.
-        annotations = READERS["coco"].part.replacement(self.request, self.annotation_file)
+        annotations = READERS["coco"].part.replacement(self.request, self.annotation_file, self.needs_keypoints)
         found = self.list_labels()
         if annotations:
             self._replace_scored_split(found, annotations)
@@ -288,4 +296,7 @@ class ObjectReader(Reader):
             for split, part in found.parts.items()
         }
         problems = {split: part.problems for split, part in found.parts.items() if part.problems}
-        return Source(found.layout, splits, classes, class_ids, problems, found.warnings, left_out=found.left_out)
+        source = Source(found.layout, splits, classes, class_ids, problems, found.warnings, left_out=found.left_out)
+        if self.needs_keypoints and (skeleton := skeletons.joined(found.skeletons, self.yaml)).names:
+            return dataclasses.replace(source, rules={skeletons.RULE: skeleton.to_rule()})
+        return source

@@ -32,6 +32,8 @@ _PROPORTION_SLACK = 0.02
 _ROTATED, _FOUR_CORNERS = "rotated boxes", "four-cornered polygons"
 _AS_BOXES, _UNUSED_KEYPOINTS = " read as the boxes around them", "boxes whose keypoints were passed over"
 _LACKING = "objects with no "
+# A box around keypoints reaches beyond them by this share of their extent; and at least by this share of the image.
+_MARGIN, _LEAST_MARGIN = 0.1, 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +93,11 @@ def _whole_objects(drawn: Sequence[Box], uses_outlines: bool = False) -> list[Bo
             pieces = [part for part in parts if part.form and part.has_region] or parts
             polygons = tuple(ring for part in pieces for ring in part.polygons)
             bitmaps = tuple(pixels for part in parts for pixels in part.bitmaps)
-            keypoints = next((part.keypoints for part in parts if part.keypoints is not None), None)
-            whole = Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps, keypoints=keypoints)
-            found.append(dataclasses.replace(whole, form=next((form for form in forms if form != _ROTATED), forms[0])))
+            posed = next((part for part in parts if part.keypoints is not None), parts[0])
+            whole = Box(parts[0].name, corners, polygons=polygons, bitmaps=bitmaps, keypoints=posed.keypoints)
+            forms = [form for form in forms if form != shapes.SKELETONS] or [""]
+            form = next((form for form in forms if form != _ROTATED), forms[0])
+            found.append(dataclasses.replace(whole, form=form, keypoint_names=posed.keypoint_names))
     # No model can find one object twice, so a second copy would count as a miss.
     distinct: dict[object, Box] = {}
     for box in found:
@@ -104,7 +108,7 @@ def _whole_objects(drawn: Sequence[Box], uses_outlines: bool = False) -> list[Bo
 
 def _holds(box: Box) -> set[str]:
     """What was drawn besides an upright box, in the words of `FieldKind.uses`."""
-    drawn = {"angle": box.form == _ROTATED, "outline": box.form not in ("", _ROTATED)}
+    drawn = {"angle": box.form == _ROTATED, "outline": box.form not in ("", _ROTATED, shapes.SKELETONS)}
     return {what for what, is_drawn in {**drawn, "keypoints": box.keypoints is not None}.items() if is_drawn}
 
 
@@ -127,7 +131,8 @@ def unused_labels(notes: Mapping[str, int]) -> dict[str, str]:
     found = {
         ("outlines", "segment_instances"): are_outlines,
         ("rotated boxes", "detect_oriented"): rotated or (four_cornered and not are_outlines),
-        ("keypoints", "detect_keypoints"): notes.get(_UNUSED_KEYPOINTS),
+        ("keypoints", "detect_keypoints"): notes.get(_UNUSED_KEYPOINTS)
+        or notes.get(shapes.NO_REGION.format("skeleton")),
     }
     return dict(pair for pair, is_held in found.items() if is_held)
 
@@ -194,6 +199,17 @@ def classes_in(truth: GroundTruth, index: Mapping[str, int]) -> list[int]:
     return [index[box.name] for box in truth.boxes if box.name in index and not box.is_crowd]
 
 
+def _with_margins(fractions: np.ndarray, drawn: Sequence[Box], size: tuple[int, int]) -> np.ndarray:
+    """The boxes [n, 4], where those around bare keypoints are grown. Points in a line have no area of their own."""
+    is_bare = np.array([box.form == shapes.SKELETONS for box in drawn], bool)
+    note("objects with keypoints alone, given a box around them", is_bare.sum())
+    extents = ((fractions[is_bare, 2:] - fractions[is_bare, :2]) * size).max(axis=1, keepdims=True)
+    margins = np.maximum(_MARGIN * extents, _LEAST_MARGIN * max(size)) / size
+    grown = fractions.copy()
+    grown[is_bare] = (fractions[is_bare] + np.hstack([-margins, margins])).clip(0, 1)
+    return grown
+
+
 def _read_field(
     field: FieldKind, truth: GroundTruth, size: tuple[int, int], orientation: int, kept: np.ndarray
 ) -> np.ndarray:
@@ -228,6 +244,7 @@ def example(
     if not (len(corners) and is_on_stored_pixels(truth, (width, height), orientation, name)):
         orientation = 1
     written = np.sort(_upright_fractions(corners, truth, (width, height), orientation), axis=1).reshape(-1, 4)
+    written = _with_margins(written, truth.boxes, (width, height))
     clipped = written.clip(0, 1)
     boxes = clipped[:, [1, 0, 3, 2]].astype(np.float32)
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)

@@ -18,7 +18,8 @@ SUFFIXES = (".yaml", ".yml")
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _KEYS = (*_SPLIT_KEYS, "path", "names", "nc", "colors", "ignore_color", "masks_dir", "columns", "label_separator")
 # Other tools write these. `download` holds a script, which is never run.
-_FOREIGN_KEYS = ("download", "roboflow", "kpt_shape", "kpt_names", "flip_idx", "channels", "license", "name")
+_FOREIGN_KEYS = ("download", "roboflow", "channels", "license", "name")
+_KEYPOINT_KEYS = ("kpt_shape", "kpt_names", "flip_idx", "skeleton", "sigmas", "kpt_oks_sigmas")
 # As numbers, the name 1.20 would become 1.2, and so would the folder.
 _TEXT_KEYS = (*_SPLIT_KEYS, "path", "names", "masks_dir")
 _LABEL_KEYS = ("masks", "labels", "annotations")
@@ -39,6 +40,7 @@ class DataYaml:
     Attributes:
         class_names: The names, in the order of their keys.
         codes: Those keys, where they are not 0, 1, 2, ...: the values that stand for the classes in a mask.
+        keypoints: Its keys about keypoints, as written.
     """
 
     file: str
@@ -50,7 +52,7 @@ class DataYaml:
     colors: tuple[Color, ...]
     ignore_colors: tuple[Color, ...]
     masks_dir: str | None
-    has_keypoints: bool
+    keypoints: dict[str, Any]
     columns: dict[str, tuple[str, ...]]
     label_separator: str | None
     warnings: list[str]
@@ -203,7 +205,7 @@ def _read(file: str) -> DataYaml:
         raise UserError(f"{file}: two keys differ only in case. Keep one of them.")
     warnings = []
     for key in document:
-        if key not in _KEYS and key not in _FOREIGN_KEYS:
+        if key not in (*_KEYS, *_FOREIGN_KEYS, *_KEYPOINT_KEYS):
             near = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.7)
             if key in ("classes", "class_names", "labels") and "names" not in document:
                 near = ["names"]
@@ -257,7 +259,7 @@ def _read(file: str) -> DataYaml:
         colors=tuple(_color(color, file) for color in colors),
         ignore_colors=tuple(_color(color, file) for color in ([ignore] if is_one else ignore)),
         masks_dir=None if masks_dir is None else str(masks_dir),
-        has_keypoints="kpt_shape" in document,
+        keypoints={key: document[key] for key in _KEYPOINT_KEYS if key in document},
         warnings=warnings,
         label_separator=_separator(document.get("label_separator"), file),
         columns=_columns(document.get("columns") or {}, file),

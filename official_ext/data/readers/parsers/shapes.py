@@ -24,6 +24,9 @@ _ELLIPSE_POINTS = 360
 _LONGEST_COUNT_BITS = 35
 # The one class of data whose objects were given none.
 UNNAMED_CLASS = "object"
+# The form of an object that has keypoints and no box.
+SKELETONS = "skeletons"
+NO_REGION = "shapes with no area ({}), left out"
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -47,6 +50,7 @@ class Box:
         keypoints: [points, 3] x, y and COCO's visibility: 0 for not marked, 1 for hidden and 2 for visible.
         form: What was drawn, in the plural, for `check` to count. It is empty for an upright rectangle.
         group: Shapes of one class and one group are parts of one object.
+        keypoint_names: One for each of `keypoints`. Without them, those are in the task's order.
     """
 
     name: str
@@ -59,6 +63,7 @@ class Box:
     keypoints: np.ndarray | None = dataclasses.field(default=None, compare=False)
     form: str = ""
     group: str = ""
+    keypoint_names: Sequence[str] = ()
 
     @property
     def has_region(self) -> bool:
@@ -170,8 +175,14 @@ def filled(box: Box, truth: GroundTruth, height: int, width: int) -> Box:
     return dataclasses.replace(box, bitmaps=(*box.bitmaps, _fill(rings, height, width)))
 
 
+def skeleton(name: str, keypoints: np.ndarray, names: Sequence[str] = ()) -> Box | None:
+    """An object that is only its keypoints. None if none of them is marked."""
+    marked = points_of(keypoints[keypoints[:, 2] > 0, :2])
+    return Box(name, bounds(marked), keypoints=keypoints, keypoint_names=names, form=SKELETONS) if len(marked) else None
+
+
 def note_no_region(kind: str) -> None:
-    note(f"shapes with no area ({kind}), left out")
+    note(NO_REGION.format(kind))
 
 
 # The encodings of an object's pixels. Each decoder raises ValueError for a bad one.
