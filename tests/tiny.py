@@ -73,6 +73,7 @@ DETECTORS = {
 }
 # `train` takes an experiment's name with this ending.
 IN_TILES = "-in-tiles"
+DETECTORS["detect_keypoints"] = {**DETECTORS["detect"], "task.keypoints.filters": 16}
 DETECTORS["detect" + IN_TILES] = DETECTORS["detect"]
 # With this, `train` repeats the run that the `tiny_run` fixture gives.
 AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}

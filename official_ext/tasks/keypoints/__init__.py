@@ -1,0 +1,1 @@
+"""Keypoint detection: a detector whose objects each have a pose."""
