@@ -178,7 +178,7 @@ def predict(
         pictures: Whether to draw each result over its image too.
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
         frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
-        labels: `coco`, `yolo`, `voc`, `label_studio`, `deeplabcut` or a plug-in's: `output` becomes such pre-labels.
+        labels: `coco`, `yolo`, `voc`, `dota`, `label_studio`, `deeplabcut` or a plug-in's: pre-labels to write.
     """
     threshold.check(min_score, as_list(params_override))
     _check_options(output, inputs, tile_size, batch_size, frame_stride)

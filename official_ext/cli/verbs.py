@@ -414,7 +414,7 @@ def _predict_flags(flags: Flags) -> None:
     absl_flags.DEFINE_integer("tile_size", None, text, flag_values=flags)
     text = "The most images that the model takes at once; 16 by default."
     absl_flags.DEFINE_integer("batch_size", 16, text, flag_values=flags)
-    text = "coco, yolo, voc, label_studio or deeplabcut: --output becomes pre-labels, the least certain first."
+    text = "coco, yolo, voc, dota, label_studio or deeplabcut: --output becomes pre-labels, the least certain first."
     absl_flags.DEFINE_string("labels", None, text, flags)
     text = "Of a video or an animation, predict every N-th frame; 1 by default."
     absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)

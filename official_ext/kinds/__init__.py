@@ -14,6 +14,7 @@ from official_ext.kinds.fields import UNLABELLED, Arrays, Field
 from official_ext.kinds.instances import Attribute, FieldKind, Instances, register_field
 from official_ext.kinds.keypoints import Keypoints
 from official_ext.kinds.masks.kind import Mask
+from official_ext.kinds.oriented_boxes import OrientedBoxes
 from official_ext.kinds.points import Points
 from official_ext.kinds.review import AuditedSplit, Review, Suspicion
 from official_ext.kinds.transforms import Affine, Crop, Flip, Projective, Resize, Tile, Transform
@@ -40,6 +41,7 @@ __all__ = [
     "Kind",
     "Mask",
     "MultiLabel",
+    "OrientedBoxes",
     "Points",
     "Projective",
     "Resize",

@@ -114,6 +114,21 @@ class FieldKind:
         """One object's value from those that several tiles gave. The tile that saw it best has the most weight."""
         return np.asarray(values[np.argmax(weights)])
 
+    def join(self, values: np.ndarray, weights: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        """As `merge`, for an object that no tile saw whole. `size` is the image's height and width."""
+        return self.merge(values, weights)
+
+    def overlaps(self, one: np.ndarray, other: np.ndarray, within: np.ndarray | None = None) -> np.ndarray | None:
+        """For a field that `tells_apart`, [3, n]: the area that each pair shares, and the areas of the two.
+
+        Only what lies in the upright boxes `within` counts. With None, tiles are merged by their boxes.
+        """
+        return None
+
+    def frames(self, values: np.ndarray) -> np.ndarray | None:
+        """[n, corners, 2]: polygons to draw in place of the upright boxes."""
+        return None
+
     def draw(self, canvas: Canvas, objects: "Instances") -> None:
         """Draws this field of the objects, over their boxes."""
 

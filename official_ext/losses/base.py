@@ -117,6 +117,7 @@ class LossInputs:
         classes: The classes' names.
         grid: For a detector, its slots. `grid.decode` turns logits into boxes.
         class_weights: For a detector, `task.losses.class_weights` as numbers, if it is set.
+        quality: For a detector, [batch, slots], where a branch judges each slot's fit in place of the boxes' IoU.
     """
 
     labels: Mapping[str, tf.Tensor]
@@ -124,6 +125,7 @@ class LossInputs:
     classes: Sequence[str]
     grid: Any = None
     class_weights: Sequence[float] | None = None
+    quality: tf.Tensor | None = None
 
 
 def compute_loss(base: type[Choice], settings: Any, inputs: LossInputs) -> Loss | dict[str, Loss]:

@@ -15,6 +15,7 @@ _SHIPPED = (
     "detection",
     "keypoints",
     "land_cover",
+    "oriented",
     "segmentation",
 )
 _SUCCESSORS = {

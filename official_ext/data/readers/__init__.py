@@ -24,6 +24,7 @@ from official_ext.data.readers import (  # noqa: F401
     coco,
     cvat,
     deeplabcut,
+    dota,
     geotiff,
     label_studio,
     labelme,

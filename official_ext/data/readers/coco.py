@@ -533,3 +533,19 @@ class CocoPoseWriter(skeletons.KeypointWriter, CocoWriter):
             entries["keypoints"] = [value for x, y, seen in points.tolist() for value in (x, y, int(seen))]
             entries["num_keypoints"] = int(np.count_nonzero(points[:, 2]))
         return found
+
+
+@writers.register_writer("coco", "boxes with angles")
+class RotatedWriter(CocoWriter):
+    """COCO has no angles. As CVAT writes them, `bbox` is the box before its `rotation`."""
+
+    field_kinds = (kinds.OrientedBoxes,)
+
+    def add(self, picture: Picture, annotation: Annotation) -> list[tuple[int, dict[str, Any]]]:
+        found: list[tuple[int, dict[str, Any]]] = []
+        for box, degrees in writers.rotated_boxes(annotation, picture, self.fields[0]):
+            width, height = round(box.right - box.left, 2), round(box.bottom - box.top, 2)
+            place = {"bbox": [box.left, box.top, width, height], "area": round(width * height, 4)}
+            rest = {"segmentation": [], "iscrowd": 0, "score": box.score, "attributes": {"rotation": degrees}}
+            found.append((box.label, {**place, **rest}))
+        return found

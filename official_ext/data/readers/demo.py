@@ -14,9 +14,10 @@ from official_ext.data.readers.parsers.mask_decoder import MaskOptions
 from official_ext.data.readers.parsers.raster_patches import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.readers.parsers.shapes import Box
 from official_ext.data.source import Example, Request, Source, Split
-from official_ext.kinds import Boxes, Class, Keypoints, Kind, Mask, MultiLabel
+from official_ext.kinds import Boxes, Class, Keypoints, Kind, Mask, MultiLabel, OrientedBoxes, oriented_boxes
 
 SHAPES = ("circle", "square", "triangle", "star")
+BOATS = ("barge", "ferry")
 LAND_COVER = ("water", "trees", "crops", "built")
 # Raise this with any change to the pictures: it renews the cache.
 _VERSION = 1
@@ -145,6 +146,26 @@ def _posed(field: Keypoints, classes: Sequence[str], random: np.random.Generator
     }
 
 
+def _moored(name: str, classes: Sequence[str], random: np.random.Generator) -> Example:
+    """Rows of up to three boats that lie side by side, at any angle."""
+    canvas, boxes = _background(random), []
+    size = np.array(canvas.shape[:2])
+    for y, x, radius in _places(random, canvas, int(random.integers(1, 4)), (0.22, 0.34)):
+        count, angle = int(random.integers(1, 4)), random.uniform(0, math.pi)
+        width = radius * random.uniform(0.3, 0.4 if count > 1 else 1.1)
+        for offset in (np.arange(count) - (count - 1) / 2) * 1.15 * width:
+            boxes.append([y + offset * math.cos(angle), x - offset * math.sin(angle), 1.4 * radius, width, angle])
+    corners, kinds = oriented_boxes.corners_of(np.array(boxes)), random.integers(len(classes), size=len(boxes))
+    for ring, kind in zip(corners, kinds.tolist(), strict=True):
+        stencil = Image.new("L", (size[::-1] * _OVERSAMPLING).tolist())
+        ImageDraw.Draw(stencil).polygon((ring[:, ::-1] * _OVERSAMPLING - 0.5).ravel().tolist(), fill=255)
+        color = 255 * np.array(colorsys.hsv_to_rgb(kind / len(classes), 0.7, random.uniform(0.75, 1)))
+        canvas += np.asarray(stencil.reduce(_OVERSAMPLING))[..., None] / 255 * (color - canvas)
+    fractions = (corners / size).astype(np.float32)
+    around = oriented_boxes.bounds(fractions).clip(0, 1)
+    return {"image": _finish(random, canvas), "boxes": around, "classes": kinds, name: fractions}
+
+
 def _tagged(classes: Sequence[str], random: np.random.Generator) -> Example:
     canvas, labels = _background(random), np.zeros(len(classes), bool)
     for circle in _places(random, canvas, int(random.integers(1, 4)), (0.18, 0.3)):
@@ -182,6 +203,8 @@ def generate(request: Request, wanted: Sequence[Kind], options: object = None) -
         case [Boxes(fields=[Keypoints() as field])], _:
             job, default, make = "keypoints", ("kite",), functools.partial(_posed, field)
             rules[skeletons.RULE] = _KITE.to_rule()
+        case [Boxes(fields=[OrientedBoxes(name=name)])], _:
+            job, default, make = "oriented detection", BOATS, functools.partial(_moored, name)
         case [Boxes()], _:
             job, default, make = "detection", SHAPES[:3], _boxed
         case _:

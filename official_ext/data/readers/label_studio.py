@@ -422,6 +422,22 @@ class RectangleWriter(_Writer):
         return results
 
 
+@writers.register_writer("label_studio", "boxes with angles")
+class RotatedWriter(RectangleWriter):
+    """Label Studio turns a rectangle about its top left corner."""
+
+    field_kinds = (kinds.OrientedBoxes,)
+
+    def add(self, picture: Picture, annotation: Annotation) -> list[dict[str, Any]]:
+        results, to_percent = [], 100 / np.array([picture.width, picture.height] * 2)
+        for box, degrees in writers.rotated_boxes(annotation, picture, self.fields[0]):
+            corner = shapes.rectangle("", (box.left, box.top, box.right, box.bottom), degrees).polygons[0][0]
+            percent = (np.array([*corner, box.right - box.left, box.bottom - box.top]) * to_percent).round(6)
+            place = dict(zip(("x", "y", "width", "height"), percent.tolist(), strict=True))
+            results.append({**self._result(picture, [box.label], **place, rotation=degrees), "score": box.score})
+        return results
+
+
 @writers.register_writer("label_studio", "masks")
 class BrushWriter(_Writer):
     control = "BrushLabels"

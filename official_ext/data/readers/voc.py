@@ -24,7 +24,7 @@ from official_ext.data.readers.parsers.json_xml import parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError, Rules
-from official_ext.kinds import Annotation
+from official_ext.kinds import Annotation, OrientedBoxes
 
 MAX_BYTES = 16 << 20
 _IMAGES, _LABEL_MAP = "JPEGImages", "labelmap.txt"
@@ -140,18 +140,39 @@ class _Writer(LabelWriter):
 class BoxWriter(_Writer):
     subfolders, lists = (_IMAGES, "Annotations"), ("ImageSets/Main/train.txt", _LABEL_MAP, writers.DATA_YAML)
 
+    def _object(self, box: writers.PixelBox) -> etree._Element:
+        frame = (E(tag, str(edge)) for tag, edge in zip(("xmin", "ymin", "xmax", "ymax"), box[2:], strict=True))
+        return E.object(E.name(self.classes[box.label]), E.truncated("0"), E.difficult("0"), E.bndbox(*frame))
+
+    def _objects(self, picture: Picture, annotation: Annotation) -> Iterator[etree._Element]:
+        return map(self._object, writers.pixel_boxes(annotation, picture))
+
     def add(self, picture: Picture, annotation: Annotation) -> None:
         size = E.size(E.width(str(picture.width)), E.height(str(picture.height)), E.depth("3"))
         root = E.annotation(E.folder(_IMAGES), E.filename(picture.name), size, E.segmented("0"))
-        for label, _, *edges in writers.pixel_boxes(annotation, picture):
-            frame = (E(tag, str(edge)) for tag, edge in zip(("xmin", "ymin", "xmax", "ymax"), edges, strict=True))
-            root.append(E.object(E.name(self.classes[label]), E.truncated("0"), E.difficult("0"), E.bndbox(*frame)))
+        root.extend(self._objects(picture, annotation))
         content = etree.tostring(root, encoding="utf-8", pretty_print=True)
         self.folder.write(f"{self.subfolders[1]}/{picture.stem}.xml", content)
 
     def finish(self, entries: Callable[[], Iterator[writers.Entry]]) -> None:
         super().finish(entries)
         self.write_data_yaml(train={"images": _IMAGES, "annotations": self.subfolders[1]})
+
+
+@writers.register_writer("voc", "boxes with angles")
+class RotatedWriter(BoxWriter):
+    """Each object has its angle both as CVAT reads it and as roLabelImg does."""
+
+    field_kinds = (OrientedBoxes,)
+
+    def _objects(self, picture: Picture, annotation: Annotation) -> Iterator[etree._Element]:
+        for box, degrees in writers.rotated_boxes(annotation, picture, self.fields[0]):
+            values = {"cx": (box.left + box.right) / 2, "cy": (box.top + box.bottom) / 2, "w": box.right - box.left}
+            values |= {"h": box.bottom - box.top, "angle": math.radians(degrees % 180)}
+            frame = E.robndbox(*(E(tag, str(round(value, 6))) for tag, value in values.items()))
+            rotation = E.attributes(E.attribute(E.name("rotation"), E.value(str(degrees))))
+            (element := self._object(box)).extend([E.type("robndbox"), frame, rotation])
+            yield element
 
 
 @writers.register_writer("voc", "masks")

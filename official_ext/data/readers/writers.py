@@ -3,13 +3,16 @@
 import abc
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.registry import Registry
-from official_ext.kinds import Annotation, FieldKind
+from official_ext.kinds import Annotation, FieldKind, oriented_boxes
 
 DATA_YAML = "data.yaml"
 
@@ -69,6 +72,21 @@ def pixel_objects(annotation: Annotation, picture: Picture) -> Iterator[tuple[Pi
 
 def pixel_boxes(annotation: Annotation, picture: Picture) -> Iterator[PixelBox]:
     return (box for box, _ in pixel_objects(annotation, picture))
+
+
+def pixel_corners(annotation: Annotation, picture: Picture, field: FieldKind) -> Iterator[tuple[PixelBox, np.ndarray]]:
+    """Each box with its corners [4, 2] in a field of oriented boxes, as (y, x) in pixels."""
+    assert annotation.instances is not None
+    corners = annotation.instances[field.name].astype(np.float64) * (picture.height, picture.width)
+    return ((box, corners[row]) for box, row in pixel_objects(annotation, picture))
+
+
+def rotated_boxes(annotation: Annotation, picture: Picture, field: FieldKind) -> Iterator[tuple[PixelBox, float]]:
+    """Oriented boxes as CVAT has them: each upright, with the degrees that turn it clockwise about its centre."""
+    for box, corners in pixel_corners(annotation, picture, field):
+        y, x, width, height, angle = oriented_boxes.rectangles(corners[None])[0].tolist()
+        edges = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        yield PixelBox(box.label, box.score, *(round(edge, 2) for edge in edges)), round(math.degrees(angle), 3) % 360
 
 
 class LabelWriter(abc.ABC):

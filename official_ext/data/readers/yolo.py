@@ -22,14 +22,14 @@ from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.common.settings import setting
 from official_ext.data import folders
-from official_ext.data.readers import writers
+from official_ext.data.readers import dota, writers
 from official_ext.data.readers.base import file_per_image, register
 from official_ext.data.readers.parsers import boxes, class_names, rasterize, shapes, skeletons
 from official_ext.data.readers.parsers.json_xml import as_bad_file, parse_number
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.readers.writers import LabelWriter, Picture
 from official_ext.data.source import BadFileError
-from official_ext.kinds import Annotation
+from official_ext.kinds import Annotation, oriented_boxes
 from official_ext.kinds.keypoints import numbered
 
 MAX_BYTES = 16 << 20
@@ -134,6 +134,7 @@ class _Parser:
         keypoint_size: The numbers that a keypoint has: 2, or 3 with its visibility. 0 where long lines are polygons.
         line_length: How many numbers a line with keypoints has, where they were recognised and not declared.
         keypoint_names: By class, where the task uses keypoints.
+        are_oriented: Whether every polygon has four corners, as oriented boxes are written.
     """
 
     names: Sequence[str]
@@ -143,6 +144,7 @@ class _Parser:
     keypoint_size: int = 0
     line_length: int = 0
     keypoint_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    are_oriented: bool = False
 
     def _box(self, names: Sequence[str], kind: int, values: list[float]) -> Box:
         keypoints, own = None, self.keypoint_names.get(names[kind], ()) if kind < len(names) else ()
@@ -175,7 +177,8 @@ class _Parser:
             if own and keypoints is not None and not min(values[2:]):
                 return shapes.skeleton(box.name, keypoints, own) or box
             return box
-        return shapes.polygons(names[kind], [values])
+        is_box = self.are_oriented and len(values) == 8
+        return shapes.polygons(names[kind], [values], oriented_boxes.FOUR_CORNERS if is_box else "polygons")
 
     def __call__(self, path: str) -> GroundTruth:
         names, found = self.own_names.get(os.path.dirname(path), self.names), []
@@ -203,6 +206,10 @@ class Yolo(file_per_image.LabelFileReader):
     def rank_among_formats(self) -> float:
         """First among the formats of boxes where a data YAML suggests YOLO's tools, and otherwise last."""
         return -3 if self.is_placed else -5
+
+    def find_files(self) -> str | None:
+        evidence = super().find_files()
+        return None if evidence and self.request.format == AUTO and dota.are_dota(self.labels) else evidence
 
     def accepts(self, path: str) -> bool:
         """Tells labels from the captions and notes that may lie beside images too."""
@@ -332,13 +339,14 @@ class Yolo(file_per_image.LabelFileReader):
         if box_format != boxes.CENTRES:
             settings["box_format"] = box_format
         keypoint_size = _keypoint_size(self._long_lines) if self._reading == KEYPOINTS or line_length else 0
+        are_oriented = all(len(values) == 8 for values in self._long_lines)
         ids = class_names.indices(list(dict.fromkeys(itertools.chain(names, *own_names.values()))))
         poses: dict[str, skeletons.Skeleton] = {}
         if keypoint_size and self.needs_keypoints:
             poses, keypoint_size = self._skeletons(list(ids), keypoint_size)
         keypoint_names = {name: each.names for name, each in poses.items()}
         settings |= {"keypoints": {name: list(own) for name, own in keypoint_names.items()}} if poses else {}
-        parser = _Parser(names, origin, own_names, box_format, keypoint_size, line_length, keypoint_names)
+        parser = _Parser(names, origin, own_names, box_format, keypoint_size, line_length, keypoint_names, are_oriented)
         return file_per_image.LabelFormat("YOLO text", parser, ids, warnings, settings, bool(given), [*poses.values()])
 
 
@@ -424,6 +432,16 @@ class YoloPoseWriter(skeletons.KeypointWriter, YoloWriter):
             marks = (f"{x / width:.6f} {y / height:.6f} {visibility:.0f}" for x, y, visibility in points.tolist())
             lines.append(" ".join([str(label), *(f"{value:.6f}" for value in box), *marks]))
         self.write_lines(f"{_LABELS}/{picture.stem}.txt", lines)
+
+
+@writers.register_writer("yolo", "boxes with angles")
+class OrientedWriter(YoloWriter):
+    field_kinds = (kinds.OrientedBoxes,)
+
+    def _shapes(self, picture: Picture, annotation: Annotation) -> Iterator[tuple[int, np.ndarray]]:
+        """YOLO's tools refuse a corner outside the image."""
+        for box, corners in writers.pixel_corners(annotation, picture, self.fields[0]):
+            yield box.label, corners[:, ::-1].clip(0, (picture.width, picture.height))
 
 
 @writers.register_writer("yolo", "one class an image")

@@ -31,12 +31,18 @@ def _draw(canvas: Canvas, objects: Instances, remarks: Sequence[str]) -> None:
     pen, (width, height) = canvas.pen, canvas.image.size
     size = max(11, round(max(width, height) / 50))
     corners = np.nan_to_num(boxes).clip(0, 1) * [height - 1, width - 1, height - 1, width - 1]
+    given = (kind.frames(objects[name]) for name, kind in objects.kinds.items())
+    polygons = next((np.nan_to_num(own) * (height, width) for own in given if own is not None), None)
     # The first boxes are the surest, so they go on top, and all names go over all frames.
-    drawn = list(zip(corners.tolist(), map(int, labels), remarks, strict=True))[::-1]
-    for (top, left, bottom, right), label, _ in drawn:
-        frame = (left, top, max(left, right), max(top, bottom))
-        pen.rectangle(frame, outline=canvas.color(label), width=max(2, size // 6))
-    for (top, left, _, _), label, remark in drawn:
+    for row in reversed(range(len(objects))):
+        (top, left, bottom, right), color = corners[row].tolist(), canvas.color(int(labels[row]))
+        if polygons is None:
+            pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=max(2, size // 6))
+        else:
+            ring = polygons[row][[*range(len(polygons[row])), 0, 1]]
+            pen.line(ring[:, ::-1].ravel().tolist(), color, max(2, size // 6), "curve")
+            corners[row, :2] = ring[ring[:, 0].argmin()].clip(0)
+    for (top, left, _, _), label, remark in list(zip(corners.tolist(), map(int, labels), remarks, strict=True))[::-1]:
         text, color = f"{canvas.name(label)} {remark}".strip(), canvas.color(label)
         length, tall = font(size).getlength(text) + 4, round(size * 1.25)
         x, y = max(0, min(left, width - length)), top - tall if top >= tall else top

@@ -4,9 +4,10 @@ Detections of different tiles are first grouped by object. Each group gives one 
 Boxes are held as top, left, -bottom and -right in the image's pixels, so that on every side more means inwards.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,9 @@ _LEAST_SCORE_SHARE = 0.3
 # A box that no edge cuts stands for the object if it holds this share of all that was found of it.
 _LEAST_COVER = 0.6
 _MOST_PAIRS_AT_ONCE = 1 << 18
+
+# For pairs of rows, and the part of the image that each pair's tiles share: as `FieldKind.overlaps`.
+Overlaps = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray | None]
 
 
 class _Found(NamedTuple):
@@ -62,11 +66,17 @@ def _neighbours(windows: Windows) -> Iterator[tuple[int, int]]:
             yield row * len(windows.lefts) + column, other_row * len(windows.lefts) + other_column
 
 
-def _likeness(found: _Found, frames: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For pairs of rows, the IoU once each box is cut where the other is; 0 if they are not one object."""
+def _likeness(
+    found: _Found, frames: np.ndarray, first: np.ndarray, second: np.ndarray, overlaps: Overlaps
+) -> np.ndarray:
+    """For pairs of rows, the IoU once each is cut where the other is; 0 if they are not one object."""
     one, other, cuts, other_cuts = found.boxes[first], found.boxes[second], found.is_cut[first], found.is_cut[second]
     both = np.maximum(one, other)
     shared, area, other_area = map(_areas, (both, np.where(other_cuts, both, one), np.where(cuts, both, other)))
+    meet = np.flatnonzero(shared)
+    in_both_tiles = np.abs(np.maximum(frames[found.tiles[first[meet]]], frames[found.tiles[second[meet]]]))
+    if (own := overlaps(first[meet], second[meet], in_both_tiles)) is not None:
+        shared[meet], area[meet], other_area[meet] = own
     iou = _share(shared, area + other_area - shared)
     # Two parts of one large object meet in the overlap, but one may be much the wider.
     are_parts = (cuts & (other < frames[found.tiles[first]])).any(axis=1)
@@ -74,7 +84,7 @@ def _likeness(found: _Found, frames: np.ndarray, first: np.ndarray, second: np.n
     return np.where(np.where(are_parts, _share(shared, np.minimum(area, other_area)), iou) >= _LEAST_OVERLAP, iou, 0)
 
 
-def _links(found: _Found, frames: np.ndarray, windows: Windows) -> list[list[int]]:
+def _links(found: _Found, frames: np.ndarray, windows: Windows, overlaps: Overlaps) -> list[list[int]]:
     """The pairs of rows that may be one object, the likeliest first."""
     bounds = np.searchsorted(found.tiles, np.arange(len(windows) + 1))
 
@@ -88,7 +98,7 @@ def _links(found: _Found, frames: np.ndarray, windows: Windows) -> list[list[int
         for part in np.array_split(rows, 1 + len(rows) * len(others) // _MOST_PAIRS_AT_ONCE):
             own, theirs = np.nonzero(found.classes[part, None] == found.classes[others])
             first, second = part[own], others[theirs]
-            likeness = _likeness(found, frames, first, second)
+            likeness = _likeness(found, frames, first, second, overlaps)
             pairs.append(np.stack([first, second], axis=1)[likeness > 0])
             strengths.append((likeness * np.sqrt(np.abs(found.scores[first] * found.scores[second])))[likeness > 0])
     return list(np.concatenate(pairs)[np.argsort(-np.concatenate(strengths), kind="stable")].tolist())
@@ -115,8 +125,8 @@ def _views(boxes: np.ndarray, windows: Windows, axis: int) -> np.ndarray:
     return np.asarray((np.minimum(before, after) - _EDGE_MARGIN / 2 * side).clip(0, side / 2))
 
 
-def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each group's box and score, and each row's weight in its group.
+def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndarray, ...]:
+    """Each group's box and score, whether a tile saw it whole, and each row's weight in its group.
 
     The score is 0 for a cut box where the tiles that saw it whole found nothing.
     """
@@ -142,7 +152,8 @@ def _fused(found: _Found, groups: np.ndarray, windows: Windows) -> tuple[np.ndar
     parts = is_sure * _areas(found.boxes)
     by_parts = _share(summed(parts * found.scores), summed(parts))
     scores = np.where(all_says > 0, _share(summed(says * found.scores), all_says), by_parts)
-    return boxes, scores, np.where(summed(votes)[groups] > 0, votes, parts * found.scores)
+    was_whole = summed(votes) > 0
+    return boxes, scores, was_whole, np.where(was_whole[groups], votes, parts * found.scores)
 
 
 class BoxMerger(TileMerger):
@@ -158,19 +169,25 @@ class BoxMerger(TileMerger):
         fields: Sequence[FieldKind] = (),
     ) -> None:
         super().__init__(windows)
-        self._fields = fields
+        self._fields, self._telling = fields, matching.telling_field(fields)
         self._overlapping = None if overlapping_classes is None else set(map(frozenset, overlapping_classes))
         corners = np.array(list(itertools.product(windows.tops, windows.lefts)))
         self._frames = np.concatenate([corners, corners + windows.size], axis=1) * _INWARDS
         self._parts: list[_Found] = []
         self._objects: list[Instances] = []
 
-    def _shares(self, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """How much of its score each detection keeps beside its rivals."""
+    def _overlaps(self, values: np.ndarray, first: np.ndarray, second: np.ndarray, within: np.ndarray) -> Any:
+        return self._telling.overlaps(values[first], values[second], within / np.tile(self.windows.image_size, 2))
+
+    def _shares(self, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """How much of its score each detection keeps beside its rivals. `values` are the telling field's."""
         shares, order = np.ones(len(scores), scores.dtype), np.argsort(-scores, kind="stable")
         if self._overlapping is not None:
-            pairs = order[box_geometry.overlapping(boxes[order], RIVALS_IOU)]
+            by_boxes = self._telling.overlaps(values[:0], values[:0]) is None
+            pairs = order[box_geometry.overlapping(boxes[order], RIVALS_IOU * by_boxes)]
             pairs = pairs[classes[pairs[:, 0]] != classes[pairs[:, 1]]]
+            if (areas := self._telling.overlaps(values[pairs[:, 0]], values[pairs[:, 1]])) is not None:
+                pairs = pairs[_share(areas[0], areas[1] + areas[2] - areas[0]) > RIVALS_IOU]
             are_rivals = [frozenset(pair) not in self._overlapping for pair in classes[pairs].tolist()]
             shares[pairs[np.array(are_rivals, bool), 1]] = RIVALS_SHARE
         return shares
@@ -185,7 +202,8 @@ class BoxMerger(TileMerger):
         self._objects.append(objects.warp(Projective.into(self.windows.image_size, tile.top, tile.left, *tile.size)))
         fractions, scores, classes = objects["boxes"], objects["scores"], objects["classes"]
         # Tiles may disagree on an object's class, so the contest is undone here and held again on the merged boxes.
-        scores = (scores / self._shares(fractions, scores, classes)).clip(max=scores.max(initial=0))
+        shares = self._shares(fractions, scores, classes, objects[self._telling.name])
+        scores = (scores / shares).clip(max=scores.max(initial=0))
         frame, sides = self._frames[number], np.tile(self.windows.size, 2)
         boxes = (fractions.astype(np.float64).clip(0, 1) * sides + np.tile(frame[:2], 2)) * _INWARDS
         image_goes_on = frame > np.array([0, 0, *self.windows.image_size]) * _INWARDS
@@ -194,26 +212,36 @@ class BoxMerger(TileMerger):
 
     def result(self) -> Arrays:
         found = _Found(*map(np.concatenate, zip(*self._parts, strict=True)))
-        groups = _groups(found.tiles.tolist(), _links(found, self._frames, self.windows))
-        boxes, scores, weights = _fused(found, groups, self.windows)
+        objects = Instances.concatenate(self._objects)
+        overlaps = functools.partial(self._overlaps, objects[self._telling.name])
+        groups = _groups(found.tiles.tolist(), _links(found, self._frames, self.windows, overlaps))
+        boxes, scores, was_whole, weights = _fused(found, groups, self.windows)
         classes = np.zeros(len(scores), found.classes.dtype)
         classes[groups] = found.classes
-        scores = scores * self._shares(np.abs(boxes), scores, classes)
-        order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)]
+        kept = np.flatnonzero(scores > 0)
+        further = self._further_fields(objects, groups, kept, was_whole, weights)
+        boxes, scores, classes = boxes[kept], scores[kept], classes[kept]
+        scores = scores * self._shares(np.abs(boxes), scores, classes, further.get(self._telling.output_name, boxes))
+        order = np.argsort(-scores, kind="stable")
         return {
             "detection_boxes": (np.abs(boxes[order]) / np.tile(self.windows.image_size, 2)).astype(np.float32),
             "detection_scores": scores[order].astype(np.float32),
             "detection_classes": classes[order],
             "num_detections": np.array(len(order), np.int32),
-            **self._further_fields(groups, weights, order),
+            **{name: values[order] for name, values in further.items()},
         }
 
-    def _further_fields(self, groups: np.ndarray, weights: np.ndarray, order: np.ndarray) -> Arrays:
-        """Their merged values for the groups in `order`."""
-        objects = Instances.concatenate(self._objects)
+    def _further_fields(
+        self, objects: Instances, groups: np.ndarray, kept: np.ndarray, was_whole: np.ndarray, weights: np.ndarray
+    ) -> Arrays:
+        """Their merged values for the `kept` groups."""
         members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
         merged = {}
         for kind in self._fields:
-            values = [kind.merge(objects[kind.name][members[group]], weights[members[group]]) for group in order]
+            views = ((objects[kind.name][members[group]], weights[members[group]]) for group in kept)
+            values = [
+                kind.merge(*own) if is_whole else kind.join(*own, self.windows.image_size)
+                for own, is_whole in zip(views, was_whole[kept], strict=True)
+            ]
             merged[kind.output_name] = np.stack(values) if values else objects[kind.name][:0]
         return merged

@@ -1,6 +1,7 @@
 """From scored boxes to detections, with only the ops that ONNX and TFLite have too."""
 
 import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ MOST_ROWS = 10_000
 
 _TINY = 1e-20
 _VOTE_RAMP = 0.1
-_SLOTS = "slots"
+SLOTS = "slots"
 
 
 @dataclasses.dataclass
@@ -50,21 +51,26 @@ def _iou(boxes: tf.Tensor, other_boxes: tf.Tensor) -> tf.Tensor:
     return shared / (areas[0] + areas[1] - shared + _TINY)
 
 
-def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.Tensor, threshold: float) -> tf.Tensor:
-    """Box voting (Gidaris and Komodakis, 2015): each chosen box as the mean of the like boxes of its class.
+def weighted_mean(own: tf.Tensor, values: tf.Tensor, ious: tf.Tensor, weights: tf.Tensor, least: float) -> tf.Tensor:
+    """Box voting (Gidaris and Komodakis, 2015): each row of `own` as the mean of the `values` that overlap it.
 
-    A vote grows from nothing at the threshold, so that a rounding error cannot make a box jump.
+    A vote grows from nothing at the `least` IoU, so that a rounding error cannot make a box jump.
     """
+    votes = tf.minimum(tf.nn.relu(ious - least), _VOTE_RAMP) * weights[None]
+    return (tf.matmul(votes, values) + _TINY * own) / (tf.reduce_sum(votes, axis=1, keepdims=True) + _TINY)
+
+
+def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.Tensor, threshold: float) -> tf.Tensor:
     own = tf.gather(boxes, chosen)
     alike = tf.cast(tf.equal(tf.gather(classes, chosen)[:, None], classes[None]), tf.float32)
-    votes = tf.minimum(tf.nn.relu(_iou(own, boxes) - threshold), _VOTE_RAMP) * alike * tf.square(scores)[None]
-    mean = (tf.matmul(votes, boxes) + _TINY * own) / (tf.reduce_sum(votes, axis=1, keepdims=True) + _TINY)
-    return tf.minimum(mean, 1.0)
+    return tf.minimum(weighted_mean(own, boxes, _iou(own, boxes) * alike, tf.square(scores), threshold), 1.0)
 
 
-def _across_classes(found: dict[str, tf.Tensor], num_classes: int, config: SuppressionConfig) -> dict[str, tf.Tensor]:
-    """As `tile_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so."""
-    boxes, scores, classes = (found[f"detection_{name}"] for name in ("boxes", "scores", "classes"))
+def across_classes(
+    found: dict[str, tf.Tensor], ious: tf.Tensor, num_classes: int, config: SuppressionConfig
+) -> dict[str, tf.Tensor]:
+    """As `tile_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so. `ious` are its rows'."""
+    scores, classes = found["detection_scores"], found["detection_classes"]
     are_rivals = tf.not_equal(classes[:, None], classes[None])
     if config.overlapping_classes:
         table = np.ones((num_classes, num_classes), np.float32)
@@ -72,17 +78,17 @@ def _across_classes(found: dict[str, tf.Tensor], num_classes: int, config: Suppr
             table[one, other] = table[other, one] = 0
         are_rivals &= tf.gather(table.ravel(), classes[:, None] * num_classes + classes[None]) > 0
     rows = tf.range(config.max_detections)
-    beaten_by = are_rivals & (rows[None] < rows[:, None]) & (_iou(boxes, boxes) > tile_merging.RIVALS_IOU)
+    beaten_by = are_rivals & (rows[None] < rows[:, None]) & (ious > tile_merging.RIVALS_IOU)
     is_beaten = tf.reduce_max(tf.cast(beaten_by, tf.float32), axis=1)
     scores, order = tf.math.top_k(scores * (1 - (1 - tile_merging.RIVALS_SHARE) * is_beaten), config.max_detections)
     real = tf.cast(scores > config.min_score, tf.int32)
-    return {
-        "detection_boxes": tf.gather(boxes, order) * tf.cast(real, tf.float32)[:, None],
-        "detection_scores": scores * tf.cast(real, tf.float32),
-        "detection_classes": tf.gather(classes, order) * real,
-        _SLOTS: tf.gather(found[_SLOTS], order) * real,
-        "num_detections": tf.reduce_sum(real),
+    moved = {name: tf.gather(own, order) for name, own in found.items() if own.shape.rank} | {
+        "detection_scores": scores
     }
+    kept = {
+        name: own * tf.cast(real[:, None] if own.shape.rank > 1 else real, own.dtype) for name, own in moved.items()
+    }
+    return {**kept, "num_detections": tf.reduce_sum(real)}
 
 
 def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
@@ -109,10 +115,35 @@ def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) ->
         "detection_boxes": kept * tf.cast(real, tf.float32)[:, None],
         "detection_scores": tf.gather(scores, chosen) * tf.cast(real, tf.float32),
         "detection_classes": tf.gather(classes, chosen) * real,
-        _SLOTS: tf.gather(slot, chosen) * real,
+        SLOTS: tf.gather(slot, chosen) * real,
         "num_detections": tf.reduce_sum(real),
     }
-    return _across_classes(found, num_classes, config) if config.across_classes else found
+    if not config.across_classes:
+        return found
+    return across_classes(found, _iou(found["detection_boxes"], found["detection_boxes"]), num_classes, config)
+
+
+def by_image(
+    suppress_one: Callable[..., dict[str, tf.Tensor]],
+    batch: Sequence[tf.Tensor],
+    config: SuppressionConfig,
+    further: Mapping[str, tf.TensorSpec],
+) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    """Calls `suppress_one` with each image's tensors and the config. It gives the usual outputs and the `further`."""
+    if batch[0].shape[0] == 1:  # As for TFLite, which is spared the loop.
+        found = {name: value[None] for name, value in suppress_one(*(each[0] for each in batch), config).items()}
+        return found, found.pop(SLOTS)
+    rows = config.max_detections
+    signature = {
+        "detection_boxes": tf.TensorSpec([rows, 4], tf.float32),
+        "detection_scores": tf.TensorSpec([rows], tf.float32),
+        "detection_classes": tf.TensorSpec([rows], tf.int32),
+        SLOTS: tf.TensorSpec([rows], tf.int32),
+        "num_detections": tf.TensorSpec([], tf.int32),
+        **further,
+    }
+    found = tf.map_fn(lambda one: suppress_one(*one, config), tuple(batch), fn_output_signature=signature)
+    return found, found.pop(SLOTS)
 
 
 def suppress_with_indices(
@@ -124,19 +155,7 @@ def suppress_with_indices(
         boxes: [batch, slots, 4]: top, left, bottom and right, as fractions of the image.
         scores: [batch, slots, classes]. The numbers of slots and classes must be static.
     """
-    if boxes.shape[0] == 1:  # As for TFLite, which is spared the loop.
-        found = {name: value[None] for name, value in _suppress(boxes[0], scores[0], config).items()}
-        return found, found.pop(_SLOTS)
-    rows = config.max_detections
-    signature = {
-        "detection_boxes": tf.TensorSpec([rows, 4], tf.float32),
-        "detection_scores": tf.TensorSpec([rows], tf.float32),
-        "detection_classes": tf.TensorSpec([rows], tf.int32),
-        _SLOTS: tf.TensorSpec([rows], tf.int32),
-        "num_detections": tf.TensorSpec([], tf.int32),
-    }
-    found = tf.map_fn(lambda one: _suppress(one[0], one[1], config), (boxes, scores), fn_output_signature=signature)
-    return found, found.pop(_SLOTS)
+    return by_image(_suppress, (boxes, scores), config, {})
 
 
 def suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:

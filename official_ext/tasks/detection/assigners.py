@@ -18,6 +18,7 @@ _LAST_RESORT = 100
 # Without. A box's candidates are among the cells of this square about its centre, on each level that suits it.
 _WINDOW = 4
 _FEWEST_CELLS, _USUAL_CELLS, _MOST_CELLS = 1.5, 4.0, 12.0
+_THINNEST_CELLS = 0.9
 
 
 def _matches(grid: Grid, sides: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -107,11 +108,16 @@ def most_candidates(levels: int) -> int:
     return levels * _WINDOW**2
 
 
-def _point_claims(grid: PointGrid, centres: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each claim's box, slot and cost. A box claims the cells in it that are nearest its centre."""
-    across = np.sqrt(sides.prod(axis=1))[:, None] / grid.strides
+def _point_claims(
+    grid: PointGrid, centres: np.ndarray, sides: np.ndarray, rectangles: np.ndarray | None = None
+) -> tuple[np.ndarray, ...]:
+    """Each claim's box, slot and cost. A box claims the cells in it, or in its rectangle, nearest its centre."""
+    centres, own_sides = (centres, sides) if rectangles is None else (rectangles[:, :2], rectangles[:, [3, 2]])
+    across = np.sqrt(own_sides.prod(axis=1))[:, None] / grid.strides
     is_in_reach = sides.max(axis=1)[:, None] / 2 + _WINDOW / 2 * grid.strides <= FARTHEST * grid.strides
     fine_enough, coarse_enough = across >= _FEWEST_CELLS, (across <= _MOST_CELLS) & is_in_reach
+    if rectangles is not None:  # A cell that is wider than a ship cannot tell it from the one beside it.
+        fine_enough &= own_sides.min(axis=1)[:, None] >= _THINNEST_CELLS * grid.strides
     fine_enough[:, 0] = coarse_enough[:, -1] = True
     suits = fine_enough & coarse_enough
     # A long, thin box is too fine for every level that reaches its ends.
@@ -121,7 +127,11 @@ def _point_claims(grid: PointGrid, centres: np.ndarray, sides: np.ndarray) -> tu
     position = centres[box, None] / stride - 0.5
     cells = np.floor(position).astype(np.int64) + np.indices((_WINDOW, _WINDOW)).reshape(2, -1).T - (_WINDOW // 2 - 1)
     # Half a cell at least, so that the nearest cell is always in.
-    offsets = np.abs(cells - position) / np.maximum(sides[box, None] / 2 / stride, 0.5)
+    offsets, least = cells - position, 0.5
+    if rectangles is not None:
+        turned = (offsets @ [1j, 1]) * np.exp(-1j * rectangles[box, 4:])
+        offsets, least = np.stack([turned.imag, turned.real], axis=2), 0.5 * (np.sqrt(2) + 1e-6)
+    offsets = np.abs(offsets) / np.maximum(own_sides[box, None] / 2 / stride, least)
     is_in = ((offsets <= 1) & (cells >= 0) & (cells < shape)).all(axis=2)
     slot = grid.starts[level, None] + cells[..., 0] * shape[..., 1] + cells[..., 1]
     cost = np.linalg.norm(offsets, axis=2) + np.abs(np.log(across[box, level, None] / _USUAL_CELLS))
@@ -129,9 +139,16 @@ def _point_claims(grid: PointGrid, centres: np.ndarray, sides: np.ndarray) -> tu
 
 
 def anchor_free_targets(
-    grid: PointGrid, boxes: np.ndarray, classes: np.ndarray, is_crowd: np.ndarray, max_boxes: int
+    grid: PointGrid,
+    boxes: np.ndarray,
+    classes: np.ndarray,
+    is_crowd: np.ndarray,
+    max_boxes: int,
+    rectangles: np.ndarray | None = None,
 ) -> Example:
     """The labels of one example, whose boxes are in input pixels. The loss picks among each box's candidates.
+
+    With `rectangles`, as `oriented_boxes.rectangles` gives them, an object's candidates lie in its own.
 
     Returns:
         slot_classes, slot_boxes, slot_objects, box_counts: As in `anchor_targets`, for the box that has the slot
@@ -143,7 +160,7 @@ def anchor_free_targets(
     objects = np.flatnonzero(~is_crowd)
     centres = (boxes[objects, :2] + boxes[objects, 2:]) / 2
     sides = np.maximum(boxes[objects, 2:] - boxes[objects, :2], SMALLEST_SIDE)
-    box, slot, cost = _point_claims(grid, centres, sides)
+    box, slot, cost = _point_claims(grid, centres, sides, None if rectangles is None else rectangles[objects])
     slots, owners = _owners(box, slot, cost, len(objects))
     by_box = np.argsort(owners, kind="stable")
     slots, owners = slots[by_box], owners[by_box]

@@ -167,7 +167,7 @@ def loss_config(settings: DetectionTaskConfig) -> Any:
 def idle_augmentation(settings: DetectionTaskConfig) -> list[str]:
     """The keys of `task.augmentation` that were changed, but that this number of cached views has no use for."""
     keys = {0: ("cached_scale",), 1: _VIEW_KEYS}.get(settings.feature_cache.views, ())
-    given, usual = settings.augmentation.as_dict(), BoxAugmentationConfig().as_dict()
+    given, usual = settings.augmentation.as_dict(), type(settings)().augmentation.as_dict()
     return [key for key in keys if given.get(key, usual[key]) not in (usual[key], False)]
 
 

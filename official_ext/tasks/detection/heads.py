@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -98,12 +98,14 @@ class Detections:
         slots: [batch, rows], the slot that each came from.
         boxes: [batch, rows, 4], in fractions of the raw image.
         image_size: The raw image's height and width.
+        voted: All that the task's `suppress` gave, by name.
     """
 
     grid: Grid
     slots: tf.Tensor
     boxes: tf.Tensor
     image_size: tf.Tensor
+    voted: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     def gather(self, values: tf.Tensor) -> tf.Tensor:
         """[batch, rows, ...] from [batch, slots, ...]."""
@@ -139,6 +141,10 @@ class Branch(abc.ABC):
         Places are in fractions of the input. By default the labels are those of `assigners.field_targets`.
         """
         return functools.partial(assigners.field_targets, self.field.name)
+
+    def quality(self, inputs: LossInputs) -> tf.Tensor | None:
+        """[batch, slots], from 0 to 1: how well each fits its object. Scores then learn that, not the boxes' IoU."""
+        return None
 
     @abc.abstractmethod
     def loss(self, inputs: LossInputs) -> Loss | dict[str, Loss]:

@@ -39,7 +39,7 @@ def yolo(config: YoloLossConfig, inputs: LossInputs) -> dict[str, Loss]:
     box_logits, object_logits, class_logits = tf.split(logits, [4, 1, logits.shape[2] - 5], axis=-1)
     object_logits = tf.squeeze(object_logits, -1)
     iou, ciou = iou_and_ciou(grid.decode(box_logits), tf.unstack(labels["slot_boxes"], 4, axis=1))
-    iou = tf.stop_gradient(iou) * positive
+    iou = tf.stop_gradient(iou if inputs.quality is None else inputs.quality) * positive
     class_losses = _cross_entropy(tf.one_hot(classes, class_logits.shape[2]), class_logits)
     parts = {
         "loss/box": ((1 - ciou) * positive, config.box_weight),
@@ -97,7 +97,7 @@ def task_aligned(config: TaskAlignedLossConfig, inputs: LossInputs) -> dict[str,
     box_logits, class_logits = tf.split(inputs.logits, [4 * grid.bins, len(inputs.classes)], axis=-1)
     truth = tf.unstack(labels["slot_boxes"], 4, axis=1)
     iou, ciou = iou_and_ciou(grid.decode(box_logits), truth)
-    iou = tf.nn.relu(tf.stop_gradient(iou))
+    iou = tf.nn.relu(tf.stop_gradient(iou if inputs.quality is None else inputs.quality))
     scores, own_class = tf.sigmoid(class_logits), tf.one_hot(classes, len(inputs.classes))
     own_scores = tf.stop_gradient(tf.reduce_sum(scores * own_class, axis=-1))
     alignment, best_iou = task_aligned_assignment(config, own_scores, iou, box_slots, slot_rows)

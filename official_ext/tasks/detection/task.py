@@ -155,6 +155,8 @@ class DetectionTask(Task):
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
         weights = self.info.statistics.get("class_weights")
         inputs = LossInputs(labels, self._head_logits(outputs), self.info.classes, self.grid, weights)
+        fits = [each.quality(dataclasses.replace(inputs, logits=outputs[each.field.name])) for each in self.branches]
+        inputs = dataclasses.replace(inputs, quality=next((each for each in fits if each is not None), None))
         terms = named_terms(compute_loss(config.DetectionLossConfig, config.loss_config(self.task_config), inputs))
         for branch in self.branches:
             name = branch.field.name
@@ -163,11 +165,15 @@ class DetectionTask(Task):
             terms |= {f"loss/{part}": term for part, term in parts.items()}
         return terms
 
+    def suppress(self, corners: tf.Tensor, scores: tf.Tensor, outputs: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """As `boxes.suppress_with_indices`. A subclass may go by a branch's `outputs` instead."""
+        return boxes.suppress_with_indices(corners, scores, self.task_config.nms)
+
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
         scored = letterbox.boxes_out(*self._head.decode(self.grid, self._head_logits(outputs)), image_size, self._size)
-        served, slots = boxes.suppress_with_indices(*scored, self.task_config.nms)
+        served, slots = self.suppress(*scored, outputs)
         for branch in self.branches:
-            found = heads.Detections(self.grid, slots, served["detection_boxes"], image_size)
+            found = heads.Detections(self.grid, slots, served["detection_boxes"], image_size, dict(served))
             values = branch.decode(outputs[branch.field.name], found)
             is_real = tf.range(self.task_config.nms.max_detections) < served["num_detections"][:, None]
             is_real = tf.cast(is_real, values.dtype)[(..., *[None] * (values.shape.rank - 2))]
@@ -179,7 +185,7 @@ class DetectionTask(Task):
         return {
             "matches": [match()],
             **{f"{field.name}_matches": [match(field)] for field in self._scored_fields},
-            "pairs": [matching.pair(example, prediction)],
+            "pairs": [matching.pair(example, prediction, self._scored_fields)],
             "has_crowd": [bool(example["is_crowd"].any())],
         }
 

@@ -18,7 +18,18 @@ from official_ext.data.readers.parsers.shapes import GroundTruth
 from official_ext.data.readers.parsers.skeletons import Skeleton
 from official_ext.data.source import Problem, Request, grouped
 
-LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "xmls", "xml", "anns", "jsons", "json")
+LABEL_FOLDERS: tuple[str, ...] = (
+    "labels",
+    "annotations",
+    "label",
+    "annotation",
+    "xmls",
+    "xml",
+    "anns",
+    "jsons",
+    "json",
+)
+LABEL_FOLDERS += ("labelTxt", "annfiles")  # DOTA's, and MMRotate's.
 _PROBED_FILES = 50
 _FIFTYONE_IMAGES = "data"
 _NOT_LABELS = ("classes", "class_names", "labels", "labelmap", "predefined_classes", "readme", "license")

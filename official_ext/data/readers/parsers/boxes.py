@@ -13,6 +13,7 @@ from official_ext.data.readers.parsers import class_names, shapes
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Example, grouped, note
 from official_ext.kinds import FieldKind, Flip
+from official_ext.kinds.oriented_boxes import FOUR_CORNERS
 
 SIZES, CORNERS, CENTRES = "xywh", "xyxy", "cxcywh"
 WORDS = {
@@ -29,7 +30,7 @@ _ROUNDING = 0.01
 _FRACTION_SLACK = 0.5
 # Resizing rounds the sides, which alters the proportions by up to this much.
 _PROPORTION_SLACK = 0.02
-_ROTATED, _FOUR_CORNERS = "rotated boxes", "four-cornered polygons"
+_ROTATED = "rotated boxes"
 _AS_BOXES, _UNUSED_KEYPOINTS = " read as the boxes around them", "boxes whose keypoints were passed over"
 _LACKING = "objects with no "
 # A box around keypoints reaches beyond them by this share of their extent; and at least by this share of the image.
@@ -119,13 +120,13 @@ def _note_unused(drawn: Sequence[Box], fields: Sequence[FieldKind]) -> None:
         note(_UNUSED_KEYPOINTS, "keypoints" in unused)
         if unused & {"angle", "outline"} and "outline" not in used:
             is_four_cornered = box.form == "polygons" and [len(ring) for ring in box.polygons] == [4]
-            note((_FOUR_CORNERS if is_four_cornered else box.form) + _AS_BOXES)
+            note((FOUR_CORNERS if is_four_cornered else box.form) + _AS_BOXES)
 
 
 def unused_labels(notes: Mapping[str, int]) -> dict[str, str]:
     """From a split's notes: what its labels hold and the task does not use, each with the experiment that does."""
     forms = {what.removesuffix(_AS_BOXES): count for what, count in notes.items() if what.endswith(_AS_BOXES)}
-    rotated, four_cornered = forms.pop(_ROTATED, 0), forms.pop(_FOUR_CORNERS, 0)
+    rotated, four_cornered = forms.pop(_ROTATED, 0), forms.pop(FOUR_CORNERS, 0)
     # Four corners are how YOLO and DOTA write a rotated box, but also the simplest of a set of outlines.
     are_outlines = sum(forms.values()) > four_cornered
     found = {
@@ -210,6 +211,12 @@ def _with_margins(fractions: np.ndarray, drawn: Sequence[Box], size: tuple[int, 
     return grown
 
 
+def _scaled(box: Box, width: float, height: float) -> Box:
+    left, top, right, bottom = box.corners
+    corners = left * width, top * height, right * width, bottom * height
+    return dataclasses.replace(box, corners=corners, polygons=tuple(ring * (width, height) for ring in box.polygons))
+
+
 def _read_field(
     field: FieldKind, truth: GroundTruth, size: tuple[int, int], orientation: int, kept: np.ndarray
 ) -> np.ndarray:
@@ -221,6 +228,9 @@ def _read_field(
             width, height = (max(1, round(side)) for side in truth.size or size)
             shapes.check_mask_size(height, width)
             drawn = [shapes.filled(box, truth, height, width) for box in drawn]
+        elif "angle" in field.uses and truth.in_fractions:  # A right angle is one only in pixels.
+            width, height = size[::-1] if decoding.TURNS[orientation][0] else size
+            drawn = [_scaled(box, width, height) for box in drawn]
         values = field.read(drawn, (height, width))
     except ValueError as error:
         raise BadFileError(truth.file, f"{error}.") from None

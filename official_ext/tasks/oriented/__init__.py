@@ -1,0 +1,1 @@
+"""Detection of boxes at any angle."""
