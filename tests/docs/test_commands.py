@@ -102,6 +102,14 @@ def write_data():
         cvat.append(f'<image id="{n}" name="{n}.jpg" width="64" height="64">{box}</image>')
         save_raster(f"my_rasters/images/scene{n}.tif", random.integers(1, 4000, (5, 32, 32), np.uint16))
         save_raster(f"my_rasters/masks/scene{n}.tif", random.integers(0, 2, (1, 32, 32), np.uint8))
+    poses = ["scorer,ann,ann,ann,ann", "bodyparts,nose,nose,tail,tail", "coords,x,y,x,y"]
+    for n in range(12):
+        save(
+            f"my_poses/labeled-data/day1/img{1000 * n}.png",
+            cv2.resize(np.random.default_rng(n).integers(0, 256, (16, 16, 3), np.uint8), (64, 64)),
+        )
+        poses.append(f"labeled-data/day1/img{1000 * n}.png,10,{10 + n},50,40")
+    save("my_poses/labeled-data/day1/CollectedData_ann.csv", "\n".join(poses))
     save("my_tags/labels.csv", "\n".join(tags))
     save("my_export/annotations.xml", f"<annotations><version>1.1</version>{''.join(cvat)}</annotations>")
     shutil.copy("my_rasters/images/scene0.tif", "scene.tif")
