@@ -135,6 +135,17 @@ def test_a_neighbour_does_not_pass_for_a_moored_ship():
     assert coco_scores([match(example, outputs_of(pixels[:1]), field=FIELD)], ["ship"])["AP"] == pytest.approx(1)
 
 
+def test_audit_finds_an_unlabelled_ship_between_its_neighbours_and_a_wrong_angle():
+    pixels, kind = moored(50, 80, 3), kinds.Boxes(fields=[FIELD])
+    crossed = np.array([*pixels[:2], ship(*pixels[2].mean(axis=0), 80, 10, 135)])
+    reviews = [kind.review(labels_of(own), outputs_of(pixels)) for own in (pixels[::2], crossed, *[pixels] * 60)]
+    missing, turned, *others = kind.suspicions(
+        reviews, kinds.AuditedSplit(["ship"], is_training=False, embeddings=None)
+    )
+    assert missing.reason.startswith("missing box") and min(missing.score, turned.score) > 0.5
+    assert max(each.score for each in others) < 0.1
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_tiles_give_each_moored_ship_once_also_one_longer_than_a_tile(seed):
     rng, size = np.random.default_rng(seed), (300, 340)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from official_ext.kinds import box_geometry
 from official_ext.kinds.comparison import TOLERANCE, Comparison
 from official_ext.kinds.fields import Arrays
 from official_ext.kinds.instances import AREA, BOXES, CLASSES, IS_CROWD, OUTPUT_PREFIX, SCORES, FieldKind, Instances
@@ -138,6 +139,22 @@ def labelled(example: Arrays, further: Sequence[FieldKind] = ()) -> Instances:
 def telling_field(further: Sequence[FieldKind]) -> FieldKind:
     """The field whose similarity says that two objects are the same one."""
     return next((kind for kind in further if kind.tells_apart), BOXES)
+
+
+def paired_iou(field: FieldKind, one: np.ndarray, other: np.ndarray) -> np.ndarray | None:
+    """[n], by the field's `overlaps`; None if it has none."""
+    if (areas := field.overlaps(one, other)) is None:
+        return None
+    union = areas[1] + areas[2] - areas[0]
+    return np.asarray(areas[0] / np.where(union > 0, union, 1))
+
+
+def overlapping(boxes: np.ndarray, field: FieldKind, values: np.ndarray, threshold: float) -> np.ndarray:
+    """As `box_geometry.overlapping`, but by the `values` of a field that has `overlaps`."""
+    if field.overlaps(values[:0], values[:0]) is None:
+        return box_geometry.overlapping(boxes, threshold)
+    pairs = box_geometry.overlapping(boxes, 0)
+    return pairs[np.asarray(paired_iou(field, values[pairs[:, 0]], values[pairs[:, 1]])) > threshold]
 
 
 def pair(example: Arrays, prediction: Arrays, further: Sequence[FieldKind] = ()) -> Pairs:

@@ -48,6 +48,7 @@ class BoxReview(Review):
     Attributes:
         further: The detections' further fields, by their names as outputs.
         agreements: By the name of each of those that has a similarity.
+        telling: The field that tells objects apart, with its values for the detections and for the true objects.
     """
 
     pairs: matching.Pairs
@@ -57,6 +58,15 @@ class BoxReview(Review):
     scores: np.ndarray
     further: Arrays
     agreements: Mapping[str, _Agreement]
+    telling: tuple[FieldKind, np.ndarray, np.ndarray]
+
+    def ious(self, rows: Any, columns: Any = slice(None)) -> np.ndarray:
+        """Of those detections with those true objects."""
+        ious, (field, found, truth) = box_geometry.iou(self.boxes[rows], self.true_boxes[columns]), self.telling
+        meet = np.nonzero(ious)
+        if (own := matching.paired_iou(field, found[rows][meet[0]], truth[columns][meet[1]])) is not None:
+            ious[meet] = own
+        return ious
 
     def cells(self, classes: Sequence[str], threshold: float | None) -> dict[str, Any]:
         right, kept, true = self.pairs.counts(_DEFAULT_THRESHOLD if threshold is None else threshold)
@@ -83,6 +93,7 @@ def review(example: Arrays, outputs: Arrays, fields: Sequence[FieldKind] = ()) -
     found, truth = matching.detections(outputs, _LEAST_SCORE, fields), matching.labelled(example, judged)
     in_crowds = box_geometry.iou(found["boxes"], truth["boxes"][truth.is_crowd], True).max(axis=1, initial=0)
     found, truth = found[in_crowds < matching.IOU], truth[~truth.is_crowd]
+    telling = matching.telling_field(judged)
     return BoxReview(
         matching.pair(example, outputs, judged),
         truth["boxes"],
@@ -91,6 +102,7 @@ def review(example: Arrays, outputs: Arrays, fields: Sequence[FieldKind] = ()) -
         found["scores"],
         {field.output_name: found[field.name] for field in fields},
         {field.name: _agreement(field, found, truth, example["image"].shape[:2]) for field in judged},
+        (telling, found[telling.name], truth[telling.name]),
     )
 
 
@@ -132,8 +144,7 @@ def _gaps(review: BoxReview, sureness: np.ndarray) -> _Gaps:
     support, fits = np.zeros(len(review.true_boxes)), np.zeros(len(review.boxes))
     for start in range(0, len(review.boxes), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
-        fit = _fit(ious) * (review.classes[rows, None] == review.pairs.true_classes)
+        fit = _fit(review.ious(rows)) * (review.classes[rows, None] == review.pairs.true_classes)
         fits[rows] = fit.max(axis=1, initial=0)
         if len(support):  # A detection vouches for one box only.
             np.maximum.at(support, fit.argmax(axis=1), fits[rows] * np.sqrt(sureness[rows]))
@@ -146,7 +157,7 @@ def _objects(review: BoxReview) -> tuple[Objects, np.ndarray]:
     scores, rivals, rival_scores, places = (np.zeros(len(labels), dtype) for dtype in (float, int, float, int))
     for start in range(0, len(review.boxes) if len(labels) else 0, _ROWS_AT_ONCE):
         rows = np.arange(len(review.boxes))[start : start + _ROWS_AT_ONCE]
-        ious = box_geometry.iou(review.boxes[rows], review.true_boxes)
+        ious = review.ious(rows)
         own = (ious >= matching.IOU) & (review.classes[rows, None] == labels)
         scores = np.maximum(scores, (own * review.scores[rows, None]).max(axis=0))
         # A detection that has a label of its own, as a rider on a horse has, says nothing of the others.
@@ -177,11 +188,8 @@ class _Finding(NamedTuple):
     found: int | None
 
 
-def _partner(
-    box: np.ndarray, label: int, others: np.ndarray, labels: np.ndarray, gaps: np.ndarray
-) -> tuple[int | None, float]:
+def _partner(ious: np.ndarray, label: int, labels: np.ndarray, gaps: np.ndarray) -> tuple[int | None, float]:
     """Of the other side's disagreeing boxes, the one that most likely shows the same object, and their IoU."""
-    ious = box_geometry.iou(box[None], others)[0]
     merits = ious * gaps * (ious >= np.where(labels == label, _TOUCHING, matching.IOU)) * (gaps >= _DRAWN / 2)
     return (int(merits.argmax()), float(ious[merits.argmax()])) if merits.any() else (None, 0)
 
@@ -200,22 +208,24 @@ def _wrong_field(review: BoxReview, truth: int, name: str, classes: Sequence[str
 
 def _explain(review: BoxReview, gaps: _Gaps, place: int, classes: Sequence[str]) -> _Finding:
     """Why a box is doubted. `place` counts the true boxes, and then the detections."""
-    true_side, found_side = (review.true_boxes, review.pairs.true_classes), (review.boxes, review.classes)
+    true_classes = review.pairs.true_classes
     truth: int | None
     found: int | None
     if place < len(review.true_boxes):
         truth = place
-        found, iou = _partner(review.true_boxes[truth], true_side[1][truth], *found_side, gaps.unlabelled)
+        found, iou = _partner(
+            review.ious(slice(None), [truth])[:, 0], true_classes[truth], review.classes, gaps.unlabelled
+        )
     else:
         found = place - len(review.true_boxes)
-        truth, iou = _partner(review.boxes[found], review.classes[found], *true_side, gaps.unsupported)
-    label = "" if truth is None else classes[true_side[1][truth]]
+        truth, iou = _partner(review.ious([found])[0], review.classes[found], true_classes, gaps.unsupported)
+    label = "" if truth is None else classes[true_classes[truth]]
     if found is None:
         return _Finding("spurious box", f"the model finds no {label} in it", truth, found)
     seen = f"{classes[review.classes[found]]} ({review.scores[found]:.2f})"
     if truth is None:
         return _Finding("missing box", f"{seen} has no label", truth, found)
-    if true_side[1][truth] == review.classes[found]:
+    if true_classes[truth] == review.classes[found]:
         return _Finding("misplaced box", f"{label} overlaps the model's box at IoU {iou:.2f}", truth, found)
     return _wrong_class(review, truth, found, classes)
 

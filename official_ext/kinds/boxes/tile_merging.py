@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from official_ext.common.errors import UserError
-from official_ext.kinds import box_geometry
 from official_ext.kinds.boxes import matching
 from official_ext.kinds.fields import Arrays
 from official_ext.kinds.instances import FieldKind, Instances
@@ -183,11 +182,8 @@ class BoxMerger(TileMerger):
         """How much of its score each detection keeps beside its rivals. `values` are the telling field's."""
         shares, order = np.ones(len(scores), scores.dtype), np.argsort(-scores, kind="stable")
         if self._overlapping is not None:
-            by_boxes = self._telling.overlaps(values[:0], values[:0]) is None
-            pairs = order[box_geometry.overlapping(boxes[order], RIVALS_IOU * by_boxes)]
+            pairs = order[matching.overlapping(boxes[order], self._telling, values[order], RIVALS_IOU)]
             pairs = pairs[classes[pairs[:, 0]] != classes[pairs[:, 1]]]
-            if (areas := self._telling.overlaps(values[pairs[:, 0]], values[pairs[:, 1]])) is not None:
-                pairs = pairs[_share(areas[0], areas[1] + areas[2] - areas[0]) > RIVALS_IOU]
             are_rivals = [frozenset(pair) not in self._overlapping for pair in classes[pairs].tolist()]
             shares[pairs[np.array(are_rivals, bool), 1]] = RIVALS_SHARE
         return shares

@@ -9,7 +9,9 @@ import numpy as np
 from official_ext.config import ExperimentConfig, auto
 from official_ext.config.auto import ACROSS_CLASSES, CANDIDATES, MAX_BOXES, MAX_DETECTIONS, OVERLAPPING_CLASSES
 from official_ext.data.source import Example
-from official_ext.kinds import box_geometry
+from official_ext.kinds import FieldKind
+from official_ext.kinds.boxes import matching
+from official_ext.kinds.dispatch import boxes_kind
 from official_ext.tasks import Chosen, Task
 from official_ext.tasks.base import auto_settings
 from official_ext.tasks.boxes import suppression
@@ -32,10 +34,15 @@ _LABELS_OVERLAP = 0.45
 _MOST_SLIPS = 0.02
 
 
+def _telling_field(task: Task) -> FieldKind:
+    return matching.telling_field(boxes_kind(task.label_kinds).fields)
+
+
 def _objects(task: Task, split: str) -> Iterator[tuple[Example, tuple[int, int]]]:
+    names = {"boxes", "classes", _telling_field(task).name}
     for example, size in auto_settings.with_sizes(task.dataset[split]) if split in task.dataset.splits else ():
         is_object = ~example["is_crowd"].astype(bool)
-        yield {name: example[name][is_object] for name in ("boxes", "classes")}, size
+        yield {name: example[name][is_object] for name in names}, size
 
 
 def _most_in_an_input(task: Task, boxes: np.ndarray, size: tuple[int, int]) -> int:
@@ -64,9 +71,10 @@ def rows_for(objects: int) -> int:
 def _overlapping_classes(task: Task) -> tuple[int, list[list[int]]]:
     """How many classes the training split has, and the pairs of them whose boxes lie on each other."""
     boxes, overlaps = collections.Counter[int](), collections.Counter[tuple[int, int]]()
+    field = _telling_field(task)
     for example, _ in _objects(task, "train"):
         boxes.update(example["classes"].tolist())
-        pairs = example["classes"][box_geometry.overlapping(example["boxes"], _LABELS_OVERLAP)]
+        pairs = example["classes"][matching.overlapping(example["boxes"], field, example[field.name], _LABELS_OVERLAP)]
         overlaps.update((min(one, other), max(one, other)) for one, other in pairs.tolist() if one != other)
     usual = [pair for pair, count in overlaps.items() if count > _MOST_SLIPS * min(boxes[pair[0]], boxes[pair[1]])]
     return len(boxes), sorted(map(list, usual))
