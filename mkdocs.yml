@@ -35,6 +35,7 @@ nav:
       - guides/choose_a_model.md
       - guides/classification.md
       - guides/detection.md
+      - guides/oriented_boxes.md
       - guides/keypoints.md
       - guides/segmentation.md
       - guides/land_cover.md

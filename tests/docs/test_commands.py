@@ -109,6 +109,11 @@ def write_data():
             cv2.resize(np.random.default_rng(n).integers(0, 256, (16, 16, 3), np.uint8), (64, 64)),
         )
         poses.append(f"labeled-data/day1/img{1000 * n}.png,10,{10 + n},50,40")
+        save(
+            f"my_ships/images/{n}.jpg",
+            cv2.resize(np.random.default_rng(n).integers(0, 256, (16, 16, 3), np.uint8), (64, 64)),
+        )
+        save(f"my_ships/labelTxt/{n}.txt", "20 8 56 44 46 54 10 18 ship 0\n")
     save("my_poses/labeled-data/day1/CollectedData_ann.csv", "\n".join(poses))
     save("my_tags/labels.csv", "\n".join(tags))
     save("my_export/annotations.xml", f"<annotations><version>1.1</version>{''.join(cvat)}</annotations>")
