@@ -38,6 +38,7 @@ nav:
       - guides/oriented_boxes.md
       - guides/keypoints.md
       - guides/segmentation.md
+      - guides/instance_segmentation.md
       - guides/land_cover.md
       - guides/tiles.md
       - guides/reproduce.md

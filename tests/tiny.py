@@ -45,6 +45,7 @@ FAMILIES = {
     "fcn": {"task.model.input_size": None, "task.model.filters": 4, "task.model.residual_blocks": 1},
     "segment": {"task.model.decoder.filters": 4, "task.model.decoder.fine_filters": 4},
     "detect": {"task.model.decoder.filters": 4, "task.model.decoder.fine_filters": 4, "task.nms.max_detections": 10},
+    "segment_instances": {"task.masks.filters": 4, "task.masks.samples": 8, "task.nms.max_detections": 10},
     "yolo": {"task.model.neck_filters": [4, 4, 4], "task.augmentation.mixup": 0.3, "task.nms.max_detections": 10},
 }
 # For an experiment whose backbone is DINOv2. It trains on cached features.

@@ -1,6 +1,6 @@
 """Kinds of labels and outputs. Each owns how its arrays are checked, warped, counted, drawn, written and compared.
 
-This package needs NumPy, OpenCV and Pillow only.
+This package needs NumPy, OpenCV, Pillow and pycocotools only.
 """
 
 from official_ext.kinds import box_geometry
@@ -11,6 +11,7 @@ from official_ext.kinds.classes.kind import Class, MultiLabel
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.dispatch import check_labels, count_labels, warp_labels
 from official_ext.kinds.fields import UNLABELLED, Arrays, Field
+from official_ext.kinds.instance_masks import InstanceMasks
 from official_ext.kinds.instances import Attribute, FieldKind, Instances, register_field
 from official_ext.kinds.keypoints import Keypoints
 from official_ext.kinds.masks.kind import Mask
@@ -36,6 +37,7 @@ __all__ = [
     "Field",
     "FieldKind",
     "Flip",
+    "InstanceMasks",
     "Instances",
     "Keypoints",
     "Kind",

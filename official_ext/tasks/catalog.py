@@ -13,6 +13,7 @@ _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHIPPED = (
     "classification",
     "detection",
+    "instance_segmentation",
     "keypoints",
     "land_cover",
     "oriented",

@@ -93,6 +93,8 @@ def write_data():
         tags.append(f"{n}.jpg,{name if n % 3 else 'cat|dog'}")
         save(f"my_masks/images/{split}/{n}.jpg", picture())
         save(f"my_masks/masks/{split}/{n}.png", random.integers(0, 3, (4, 4), np.uint8).repeat(16, 0).repeat(16, 1))
+        save(f"my_objects/images/{split}/{n}.png", picture())
+        save(f"my_objects/masks/{split}/{n}.png", np.uint8([[0, 1], [2, 3]]).repeat(32, 0).repeat(32, 1))
         for folder in ("my_boxes", "new_boxes"):
             save(f"{folder}/images/{split}/{n}.jpg", picture())
             save(f"{folder}/labels/{split}/{n}.txt", f"{n % 2} 0.5 0.5 0.4 0.4\n")

@@ -26,6 +26,7 @@ from official_ext.data.readers import (  # noqa: F401
     deeplabcut,
     dota,
     geotiff,
+    instance_masks,
     label_studio,
     labelme,
     masks,

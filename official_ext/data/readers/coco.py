@@ -48,6 +48,7 @@ _FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true
 _BAD_VALUES = (KeyError, TypeError, ValueError, OverflowError)
 # So many annotations show what a file's boxes hold, if this share of those that show anything agree.
 _SAMPLE, _MAJORITY = 1000, 0.9
+_BOX_ROUNDING = 2
 _IMAGES, _ANNOTATIONS = "images/train", "annotations/instances_train.json"
 
 
@@ -122,7 +123,7 @@ def _region(name: str, item: Mapping[str, Any]) -> Box | None:
     if not written:
         return None
     if isinstance(written, dict) or (len(written) == 1 and isinstance(written[0], dict)):
-        return shapes.bitmap(name, shapes.decode_coco_runs(*_run_lengths(item)))
+        return shapes.coco_bitmap(name, *_run_lengths(item))
     if not isinstance(written, list):
         raise TypeError("its segmentation is neither polygons nor run lengths")
     # Some converters leave out the list around a lone polygon.
@@ -299,6 +300,15 @@ class CocoFile:
                 name, int(item["id"]) if isinstance(item["id"], float) and key.isdecimal() else item["id"]
             )
 
+    def _with_stated_box(self, shape: Box, item: Mapping[str, Any]) -> Box:
+        """The boxes' AP goes by `bbox`, as pycocotools' does, unless that differs from the outline by over rounding."""
+        with contextlib.suppress(*_BAD_VALUES):
+            corners = boxes.corners_of(_four_numbers(item), self.box_format)
+            is_near = np.abs(np.subtract(corners, shape.corners)).max() <= _BOX_ROUNDING
+            if is_near and _has_box(item) and corners[0] < corners[2] and corners[1] < corners[3]:
+                return dataclasses.replace(shape, corners=corners)
+        return shape
+
     def _box(self, item: Mapping[str, Any]) -> Box:
         which = f"the annotation {item.get('id', '')} of image {item['image_id']}"
         name = self.names.get(_id(item.get("category_id")))
@@ -306,6 +316,7 @@ class CocoFile:
             raise BadFileError(self.path, f"{which} has the category {item.get('category_id')}, which is not listed.")
         with json_xml.reading(self.path, which):
             shape = _region(name, item) if self.with_outlines or not _has_box(item) else None
+            shape = shape and self._with_stated_box(shape, item)
             points, pose = _keypoints(item), self.poses.get(_id(item.get("category_id")))
             if pose and item.get("keypoints"):
                 if points is None:
@@ -387,10 +398,14 @@ class Coco(file_per_split.AnnotationFileReader):
     region_pattern = rb'"segmentation"\s*:\s*(?:\{\s*"|[\[\s]+[-\d{"])'
 
     @staticmethod
-    def replacement(request: Request, path: str, with_keypoints: bool = False) -> CocoFile | None:
+    def replacement(
+        request: Request, path: str, with_keypoints: bool = False, with_outlines: bool = False
+    ) -> CocoFile | None:
         """The parsed `task.annotation_file`, for any reader of boxes."""
         return (
-            CocoFile(os.path.abspath(os.path.expanduser(path)), request, with_keypoints=with_keypoints)
+            CocoFile(
+                os.path.abspath(os.path.expanduser(path)), request, AUTO, with_outlines, with_keypoints=with_keypoints
+            )
             if path
             else None
         )
@@ -548,4 +563,18 @@ class RotatedWriter(CocoWriter):
             place = {"bbox": [box.left, box.top, width, height], "area": round(width * height, 4)}
             rest = {"segmentation": [], "iscrowd": 0, "score": box.score, "attributes": {"rotation": degrees}}
             found.append((box.label, {**place, **rest}))
+        return found
+
+
+@writers.register_writer("coco", "boxes with masks")
+class CocoMaskWriter(CocoWriter):
+    field_kinds = (kinds.InstanceMasks,)
+
+    def add(self, picture: Picture, annotation: Annotation) -> list[tuple[int, dict[str, Any]]]:
+        found, size = [], (picture.height, picture.width)
+        for box, field, value in writers.pixel_masks(annotation, picture, self.fields[0]):
+            pixels, left, top = field.patch(value, size)
+            x, y, width, height = cv2.boundingRect(pixels.view(np.uint8))
+            place = {"bbox": [left + x, top + y, width, height], **field.to_json(value, size)}
+            found.append((box.label, {**place, "iscrowd": 0, "score": box.score}))
         return found

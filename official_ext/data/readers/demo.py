@@ -14,7 +14,17 @@ from official_ext.data.readers.parsers.mask_decoder import MaskOptions
 from official_ext.data.readers.parsers.raster_patches import SENTINEL_2_BANDS, RasterOptions
 from official_ext.data.readers.parsers.shapes import Box
 from official_ext.data.source import Example, Request, Source, Split
-from official_ext.kinds import Boxes, Class, Keypoints, Kind, Mask, MultiLabel, OrientedBoxes, oriented_boxes
+from official_ext.kinds import (
+    Boxes,
+    Class,
+    InstanceMasks,
+    Keypoints,
+    Kind,
+    Mask,
+    MultiLabel,
+    OrientedBoxes,
+    oriented_boxes,
+)
 
 SHAPES = ("circle", "square", "triangle", "star")
 BOATS = ("barge", "ferry")
@@ -166,6 +176,23 @@ def _moored(name: str, classes: Sequence[str], random: np.random.Generator) -> E
     return {"image": _finish(random, canvas), "boxes": around, "classes": kinds, name: fractions}
 
 
+def _masked(field: InstanceMasks, classes: Sequence[str], random: np.random.Generator) -> Example:
+    canvas = _background(random)
+    circles, numbers = _places(random, canvas, int(random.integers(1, 6)), (0.14, 0.3)), np.zeros(canvas.shape[:2], int)
+    kinds = random.integers(len(classes), size=len(circles))
+    for number, (kind, circle) in enumerate(zip(kinds.tolist(), circles, strict=True), 1):
+        numbers[_paint(random, canvas, kind, len(classes), circle)] = number
+    masks = [numbers == number for number in range(1, len(circles) + 1)]
+    corners = [[*places.min(axis=0), *places.max(axis=0) + 1] for places in map(np.argwhere, masks)]
+    return {
+        "image": _finish(random, canvas),
+        "boxes": (np.array(corners) / (canvas.shape[:2] * 2)).astype(np.float32),
+        "classes": kinds,
+        "area": np.sum(masks, axis=(1, 2)).astype(np.float32),
+        field.name: field.encode(masks),
+    }
+
+
 def _tagged(classes: Sequence[str], random: np.random.Generator) -> Example:
     canvas, labels = _background(random), np.zeros(len(classes), bool)
     for circle in _places(random, canvas, int(random.integers(1, 4)), (0.18, 0.3)):
@@ -205,6 +232,8 @@ def generate(request: Request, wanted: Sequence[Kind], options: object = None) -
             rules[skeletons.RULE] = _KITE.to_rule()
         case [Boxes(fields=[OrientedBoxes(name=name)])], _:
             job, default, make = "oriented detection", BOATS, functools.partial(_moored, name)
+        case [Boxes(fields=[InstanceMasks() as masks])], _:
+            job, default, make = "instance segmentation", SHAPES[1:], functools.partial(_masked, masks)
         case [Boxes()], _:
             job, default, make = "detection", SHAPES[:3], _boxed
         case _:

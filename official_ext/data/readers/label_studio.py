@@ -447,6 +447,18 @@ class BrushWriter(_Writer):
         return [self._result(picture, [label], format="rle", rle=encode_brush(pixels)) for label, pixels in found]
 
 
+@writers.register_writer("label_studio", "boxes with masks")
+class ObjectBrushWriter(BrushWriter):
+    field_kinds = (kinds.InstanceMasks,)
+
+    def add(self, picture: Picture, annotation: Annotation) -> list[dict[str, Any]]:
+        results = []
+        for box, field, value in writers.pixel_masks(annotation, picture, self.fields[0]):
+            brush = encode_brush(field.pixels(value, (picture.height, picture.width)))
+            results.append({**self._result(picture, [box.label], format="rle", rle=brush), "score": box.score})
+        return results
+
+
 @writers.register_writer("label_studio", "one class an image")
 class ChoiceWriter(_Writer):
     control, item = "Choices", "Choice"

@@ -39,7 +39,7 @@ MOST_FOLDERS = 8
 _SAMPLE, _MOST_COLORS, _LEAST_FLAT_SHARE = 4, 64, 0.8
 _NAMED = re.compile(r"mask|label|annot|truth|target|segm|semantic|manual|(?<![a-z])(?:gts?|anns?|segs?)(?![a-z])", re.I)
 
-_PETS = "Oxford-IIIT Pet"
+PETS, VOC = "Oxford-IIIT Pet", "Pascal VOC segmentation"
 PET_CLASSES = ("pet", "background", "border")
 
 
@@ -146,7 +146,7 @@ def _find_by_content(root: str) -> Paired | None:
 
 
 def trimap_reading(request: Request, options: MaskOptions) -> Reading:
-    mask_rules.refuse_own_meanings(options, _PETS)
+    mask_rules.refuse_own_meanings(options, PETS)
     zero = "the value 0 is not a trimap's (1 pet, 2 background, 3 border). Correct the mask."
     if options.binary:
         return Reading(MaskDecoder(MaskOptions(), (zero, 1, 0, UNLABELLED)), request.classes or ("background", "pet"))
@@ -311,10 +311,10 @@ class MaskImages(Reader):
         if not os.path.isdir(root):
             return None
         if (photos := folders.inside(root, "images")) and (masks := folders.inside(root, "annotations", "trimaps")):
-            return _listed_pairs(_PETS, root, photos, masks, os.path.dirname(masks))
+            return _listed_pairs(PETS, root, photos, masks, os.path.dirname(masks))
         if (photos := folders.inside(root, "jpegimages")) and (masks := folders.inside(root, "segmentationclass")):
             lists = folders.inside(root, "imagesets", "segmentation")
-            return _listed_pairs("Pascal VOC segmentation", root, photos, masks, lists)
+            return _listed_pairs(VOC, root, photos, masks, lists)
         return mask_pairs.find(root) or _find_by_content(root) or mask_pairs.find_default(root)
 
     def find(self) -> str | None:
@@ -326,7 +326,7 @@ class MaskImages(Reader):
 
     def read(self) -> Source:
         request, options, found = self.request, self.task_options, self._found
-        if found.layout == _PETS:
+        if found.layout == PETS:
             return source_from_pairs(request, found, trimap_reading(request, options))
         if self._legend:
             return _by_own_rule(request, options, found, self._legend)

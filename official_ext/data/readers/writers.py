@@ -12,7 +12,7 @@ import numpy as np
 from official_ext.common import safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.common.registry import Registry
-from official_ext.kinds import Annotation, FieldKind, oriented_boxes
+from official_ext.kinds import Annotation, FieldKind, InstanceMasks, oriented_boxes
 
 DATA_YAML = "data.yaml"
 
@@ -87,6 +87,16 @@ def rotated_boxes(annotation: Annotation, picture: Picture, field: FieldKind) ->
         y, x, width, height, angle = oriented_boxes.rectangles(corners[None])[0].tolist()
         edges = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
         yield PixelBox(box.label, box.score, *(round(edge, 2) for edge in edges)), round(math.degrees(angle), 3) % 360
+
+
+def pixel_masks(
+    annotation: Annotation, picture: Picture, field: FieldKind
+) -> Iterator[tuple[PixelBox, InstanceMasks, bytes]]:
+    """Each box with the kind and the value of its mask. Those whose mask has no pixel are left out."""
+    assert isinstance(field, InstanceMasks) and annotation.instances is not None
+    for box, row in pixel_objects(annotation, picture):
+        if field.patch(value := annotation.instances[field.name][row], (picture.height, picture.width)).pixels.any():
+            yield box, field, value
 
 
 class LabelWriter(abc.ABC):

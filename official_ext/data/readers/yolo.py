@@ -444,6 +444,21 @@ class OrientedWriter(YoloWriter):
             yield box.label, corners[:, ::-1].clip(0, (picture.width, picture.height))
 
 
+@writers.register_writer("yolo", "boxes with masks")
+class YoloMaskWriter(YoloWriter):
+    """An object is one line, so its pieces are joined as its holes are: by a path there and back."""
+
+    field_kinds = (kinds.InstanceMasks,)
+
+    def _shapes(self, picture: Picture, annotation: Annotation) -> Iterator[tuple[int, np.ndarray]]:
+        for box, field, value in writers.pixel_masks(annotation, picture, self.fields[0]):
+            pixels, left, top = field.patch(value, (picture.height, picture.width))
+            first, *others = trace_polygons(pixels)
+            if not _is_readable(ring := _with_holes(first, others)):
+                raise ValueError("one of its masks is too intricate for a polygon. Use --labels=coco")
+            yield box.label, ring + np.array([left, top])
+
+
 @writers.register_writer("yolo", "one class an image")
 class ClassFolderWriter(LabelWriter):
     subfolders, lists = (_SPLIT,), (writers.DATA_YAML,)

@@ -270,7 +270,9 @@ class ObjectReader(Reader):
 
     def read(self) -> Source:
         # By name, because `coco.py` is built on this file.
-        annotations = READERS["coco"].part.replacement(self.request, self.annotation_file, self.needs_keypoints)
+        annotations = READERS["coco"].part.replacement(
+            self.request, self.annotation_file, self.needs_keypoints, self.needs_outlines
+        )
         found = self.list_labels()
         if annotations:
             self._replace_scored_split(found, annotations)

@@ -193,11 +193,15 @@ def check_mask_size(height: int, width: int) -> None:
         raise ValueError(f"its mask is {width} x {height}, outside the limit of {decoding.MAX_PIXELS:,} pixels")
 
 
-def decode_runs(counts: Sequence[int], height: int, width: int) -> np.ndarray:
-    """Runs that take turns, starting with one outside the object, row by row. CVAT writes these."""
+def _check_runs(counts: Sequence[int], height: int, width: int) -> None:
     check_mask_size(height, width)
     if sum(counts) != height * width or min(counts, default=0) < 0 or any(count % 1 for count in counts):
         raise ValueError(f"its run lengths add up to {sum(counts)} pixels, but its mask has {height * width}")
+
+
+def decode_runs(counts: Sequence[int], height: int, width: int) -> np.ndarray:
+    """Runs that take turns, starting with one outside the object, row by row. CVAT writes these."""
+    _check_runs(counts, height, width)
     return np.repeat(np.arange(len(counts)) % 2 == 1, np.array(counts, np.int64)).reshape(height, width)
 
 
@@ -221,6 +225,16 @@ def _unpack_coco(text: str) -> list[int]:
 def decode_coco_runs(counts: str | Sequence[int], height: int, width: int) -> np.ndarray:
     """COCO's runs, column by column. pycocotools' own decoder does not check that they fill the mask."""
     return decode_runs(_unpack_coco(counts) if isinstance(counts, str) else counts, width, height).T
+
+
+def coco_bitmap(name: str, counts: str | Sequence[int], height: int, width: int) -> Box:
+    """Only the columns that hold the object are decoded, since a large image may have a thousand."""
+    runs, before, after = _unpack_coco(counts) if isinstance(counts, str) else list(counts), 0, 0
+    _check_runs(runs, width, height)
+    if len(runs) > 1 and height:
+        before, after = int(runs[0] // height), int(runs[-1] // height) * (len(runs) % 2)
+        runs[0], runs[-1] = runs[0] - before * height, runs[-1] - after * height
+    return bitmap(name, decode_coco_runs(runs, height, width - before - after), before)
 
 
 def decode_png(text: str) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Instance segmentation: a detector with a mask for each object."""
