@@ -30,8 +30,8 @@ class FieldKind:
         has_similarity: Whether `similarity` is written. A detector then also reports `<name>_AP`.
         reads_shapes: Whether `read` is written, so that the shipped readers of boxes can give this field.
         reads_pixels: Whether `read` wants each shape's polygons filled, among its `bitmaps`.
-        uses: What `read` needs of a shape besides its box: any one of `outline`, `angle` and `keypoints`. Data
-            that has none of them is refused.
+        uses: What `read` needs of a shape besides its box: any one of `outline`, `angle` and `keypoints`. The first
+            is what it keeps. Data that has none of them is refused.
         tells_apart: Whether its similarity, and not the boxes' IoU, says that two objects are the same one.
         most_scored: The detections of a class that count in its AP, in an image with no more objects than that.
     """

@@ -83,6 +83,13 @@ def test_each_tools_boxes_are_read_as_drawn(tmp_path, tool):
     np.testing.assert_allclose(true_iou(read_corners(tmp_path), [ship(*row) for row in rows]).diagonal(), 1, atol=1e-4)
     fitting = "segment_instances" if tool is yolo_polygons else "detect_oriented"
     assert list(boxes.unused_labels(load(read_boxes(at(tmp_path))).notes).values()) == [fitting]
+    assert bool(boxes.unused_labels(load(readers.read(at(tmp_path), (KIND,))).notes)) == (tool is yolo_polygons)
+
+
+def test_upright_boxes_alone_lack_the_angle(tmp_path):
+    write(tmp_path / "images/a.png", IMAGE)
+    write(tmp_path / "labels/a.txt", "0 0.5 0.5 0.2 0.4\n")
+    assert boxes.lacking_labels(load(readers.read(at(tmp_path), (KIND,))).notes, 1) == ["angle"]
 
 
 def test_corners_that_were_clipped_to_the_frame_stay_and_crossed_ones_are_put_in_order(tmp_path):

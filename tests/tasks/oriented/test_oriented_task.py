@@ -144,7 +144,6 @@ def test_the_angle_is_learned_exported_and_written(tmp_path):
         "trainer.train_steps": 400,
     }
     scores = tiny.train("detect_oriented", tmp_path / "run", **small).metrics
-    print(scores)
     assert scores["oriented_AP50"] > 0.3
     export = official_ext.export(tmp_path / "run", format="onnx")
     assert export.check.equal_share["detection_oriented"] == 1

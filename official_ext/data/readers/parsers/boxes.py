@@ -114,13 +114,14 @@ def _holds(box: Box) -> set[str]:
 
 
 def _note_unused(drawn: Sequence[Box], fields: Sequence[FieldKind]) -> None:
-    used = {what for field in fields for what in field.uses}
+    kept = {what for field in fields for what in field.uses[:1]}
     for box in drawn:
-        unused = _holds(box) - used
+        unused = _holds(box) - kept
         note(_UNUSED_KEYPOINTS, "keypoints" in unused)
-        if unused & {"angle", "outline"} and "outline" not in used:
+        if unused & {"angle", "outline"} and "outline" not in kept:
             is_four_cornered = box.form == "polygons" and [len(ring) for ring in box.polygons] == [4]
-            note((FOUR_CORNERS if is_four_cornered else box.form) + _AS_BOXES)
+            form = FOUR_CORNERS if is_four_cornered else box.form
+            note(form + _AS_BOXES, form != FOUR_CORNERS or "angle" not in kept)
 
 
 def unused_labels(notes: Mapping[str, int]) -> dict[str, str]:
