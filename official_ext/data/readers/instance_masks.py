@@ -124,7 +124,7 @@ def _with_classes(decoder: _Decoder, item: Item, path: str | None, names: Sequen
     patches, classes = decoder.patches(numbers * is_object, path or ""), []
     for each in patches:
         under = pair["mask"][each.top :, each.left :][: each.pixels.shape[0], : each.pixels.shape[1]][each.pixels]
-        classes.append(index.of(names[np.bincount(under).argmax()], path))
+        classes.append(index.of(names[int(np.bincount(under).argmax())], path))
     return decoder.objects(pair["image"], patches, classes)
 
 
@@ -136,7 +136,7 @@ def _items_with_classes(split: Split, paths: Mapping[str, str], decoder: _Decode
 
 @register(NAME, Options)
 class NumberedMasks(masks.MaskImages):
-    label_kinds = (kinds.Boxes(fields=[kinds.InstanceMasks()]),)  # type: ignore[assignment]
+    label_kinds = (kinds.Boxes(fields=[kinds.InstanceMasks()]),)
     layouts = ("for segment_instances, images/ and masks/ whose values number the objects", "a data YAML")
 
     def rank(self) -> float:

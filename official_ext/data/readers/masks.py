@@ -8,7 +8,8 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -286,8 +287,8 @@ def _by_legends(request: Request, options: MaskOptions, found: Paired) -> Source
 
 @register("masks")
 class MaskImages(Reader):
-    label_kinds = (kinds.Mask(),)
-    layouts = (
+    label_kinds: ClassVar[Sequence[kinds.Kind]] = (kinds.Mask(),)
+    layouts: ClassVar[Sequence[str]] = (
         "images/ and masks/, each with or without split folders such as train/ and val/",
         "<split>/images/ and <split>/masks/",
         "Pascal VOC: JPEGImages/ and SegmentationClass/",

@@ -51,7 +51,7 @@ class DetectionTask(Task):
     branches: Sequence[heads.Branch] = ()
     label_kinds: kinds.Declared = (kinds.Boxes(),)
     output_kinds: kinds.Declared = (kinds.Boxes(),)
-    inference_keys = ("nms",)
+    inference_keys: Sequence[str] = ("nms",)
     score_directions = dict.fromkeys(boxes.SCORE_NAMES, "higher") | dict.fromkeys(
         ("unassigned_boxes", thresholds.FALSE_ALARMS), "lower"
     )
