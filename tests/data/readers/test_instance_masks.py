@@ -65,6 +65,12 @@ def test_brushes_keep_their_holes_and_pieces(tmp_path, tool):
     assert_holds(read(tmp_path), masks)
 
 
+def test_corners_that_lie_between_pycocotools_steps_are_rounded_as_it_rounds_them(tmp_path):
+    rings = [np.random.default_rng(seed).uniform(20, 48, (8, 2)).round(1).tolist() for seed in range(30)]
+    tools.coco(tmp_path, {"a.jpg": [("cat", ring) for ring in rings]})
+    assert_holds(read(tmp_path), list(map(filled, rings)))
+
+
 def test_a_group_is_one_object_and_its_rectangle_is_no_piece_of_it(tmp_path):
     drawn = [{"shape_type": "polygon", "points": POLYGONS[at]} for at in (0, 2)]
     drawn.append({"shape_type": "rectangle", "points": [[10, 2], [79, 48]]})

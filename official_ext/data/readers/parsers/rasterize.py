@@ -98,7 +98,15 @@ def legend(
 
 def _pixels(box: Box, truth: GroundTruth, height: int, width: int) -> shapes.Bitmap:
     shape = box if box.has_region else shapes.rectangle(box.name, box.corners)
-    return shapes.filled(shape, truth, height, width).bitmaps[0]
+    if shape.bitmaps:
+        return shape.bitmaps[0]
+    # Filled within their box, as stored runs' masks were. That may round a pixel on the edge the other way.
+    rings = [ring for ring in shapes.pixel_rings(shape, truth, height, width) if len(ring) > 2]
+    corners = np.reshape(shapes.bounds(np.concatenate([np.empty((0, 2)), *rings])), (2, 2))
+    start = np.floor(corners[0]).clip(0, (width, height)).astype(int)
+    across, down = (np.ceil(corners[1]).clip(0, (width, height)).astype(int) - start).tolist()
+    patch = shapes.fill([ring - start for ring in rings if across and down], down, across)
+    return shapes.Bitmap(patch.pixels, patch.left + int(start[0]), patch.top + int(start[1]))
 
 
 def _paint(truth: GroundTruth, key: Legend, height: int, width: int) -> np.ndarray:

@@ -148,22 +148,16 @@ def bitmap(name: str, pixels: np.ndarray, left: int = 0, top: int = 0) -> Box:
     return Box(name, (left + x0, top + y0, left + x1, top + y1), bitmaps=(region,), form="masks")
 
 
-def _fill(rings: Iterable[np.ndarray], height: int, width: int) -> Bitmap:
-    """The pixels that pycocotools gives polygons, worked out within their box alone."""
-    rings = [ring for ring in rings if len(ring) > 2]
-    corners = np.reshape(bounds(np.concatenate([np.empty((0, 2)), *rings])), (2, 2))
-    start = np.floor(corners[0]).clip(0, (width, height)).astype(int)
-    across, down = (np.ceil(corners[1]).clip(0, (width, height)).astype(int) - start).tolist()
-    if not (across and down):
+def fill(rings: Iterable[np.ndarray], height: int, width: int) -> Bitmap:
+    """The pixels that pycocotools gives polygons in an image of that size."""
+    if not (outlines := [ring.ravel().tolist() for ring in rings if len(ring) > 2]):
         return Bitmap(np.zeros((0, 0), bool))
-    runs = coco_masks.merge(coco_masks.frPyObjects([(ring - start).ravel().tolist() for ring in rings], down, across))
-    return Bitmap(decode_coco_runs(runs["counts"].decode(), down, across), *start.tolist())
+    runs = coco_masks.merge(coco_masks.frPyObjects(outlines, height, width))
+    return coco_bitmap("", runs["counts"].decode(), height, width).bitmaps[0]
 
 
-def filled(box: Box, truth: GroundTruth, height: int, width: int) -> Box:
-    """One of the objects of `truth`, with its polygons as a further bitmap, in an image of that size."""
-    if not box.polygons:
-        return box
+def pixel_rings(box: Box, truth: GroundTruth, height: int, width: int) -> list[np.ndarray]:
+    """The polygons of one of the objects of `truth`, in an image of that size."""
     rings = [ring * (width, height) for ring in box.polygons] if truth.in_fractions else list(box.polygons)
     length = sum(np.abs(ring - np.roll(ring, 1, axis=0)).sum() for ring in rings)
     if length > MAX_OUTLINE_PIXELS or any((np.abs(ring) > _FURTHEST * max(width, height)).any() for ring in rings):
@@ -172,7 +166,13 @@ def filled(box: Box, truth: GroundTruth, height: int, width: int) -> Box:
             f"a shape of '{box.name}' reaches far outside its image, or its outline is longer than the limit of"
             f" {MAX_OUTLINE_PIXELS:,} pixels. Correct it.",
         )
-    return dataclasses.replace(box, bitmaps=(*box.bitmaps, _fill(rings, height, width)))
+    return rings
+
+
+def filled(box: Box, truth: GroundTruth, height: int, width: int) -> Box:
+    """The object, with its polygons as a further bitmap."""
+    rings = pixel_rings(box, truth, height, width)
+    return dataclasses.replace(box, bitmaps=(*box.bitmaps, fill(rings, height, width))) if rings else box
 
 
 def skeleton(name: str, keypoints: np.ndarray, names: Sequence[str] = ()) -> Box | None:
