@@ -115,6 +115,11 @@ class Layer:
         with self.naming_errors():
             _assign_all(config, values, prefix, self)
 
+    @property
+    def postponed_values(self) -> dict[str, Any]:
+        """By dotted key, as they were given."""
+        return {".".join([each.key, *map(str, each.path)]): each.value for each in self.postponed}
+
     def named(self, message: object) -> str:
         return f"{self.origin}: {message}" if self.origin else str(message)
 

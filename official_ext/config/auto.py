@@ -14,6 +14,9 @@ THRESHOLD, USE_BEST_THRESHOLD = "task.threshold", "task.use_best_threshold"
 MAX_DETECTIONS, CANDIDATES, MAX_BOXES = "task.nms.max_detections", "task.nms.candidates", "task.model.head.max_boxes"
 ACROSS_CLASSES, OVERLAPPING_CLASSES = "task.nms.across_classes", "task.nms.overlapping_classes"
 FROM_BOXES = (MAX_DETECTIONS, CANDIDATES, MAX_BOXES, ACROSS_CLASSES, OVERLAPPING_CLASSES)
+LARGE_OBJECT_SIDE = "task.auto.large_object_side"
+MOSAIC, REFINE_SIDES = "task.augmentation.mosaic", "task.model.head.refine_sides"
+FOR_LARGE_OBJECTS = (MOSAIC, REFINE_SIDES)
 FLIP_HORIZONTAL, FLIP_VERTICAL = "task.augmentation.flip_horizontal", "task.augmentation.flip_vertical"
 SWAP_HORIZONTAL, SWAP_VERTICAL = "task.augmentation.swap_horizontal", "task.augmentation.swap_vertical"
 QUARTER_TURNS, UPRIGHT_VIEWS = "task.augmentation.quarter_turns", "task.upright_views"
@@ -21,11 +24,12 @@ QUARTER_TURNS, UPRIGHT_VIEWS = "task.augmentation.quarter_turns", "task.upright_
 FLIPS = (FLIP_HORIZONTAL, SWAP_HORIZONTAL, SWAP_VERTICAL)
 FLIPS_AND_TURNS = (*FLIPS, FLIP_VERTICAL, QUARTER_TURNS)
 ORIENTATION = (*FLIPS_AND_TURNS, UPRIGHT_VIEWS)
-SINCE_FORMAT_3 = (TILE_SIZE, *FROM_BOXES, *ORIENTATION)
+SINCE_FORMAT_3 = (TILE_SIZE, *FROM_BOXES, *FOR_LARGE_OBJECTS, *ORIENTATION)
 
 # The choices that each limit bears on.
 _LIMITED = {
     **dict.fromkeys(("min_side", "max_side", "side_multiple", "object_side"), (INPUT_SIZE,)),
+    "large_object_side": (*FOR_LARGE_OBJECTS, INPUT_SIZE),
     **dict.fromkeys(("megapixels", "max_views"), (INPUT_SIZE, VIEWS)),
     **dict.fromkeys(("epochs", "min_steps", "max_steps"), (STEPS,)),
 }
@@ -40,6 +44,12 @@ class AutoConfig(Config):
     max_side: int = setting(560, "The greatest side of the input.", minimum=1)
     side_multiple: int = setting(28, "The input's height and width are multiples of this.", minimum=1)
     object_side: float = setting(28.0, "The input pixels that three quarters of the objects should span.", minimum=1)
+    large_object_side: float | None = setting(
+        None,
+        "With a frozen backbone, the input shrinks until three quarters of the objects span at most this many pixels,"
+        " down to half of `min_side`. Null treats large objects as any others.",
+        minimum=1,
+    )
     megapixels: float = setting(
         60.0, "The budget of a frozen backbone, over all cached views. It limits their number and size.", minimum=0
     )
@@ -54,7 +64,8 @@ def pending(config: Any) -> dict[str, Any]:
     block = lookup(config, "task.auto")
     values = {key: lookup(config, key) for key in block.keys} if isinstance(block, AutoConfig) else {}
     # Not every head, or block of augmentation, has these.
-    return {key: value for key, value in values.items() if value is not None or key not in (MAX_BOXES, *ORIENTATION)}
+    optional = (MAX_BOXES, *FOR_LARGE_OBJECTS, *ORIENTATION)
+    return {key: value for key, value in values.items() if value is not None or key not in optional}
 
 
 def idle_limit(config: Any, name: str) -> str | None:
@@ -64,9 +75,12 @@ def idle_limit(config: Any, name: str) -> str | None:
     return f"task.auto.{name} has no effect while {keys[-1]} is not in {KEYS}." if is_idle else None
 
 
-def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any], is_recipe: bool = False) -> None:
+def keep_given(
+    config: Any, assigned: Collection[str], postponed: dict[str, Any], before: dict[str, Any], is_recipe: bool = False
+) -> None:
     """Takes the keys that a layer set off the list. `before` is `pending` as it was before the layer.
 
+    `postponed` has the layer's values for the keys of a part, such as the head, which are set only after all layers.
     A whole config, as `official-ext config` prints it, has both the list and the stand-ins: those stay on it.
     A user who gives the input size gets whole images at that size, unless they ask for tiles too.
     """
@@ -76,7 +90,8 @@ def keep_given(config: Any, assigned: Collection[str], before: dict[str, Any], i
             return True
         if key == TILE_SIZE and (config.task.tile_size or (is_given(INPUT_SIZE) and not is_recipe)):
             return True
-        return key in assigned and (KEYS not in assigned or (key in before and lookup(config, key) != before[key]))
+        is_changed = key in before and postponed.get(key, lookup(config, key)) != before[key]
+        return (key in assigned or key in postponed) and (KEYS not in assigned or is_changed)
 
     if pending(config):
         config.task.auto.keys = [key for key in config.task.auto.keys if not is_given(key)]

@@ -127,7 +127,9 @@ def _apply(config: schema.ExperimentConfig, settings: Settings) -> Layer:
     gives_threshold = auto.THRESHOLD in layer.assigned and auto.USE_BEST_THRESHOLD not in layer.assigned
     if gives_threshold and hasattr(config.task, "use_best_threshold"):
         config.task.use_best_threshold = False
-    auto.keep_given(config, layer.assigned, to_choose, is_recipe=settings.origin.startswith(_RECIPE))
+    auto.keep_given(
+        config, layer.assigned, layer.postponed_values, to_choose, is_recipe=settings.origin.startswith(_RECIPE)
+    )
     return layer
 
 

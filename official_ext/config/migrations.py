@@ -50,10 +50,16 @@ def _nothing_to_choose(document: Document) -> None:
         document["task"].setdefault("auto", {}).setdefault("keys", [])
 
 
+def _large_objects_as_others(document: Document) -> None:
+    """Format 2 chose no smaller input for large objects."""
+    if "min_side" in (limits := block_at(document, "task.auto")):
+        limits.setdefault("large_object_side", None)
+
+
 # By the version that they start from. Each changes a document in place, so that it means what it meant then.
 _STEPS: dict[int, list[Callable[[Document], None]]] = {
     1: [_plain_holdout, _clip_norm_of_zero, _keys_of_other_backbones, _nothing_to_choose],
-    2: [_holdout_by_position],
+    2: [_large_objects_as_others, _holdout_by_position],
 }
 
 

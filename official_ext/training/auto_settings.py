@@ -84,7 +84,7 @@ def for_new_run(config: ExperimentConfig) -> dict[str, Any]:
 def of_run(config: ExperimentConfig, run: RunDirectory) -> dict[str, Any]:
     """The values that a stored run has for them, so that it resumes exactly."""
     followed = [key for key in HOLDOUT_KEYS if isinstance(config.task, TaskConfig) and keys.lookup(config, key) is None]
-    followed += [auto.USE_BEST_THRESHOLD] if keys.lookup(config, auto.USE_BEST_THRESHOLD) else []
+    followed += [key for key in (auto.USE_BEST_THRESHOLD, auto.LARGE_OBJECT_SIDE) if keys.lookup(config, key)]
     if not (wanted := [*_wanted(config), *followed]):
         return {}
     run.require_run()

@@ -65,6 +65,8 @@ class Layers:
         task = migrations.block_at(stored, "task")
         if keys.lookup(base, auto.USE_BEST_THRESHOLD) and not task.get("use_best_threshold", "threshold" not in task):
             kept[auto.USE_BEST_THRESHOLD] = False
+        if keys.lookup(base, auto.LARGE_OBJECT_SIDE) and keys.flatten(stored).get(auto.LARGE_OBJECT_SIDE, 1) is None:
+            kept[auto.LARGE_OBJECT_SIDE] = None
         newer = set(auto.SINCE_FORMAT_3) - set(migrations.block_at(stored, "task.auto").get("keys", ()))
         if newer & set(listed := keys.lookup(base, auto.KEYS) or ()):
             kept[auto.KEYS] = [key for key in listed if key not in newer]

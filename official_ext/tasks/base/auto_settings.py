@@ -26,6 +26,8 @@ _HEADROOM = 2
 _MOST_FOR_UNKNOWN_OBJECTS = 4
 _MOST_NAMED = 3
 _MOST_ASPECT = 4.0
+# An input that is made smaller for the large objects may leave this share of the others too small.
+_FEW = 0.05
 
 Spans = tuple[np.ndarray, np.ndarray]
 
@@ -203,8 +205,15 @@ def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float], views: 
         sides.append((affordable, f"but there are {survey.count} of them for task.auto.megapixels"))
     side, reason = min(sides)
     if side <= limits.min_side:
-        return limits.min_side, "and the size is task.auto.min_side"
-    return (limits.max_side, "and the size is task.auto.max_side") if side >= limits.max_side else (side, reason)
+        side, reason = limits.min_side, "and the size is task.auto.min_side"
+    elif side >= limits.max_side:
+        side, reason = limits.max_side, "and the size is task.auto.max_side"
+    if objects and limits.large_object_side and task.freeze_backbone:
+        # Only the neck learns to measure an object, and it sees only so far.
+        least, large = np.maximum(np.quantile(objects, [_FEW, 0.75]), 1e-6).tolist()
+        if (fitting := max(limits.large_object_side / large, limits.object_side / least, limits.min_side / 2)) < side:
+            return fitting, f"and large objects span {large:.0%} of one"
+    return side, reason
 
 
 def input_size(
@@ -315,10 +324,14 @@ def for_task(task: _T, config: ExperimentConfig, needs: Needs = _USUAL) -> tuple
     chosen = standard(config, task.survey, task.object_sizes, needs) if has_standard_keys else {}
     if not wanted & {auto.TILE_SIZE, *auto.FROM_BOXES}:
         return chosen, task
-    task, config = _with(task, config, {key: each for key, each in chosen.items() if key == auto.INPUT_SIZE})
+    sized, rest = _with(task, config, {key: each for key, each in chosen.items() if key == auto.INPUT_SIZE})
     if auto.TILE_SIZE in wanted:
-        chosen[auto.TILE_SIZE] = size = _tile_size(task, config)
+        chosen[auto.TILE_SIZE] = size = _tile_size(sized, rest)
+        if size.value and auto.INPUT_SIZE in chosen and config.task.auto.large_object_side:
+            usual = length.with_settings(config, {auto.LARGE_OBJECT_SIDE: None})
+            if input_size(usual.task, task.survey, task.object_sizes, needs).value != chosen[auto.INPUT_SIZE].value:
+                return for_task(task, usual, needs)  # The sample missed a small class, which needs the usual size.
         if size.value:  # The length and the views then follow the number of tiles.
-            task, config = _with(task, config, {auto.TILE_SIZE: size})
-            chosen |= standard(config, task.survey, task.object_sizes, needs)
-    return chosen, task
+            sized, rest = _with(sized, rest, {auto.TILE_SIZE: size})
+            chosen |= standard(rest, sized.survey, sized.object_sizes, needs)
+    return chosen, sized

@@ -45,6 +45,9 @@ class AnchorFreeHeadConfig(HeadConfig):
     type: str = "anchor_free"
     bins: int = setting(12, "The values that each distance is a distribution over.", minimum=2, maximum=64)
     max_boxes: int = setting(1000, "The most boxes that one input teaches. Further ones are ignored.", minimum=1)
+    refine_sides: bool = setting(
+        False, "Move each side of a box to where its object is seen to end. For large objects."
+    )
 
 
 @dataclasses.dataclass

@@ -44,6 +44,7 @@ def yolo_coco() -> config.ExperimentConfig:
 @exp_factory.register_config_factory("detect")
 def detect() -> config.ExperimentConfig:
     """The best detector for your own boxes: a frozen DINOv2, a neck that keeps fine detail and an anchor-free head."""
+    sizes = (auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS)
     settings = {
         "model": {
             "input_size": [448, 448],
@@ -54,10 +55,11 @@ def detect() -> config.ExperimentConfig:
         "freeze_backbone": True,
         "backbone_learning_rate_scale": 0.02,  # For those who unfreeze it.
         "auto": {
-            "keys": [auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS, *auto.FROM_BOXES, *auto.FLIPS],
+            "keys": [*sizes, *auto.FROM_BOXES, *auto.FOR_LARGE_OBJECTS, *auto.FLIPS],
             "min_side": 448,
             "max_side": 576,
             "object_side": 40.0,
+            "large_object_side": 200.0,  # A cell of the neck sees about 140 pixels each way.
             "megapixels": 140.0,
             "epochs": 20.0,
             "min_steps": 1200,

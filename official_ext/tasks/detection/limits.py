@@ -1,4 +1,4 @@
-"""The settings of a detector that follow from its labels: how many boxes it holds, and which classes may overlap."""
+"""A detector's settings that follow from its labels: how many boxes, which classes overlap, how large objects are."""
 
 import collections
 import math
@@ -32,6 +32,8 @@ _IMAGES_IN_A_MOSAIC = 4
 _LABELS_OVERLAP = 0.45
 # This share of the rarer class's boxes may lie on the other's by mistake.
 _MOST_SLIPS = 0.02
+# The usual piece of a mosaic, as a share of the input's side. An object that is longer is large.
+_PIECE = 0.5
 
 
 def _telling_field(task: Task) -> FieldKind:
@@ -103,3 +105,20 @@ def choose(task: Task, config: ExperimentConfig) -> dict[str, Chosen]:
         reason = "the training boxes of these classes do lie on each other"
         chosen[OVERLAPPING_CLASSES] = Chosen(pairs, reason) if is_across and pairs else Chosen([], "")
     return {key: value for key, value in chosen.items() if key in wanted}
+
+
+def for_large_objects(task: Task, config: ExperimentConfig, has_tiles: bool) -> dict[str, Chosen]:
+    """Those of `auto.FOR_LARGE_OBJECTS` that are still to be chosen. They change only where most objects are large."""
+    chosen = {key: Chosen(value, "") for key, value in auto.pending(config).items() if key in auto.FOR_LARGE_OBJECTS}
+    if has_tiles or not (chosen and config.task.auto.large_object_side and config.task.freeze_backbone):
+        return chosen
+    lengths = []
+    for example in task.survey.examples:
+        boxes, shape = example["boxes"][~example["is_crowd"].astype(bool)], np.array(example["image"].shape[:2])
+        lengths += ((boxes[:, 2:] - boxes[:, :2]) * shape / shape.max()).max(axis=1).tolist()
+    if not lengths or np.median(lengths) <= _PIECE:
+        return chosen
+    reason = f"the median object is {np.median(lengths):.0%} as long as its image"
+    # The stored features of a mosaic's piece show the whole object, while its box is cut.
+    changed = {auto.MOSAIC: Chosen(0.0, f"{reason}, so a mosaic would cut it"), auto.REFINE_SIDES: Chosen(True, reason)}
+    return {key: changed[key] for key in chosen}

@@ -37,6 +37,7 @@ from official_ext.tasks.detection import (  # noqa: F401  (they register their p
     limits,
     losses,
     model,
+    side_refinement,
 )
 from official_ext.tasks.detection.pipeline import YoloPipeline
 
@@ -60,6 +61,7 @@ class DetectionTask(Task):
         config.check(params)
         super().__init__(params, *args, **kwargs)
         self._size = tuple(params.model.input_size[:2])
+        self._refines_sides = getattr(params.model.head, "refine_sides", False)
         self._fields = [branch.field for branch in self.branches]
         for name in ("label_kinds", "output_kinds"):
             if missing := [field.name for field in self._fields if field not in boxes_kind(getattr(self, name)).fields]:
@@ -88,7 +90,7 @@ class DetectionTask(Task):
     def choose_settings(self, config: ExperimentConfig) -> dict[str, Chosen]:
         # Mosaics vary the stored features at each step, so detail is worth more than a second view.
         chosen, task = auto_settings.for_task(self, config, auto_settings.Needs(letterbox=True, views=1))
-        return chosen | limits.choose(task, config)
+        return chosen | limits.choose(task, config) | limits.for_large_objects(self, config, bool(task.tiler))
 
     def for_scoring(self, *args: Any, **kwargs: Any) -> Self:
         task, limit = super().for_scoring(*args, **kwargs), self.task_config.nms.max_detections
@@ -145,12 +147,14 @@ class DetectionTask(Task):
         settings, classes = self.task_config.model, len(self.info.classes)
         takes_image = getattr(settings.decoder_config(), "takes_image", False)
         head, branches = self._head.layer(classes), {each.field.name: each.layer(self.grid) for each in self.branches}
+        if self._refines_sides:
+            branches[side_refinement.NAME] = side_refinement.Foreground()
         assemble = functools.partial(model.Yolo, head=head, takes_image=takes_image, branches=branches)
         maps: list[Shape] = [(*(side // stride for side in self._size), None) for stride in settings.strides]
         return build_model("yolo", settings, classes, assemble, maps, takes_image)
 
     def _head_logits(self, outputs: Any) -> tf.Tensor:
-        return outputs[model.LOGITS] if self.branches else outputs
+        return outputs[model.LOGITS] if self.branches or self._refines_sides else outputs
 
     def compute_losses(self, labels: dict[str, tf.Tensor], outputs: Any) -> dict[str, Loss]:
         weights = self.info.statistics.get("class_weights")
@@ -163,6 +167,9 @@ class DetectionTask(Task):
             own = branch.loss(dataclasses.replace(inputs, logits=outputs[name]))
             parts = {f"{name}_{part}": term for part, term in own.items()} if isinstance(own, dict) else {name: own}
             terms |= {f"loss/{part}": term for part, term in parts.items()}
+        if self._refines_sides:
+            stride = self.task_config.model.strides[0]
+            terms["loss/sides"] = side_refinement.loss(outputs[side_refinement.NAME], labels, stride)
         return terms
 
     def suppress(self, corners: tf.Tensor, scores: tf.Tensor, outputs: Any) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
@@ -172,6 +179,9 @@ class DetectionTask(Task):
     def postprocess(self, outputs: Any, image_size: tf.Tensor) -> dict[str, tf.Tensor]:
         scored = letterbox.boxes_out(*self._head.decode(self.grid, self._head_logits(outputs)), image_size, self._size)
         served, slots = self.suppress(*scored, outputs)
+        if self._refines_sides:
+            foreground, kept = outputs[side_refinement.NAME], served["detection_boxes"]
+            served["detection_boxes"] = side_refinement.refined(foreground, kept, image_size, self._size)
         for branch in self.branches:
             found = heads.Detections(self.grid, slots, served["detection_boxes"], image_size, dict(served))
             values = branch.decode(outputs[branch.field.name], found)

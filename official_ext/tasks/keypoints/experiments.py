@@ -16,4 +16,5 @@ def detect_keypoints() -> config.ExperimentConfig:
     task.auto.keys = [*task.auto.keys, *FROM_DATA]
     # Such data sets are small, so the budget goes to more views. A mosaic cuts a body from its context.
     task.override({"auto": {"min_side": 448, "max_views": 8, "min_steps": 1800}, "augmentation": {"mosaic": 0.5}})
+    task.auto.large_object_side = None  # The points of a large body need its pixels.
     return config.ExperimentConfig(task=task, trainer=experiment.trainer, runtime=experiment.runtime)

@@ -64,5 +64,6 @@ def detect_oriented() -> config.ExperimentConfig:
     # Two oriented boxes on one object overlap less than two upright ones, and there is more to learn.
     nms = {"iou_threshold": 0.4, "vote_threshold": 0.55, "candidates": 1500}
     task.override({"auto": {"min_steps": 2000}, "augmentation": _TURNS, "nms": nms})
+    task.auto.large_object_side = None  # Refinement moves only the sides of an upright box.
     experiment.task = task
     return experiment
