@@ -227,10 +227,11 @@ class Predictor:
         if is_path:
             with rasters.open_raster(name) as dataset:
                 bands = self.scaled(self.band_reading(dataset, name).read(dataset))
+            self.check_range(name, bands)
         else:
             bands = self.scaled(raster_bands.mark_gaps(_as_bands(image), self.metadata["raster"].get("nodata")))
             self._require_band_count(name, bands.shape[2])
-        self.check_range(name, bands)
+            self._warn_of_range(name, bands)
         return bands
 
     @functools.cached_property
@@ -285,7 +286,11 @@ class Predictor:
         return bands if (scale, offset) == (1, 0) else bands * np.float32(scale) + np.float32(offset)
 
     def check_range(self, name: str, bands: np.ndarray) -> None:
+        """For a file. An array only gets the warning, since the caller's own code has set its units."""
         rasters.require_same_units(name, bands, self.metadata["statistics"])
+        self._warn_of_range(name, bands)
+
+    def _warn_of_range(self, name: str, bands: np.ndarray) -> None:
         for warning in rasters.range_warnings(bands, self.metadata["statistics"]):
             log.warning("%s: %s", name, warning)
 

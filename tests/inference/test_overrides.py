@@ -11,11 +11,13 @@ from tests.serving.helpers import blocks
 IMAGE = blocks(60, 80)
 
 
-def test_an_export_and_a_run_honour_the_same_suppression(tiny_run, exported, tmp_path):
-    run, given = tiny_run("yolo_custom"), "task.nms.max_detections=3,task.nms={min_score: 0, vote_threshold: null}"
+def test_an_export_and_a_run_honour_the_same_suppression(tiny_run, tmp_path):
+    # Across classes, a demoted box keeps its row, so the first three of ten need not be those of a limit of three.
+    run, by_class = tiny_run("yolo_custom"), "task.nms.across_classes=false"
+    given = f"{by_class},task.nms.max_detections=3,task.nms={{min_score: 0, vote_threshold: null}}"
     command = ["export", str(run), "--format=onnx", f"--export_dir={tmp_path}", f"--params_override={given}"]
     assert dispatch.main(command) == 0
-    usual = official_ext.load_model(exported("yolo_custom", "onnx"))(IMAGE, min_score=0)
+    usual = official_ext.load_model(run, params_override=by_class)(IMAGE, min_score=0)
     for source in (run, tmp_path):
         found = official_ext.load_model(source, params_override=given)(IMAGE, min_score=0)
         assert len(usual["detection_scores"]) == 10
