@@ -42,7 +42,9 @@ def test_a_large_image_is_warned_of_and_tiles_find_all_of_its_objects(tmp_path):
         official_ext.predict(model, helpers.save(tmp_path / "small.png", image[:90, :120]), tmp_path / "small")
         official_ext.predict(model, path, tmp_path / "whole")
         official_ext.predict(model, path, tmp_path / "tiles", tile_size=64)
-    assert len(warnings) == 1 and "a.png" in warnings[0] and "--tile_size=64" in warnings[0]
+    of_limit = [each for each in warnings if "more than the 5 objects" in each]  # Whole, each image fills every row.
+    (of_size,) = [each for each in warnings if each not in of_limit]
+    assert len(of_limit) == 2 and "a.png" in of_size and "--tile_size=64" in of_size
     rows = json.loads((tmp_path / "tiles/predictions.json").read_text())
     assert sorted(row["bbox"] for row in rows) == sorted(truth)
     official_ext.predict(model, path, tmp_path / "by_key", params_override="task.tile_size=64,task.tile_overlap=0.25")

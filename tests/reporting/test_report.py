@@ -122,7 +122,7 @@ def test_the_tables_hold_the_best_validations_figures(odd_run, browse):
     cells = page.eval_on_selector_all(".matrix td", "all => all.map(each => +each.title.replaceAll(',', ''))")
     assert cells == np.ravel(evaluation.details["confusion_matrix"]).tolist()
     ious = page.locator("#classes td:nth-child(4)").all_inner_texts()
-    assert [text.strip() for text in ious] == [f"{evaluation.metrics[f'iou/{name}']:.4f}" for name in CLASSES]
+    assert [text.split()[0] for text in ious] == [f"{evaluation.metrics[f'iou/{name}']:.4f}" for name in CLASSES]
     worst = page.locator(".examples").nth(1).locator(".file").all_inner_texts()
     assert [int(name.partition("#")[2]) for name in worst] == evaluation.details["worst_examples"]
 
@@ -168,7 +168,10 @@ def test_eighty_classes_get_a_heat_map_and_a_few_named_curves(odd_run, browse, t
     assert page.locator("#errors td").all_inner_texts() == ["<b>x</b>", "_猫", "9", "15.3%"]
     assert b"&lt;b&gt;x&lt;/b&gt;" in decoded(sources(page, "#errors img")[0])
     legend = page.locator(".wide .tag").all_inner_texts()
-    assert len(legend) == 7 and legend[-2:] == ["<b>x</b> 0.000", f"mean of all classes {79 / 160:.3f}"]
+    assert len(legend) == 7 and legend[-2:] == [
+        "<b>x</b> 0.000 (too few to score)",
+        f"mean of all classes {79 / 160:.3f}",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -304,6 +307,6 @@ def test_a_resume_leaves_no_stale_step_in_tensorboard(browse, tmp_path):
 
 
 def test_a_report_that_cannot_be_written_only_warns(tmp_path, monkeypatch, warned):
-    monkeypatch.setattr(pages, "render", lambda *_: 1 / 0)
+    monkeypatch.setattr(pages, "fill_template", lambda *_: 1 / 0)
     assert official_ext.train("test_reported_line", model_dir=tmp_path).step == 6
     assert len(warned) == 1 and "The report" in warned[0] and "ZeroDivisionError" in warned[0]
