@@ -46,7 +46,7 @@ def test_gaps_and_ragged_edges_from_training_to_other_data(tmp_path, capsys):
     write_scene(tmp_path / "reflectance", "val", images[1] / 10000, mask)
     with pytest.raises(UserError, match=r"val.*set task\.scale and task\.offset"):
         official_ext.evaluate(run, data=tmp_path / "reflectance")
-    write_scene(tmp_path / "dark", "val", images[1] / 60, mask)
+    write_scene(tmp_path / "dark", "val", images[1] / 150, mask)
     capsys.readouterr()
     official_ext.evaluate(run, data=tmp_path / "dark")
     assert "task.scale and task.offset" in capsys.readouterr().err

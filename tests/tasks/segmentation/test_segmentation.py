@@ -5,6 +5,7 @@ import tensorflow as tf
 from sklearn import metrics as sklearn_metrics
 
 import official_ext
+from official_ext import UserError
 from official_ext.config.schema import AugmentationConfig
 from official_ext.data.augment.pipeline import PhotographPipeline
 from official_ext.data.sampling import Draw
@@ -72,13 +73,13 @@ def test_training_logs_each_head_and_the_iou(tiny_run):
     assert row["training_loss"] == pytest.approx(parts) and 0 < row["mean_iou"] <= row["accuracy"] <= 1
 
 
-@pytest.mark.parametrize(("experiment", "is_warned"), [("icnet_custom", True), ("icnet_binary", False)])
-def test_soft_edges_taken_for_classes_get_a_warning(experiment, is_warned, tmp_path, capsys):
+def test_soft_edges_below_white_are_not_taken_for_classes(tmp_path):
     for level, split in enumerate(("train", "val")):
         write(tmp_path / "images" / split / "a.png", flat(level))
         write(tmp_path / "masks" / split / "a.png", encode(np.arange(0, 240, 5, np.uint8).reshape(6, 8)))
-    assert len(task_of(experiment, task__data__path=str(tmp_path)).info.classes) == (236 if is_warned else 2)
-    assert ("use --experiment=icnet_binary" in capsys.readouterr().err) == is_warned
+    with pytest.raises(UserError, match=r"soft edges.*icnet_binary"):
+        task_of("icnet_custom", task__data__path=str(tmp_path)).info  # noqa: B018
+    assert len(task_of("icnet_binary", task__data__path=str(tmp_path)).info.classes) == 2
 
 
 def test_the_binary_threshold():

@@ -332,7 +332,8 @@ def _doubts(request: Request, options: MaskOptions, survey: Survey, is_named: bo
             f"{where}: some masks have 0 and 1, and others 0 and 255. If both are the foreground, use icnet_binary, or"
             f" segment with task.binary_masks=true,task.ignore_label=null. If not, set {label_codes.KEY}={classes}."
         )
-    is_ramp = survey.values[:1] == [0] and survey.values[-1] == 255 and survey.most_marks >= _FEW_LEVELS
+    # Resizing or a colour profile can leave the foreground below white.
+    is_ramp = survey.values[:1] == [0] and 128 <= survey.values[-1] <= 255 and survey.most_marks >= _FEW_LEVELS
     if is_ramp and not (survey.is_flat or is_named or request.class_count):
         raise SoftEdgesError(
             f"{where}: the masks have {len(survey.values)} grey levels, most of them only along edges, as soft edges"
