@@ -1,6 +1,7 @@
 """`train --max_minutes`, with the trial's figures replaced."""
 
 import json
+import time
 import types
 
 import pytest
@@ -36,7 +37,9 @@ def trials(monkeypatch):
         return TIMING
 
     monkeypatch.setattr(timed_runs, "measure", replaced)
-    monkeypatch.setattr(timed_runs, "time", types.SimpleNamespace(monotonic=lambda: 30.0))
+    monkeypatch.setattr(
+        timed_runs, "time", types.SimpleNamespace(monotonic=lambda: 30.0, perf_counter=time.perf_counter)
+    )
     return made
 
 
