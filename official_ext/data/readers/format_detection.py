@@ -131,6 +131,11 @@ def _other_readings(request: Request, need: _Need) -> str:
         asks = request.location and need.image_type != "raster"
         if asks and (found := _search(["vectors"], request, _Need.of([kinds.Mask()], RasterOptions()))):
             return f"It looks like rasters with polygons, {found[0]}. If it is, use --experiment=fcn_land_cover."
+    with contextlib.suppress(UserError):
+        poses = _Need.of([kinds.Boxes(fields=[kinds.Keypoints()])])
+        for each in _search(["coco", "deeplabcut"], request, poses) if request.location else ():
+            if each.name != "coco" or "keypoints" in os.path.basename(each.evidence):
+                return f"It looks like keypoint data, {each}. If it is, use --experiment=detect_keypoints."
     # Almost any folders pass for classes, so those come last.
     for kind, (job, experiment, _) in reversed(_JOBS.items() if request.location else {}.items()):
         other = _Need.of([kind()])

@@ -134,6 +134,14 @@ def test_classes_with_their_own_points_share_one_list(tmp_path):
     np.testing.assert_allclose(found[..., 0], [[1, 3, 0], [3, 0, 1]], atol=1e-4)
 
 
+def test_a_plain_detector_names_the_experiment_for_a_file_of_keypoints_alone(tmp_path):
+    request = coco(tmp_path, np.ones((1, 3, 3)))
+    assert load(read_boxes(request)).examples[0]["area"].tolist() == [81]
+    (tmp_path / "annotations/instances_train.json").unlink()
+    with pytest.raises(UserError, match="use --experiment=detect_keypoints"):
+        read_boxes(request)
+
+
 def test_skeletons_stay_out_of_a_plain_detectors_classes(tmp_path):
     assert not read_boxes(cvat(tmp_path, np.ones((1, 3, 3)))).classes
 
