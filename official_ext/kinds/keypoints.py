@@ -15,7 +15,7 @@ from official_ext.kinds.transforms import Transform
 
 # A point that scores more is taken to be visible. In labels, this is the score of a hidden one.
 HIDDEN = 0.5
-_LEAST_DRAWN = 0.2
+_LEAST_DRAWN = 0.3
 _EXPORT_SCORE = 0.02
 
 

@@ -25,8 +25,9 @@ Logits = Mapping[str, tf.Tensor]
 _FIRST_HEAT = 0.01
 # A slot's logit of 1 is this many of its cells.
 _POSE_CELLS = 2
-# A peak counts about a third as much at this share of the box's longer side from the rough point.
-_REACH = 0.15
+# A peak counts about a third as much at these shares of the box's longer side: from the rough point, which may be far
+# off, and outside the box, where it is likely another object's.
+_REACH, _REACH_OUTSIDE = 0.3, 0.08
 # From the first of these merits of its best peak to the second, a point goes from its rough place to the peak's.
 _FAINT, _CLEAR = 0.015, 0.025
 # How many of a heatmap's cells may be chosen from. Each is compared with each row, for each point.
@@ -70,6 +71,11 @@ def _mean(values: tf.Tensor, weights: tf.Tensor, scale: float) -> Loss:
 def _rough_points(y: tf.Tensor, x: tf.Tensor, centres: tf.Tensor, strides: tf.Tensor) -> list[tf.Tensor]:
     """Slots' logits as y and x in input pixels."""
     return [centres[..., axis : axis + 1] + each * (_POSE_CELLS * strides) for axis, each in enumerate((y, x))]
+
+
+def _beyond(places: tf.Tensor, first: tf.Tensor, last: tf.Tensor, rough: tf.Tensor) -> tf.Tensor:
+    """How far they lie outside a box along one axis. It is grown to hold the rough point, as a tail may stick out."""
+    return tf.nn.relu(tf.maximum(tf.minimum(first, rough) - places, places - tf.maximum(last, rough)))
 
 
 def _weighted_mean(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -135,10 +141,14 @@ class KeypointBranch(heads.Branch):
 
         # From here on, the axes are the batch, the rows, the points and the cells.
         cell_y, cell_x, heat = self._hottest_cells(logits["cells"], grid, found.slots.shape[1])
-        pixel = (found.to_image(tf.ones(2)) - found.to_image(tf.zeros(2))) / size
-        sides = tf.reduce_max((found.boxes[..., 2:] - found.boxes[..., :2]) / pixel, axis=2, keepdims=True)
-        reach = tf.maximum(_REACH * sides, stride)[..., None]
-        remoteness = 1 + (tf.square(cell_y - y) + tf.square(cell_x - x)) / tf.square(reach)
+        origin, end = (tf.tile(found.to_image(tf.fill([2], corner)), [2]) for corner in (0.0, 1.0))
+        boxes = (found.boxes - origin) / (end - origin) * np.tile(size, 2)
+        top, left, bottom, right = tf.split(boxes[:, :, None], 4, axis=3)
+        side = tf.maximum(bottom - top, right - left)
+        apart = tf.square(cell_y - y) + tf.square(cell_x - x)
+        outside = tf.square(_beyond(cell_y, top, bottom, y)) + tf.square(_beyond(cell_x, left, right, x))
+        reaches = [tf.square(tf.maximum(share * side, stride)) for share in (_REACH, _REACH_OUTSIDE)]
+        remoteness = 1 + apart / reaches[0] + outside / reaches[1]
         merits = heat / (remoteness * tf.sqrt(remoteness))
         best = tf.reduce_max(merits, axis=3, keepdims=True)
         is_best = tf.cast(merits >= best, tf.float32)
