@@ -12,7 +12,7 @@ def detect_keypoints() -> config.ExperimentConfig:
     """Pose estimation on your own keypoints: `detect`, with a heatmap for each named point."""
     experiment = detect()
     task = KeypointTaskConfig()
-    vars(task).update(vars(experiment.task))
+    task.__dict__.update(vars(experiment.task))
     task.auto.keys = [*task.auto.keys, *FROM_DATA]
     # Such data sets are small, so the budget goes to more views. A mosaic cuts a body from its context.
     task.override({"auto": {"min_side": 448, "max_views": 8, "min_steps": 1800}, "augmentation": {"mosaic": 0.5}})

@@ -38,7 +38,7 @@ def keypoint_targets(name: str, shape: np.ndarray, objects: Instances, slot_obje
         heatmap_offsets: [cells, 2 * points], from the centre of each cell near a point to that point, in cells.
     """
     points = objects[name][..., :2]
-    known, count = ((points >= 0) & (points <= 1)).all(axis=2), points.shape[1]
+    known, count = np.asarray(((points >= 0) & (points <= 1)).all(axis=2)), points.shape[1]
     slots = np.flatnonzero(slot_objects != NO_OBJECT)
     poses, seen = (np.zeros((len(slot_objects), width), np.float32) for width in (2 * count, count))
     poses[slots] = np.nan_to_num(points).swapaxes(1, 2).reshape(len(points), 2 * count)[slot_objects[slots]]

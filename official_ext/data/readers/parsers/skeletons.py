@@ -70,7 +70,7 @@ def _edges(names: Sequence[str], written: Any, file: str) -> Pairs:
     if not (isinstance(written, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in written)):
         raise UserError(f"{file}: 'skeleton' must list pairs of keypoints, such as [[1, 2], [2, 3]].")
     first = int(not any(0 in pair for pair in written))
-    known = {**dict(enumerate(names, first)), **{name: name for name in names}}
+    known: dict[int | str, str] = dict([*enumerate(names, first), *zip(names, names, strict=True)])
     # Links only show in pictures, and tools keep those of a point that was deleted.
     ends = [[known.get(end) if isinstance(end, int | str) else None for end in pair] for pair in written]
     return [(one, other) for one, other in ends if one and other]
