@@ -44,7 +44,7 @@ class OrientedTask(DetectionTask):
 
     def object_sizes(self, example: Example) -> Iterable[float]:
         shares = oriented_boxes.areas(example[FIELD.name][~example["is_crowd"]])
-        return np.sqrt(shares * math.prod(example["image"].shape[:2])).tolist()  # type: ignore[no-any-return]
+        return np.sqrt(shares * math.prod(example["image"].shape[:2])).tolist()
 
     def build_pipeline(self) -> OrientedPipeline:
         usual = super().build_pipeline()

@@ -258,7 +258,7 @@ def example(
     written = _with_margins(written, truth.boxes, (width, height))
     clipped = written.clip(0, 1)
     boxes = clipped[:, [1, 0, 3, 2]].astype(np.float32)
-    kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    kept = np.asarray((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
     had_area = (written[:, 2:] > written[:, :2]).all(axis=1)
     overhang = np.abs(written - clipped) * [width, height, width, height]
     note("boxes with no area, dropped", (~had_area).sum())
