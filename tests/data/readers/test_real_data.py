@@ -18,7 +18,12 @@ def counts(source):
     ("reader", "folder", "expected", "classes"),
     [
         (read_masks, "oxford_pet", {"train": 300, "test": 298}, 3),
-        (read_masks, "roads", {"train": 64, "validation": 16}, 0),
+        (
+            lambda request: read_masks(request, mask_decoder.MaskOptions(binary=True)),
+            "roads",
+            {"train": 64, "validation": 16},
+            2,
+        ),
         (read_classes, "flowers", {"train": 72, "validation": 24}, 6),
         (read_boxes, "bccd", {"train": 205, "validation": 87}, 3),
         (read_boxes, "coco_json", {"train": 50, "validation": 50}, 80),
