@@ -307,6 +307,6 @@ def test_a_resume_leaves_no_stale_step_in_tensorboard(browse, tmp_path):
 
 
 def test_a_report_that_cannot_be_written_only_warns(tmp_path, monkeypatch, warned):
-    monkeypatch.setattr(pages, "fill_template", lambda *_: 1 / 0)
+    monkeypatch.setattr(pages, "fill_template", lambda *_, **__: 1 / 0)
     assert official_ext.train("test_reported_line", model_dir=tmp_path).step == 6
     assert len(warned) == 1 and "The report" in warned[0] and "ZeroDivisionError" in warned[0]
