@@ -23,7 +23,7 @@ ROUNDS = 9
 def train_in_turns(experiment: str, data: str) -> None:
     """Prints each turn's CPU and wall seconds, and waits for a line before the next."""
     import official_ext
-    from official_ext.training import callbacks
+    from official_ext import callbacks
 
     steps, began = TURNS[experiment], [0.0, 0.0]
 

@@ -216,11 +216,12 @@ class Task(AnyTask):
     @property
     def downscale(self) -> auto_settings.Downscale | None:
         """What shrinking the training images loses. None if this task could not work in tiles."""
+        tiler = self.tiler  # First, since it refuses a tile size that this task cannot use.
         can_tile = self.packs_inputs and self.merges_scores and not why_not(self.output_kinds or ())
         if not (can_tile and self.input_size and "train" in self.dataset.splits):
             return None
         classes = self.task_config.data.classes or ()
-        return auto_settings.Downscale(self.dataset, self.label_kinds, self.input_size, self.tiler, classes)
+        return auto_settings.Downscale(self.dataset, self.label_kinds, self.input_size, tiler, classes)
 
     def size_warnings(self) -> list[str]:
         return self.downscale.warnings() if self.downscale else []
