@@ -84,30 +84,33 @@ def draw_of(seed, **extra):
     return Draw(rng, 0, [{**painted(rng, 1 + 2 * index), **extra} for index in range(8)])
 
 
-def in_tile(example, draw):
-    tile = kinds.Tile(SIZE, *draw.rng.integers(40, size=2), (80, 100))
-    return {**kinds.warp_labels(example, tile, [KIND]), "image": tile.pixels(example["image"])}
+def transforms_of(kind):
+    """Every transform by name, as a function of an example of SIZE and its draw."""
+    own, tilted = [kind], settings(rotation=180, perspective=0.2)
+
+    def in_tile(example, draw):
+        tile = kinds.Tile(SIZE, *draw.rng.integers(40, size=2), (80, 100))
+        return {**kinds.warp_labels(example, tile, own), "image": tile.pixels(example["image"])}
+
+    def in_cached_mosaic(example, draw):
+        first, *views = ({**each, "features/4": np.zeros((8, 10, 1), np.float16)} for each in (example, *draw.examples))
+        return feature_mosaic.augment(first, settings(), Draw(draw.rng, 0, views), own)
+
+    return {
+        "flips": lambda example, draw: augment.flip_and_turn(example, settings(), draw.rng, own),
+        "crop": lambda example, draw: augment.random_crop(example, (90, 200), 0, draw.rng, own),
+        "affine": lambda example, draw: augment.augment(example, (144, 144), settings(rotation=180), draw.rng, own),
+        "shrink": lambda example, draw: SizeLimit(100).apply(example, own),
+        "tile": in_tile,
+        "letterbox": lambda example, draw: mosaic.plain(example, (192, 128), own),
+        "one image": lambda example, draw: mosaic.augment(example, SIZE, settings(mosaic=0), draw, kinds=own),
+        "mosaic": lambda example, draw: mosaic.augment(example, SIZE, settings(), draw, kinds=own),
+        "tilted mosaic": lambda example, draw: mosaic.augment(example, SIZE, tilted, draw, kinds=own),
+        "cached mosaic": in_cached_mosaic,
+    }
 
 
-def in_cached_mosaic(example, draw):
-    views = [{**each, "features/4": np.zeros((8, 10, 1), np.float16)} for each in draw.examples]
-    return feature_mosaic.augment(views[0], settings(), Draw(draw.rng, 0, views), [KIND])
-
-
-TRANSFORMS = {
-    "flips": lambda example, draw: augment.flip_and_turn(example, settings(), draw.rng, [KIND]),
-    "crop": lambda example, draw: augment.random_crop(example, (90, 200), 0, draw.rng, [KIND]),
-    "affine": lambda example, draw: augment.augment(example, (144, 144), settings(rotation=180), draw.rng, [KIND]),
-    "shrink": lambda example, draw: SizeLimit(100).apply(example, [KIND]),
-    "tile": in_tile,
-    "letterbox": lambda example, draw: mosaic.plain(example, (192, 128), [KIND]),
-    "one image": lambda example, draw: mosaic.augment(example, SIZE, settings(mosaic=0), draw, kinds=[KIND]),
-    "mosaic": lambda example, draw: mosaic.augment(example, SIZE, settings(), draw, kinds=[KIND]),
-    "tilted mosaic": lambda example, draw: mosaic.augment(
-        example, SIZE, settings(rotation=180, perspective=0.2), draw, kinds=[KIND]
-    ),
-    "cached mosaic": in_cached_mosaic,
-}
+TRANSFORMS = transforms_of(KIND)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

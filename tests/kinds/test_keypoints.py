@@ -6,13 +6,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from official_ext import kinds
-from official_ext.data import augment
-from official_ext.data.augment import feature_mosaic, mirror_names, mosaic
-from official_ext.data.images.resizing import SizeLimit
+from official_ext.data.augment import mirror_names
 from official_ext.data.sampling import Draw
 from official_ext.evaluation.average_precision import coco_scores, match
 from official_ext.kinds.tiler import Tiler
-from tests.kinds.test_instances import SEEDS, SIZE, settings
+from tests.kinds.test_instances import SEEDS, SIZE, transforms_of
 
 NAMES = ("nose", "left_ear", "right_ear", "tail")
 POSE = kinds.Keypoints(names=NAMES, mirror_pairs=[[1, 2]])
@@ -38,28 +36,7 @@ def painted(rng):
     }
 
 
-def in_tile(example, draw):
-    tile = kinds.Tile(SIZE, *draw.rng.integers(30, size=2), (80, 100))
-    return {**kinds.warp_labels(example, tile, [KIND]), "image": tile.pixels(example["image"])}
-
-
-def in_cached_mosaic(example, draw):
-    views = [{**each, "features/4": np.zeros((8, 10, 1), np.float16)} for each in draw.examples]
-    return feature_mosaic.augment(views[0], settings(), Draw(draw.rng, 0, views), [KIND])
-
-
-TILTED = settings(rotation=180, perspective=0.2)
-TRANSFORMS = {
-    "flips": lambda example, draw: augment.flip_and_turn(example, settings(), draw.rng, [KIND]),
-    "crop": lambda example, draw: augment.random_crop(example, (90, 200), 0, draw.rng, [KIND]),
-    "affine": lambda example, draw: augment.augment(example, (144, 144), settings(rotation=180), draw.rng, [KIND]),
-    "shrink": lambda example, draw: SizeLimit(100).apply(example, [KIND]),
-    "tile": in_tile,
-    "letterbox": lambda example, draw: mosaic.plain(example, (192, 128), [KIND]),
-    "mosaic": lambda example, draw: mosaic.augment(example, SIZE, settings(), draw, kinds=[KIND]),
-    "tilted mosaic": lambda example, draw: mosaic.augment(example, SIZE, TILTED, draw, kinds=[KIND]),
-    "cached mosaic": in_cached_mosaic,
-}
+TRANSFORMS = transforms_of(KIND)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

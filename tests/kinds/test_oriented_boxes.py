@@ -7,18 +7,15 @@ from PIL import Image
 from shapely import affinity
 
 from official_ext import kinds
-from official_ext.data import augment
-from official_ext.data.augment import feature_mosaic, mosaic
-from official_ext.data.images.resizing import SizeLimit
 from official_ext.data.sampling import Draw
 from official_ext.evaluation.average_precision import coco_scores, match
 from official_ext.kinds import box_geometry, oriented_boxes
 from official_ext.kinds.boxes import matching
-from tests.kinds.test_instances import settings
+from tests.kinds.test_instances import SIZE, transforms_of
 
 FIELD = kinds.OrientedBoxes()
 KIND = kinds.Boxes(0.0, ["id"], fields=[FIELD])
-SIZE, RED = (128, 160), 12
+RED = 12
 
 
 def ship(y, x, length, width, degrees):
@@ -84,33 +81,15 @@ def painted(rng, first_id):
     example, ids = labels_of(pixels), np.arange(first_id, first_id + 2)
     for polygon, number in zip(shapely.polygons(pixels), ids, strict=True):
         example["image"][shapely.contains_xy(polygon, *np.indices(SIZE) + 0.5)] = RED * number, 0, 255
-    return {**example, "id": ids, "features/4": np.zeros((8, 10, 1), np.float16)}
+    return {**example, "id": ids}
 
 
-def in_tile(example, draw):
-    tile = kinds.Tile(SIZE, *draw.rng.integers(40, size=2), (80, 100))
-    return {**kinds.warp_labels(example, tile, [KIND]), "image": tile.pixels(example["image"])}
-
-
-TILTED = settings(rotation=180, perspective=0.2)
-TRANSFORMS = {
-    "flips": lambda example, draw: augment.flip_and_turn(example, settings(), draw.rng, [KIND]),
-    "crop": lambda example, draw: augment.random_crop(example, (90, 200), 0, draw.rng, [KIND]),
-    "affine": lambda example, draw: augment.augment(example, (144, 144), settings(rotation=180), draw.rng, [KIND]),
-    "shrink": lambda example, draw: SizeLimit(100).apply(example, [KIND]),
-    "tile": in_tile,
-    "letterbox": lambda example, draw: mosaic.plain(example, (192, 128), [KIND]),
-    "mosaic": lambda example, draw: mosaic.augment(example, SIZE, settings(), draw, kinds=[KIND]),
-    "tilted mosaic": lambda example, draw: mosaic.augment(example, SIZE, TILTED, draw, kinds=[KIND]),
-    "cached mosaic": lambda example, draw: feature_mosaic.augment(example, settings(), draw, [KIND]),
-}
+TRANSFORMS = transforms_of(KIND)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_the_corners_follow_the_pixels(name):
     views, checked = [painted(np.random.default_rng(index), 1 + 2 * index) for index in range(8)], 0
-    if name != "cached mosaic":
-        views = [{key: value for key, value in view.items() if "/" not in key} for view in views]
     for seed in range(8):
         view = TRANSFORMS[name](views[seed], Draw(np.random.default_rng(seed), 0, views))
         size = view["image"].shape[:2]

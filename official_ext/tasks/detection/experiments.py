@@ -1,5 +1,8 @@
 """The detection experiments. Their defaults are the `cpu` recipe; the others are in official_ext/recipes/."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from official.core import exp_factory
 from official.modeling import optimization
 
@@ -44,6 +47,11 @@ def yolo_coco() -> config.ExperimentConfig:
 @exp_factory.register_config_factory("detect")
 def detect() -> config.ExperimentConfig:
     """The best detector for your own boxes: a frozen DINOv2, a neck that keeps fine detail and an anchor-free head."""
+    return like_detect(DetectionTaskConfig())
+
+
+def like_detect(task_config: DetectionTaskConfig, changes: Mapping[str, Any] | None = None) -> config.ExperimentConfig:
+    """The recipe of `detect` for a task that builds on it, with `changes` to the `task` block."""
     sizes = (auto.INPUT_SIZE, auto.TILE_SIZE, auto.STEPS, auto.VIEWS)
     settings = {
         "model": {
@@ -71,8 +79,8 @@ def detect() -> config.ExperimentConfig:
         "train_data": {"global_batch_size": 4},
         "validation_data": {"global_batch_size": 4},
     }
-    task_config = DetectionTaskConfig()
     task_config.override(settings)
+    task_config.override(dict(changes or {}))
     optimizer = config.cosine_recipe("adamw", 4e-3, weight_decay_rate=0.05)
     trainer = config.TrainerConfig(train_steps=1200, optimizer_config=optimizer)
     runtime = config.RuntimeConfig(mixed_precision_dtype="auto")

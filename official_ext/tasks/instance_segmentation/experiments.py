@@ -3,13 +3,11 @@
 from official.core import exp_factory
 
 from official_ext import config
-from official_ext.tasks.detection.experiments import detect
+from official_ext.tasks.detection.experiments import like_detect
 from official_ext.tasks.instance_segmentation.task import InstanceSegmentationConfig
 
 
 @exp_factory.register_config_factory("segment_instances")
 def segment_instances() -> config.ExperimentConfig:
     """A mask for each object, from your own polygons, brushes or numbered masks: `detect`, with a branch for masks."""
-    detector, task = detect(), InstanceSegmentationConfig()
-    task.override(detector.task.as_dict())
-    return config.ExperimentConfig(task=task, trainer=detector.trainer, runtime=detector.runtime)
+    return like_detect(InstanceSegmentationConfig())

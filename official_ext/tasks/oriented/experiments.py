@@ -59,11 +59,10 @@ class OrientedTask(DetectionTask):
 @exp_factory.register_config_factory("detect_oriented")
 def detect_oriented() -> config.ExperimentConfig:
     """Oriented (rotated) boxes, such as ships from the air: `detect` with a branch for the angle."""
-    experiment, task = experiments.detect(), OrientedTaskConfig()
-    task.override(experiment.task.as_dict())
-    # Two oriented boxes on one object overlap less than two upright ones, and there is more to learn.
-    nms = {"iou_threshold": 0.4, "vote_threshold": 0.55, "candidates": 1500}
-    task.override({"auto": {"min_steps": 2000}, "augmentation": _TURNS, "nms": nms})
-    task.auto.large_object_side = None  # Refinement moves only the sides of an upright box.
-    experiment.task = task
-    return experiment
+    changes = {
+        # Refinement for large objects moves only the sides of an upright box.
+        "auto": {"min_steps": 2000, "large_object_side": None},
+        # Two oriented boxes on one object overlap less than two upright ones.
+        "nms": {"iou_threshold": 0.4, "vote_threshold": 0.55, "candidates": 1500},
+    }
+    return experiments.like_detect(OrientedTaskConfig(), changes)
