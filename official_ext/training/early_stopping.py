@@ -26,6 +26,7 @@ class Scoreboard:
     """The best validation so far, and how long ago it last improved. An undefined score is never the best.
 
     Attributes:
+        best_loss: The best one's validation loss. It decides between equal scores, which a small split often gives.
         score_directions: The task's, kept for reports, which are made without its code.
     """
 
@@ -35,6 +36,7 @@ class Scoreboard:
     min_delta: float = 0.0
     best_score: float | None = None
     best_step: int | None = None
+    best_loss: float | None = None
     score_to_beat: float | None = None
     validations_without_gain: int = 0
     score_directions: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -65,14 +67,16 @@ class Scoreboard:
             raise UserError(
                 f"trainer.best_checkpoint_eval_metric: no score '{self.metric}'. {suggest(self.metric, metrics)}"
             )
-        score = metrics[self.metric]
+        score, loss = metrics[self.metric], metrics.get("validation_loss")
         if self._beats(score, self.score_to_beat, self.min_delta):
             self.score_to_beat, self.validations_without_gain = score, 0
         else:
             self.validations_without_gain += 1
         is_best = self._beats(score, self.best_score, 0)
+        if score == self.best_score and loss is not None and self.best_loss is not None:
+            is_best = loss < self.best_loss
         if is_best:
-            self.best_score, self.best_step = score, step
+            self.best_score, self.best_step, self.best_loss = score, step, loss
         return is_best
 
     @property

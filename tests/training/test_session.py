@@ -177,6 +177,12 @@ def test_the_scoreboard():
         board.record(5, {"mm": 1})
 
 
+def test_of_equal_scores_the_one_with_the_lower_loss_is_the_best():
+    board, rows = Scoreboard("m", higher_is_better=True), [(1.0, 0.5), (1.0, 0.3), (1.0, 0.4), (0.9, 0.1)]
+    seen = [board.record(step, {"m": score, "validation_loss": loss}) for step, (score, loss) in enumerate(rows)]
+    assert seen == [True, True, False, False] and board.best_step == 1
+
+
 @pytest.mark.slow
 def test_the_modes(tmp_path):
     tiny.train("own_task", tmp_path / "post", {"mode": "train_and_post_eval"})
