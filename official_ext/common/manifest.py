@@ -73,7 +73,8 @@ class Manifest:
 
     def __init__(self) -> None:
         self.inputs: dict[str, InputRecord] = {}
-        self._table = sqlite3.connect("")
+        # `predict` hands it to its writing thread, and back. No two threads use it at once.
+        self._table = sqlite3.connect("", check_same_thread=False)
         self._table.execute("CREATE TABLE files (name, digest, is_new, PRIMARY KEY (name, digest)) WITHOUT ROWID")
         self._table.execute("CREATE INDEX contents ON files (digest)")
 

@@ -1,11 +1,17 @@
-"""Runs a loaded model over many files. A bad one is named, and the rest are done."""
+"""Runs a loaded model over many files. A bad one is named, and the rest are done.
+
+While the model has one batch, a thread decodes the next and another writes the one before.
+"""
 
 import collections
-import concurrent.futures
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +29,8 @@ _MOST_PIXELS_IN_A_BATCH = 1 << 21
 _READ_AHEAD = 3
 
 Key = TypeVar("Key")
+# An image, or why it could not be read.
+Loaded = np.ndarray | Problem
 
 
 class Counts(NamedTuple):
@@ -61,7 +69,7 @@ def require_no_overwrite(writer: PredictionWriter, sources: Sequence[InputFile])
     writer.folder.require_free(names)
 
 
-def _load(model: Predictor, writer: PredictionWriter, source: InputFile) -> np.ndarray | Problem | None:
+def _load(model: Predictor, writer: PredictionWriter, source: InputFile) -> Loaded | None:
     """None stands for a clip or a scene, which is read part by part."""
     try:
         return None if source.is_clip or writer.is_scene(source) else model.read(source.path)
@@ -71,8 +79,8 @@ def _load(model: Predictor, writer: PredictionWriter, source: InputFile) -> np.n
 
 def _read_ahead(
     model: Predictor, writer: PredictionWriter, sources: Sequence[InputFile]
-) -> Iterator[tuple[InputFile, np.ndarray | Problem | None]]:
-    with concurrent.futures.ThreadPoolExecutor(_READ_AHEAD) as pool:
+) -> Generator[tuple[InputFile, Loaded | None], None, None]:
+    with ThreadPoolExecutor(_READ_AHEAD, "predict-decode") as pool:
         waiting = collections.deque(pool.submit(_load, model, writer, source) for source in sources[:_READ_AHEAD])
         for place, source in enumerate(sources):
             if place + _READ_AHEAD < len(sources):
@@ -80,36 +88,55 @@ def _read_ahead(
             yield source, waiting.popleft().result()
 
 
-def _batches(images: Iterable[tuple[Key, np.ndarray] | None], size: int) -> Iterator[list[tuple[Key, np.ndarray]]]:
-    """A None among the images ends the batch."""
-    batch: list[tuple[Key, np.ndarray]] = []
-    for loaded in images:
-        batch += [loaded] if loaded else []
-        is_full = len(batch) == size or sum(image[..., 0].size for _, image in batch) >= _MOST_PIXELS_IN_A_BATCH
-        if batch and (is_full or not loaded):
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def _next_batch(inputs: Iterator[tuple[Key, Loaded]], size: int, stop: threading.Event) -> list[tuple[Key, Loaded]]:
+    """Problems keep their place among the images, and take no room."""
+    batch, count, pixels = [], 0, 0
+    for key, loaded in inputs:
+        batch.append((key, loaded))
+        if isinstance(loaded, np.ndarray):
+            count, pixels = count + 1, pixels + loaded[..., 0].size
+        if count == size or pixels >= _MOST_PIXELS_IN_A_BATCH or stop.is_set():
+            break
+    return batch
 
 
-def _run(model: Predictor, images: list[np.ndarray]) -> list[Outputs]:
-    """Images of one size go through the model together; the outputs keep the images' order."""
-    places = collections.defaultdict(list)
+def _run(model: Predictor, images: Sequence[Loaded]) -> list[Outputs]:
+    """Images of one size go through the model together; the outputs keep the images' order. A problem has none."""
+    groups = collections.defaultdict[tuple[int, ...], dict[int, np.ndarray]](dict)
     for place, image in enumerate(images):
-        places[image.shape].append(place)
+        if isinstance(image, np.ndarray):
+            groups[image.shape][place] = image
     outputs: dict[int, Outputs] = {}
-    for group in places.values():
-        outputs.update(zip(group, model.run_in_bounded_memory([images[place] for place in group]), strict=True))
-    return [outputs[place] for place in range(len(images))]
+    for group in groups.values():
+        outputs.update(zip(group, model.run_in_bounded_memory(list(group.values())), strict=True))
+    return [outputs.get(place, {}) for place in range(len(images))]
 
 
-def _predicted(
-    model: Predictor, images: Iterable[tuple[Key, np.ndarray] | None], batch_size: int
-) -> Iterator[tuple[Key, np.ndarray, Outputs]]:
-    for batch in _batches(images, batch_size):
-        for (key, image), outputs in zip(batch, _run(model, [image for _, image in batch]), strict=True):
-            yield key, image, outputs
+def _overlapped(
+    model: Predictor, inputs: Iterator[tuple[Key, Any]], batch_size: int, write: Callable[[Key, Any, Outputs], None]
+) -> None:
+    """Calls `write` for each input in turn, on one other thread. No thread outlives the call.
+
+    The model stays on the caller's thread, which hears Ctrl-C, and to which a runtime may be bound.
+    """
+    stop = threading.Event()
+
+    def write_all(batch: list[tuple[Key, Loaded]], outputs: list[Outputs]) -> None:
+        for (key, loaded), own in zip(batch, outputs, strict=True):
+            if not stop.is_set():
+                write(key, loaded, own)
+
+    with ThreadPoolExecutor(1, "predict-read") as reader, ThreadPoolExecutor(1, "predict-write") as writer:
+        try:
+            reading, writing = reader.submit(_next_batch, inputs, batch_size, stop), writer.submit(write_all, [], [])
+            while batch := reading.result():
+                reading = reader.submit(_next_batch, inputs, batch_size, stop)
+                outputs = _run(model, [loaded for _, loaded in batch])
+                writing.result()
+                writing = writer.submit(write_all, batch, outputs)
+            writing.result()
+        finally:
+            stop.set()
 
 
 def _predict_clip(
@@ -126,17 +153,20 @@ def _predict_clip(
         except BadFileError as error:
             problem = Problem(source.path, error.problem.message)
 
+    def write(frame: Frame, image: np.ndarray, outputs: Outputs) -> None:
+        nonlocal count
+        if not count and (warning := model.size_warning(image)):
+            logs.log.warning("%s: %s", source.path, warning)
+        writer.add(source, image, outputs, frame)
+        count += 1
+        bar.update()
+
     with (
         (video if _is_video(source) else frames).open_clip(source.path, stride) as clip,
         writer.clip(source, clip.rate),
         logs.progress_bar(source.stem, "frame", clip.count) as bar,
     ):
-        for frame, image, outputs in _predicted(model, until_broken(clip), batch_size):
-            if not count and (warning := model.size_warning(image)):
-                logs.log.warning("%s: %s", source.path, warning)
-            writer.add(source, image, outputs, frame)
-            count += 1
-            bar.update()
+        _overlapped(model, until_broken(clip), batch_size, write)
     return count, problem
 
 
@@ -150,7 +180,7 @@ def predict_files(
     report: Callable[[Problem], None],
 ) -> Counts:
     """`report` gets each file that was not predicted, or not to its end."""
-    failures = frames = 0
+    failures, frames, warning = 0, 0, None
 
     def in_parts(source: InputFile) -> Problem | None:
         nonlocal frames
@@ -164,29 +194,34 @@ def predict_files(
         frames += count
         return problem
 
-    def pictures() -> Iterator[tuple[InputFile, np.ndarray] | None]:
+    def note_done(problem: Problem | None) -> None:
         nonlocal failures
-        warning = None
-        for source, loaded in _read_ahead(model, writer, sources):
-            if isinstance(loaded, np.ndarray):
-                if not warning and (warning := model.size_warning(loaded)):
-                    logs.log.warning("%s: %s", source.path, warning)
-                yield source, loaded
-                continue
-            if source.is_clip:
-                yield None  # So that the rows keep the order of the files.
-            if problem := loaded or in_parts(source):
-                failures += 1
-                report(problem)
-            bar.update()
+        if problem:
+            failures += 1
+            report(problem)
+        bar.update()
 
-    with logs.progress_bar("Predicting", "file", len(sources)) as bar:
-        for source, image, outputs in _predicted(model, pictures(), batch_size):
-            try:
-                writer.add(source, image, outputs)
-            except BadFileError as error:
-                failures += 1
-                report(error.problem)
-            bar.update()
+    def write(source: InputFile, loaded: Loaded, outputs: Outputs) -> None:
+        nonlocal warning
+        if isinstance(loaded, Problem):
+            return note_done(loaded)
+        if not warning and (warning := model.size_warning(loaded)):
+            logs.log.warning("%s: %s", source.path, warning)
+        try:
+            writer.add(source, loaded, outputs)
+        except BadFileError as error:
+            return note_done(error.problem)
+        return note_done(None)
+
+    with (
+        logs.progress_bar("Predicting", "file", len(sources)) as bar,
+        contextlib.closing(_read_ahead(model, writer, sources)) as inputs,
+    ):
+        for is_in_parts, stretch in itertools.groupby(inputs, lambda each: each[1] is None):
+            if is_in_parts:
+                for source, _ in stretch:
+                    note_done(in_parts(source))
+            else:
+                _overlapped(model, stretch, batch_size, write)
     writer.complete()
     return Counts(len(sources) - failures, frames)

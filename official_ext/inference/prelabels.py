@@ -201,7 +201,8 @@ class DataSet(PredictionWriter):
         self._sources, self._stems = sources, _stems(sources)
         self._writer = writer(folder, classes, model.metadata.get("class_ids"))
         self._writer.fields = _held(writer, self._kind)
-        self._rows = sqlite3.connect("")
+        # Images are added on the writing thread.
+        self._rows = sqlite3.connect("", check_same_thread=False)
         self._rows.execute("CREATE TABLE images (uncertainty REAL, place TEXT, kept TEXT)")
         self._rows.execute("CREATE INDEX ranking ON images (uncertainty DESC)")
         self.least_certain: list[str] = []

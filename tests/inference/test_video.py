@@ -158,7 +158,7 @@ def test_no_frame_is_kept_once_it_is_written(tmp_path, monkeypatch):
     monkeypatch.setattr(Predictor, "read", watched)
     write_video(tmp_path / "a.mp4", 20)
     official_ext.predict(CLASSIFIER, tmp_path / "a.mp4", tmp_path / "out", batch_size=2)
-    assert len(alive) == 20 and max(alive) <= 4
+    assert len(alive) == 20 and max(alive) <= 8  # A batch at each stage, and one that is being let go.
 
 
 def test_a_corrected_frame_is_kept_and_an_earlier_strides_are_not(tmp_path):
