@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from official_ext.api.predict import load_model as load_model
     from official_ext.api.predict import predict as predict
     from official_ext.api.report import report as report
+    from official_ext.api.serve import serve as serve
     from official_ext.api.train import train as train
     from official_ext.api.tune import TuneResult as TuneResult
     from official_ext.api.tune import tune as tune
@@ -56,6 +57,7 @@ _HOMES = {
     "export": "api.export",
     "load_model": "api.predict",
     "predict": "api.predict",
+    "serve": "api.serve",
     "list_runs": "reporting.run_list",
     "tune": "api.tune",
     "report": "api.report",

@@ -407,23 +407,28 @@ def _export(flags: Flags, arguments: Sequence[str]) -> None:
     )
 
 
-def _predict_flags(flags: Flags) -> None:
-    absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
+def _define_prediction(flags: Flags) -> None:
+    """What `predict` and `serve` share."""
     _define_min_score(flags)
     text = "Cut images into tiles of this side. The default is the run's, or for rasters 512."
     absl_flags.DEFINE_integer("tile_size", None, text, flag_values=flags)
     text = "The most images that the model takes at once; 16 by default."
     absl_flags.DEFINE_integer("batch_size", 16, text, flag_values=flags)
+    text = "Keys that need no retraining, as key=value: task.nms.*, task.threshold, or a raster's task.scale and so on."
+    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
+    _define_checkpoint(flags)
+
+
+def _predict_flags(flags: Flags) -> None:
+    absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
+    _define_prediction(flags)
     text = "coco, yolo, voc, dota, label_studio or deeplabcut: --output becomes pre-labels, the least certain first."
     absl_flags.DEFINE_string("labels", None, text, flags)
     text = "Of a video or an animation, predict every N-th frame; 1 by default."
     absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
-    text = "Keys that need no retraining, as key=value: task.nms.*, task.threshold, or a raster's task.scale and so on."
-    absl_flags.DEFINE_multi_string("params_override", [], text, flags)
     text = "Replace files in --output that `predict` did not write, or that changed since. Never an input."
     absl_flags.DEFINE_bool("overwrite", False, text, flags)
-    _define_checkpoint(flags)
     _define_json(flags)
 
 
@@ -446,6 +451,32 @@ def _predict(flags: Flags, arguments: Sequence[str]) -> int:
         if result.least_certain:
             print("Label these first; uncertainty.csv ranks them all:", *result.least_certain, sep="\n  ")
     return UserError.exit_status if result.problems else 0
+
+
+def _serve_flags(flags: Flags) -> None:
+    text = "The address to listen on; 127.0.0.1 by default. Any but loopback needs a token."
+    absl_flags.DEFINE_string("host", "127.0.0.1", text, flags)
+    absl_flags.DEFINE_integer("port", 8000, "8000 by default; 0 picks a free one.", flag_values=flags)
+    text = (
+        "A file with the token that clients must send. By default the token is in OFFICIAL_EXT_TOKEN, if that is set."
+    )
+    absl_flags.DEFINE_string("token_file", None, text, flags)
+    _define_prediction(flags)
+    text = "The most bytes in a request's body; 32 MiB by default."
+    absl_flags.DEFINE_integer("max_bytes", 32 << 20, text, flag_values=flags)
+    text = "The most pixels in an image; 40 million by default."
+    absl_flags.DEFINE_integer("max_pixels", 40_000_000, text, flag_values=flags)
+    text = "The most requests that wait or run; 32 by default. Further ones get 503."
+    absl_flags.DEFINE_integer("max_queue", 32, text, flag_values=flags)
+    text = "The seconds that a client has to send its headers, to send its body, and to take its answer; 30 by default."
+    absl_flags.DEFINE_float("timeout", 30, text, flag_values=flags)
+
+
+@_verb("serve", "RUN_OR_EXPORT [--host=ADDRESS] [--port=N] [--token_file=FILE] [--min_score=X]", _serve_flags)
+def _serve(flags: Flags, arguments: Sequence[str]) -> None:
+    """Answer HTTP requests with a model's predictions."""
+    (location,) = _expect(arguments, "RUN_OR_EXPORT")
+    official_ext.serve(location, **_keywords(flags))
 
 
 def _tune_flags(flags: Flags) -> None:

@@ -14,6 +14,7 @@ EXTRAS = {
     "onnx": ("tf2onnx", "onnxruntime"),
     "tflite": ("ai-edge-litert",),
     "video": ("av>=18",),
+    "serve": ("fastapi", "fastapi-offline", "python-multipart", "uvicorn"),
     "tune": ("optuna",),
     "mlflow": ("mlflow",),
 }

@@ -76,6 +76,10 @@ class BadFileError(UserError):
         return type(self), (self.problem.file, self.problem.message)
 
 
+class TooLargeError(BadFileError):
+    """An image is over a limit on its pixels."""
+
+
 def fail(error: BadFileError) -> NoReturn:
     """Stands in for the loader of a file found bad while listing, so that the listing can go on."""
     raise error

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -59,9 +59,9 @@ def broken_at(what: str, number: int, cause: object) -> str:
     return f"a broken {what}: it stops at frame {number} ({cause}). The frames before were predicted. Replace it."
 
 
-def _open(path: str) -> Image.Image:
+def _open(file: str | IO[bytes]) -> Image.Image:
     Image.init()
-    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+    return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def _visit(picture: Image.Image) -> Iterator[None]:
@@ -77,10 +77,13 @@ def _visit(picture: Image.Image) -> Iterator[None]:
 
 def has_frames(path: str) -> bool:
     """Whether an image has several. One that cannot be read is reported in its turn, as a still."""
-    if folders.suffix(path) not in _SUFFIXES or not os.path.isfile(path):
-        return False
+    return folders.suffix(path) in _SUFFIXES and os.path.isfile(path) and is_clip(path)
+
+
+def is_clip(file: str | IO[bytes]) -> bool:
+    """As `has_frames`, by the content alone."""
     try:
-        with _open(path) as picture:
+        with _open(file) as picture:
             if picture.format == "TIFF":
                 return len(list(itertools.islice(_visit(picture), 2))) == 2
             return bool(getattr(picture, "is_animated", False))

@@ -218,8 +218,11 @@ class Predictor:
         smaller = [min(side, max(int(side / math.sqrt(excess)), least)) for side, least in sides]
         return [kind.enlarge(self.run([resizing.resize_image(image, smaller)])[0], size) for image in batch]
 
-    def read(self, image: Input) -> np.ndarray:
-        """An input as the model takes it: upright uint8 RGB, or scaled float32 bands with NaN in the gaps."""
+    def read(self, image: Input | bytes) -> np.ndarray:
+        """An input as the model takes it: upright uint8 RGB, or scaled float32 bands with NaN in the gaps.
+
+        Bytes are a photograph's file.
+        """
         is_path = isinstance(image, str | os.PathLike)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else "The image"
         if not self.takes_rasters:
@@ -239,10 +242,12 @@ class Predictor:
         """How the training data's images became 8-bit RGB."""
         return PixelRule.stored_in(self.metadata.get("rules"))
 
-    def _read_photograph(self, image: Input, name: str) -> np.ndarray:
+    def _read_photograph(self, image: Input | bytes, name: str) -> np.ndarray:
         with pixel_rule.using(self.pixel_rule), collecting_notes() as notes:
             if isinstance(image, str | os.PathLike):
                 pixels = decoding.read_image(name)
+            elif isinstance(image, bytes):
+                pixels = decoding.decode_image(image, name)
             elif isinstance(image, Image.Image):
                 pixels = decoding.from_picture(image, name)
             else:

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from official_ext.common.errors import UserError, import_extra
 from official_ext.common.files import PathLike
 from official_ext.data.images import high_bit_depth, pixel_rule, transparency
-from official_ext.data.source import BadFileError, note
+from official_ext.data.source import BadFileError, TooLargeError, note
 
 # What `_read_as_format_1` notes where it loses a picture's content.
 FORMAT_1_NOTES = (pixel_rule.LOST_CONTRAST, pixel_rule.LOST_BANDS, transparency.ERASED)
@@ -143,12 +143,29 @@ def read_bytes(path: PathLike) -> bytes:
         raise BadFileError(path, f"cannot be read ({error.strerror}). Check the path.") from None
 
 
-def _too_large(name: str, size: str) -> BadFileError:
-    return BadFileError(name, f"{size}over the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up.")
+_lower_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("lower_limit", default=None)
+
+
+@contextlib.contextmanager
+def at_most(pixels: int) -> Iterator[None]:
+    """In this block a larger image is refused by its header, with TooLargeError."""
+    token = _lower_limit.set(pixels)
+    try:
+        yield
+    finally:
+        _lower_limit.reset(token)
+
+
+def _max_pixels() -> int:
+    return _lower_limit.get() or MAX_PIXELS
+
+
+def _too_large(name: str, size: str) -> TooLargeError:
+    return TooLargeError(name, f"{size}over the limit of {_max_pixels():,} pixels. Shrink it or cut it up.")
 
 
 def _require_size(width: int, height: int, name: str) -> None:
-    if width * height > MAX_PIXELS:
+    if width * height > _max_pixels():
         raise _too_large(name, f"{width} x {height} is ")
 
 

@@ -20,7 +20,7 @@ BANDS_LEFT_OUT = f"images with more bands than red, green and blue ({BANDS_KEY} 
 
 WIDTH, HEIGHT, _ORIENTATION, SAMPLES = 256, 257, 274, 277
 _BITS, _PHOTOMETRIC, _EXTRA_SAMPLES, _SAMPLE_FORMAT, _NODATA = 258, 262, 338, 339, 42113
-_PLANAR = 284
+_PLANAR, TILE_WIDTH, TILE_HEIGHT = 284, 322, 323
 _GREY, _RGB = (0, 1), 2
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
 # The bits and formats of one band that Pillow reads whole.
@@ -35,7 +35,8 @@ def tiff_tags(file: IO[bytes]) -> Tags:
     file.seek(0)
     if not (start := file.read(16)).startswith(tuple(TiffImagePlugin.PREFIXES)):
         return {}
-    wanted = (WIDTH, HEIGHT, _ORIENTATION, SAMPLES, _BITS, _PHOTOMETRIC, _EXTRA_SAMPLES, _SAMPLE_FORMAT)
+    sizes = (WIDTH, HEIGHT, TILE_WIDTH, TILE_HEIGHT)
+    wanted = (*sizes, _ORIENTATION, SAMPLES, _BITS, _PHOTOMETRIC, _EXTRA_SAMPLES, _SAMPLE_FORMAT)
     try:
         directory = TiffImagePlugin.ImageFileDirectory_v2(start[: 16 if start[2] == _BIGTIFF else 8])
         file.seek(directory.next)

@@ -11,7 +11,7 @@ import numpy as np
 
 from official_ext.common.errors import import_extra
 from official_ext.common.files import PathLike
-from official_ext.data.source import BadFileError
+from official_ext.data.source import BadFileError, TooLargeError
 
 SUFFIXES = (".tif", ".tiff", ".jp2")
 MAX_PIXELS = 4_000_000_000
@@ -79,7 +79,7 @@ def open_raster(path: PathLike) -> Any:
         dataset = open_with(path, "r", driver)
     if dataset.width * dataset.height > MAX_PIXELS or dataset.count > MAX_BANDS:
         dataset.close()
-        raise BadFileError(path, f"over the limit of {MAX_PIXELS:,} pixels or {MAX_BANDS} bands. Cut it up.")
+        raise TooLargeError(path, f"over the limit of {MAX_PIXELS:,} pixels or {MAX_BANDS} bands. Cut it up.")
     if dtype := next((each for each in dataset.dtypes if each.startswith("complex")), None):
         dataset.close()
         raise BadFileError(path, f"holds complex numbers ({dtype}). Save their amplitude as a band of real numbers.")
