@@ -42,7 +42,7 @@ def tiff_tags(file: IO[bytes]) -> Tags:
         file.seek(directory.next)
         directory.load(file)
         return {tag: int(np.ravel(directory[tag])[0]) for tag in wanted if tag in directory}
-    except (SyntaxError, ValueError, TypeError, IndexError, OverflowError, struct.error):
+    except (SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, struct.error):
         return {}
 
 
