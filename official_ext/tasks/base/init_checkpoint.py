@@ -197,12 +197,20 @@ def _head_values(head: Any, values: Values, start: InitCheckpoint, classes: Sequ
     return moved
 
 
-def _branch_values(graph: CheckpointGraph, branches: Mapping[str, Any], node: int | None) -> Values:
-    """Those of a detector's branches that the checkpoint has, in the same shape."""
+def _branch_values(
+    graph: CheckpointGraph, branches: Mapping[str, Any], node: int | None, start: InitCheckpoint
+) -> Values:
+    """Those of a detector's branches that the checkpoint has, in the same shape.
+
+    A branch with named outputs has `by_name(values, statistics)`, which moves them to their places.
+    """
     stored, found = graph.children(node), Values()
     for name, branch in branches.items():
         with contextlib.suppress(ValueError):
-            if _fits(values := graph.values(branch, stored.get(name), f"{BRANCHES}/{name}")):
+            values = graph.values(branch, stored.get(name), f"{BRANCHES}/{name}")
+            if start.info and hasattr(branch, "by_name"):
+                values = branch.by_name(values, start.info.statistics)
+            if _fits(values):
                 found += values
                 continue
         log.info("The branch for '%s' starts fresh: the checkpoint has none of its shape.", name)
@@ -244,7 +252,7 @@ def load(model: tf_keras.Model, start: InitCheckpoint, classes: Sequence[str]) -
         nodes = graph.children(roots.get("ema", roots.get("model", 0)))
         for name, module in modules.items():
             if name == BRANCHES and isinstance(module, Mapping):
-                loaded[name] = _branch_values(graph, module, nodes.get(name))
+                loaded[name] = _branch_values(graph, module, nodes.get(name), start)
             else:
                 loaded[name] = graph.values(module, nodes.get(name), name)
                 _require_fit(loaded[name], but_for_last_axis=module is head)

@@ -7,20 +7,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
 from official_ext.backbones import ConvNorm, resize
-from official_ext.kinds import Instances
+from official_ext.common.logs import log
+from official_ext.kinds import Instances, Keypoints, keypoints
 from official_ext.losses import Loss, LossInputs
 from official_ext.tasks import Example
+from official_ext.tasks.base.init_checkpoint import Values
 from official_ext.tasks.detection import heads, model
 from official_ext.tasks.detection.grid import Grid
 from official_ext.tasks.keypoints import targets
 
 Logits = Mapping[str, tf.Tensor]
+
+# Of the points' names among a run's statistics.
+NAMES = "keypoint_names"
 
 _FIRST_HEAT = 0.01
 # A slot's logit of 1 is this many of its cells.
@@ -38,8 +44,10 @@ _TINY = 1e-12
 class PoseLayer(model.BranchLayer):
     """Gives `slots` and `cells`, those of the finest level: [batch, either, every y, every x and every score]."""
 
-    def __init__(self, points: int, slots_per_cell: int, strides: Sequence[int], filters: int) -> None:
+    def __init__(self, names: Sequence[str], slots_per_cell: int, strides: Sequence[int], filters: int) -> None:
+        points = len(names)
         super().__init__(3 * points, slots_per_cell, strides, filters, "keypoints")
+        self._names = tuple(names)
         self.mix = ConvNorm(filters, name="mix")
         self.heatmaps = tf_keras.layers.Conv2D(
             3 * points,
@@ -58,6 +66,24 @@ class PoseLayer(model.BranchLayer):
         poses = [layer(each) for layer, each in zip(self.predictors, hidden, strict=True)]
         cells = self.heatmaps(self.mix(merged, training=training))
         return {"slots": model.by_slot(poses, self._values), "cells": model.by_slot([cells], self._values)}
+
+    def by_name(self, values: Values, statistics: Mapping[str, Any]) -> Values:
+        """Another run's weights, with each point's outputs in its place here. A new point keeps its fresh ones."""
+        stored, names = statistics.get(NAMES, self._names), self._names
+        try:
+            places = np.array(keypoints.places_among(names, stored))
+        except ValueError:
+            places = np.array([stored.index(name) if name in stored else -1 for name in names])
+        if new := [name for name, place in zip(names, places, strict=True) if place < 0]:
+            log.info("Keypoints are matched by name. New, with fresh weights: %s.", ", ".join(new))
+        outputs = {id(each) for layer in (*self.predictors, self.heatmaps) for each in layer.weights}
+
+        def moved(variable: tf.Variable, value: np.ndarray) -> np.ndarray:
+            own = np.array(variable).reshape(-1, len(names))
+            own[:, places >= 0] = value.reshape(-1, len(stored))[:, places[places >= 0]]
+            return own.reshape(variable.shape)
+
+        return [(path, each, moved(each, value) if id(each) in outputs else value) for path, each, value in values]
 
 
 def _cross_entropy(wanted: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -86,10 +112,11 @@ def _weighted_mean(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 class KeypointBranch(heads.Branch):
     """`values` is three times the number of points, and `cells` the rows and columns of the neck's finest map."""
 
+    field: Keypoints
     cells: Sequence[int] = dataclasses.field(kw_only=True)
 
     def layer(self, grid: Grid) -> PoseLayer:
-        return PoseLayer(self.values // 3, grid.anchors.shape[1], grid.strides.tolist(), self.filters)
+        return PoseLayer(self.field.names, grid.anchors.shape[1], grid.strides.tolist(), self.filters)
 
     def targets(self) -> Callable[[Instances, np.ndarray], Example]:
         return functools.partial(targets.keypoint_targets, self.field.name, np.array(self.cells))

@@ -13,6 +13,7 @@ from official_ext.common.errors import UserError, suggest
 from official_ext.config import Config, ExperimentConfig, auto, length, section, setting
 from official_ext.data.augment import mirror_names
 from official_ext.data.dataset import request_for
+from official_ext.data.examples import Examples
 from official_ext.data.readers.parsers import skeletons
 from official_ext.evaluation import intervals
 from official_ext.kinds import box_geometry, keypoints
@@ -20,7 +21,7 @@ from official_ext.kinds.boxes import matching
 from official_ext.tasks import Chosen, Example
 from official_ext.tasks.detection.config import DetectionTaskConfig
 from official_ext.tasks.detection.task import DetectionTask
-from official_ext.tasks.keypoints.branch import KeypointBranch
+from official_ext.tasks.keypoints.branch import NAMES, KeypointBranch
 
 _BLOCK, _ERROR = "task.keypoints", "keypoint_error"
 FROM_DATA = tuple(f"{_BLOCK}.{name}" for name in ("names", "mirror_pairs", "skeleton", "sigmas"))
@@ -156,6 +157,9 @@ class KeypointTask(DetectionTask):
         chosen = {key: Chosen(value, reasons.get(key, "") if value else "") for key, value in values.items()}
         rest = [key for key in config.task.auto.keys if key not in values]
         return chosen | super().choose_settings(length.with_settings(config, {**values, auto.KEYS: rest}))
+
+    def fit(self, examples: Examples) -> dict[str, Any]:
+        return super().fit(examples) | {NAMES: list(self._keypoints.names)}
 
     def build_model(self) -> tf_keras.Model:
         if not self._keypoints.names:

@@ -5,14 +5,17 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from PIL import Image
 
 import official_ext
 from official_ext import UserError, kinds
+from official_ext.data.dataset import DataInfo
 from official_ext.losses import LossInputs
+from official_ext.tasks.base import init_checkpoint
 from official_ext.tasks.detection import assigners, heads
 from official_ext.tasks.detection.grid import PointGrid
-from official_ext.tasks.keypoints.branch import KeypointBranch
+from official_ext.tasks.keypoints.branch import NAMES, KeypointBranch, PoseLayer
 from official_ext.tasks.keypoints.task import pixel_errors
 from official_ext.training import models
 from official_ext.training.auto_settings import settled
@@ -92,6 +95,27 @@ def test_rough_points_move_to_their_own_objects_peaks_and_the_true_logits_have_n
     found, known = found.numpy()[0], np.isfinite(pixels[..., 0])
     np.testing.assert_allclose(found[known, :2] * [64, 192], (pixels[known] - [32, 0]).clip(0, [64, 192]), atol=0.01)
     assert found[known, 2].min() > 0.7 and found[1, 1, 2] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("names", "sources"), [("cab", [2, 0, 1]), ("ca", [2, 0]), ("bxay", [1, -1, 0, -1]), ("012", [0, 1, 2])]
+)
+def test_init_takes_each_points_weights_by_its_name(names, sources, tmp_path):
+    maps = [np.random.default_rng(0).random((1, side, side, 4), np.float32) for side in (4, 2)]
+
+    def outputs(model):
+        return np.concatenate(list(model.branches["keypoints"](maps).values()), axis=1)
+
+    source, model = tf_keras.Model(), tf_keras.Model()
+    # As many filters as the checkpoint has outputs, which must not be taken for them.
+    source.branches, model.branches = ({"keypoints": PoseLayer(own, 1, [8, 16], 9)} for own in ("abc", names))
+    before, _ = outputs(source).reshape(-1, 3), outputs(model)
+    info = DataInfo([], None, 3, "uint8", {NAMES: list("abc")}, {})
+    prefix = tf.train.Checkpoint(model=source).write(str(tmp_path / "weights"))
+    init_checkpoint.load(model, init_checkpoint.InitCheckpoint(prefix, ["all"], info), [])
+    after = outputs(model).reshape(-1, len(names))
+    is_same = np.isclose(after[:, :, None], before[:, None], atol=1e-6).all(axis=0)
+    assert np.where(is_same.any(axis=1), is_same.argmax(axis=1), -1).tolist() == sources
 
 
 def test_the_error_is_of_each_objects_best_detection_and_of_its_labelled_points():
