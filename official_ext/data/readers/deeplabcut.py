@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -49,9 +50,8 @@ class _Individual:
 
 def _separator(path: str) -> str | None:
     """That of a file which has DeepLabCut's header. A spreadsheet may have saved it with another than the comma."""
-    lines = json_xml.head(path).removeprefix(b"\xef\xbb\xbf").lstrip(b'"')
-    separator = lines[6:].lstrip(b'"')[:1]
-    return separator.decode() if lines[:6].lower() == b"scorer" and separator in (b",", b";", b"\t") else None
+    found = re.match(rb'(?i)[\s"]*scorer[ "]*([,;\t])', json_xml.head(path).removeprefix(b"\xef\xbb\xbf"))
+    return found[1].decode() if found else None
 
 
 def _individuals(header: Sequence[Sequence[str]], animal: str, path: str) -> list[_Individual]:
@@ -62,8 +62,10 @@ def _individuals(header: Sequence[Sequence[str]], animal: str, path: str) -> lis
         raise BadFileError(path, "needs one column of x and one of y for each body part. Keep one scorer's columns.")
     found = []
     for owner, parts in grouped(dict.fromkeys(key[:2] for key in places)).items():
-        with json_xml.reading(path, "its header"):
-            columns = [(places[owner, part, "x"], places[owner, part, "y"]) for part in parts]
+        for part, axis in itertools.product(parts, "xy"):
+            if (owner, part, axis) not in places:
+                raise BadFileError(path, f"has no column of {axis} for '{part}'. Add it, or correct the names.")
+        columns = [(places[owner, part, "x"], places[owner, part, "y"]) for part in parts]
         found.append(
             _Individual(_UNIQUE if owner == _UNIQUE else animal, tuple(skeletons.named(parts, path).names), columns)
         )
@@ -86,9 +88,11 @@ def _truth(path: str, individuals: Sequence[_Individual], line: int, cells: Sequ
     return GroundTruth(path, list(filter(None, found)))
 
 
-def _rows(text: str, separator: str, path: str) -> list[list[str]]:
+def _rows(text: str, separator: str, path: str) -> list[tuple[int, list[str]]]:
+    """Those that are not empty, with their numbers."""
     try:
-        return [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=separator)]
+        rows = ([cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=separator))
+        return [(line, cells) for line, cells in enumerate(rows, 1) if any(cells)]
     except csv.Error as error:
         raise BadFileError(path, f"is not CSV ({error}). Check its quotes.") from None
 
@@ -137,13 +141,13 @@ class DeepLabCut(file_per_split.AnnotationFileReader):
     def parse(self, path: str) -> file_per_split.AnnotationFile:
         with json_xml.as_bad_file(path):
             rows = _rows(files.read_text(path, self.max_bytes), _separator(path) or ",", path)
-        header = _header(rows, path)
+        header = _header([cells for _, cells in rows], path)
         individuals = _individuals(header, self.unnamed_class, path)
         # An image's path is in one column, or in three.
         first = min(min(pair) for each in individuals for pair in each.columns)
         used = [column for each in individuals for pair in each.columns for column in pair]
         entries, problems, left_out = [], [], {}
-        for line, cells in enumerate(rows[len(header) :], len(header) + 1):
+        for line, cells in rows[len(header) :]:
             name = image_lookup.clean_path("/".join(filter(None, cells[:first])))
             is_blank = all(cells[column].lower() in _MISSING for column in used if column < len(cells))
             if not name:

@@ -114,12 +114,15 @@ def test_each_tool_gives_its_points_their_names_and_links(tool, seed, tmp_path):
 
 
 def test_deeplabcuts_table_of_one_animal_may_have_been_through_a_spreadsheet(tmp_path):
-    table = "\ufeffscorer;a;a;a;a\nbodyparts;nose;nose;tail;tail\ncoords;x;y;x;y\nlabeled-data\\v\\a.jpg;3,5;4;NaN;\n"
+    table = (
+        "\ufeffscorer ;a;a;a;a\nbodyparts;nose;nose;tail;tail\n;;\ncoords;x;y;x;y\nlabeled-data\\v\\a.jpg;3,5;4;NaN;\n"
+    )
     request = files(tmp_path, {"CollectedData.csv": table}, ["labeled-data/v/a.jpg"])
     np.testing.assert_allclose(read(request, ["nose", "tail"])[1], [[[[3.5, 4, 2], [0, 0, 0]]]], atol=1e-4)
-    write(tmp_path / "CollectedData.csv", table.replace("3,5", "three"))
-    with pytest.raises(UserError, match=r"CollectedData\.csv: line 4 cannot be read"):
-        read(request, ["nose", "tail"])
+    for old, new, message in [("3,5", "three", "line 5 cannot be read"), ("tail;", "tale;", "has no column of y")]:
+        write(tmp_path / "CollectedData.csv", table.replace(old, new))
+        with pytest.raises(UserError, match=rf"CollectedData\.csv: {message}"):
+            read(request, ["nose", "tail"])
 
 
 def test_classes_with_their_own_points_share_one_list(tmp_path):
