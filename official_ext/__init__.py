@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from official_ext.api.predict import predict as predict
     from official_ext.api.report import report as report
     from official_ext.api.serve import serve as serve
+    from official_ext.api.track import track as track
     from official_ext.api.train import train as train
     from official_ext.api.tune import TuneResult as TuneResult
     from official_ext.api.tune import tune as tune
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from official_ext.diagnosis import Diagnosis as Diagnosis
     from official_ext.distribute.failures import RankFailedError as RankFailedError
     from official_ext.inference.predictor import Predictor as Predictor
+    from official_ext.inference.tracking.tracker import Crossing as Crossing
+    from official_ext.inference.tracking.tracker import TrackedFrame as TrackedFrame
     from official_ext.reporting.run_list import RunSummary as RunSummary
     from official_ext.reporting.run_list import list_runs as list_runs
     from official_ext.serving.checking import ExportCheckError as ExportCheckError
@@ -57,12 +60,14 @@ _HOMES = {
     "export": "api.export",
     "load_model": "api.predict",
     "predict": "api.predict",
+    "track": "api.track",
     "serve": "api.serve",
     "list_runs": "reporting.run_list",
     "tune": "api.tune",
     "report": "api.report",
     "doctor": "api.doctor",
     "AuditResult": "api.audit",
+    "Crossing": "inference.tracking.tracker",
     "Diagnosis": "diagnosis",
     "Estimate": "training.estimate",
     "Evaluation": "training.evaluator",
@@ -71,6 +76,7 @@ _HOMES = {
     "PredictResult": "api.predict",
     "Predictor": "inference.predictor",
     "RunSummary": "reporting.run_list",
+    "TrackedFrame": "inference.tracking.tracker",
     "TrainResult": "training.request",
     "TuneResult": "api.tune",
     "BadFileError": "data.source",

@@ -12,11 +12,13 @@ from official_ext.common.errors import UserError
 from official_ext.common.logs import log, quietly
 from official_ext.data.images import decoding, rasters
 from official_ext.data.source import Problem
+from official_ext.inference import frame_folders, predict_files, predictor, scenes, video
 from official_ext.inference import inputs as input_files
-from official_ext.inference import predict_files, predictor, scenes, video
 from official_ext.inference.output_folder import OutputFolder
 from official_ext.inference.predictor import Predictor
 from official_ext.inference.prelabels import DataSet, require_outside_data
+from official_ext.inference.tracking import lines, tracker
+from official_ext.inference.tracking.results import CVAT, TrackedResults
 from official_ext.inference.writers import Results
 from official_ext.kinds.boxes.matching import DEFAULT_MIN_SCORE
 from official_ext.serving import formats, threshold
@@ -29,6 +31,8 @@ class PredictResult(display.Shown):
     Attributes:
         frames: How many frames of videos and animations were predicted.
         least_certain: With `labels`, the first ten images to label, by their paths in `output`.
+        tracks: With `track`, how many objects were followed.
+        crossings: For each `line`, how many crossed it, by direction and then by class.
     """
 
     output: str
@@ -36,13 +40,16 @@ class PredictResult(display.Shown):
     problems: list[Problem]
     frames: int = 0
     least_certain: Sequence[str] = ()
+    tracks: int = 0
+    crossings: Sequence[tracker.Counts] = ()
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def __repr__(self) -> str:
         frames = f", frames={self.frames}" * bool(self.frames)
-        return f"PredictResult({self.output!r}, count={self.count}{frames}, {len(self.problems)} problems)"
+        tracks = f", tracks={self.tracks}" * bool(self.tracks)
+        return f"PredictResult({self.output!r}, count={self.count}{frames}{tracks}, {len(self.problems)} problems)"
 
     def picture(self) -> display.Picture:
         """The first few overlays in the folder, or the images to label first."""
@@ -149,6 +156,16 @@ def _check_options(output: files.PathLike, inputs: Paths, tile_size: int | None,
         raise UserError(f"{remote}: `predict` reads and writes local files. Copy them here first.")
 
 
+def _check_tracking(is_tracked: bool, frame_rate: float | None, labels: str | None) -> None:
+    tracker.check_frame_rate(frame_rate)
+    if is_tracked and labels not in (None, CVAT):
+        raise UserError(f"--labels: only {CVAT} holds tracks. Use --labels={CVAT}, or leave out --track and --line.")
+    if labels == CVAT and not is_tracked:
+        raise UserError(f"--labels={CVAT} writes a video's tracks. Add --track, or for images use --labels=coco.")
+    if frame_rate is not None and not is_tracked:
+        raise UserError("--frame_rate is for tracking. Add --track, or leave it out.")
+
+
 @quietly()
 def predict(
     run_or_export: files.PathLike | Predictor,
@@ -165,6 +182,9 @@ def predict(
     overwrite: bool = False,
     frame_stride: int = 1,
     labels: str | None = None,
+    track: bool = False,
+    line: lines.Lines | None = None,
+    frame_rate: float | None = None,
 ) -> PredictResult:
     """Predicts files, folders and globs, and writes the results into the folder `output`.
 
@@ -179,9 +199,15 @@ def predict(
         overwrite: Whether to replace files in `output` that `predict` did not write, or that changed since.
         frame_stride: Of a video or an animation, the frames 0, n, 2n and so on are predicted.
         labels: `coco`, `yolo`, `voc`, `dota`, `label_studio`, `deeplabcut` or a plug-in's: pre-labels to write.
+            With `track`, `cvat`.
+        track: Whether a detector's objects get ids that last through each video, or each folder of frames.
+        line: `x1,y1,x2,y2` in pixels, or a list of such lines: tracks, and counts what crosses each.
+        frame_rate: For tracking, the frames a second. By default it is a video's own, and 10 for a folder.
     """
     threshold.check(min_score, as_list(params_override))
     _check_options(output, inputs, tile_size, batch_size, frame_stride)
+    counting_lines = lines.parse(line)
+    _check_tracking(track := track or bool(counting_lines), frame_rate, labels)
     if not isinstance(run_or_export, Predictor):
         model = load_model(run_or_export, checkpoint=checkpoint, params_override=params_override, imports=imports)
     elif checkpoint is not None:
@@ -194,16 +220,27 @@ def predict(
         origin = "best threshold" if cut == model.metadata.get(threshold.KEY) else "threshold"
         log.info("Using the %s, %s. --min_score sets another.", origin, cut)
     folder, problems = Path(output).expanduser(), []
+    if track:
+        tracker.tracked_kinds(model)
     suffixes = rasters.SUFFIXES if model.takes_rasters else decoding.IMAGE_SUFFIXES | video.SUFFIXES
     sources, unmatched = input_files.find(as_list(inputs), suffixes, folder)
     sources = predict_files.with_clips_marked(model, sources)
-    has_clips = any(source.is_clip for source in sources)
+    has_clips = track or any(source.is_clip for source in sources)
     target = OutputFolder(folder, overwrite)
     sources = input_files.beside_earlier(sources, target.manifest.inputs.values())
     if labels:
         require_outside_data(folder, _training_data(run_or_export), sources)
-    data_set = DataSet(target, model, labels, cut, sources) if labels is not None else None
-    writer = data_set or Results(target, model, cut, pictures, has_clips)
+    writer: DataSet | Results
+    if track:
+        sources, no_videos = frame_folders.as_videos(model, sources, frame_rate, target.manifest.inputs.values())
+        writer, unmatched = (
+            TrackedResults(target, model, cut, pictures, counting_lines, labels == CVAT),
+            unmatched + no_videos,
+        )
+    elif labels is not None:
+        writer = DataSet(target, model, labels, cut, sources)
+    else:
+        writer = Results(target, model, cut, pictures, has_clips)
     predict_files.require_no_overwrite(writer, sources)
     if frame_stride != 1 and not has_clips:
         log.warning("--frame_stride has no effect: no input is a video or has several frames.")
@@ -222,4 +259,7 @@ def predict(
         report(problem)
     with writer:
         counts = predict_files.predict_files(model, sources, writer, batch_size, tile_size, frame_stride, report)
-    return PredictResult(str(folder), counts.files, problems, counts.frames, data_set.least_certain if data_set else ())
+    result = PredictResult(str(folder), counts.files, problems, counts.frames)
+    if isinstance(writer, TrackedResults):
+        return dataclasses.replace(result, tracks=writer.track_count, crossings=writer.counts)
+    return dataclasses.replace(result, least_certain=writer.least_certain) if isinstance(writer, DataSet) else result

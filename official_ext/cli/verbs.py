@@ -423,7 +423,13 @@ def _predict_flags(flags: Flags) -> None:
     absl_flags.DEFINE_string("output", None, "The folder for the results.", flags)
     _define_prediction(flags)
     text = "coco, yolo, voc, dota, label_studio or deeplabcut: --output becomes pre-labels, the least certain first."
-    absl_flags.DEFINE_string("labels", None, text, flags)
+    absl_flags.DEFINE_string("labels", None, f"{text} With --track: cvat.", flags)
+    text = "Give a detector's objects ids that last through each video, or each folder of frames."
+    absl_flags.DEFINE_bool("track", False, text, flags)
+    text = "x1,y1,x2,y2 in pixels: track, and count the objects that cross this line. Repeatable."
+    absl_flags.DEFINE_multi_string("line", [], text, flags)
+    text = "For tracking, the frames a second. The default is a video's own, and 10 for a folder."
+    absl_flags.DEFINE_float("frame_rate", None, text, flag_values=flags)
     text = "Of a video or an animation, predict every N-th frame; 1 by default."
     absl_flags.DEFINE_integer("frame_stride", 1, text, flag_values=flags)
     absl_flags.DEFINE_bool("pictures", True, "Draw overlays and boxes. --nopictures saves the time.", flags)
@@ -434,7 +440,7 @@ def _predict_flags(flags: Flags) -> None:
 
 @_verb(
     "predict",
-    "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--frame_stride=N] [--labels=FORMAT]",
+    "RUN_OR_EXPORT INPUT... --output=DIR [--min_score=X] [--tile_size=N] [--track] [--line=LINE] [--labels=FORMAT]",
     _predict_flags,
 )
 def _predict(flags: Flags, arguments: Sequence[str]) -> int:
@@ -448,6 +454,12 @@ def _predict(flags: Flags, arguments: Sequence[str]) -> int:
     else:
         frames = f" ({result.frames:,} frames)" if result.frames else ""
         print(f"Predicted {result.count} of {result.count + len(result.problems)} inputs{frames} into {result.output}")
+        if flags.track or flags.line:
+            from official_ext.inference.tracking import tracker
+
+            print(f"Tracks: {result.tracks:,}")
+            for index, (line, counts) in enumerate(zip(flags.line, result.crossings, strict=True)):
+                print(f"Line {index} ({line}): {tracker.describe(counts)}")
         if result.least_certain:
             print("Label these first; uncertainty.csv ranks them all:", *result.least_certain, sep="\n  ")
     return UserError.exit_status if result.problems else 0

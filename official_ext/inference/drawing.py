@@ -1,6 +1,6 @@
 """Pictures of predictions and of labels. It needs no TensorFlow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,9 +106,11 @@ def draw(
     return np.array(_with_legend(drawn, entries) if legend and entries else drawn)
 
 
-def draw_frame(image: np.ndarray, overlay: Overlay, classes: Sequence[str], min_score: float) -> np.ndarray:
+def draw_frame(
+    image: np.ndarray, paint: Callable[[Canvas], None], classes: Sequence[str], min_score: float
+) -> np.ndarray:
     """As `draw`, for a video. Its frames have one size, so the legend lies over the foot of the picture."""
-    overlay.draw(canvas := Canvas(_legible(Image.fromarray(image)), classes, min_score))
+    paint(canvas := Canvas(_legible(Image.fromarray(image)), classes, min_score))
     drawn, (width, height) = canvas.image, canvas.image.size
     if entries := _legend(canvas):
         sheet = _with_legend(drawn, entries)

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from official_ext.common import files
@@ -39,12 +40,14 @@ class InputFile:
         name: Its path below the folder that holds all the inputs: what tables call it.
         stem: What its result files are called. No other input has the same.
         is_clip: Whether it is a video, or an image of several frames or pages.
+        rate: A clip's frames a second, where the user has said.
     """
 
     path: str
     name: str
     stem: str
     is_clip: bool = False
+    rate: Fraction | None = None
 
     def place(self) -> str:
         return short_digest(os.fsencode(os.path.realpath(self.path)))
@@ -90,7 +93,7 @@ def _matched(path: str, pattern: str) -> set[str]:
     return set(Path(path).parts) - set(Path(pattern).parts)
 
 
-def _stems(names: Sequence[str]) -> list[str]:
+def unique_stems(names: Sequence[str]) -> list[str]:
     """Each file's own stem; its folders and then its extension join in only where that is needed."""
     stems = [Path(name).stem for name in names]
     for longer in (lambda name: os.path.splitext(name)[0], lambda name: name):
@@ -179,4 +182,4 @@ def find(
         raise UserError("\n".join(map(str, problems)) or "There is no input. Name images, folders or globs.")
     top = os.path.commonpath(roots)
     names = [Path(path).relative_to(top).as_posix() for path in found]
-    return [InputFile(*each) for each in zip(found.values(), names, _stems(names), strict=True)], problems
+    return [InputFile(*each) for each in zip(found.values(), names, unique_stems(names), strict=True)], problems

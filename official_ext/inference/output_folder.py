@@ -217,6 +217,11 @@ class Tables(contextlib.ExitStack):
             self._waiting[table] = self.enter_context(file)
         return self._waiting[table]
 
+    def start_csv(self, table: str, columns: Sequence[str]) -> None:
+        """It is then written even with no rows."""
+        self._columns.setdefault(table, list(columns))
+        self._file(table)
+
     def add_csv_row(self, table: str, cells: Mapping[str, object]) -> None:
         if list(cells) != (columns := self._columns.setdefault(table, list(cells))):
             raise UserError(

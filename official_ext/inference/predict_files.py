@@ -10,6 +10,7 @@ import itertools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,7 @@ from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.source import BadFileError, Problem
 from official_ext.inference import frames, scenes, video
+from official_ext.inference.frame_folders import FrameFolder
 from official_ext.inference.frames import Clip, Frame
 from official_ext.inference.inputs import InputFile
 from official_ext.inference.predictor import Outputs, Predictor
@@ -139,17 +141,32 @@ def _overlapped(
             stop.set()
 
 
+def _retimed(clip: Clip, rate: Fraction, stride: int) -> Clip:
+    timed = ((Frame(frame.number, frame.number / rate, stride / rate), image) for frame, image in clip.frames)
+    return Clip(timed, rate / stride, clip.count)
+
+
+@contextlib.contextmanager
+def open_clip(model: Predictor, source: InputFile, stride: int) -> Iterator[Clip]:
+    """Its frames are arrays, as the model takes them."""
+    if isinstance(source, FrameFolder):
+        yield source.clip(model, stride)
+        return
+    with (video if _is_video(source) else frames).open_clip(source.path, stride) as clip:
+        read = dataclasses.replace(clip, frames=((frame, model.read(picture)) for frame, picture in clip.frames))
+        yield _retimed(read, source.rate, stride) if source.rate else read
+
+
 def _predict_clip(
     model: Predictor, source: InputFile, writer: PredictionWriter, batch_size: int, stride: int
 ) -> tuple[int, Problem | None]:
     """Returns how many frames were predicted. Where the file breaks, those before keep their results."""
     count, problem = 0, None
 
-    def until_broken(clip: Clip) -> Iterator[tuple[Frame, np.ndarray]]:
+    def until_broken(clip: Clip) -> Iterator[tuple[Frame, Any]]:
         nonlocal problem
         try:
-            for frame, picture in clip.frames:
-                yield frame, model.read(picture)
+            yield from clip.frames
         except BadFileError as error:
             problem = Problem(source.path, error.problem.message)
 
@@ -162,7 +179,7 @@ def _predict_clip(
         bar.update()
 
     with (
-        (video if _is_video(source) else frames).open_clip(source.path, stride) as clip,
+        open_clip(model, source, stride) as clip,
         writer.clip(source, clip.rate),
         logs.progress_bar(source.stem, "frame", clip.count) as bar,
     ):

@@ -22,7 +22,7 @@ from official_ext.inference.frames import Frame, frame_name
 from official_ext.inference.inputs import OVERLAY, InputFile
 from official_ext.inference.output_folder import OutputFolder, Tables
 from official_ext.inference.predictor import Outputs, Predictor
-from official_ext.kinds import Kind, Writer
+from official_ext.kinds import Canvas, Kind, Writer
 from official_ext.kinds import dispatch as output_kinds
 from official_ext.kinds.dispatch import Overlay
 
@@ -123,6 +123,7 @@ class Results(PredictionWriter):
     ) -> None:
         super().__init__(folder, model, min_score)
         self.classes, self.pictures, self.has_clips = model.classes, pictures, has_clips
+        self.kinds = model.output_kinds
         self._has_warned_of_limit = False
         self.tables = self.enter_context(Tables(folder))
         self._open_video: Callable[[], video.VideoWriter] | None = None
@@ -147,7 +148,7 @@ class Results(PredictionWriter):
         return (name for name in self.folder.files_in(_frames_folder(source)) if re.search(r"/\d{6,}\.[^/]*$", name))
 
     def add(self, source: InputFile, image: np.ndarray, outputs: Outputs, frame: Frame | None = None) -> None:
-        kinds = output_kinds.to_write(outputs, self.model.output_kinds)
+        kinds = output_kinds.to_write(outputs, self.kinds)
         self.note(source)
         writer = _InputWriter(self, source, image.shape[:2], frame)
         for kind in kinds:
@@ -158,7 +159,12 @@ class Results(PredictionWriter):
         if frame is None:
             self.draw(source, image, overlay)
         elif self.pictures and overlay.style and self._open_video:
-            self._open_video().add(drawing.draw_frame(shrunk(image), overlay, self.classes, self.min_score), frame)
+            drawn = drawing.draw_frame(shrunk(image), self.painter(overlay), self.classes, self.min_score)
+            self._open_video().add(drawn, frame)
+
+    def painter(self, overlay: Overlay) -> Callable[[Canvas], None]:
+        """What draws on the frame that is being added."""
+        return overlay.draw
 
     def _count(self, kind: Kind, source: InputFile, frame: Frame | None, outputs: Outputs) -> None:
         """Every image has a row, also one in which nothing is found."""
@@ -222,7 +228,7 @@ class _InputWriter(Writer):
         self.class_ids = results.model.metadata.get("class_ids")
         self._results = results
         self._place = {"file_name": source.name, **({"frame": frame.number} if frame else {})}
-        self._stem = f"{_frames_folder(source)}/{frame_name(frame.number)}" if frame else source.stem
+        self._stem = f"{_frames_folder(source)}/{frame_name(frame.number)}" if frame and source.is_clip else source.stem
         self._suffixes: set[str] = set()
 
     def json_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:

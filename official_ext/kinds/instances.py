@@ -241,6 +241,11 @@ class ClassField(Attribute):
 
 
 @dataclasses.dataclass(frozen=True)
+class TrackId(Attribute):
+    """Which object of its video a detection is. The tracker gives it, and no model."""
+
+
+@dataclasses.dataclass(frozen=True)
 class BoxField(FieldKind):
     """An upright box: top, left, bottom and right."""
 
@@ -258,4 +263,4 @@ class BoxField(FieldKind):
 
 
 BOXES, CLASSES, SCORES = BoxField("boxes"), ClassField("classes"), Attribute("scores")
-IS_CROWD, AREA = Attribute("is_crowd"), Attribute("area")
+IS_CROWD, AREA, TRACK_ID = Attribute("is_crowd"), Attribute("area"), TrackId("track_id")

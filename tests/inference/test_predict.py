@@ -70,7 +70,7 @@ def test_no_two_stems_or_overlays_share_a_name():
     rng, parts = np.random.default_rng(0), ["a", "A", "_", "/a", "-2", ".overlay", ".png", "é", "e\u0301", "x" * 120]
     for _ in range(100):
         names = sorted({"a" + "".join(rng.choice(parts, rng.integers(4))) + ".png" for _ in range(30)})
-        results = [stem.casefold() + ending for stem in inputs._stems(names) for ending in ("", ".overlay")]
+        results = [stem.casefold() + ending for stem in inputs.unique_stems(names) for ending in ("", ".overlay")]
         assert len(set(results)) == 2 * len(names) and max(len(name.encode()) for name in results) <= 251
 
 

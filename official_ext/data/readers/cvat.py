@@ -1,23 +1,35 @@
-"""CVAT's own XML, "CVAT for images 1.1" and "CVAT for video 1.1": shapes, and tags of whole images."""
+"""CVAT's own XML, "CVAT for images 1.1" and "CVAT for video 1.1": shapes, and tags of whole images.
+
+It also writes tracks.
+"""
 
 import collections
 import dataclasses
 import functools
+import html
 import json
+import math
 import os
 import re
+import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
+from typing import IO
 
+import cv2
 import numpy as np
 from lxml import etree
+from lxml.builder import E
 
 from official_ext import kinds
+from official_ext.common.errors import UserError
+from official_ext.common.logs import log
 from official_ext.data import folders
 from official_ext.data.readers.base import class_listing, file_per_split, register
 from official_ext.data.readers.base.class_listing import LabelFile
 from official_ext.data.readers.parsers import class_names, image_lookup, json_xml, missing_labels, shapes, skeletons
 from official_ext.data.readers.parsers.shapes import Box, GroundTruth
 from official_ext.data.source import BadFileError, Request
+from official_ext.kinds import keypoints, oriented_boxes
 
 MAX_BYTES = 256 << 20
 _SKELETON = "skeleton"
@@ -224,3 +236,125 @@ class CvatTags(class_listing.ListedClasses):
                 class_listing.Entry(f"image {image.get('id', name)}", name, tags, "", folders.split_of(subset))
             )
         return listing
+
+
+# How far, in pixels, a polygon may leave its mask's outline. With a point for each pixel, nobody could edit it.
+_OUTLINE_SLACK = 1.0
+
+
+def _shape_field(fields: Sequence[kinds.FieldKind]) -> kinds.FieldKind | None:
+    """A track has one shape."""
+    held = (kinds.Keypoints, kinds.OrientedBoxes, kinds.InstanceMasks)
+    return next((field for field in fields if isinstance(field, held)), None)
+
+
+def _points(points: np.ndarray) -> str:
+    return ";".join(f"{x:.2f},{y:.2f}" for x, y in points.tolist())
+
+
+def _box_element(edges: Sequence[float], **rest: str) -> etree._Element:
+    names = ("ytl", "xtl", "ybr", "xbr")
+    return etree.Element("box", {name: f"{edge:.2f}" for name, edge in zip(names, edges, strict=True)} | rest)
+
+
+def _element(objects: kinds.Instances, row: int, size: Sequence[int]) -> etree._Element:
+    """One object's shape."""
+    edges = (objects["boxes"][row].clip(0, 1) * (*size, *size)).tolist()
+    if not (field := _shape_field(list(objects.kinds.values()))):
+        return _box_element(edges)
+    value = objects[field.name][row]
+    if isinstance(field, kinds.OrientedBoxes):
+        y, x, width, height, angle = oriented_boxes.rectangles(value[None] * size)[0].tolist()
+        upright = (y - height / 2, x - width / 2, y + height / 2, x + width / 2)
+        return _box_element(upright, rotation=f"{round(math.degrees(angle), 2) % 360:.2f}")
+    if isinstance(field, kinds.InstanceMasks):
+        # CVAT's masks cannot form tracks, and a polygon has one piece and no holes.
+        pixels, left, top = field.patch(value, size)
+        rings, _ = cv2.findContours(np.pad(pixels, 1).view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        ring = cv2.approxPolyDP(max(rings, key=cv2.contourArea), _OUTLINE_SLACK, True)[:, 0] if rings else ()
+        corners = np.array(edges)[[[1, 0], [3, 0], [3, 2], [1, 2]]]
+        return etree.Element(
+            "polygon", points=_points(np.add(ring, (left - 0.5, top - 0.5)) if len(ring) > 2 else corners)
+        )
+    assert isinstance(field, kinds.Keypoints)
+    element = etree.Element(_SKELETON)
+    for name, point in zip(field.names, value, strict=True):
+        is_absent, is_hidden = not np.isfinite(point).all(), point[2] <= keypoints.HIDDEN
+        place = _points(np.nan_to_num(point[None, 1::-1] * size[::-1]))
+        etree.SubElement(
+            element, "points", label=name, points=place, outside=f"{is_absent:d}", occluded=f"{is_hidden:d}"
+        )
+    return element
+
+
+def _as_keyframe(element: etree._Element, frame: int, is_outside: bool = False) -> str:
+    element.set("frame", str(frame))
+    for each in element.iter():
+        outside = "1" if is_outside else each.get("outside", "0")
+        each.attrib.update({"keyframe": "1", "outside": outside, "occluded": each.get("occluded", "0")})
+    return etree.tostring(element, encoding="unicode")
+
+
+class TrackWriter:
+    """One video's "CVAT for video 1.1". It lists shapes track by track, so they wait in a temporary database."""
+
+    @staticmethod
+    def check(classes: Sequence[str], fields: Sequence[kinds.FieldKind]) -> None:
+        """Before any work, says what of a model's objects it cannot hold."""
+        if odd := next((name for name in classes if not name.isprintable()), None):
+            raise UserError(f"--labels: XML cannot hold the class name {odd!r}. Rename it in metadata.json.")
+        if rest := [field.name for field in fields if field is not _shape_field(fields)]:
+            log.warning("--labels: a track of CVAT has one shape, so the model's %s are left out.", ", ".join(rest))
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        self._rows = sqlite3.connect("", check_same_thread=False)
+        self._rows.execute("CREATE TABLE shapes (track, frame, label, xml, PRIMARY KEY (track, frame)) WITHOUT ROWID")
+        self._last: dict[int, tuple[int, etree._Element]] = {}
+        self._frame, self._size = -1, (0, 0)
+        self._field: kinds.FieldKind | None = None
+
+    def close(self) -> None:
+        self._rows.close()
+
+    def add(self, frame: int, objects: kinds.Instances, size: Sequence[int]) -> None:
+        """The objects of the next frame that was predicted, with their `track_id`."""
+        pairs = enumerate(zip(objects["track_id"].tolist(), map(int, objects["classes"]), strict=True))
+        shown = {track: (label, _element(objects, row, size)) for row, (track, label) in pairs}
+        rows = [(track, frame, label, _as_keyframe(element, frame)) for track, (label, element) in shown.items()]
+        # CVAT shows a shape until one marks it as outside.
+        for track, (label, element) in self._last.items():
+            if track not in shown:
+                rows.append((track, self._frame + 1, label, _as_keyframe(element, self._frame + 1, is_outside=True)))
+        self._rows.executemany("INSERT INTO shapes VALUES (?, ?, ?, ?)", rows)
+        self._last, self._frame, self._size = shown, frame, (size[0], size[1])
+        self._field = _shape_field(list(objects.kinds.values()))
+
+    def _meta(self) -> str:
+        points = self._field.names if isinstance(self._field, kinds.Keypoints) else ()
+        form = _SKELETON if points else "polygon" if isinstance(self._field, kinds.InstanceMasks) else "rectangle"
+        labels = E.labels()
+        for name in self._classes:
+            labels.append(E.label(E.name(name), E.type(form), E.attributes()))
+            labels.extend(E.label(E.name(point), E.type("points"), E.attributes(), E.parent(name)) for point in points)
+        size = E.original_size(E.width(str(self._size[1])), E.height(str(self._size[0])))
+        task = E.task(
+            E.name("Model-labelled by official-ext predict"),
+            E.size(str(self._frame + 1)),
+            E.mode("interpolation"),
+            labels,
+            size,
+        )
+        return etree.tostring(E.meta(task), encoding="unicode", pretty_print=True)
+
+    def write(self, file: IO[str]) -> None:
+        file.write(f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n{self._meta()}')
+        # With max(), SQLite gives the last row's label, which the whole track has voted on.
+        for track, label, _ in self._rows.execute(
+            "SELECT track, label, max(frame) FROM shapes GROUP BY track ORDER BY track"
+        ):
+            file.write(f'<track id="{track}" label="{html.escape(self._classes[label])}" source="auto">\n')
+            shapes_of = self._rows.execute("SELECT xml FROM shapes WHERE track = ? ORDER BY frame", (track,))
+            file.writelines(f"  {xml}\n" for (xml,) in shapes_of)
+            file.write("</track>\n")
+        file.write("</annotations>\n")

@@ -17,7 +17,17 @@ from official_ext.kinds.boxes.tile_merging import BoxMerger
 from official_ext.kinds.canvas import Canvas, font
 from official_ext.kinds.comparison import Comparison
 from official_ext.kinds.fields import Arrays, Field
-from official_ext.kinds.instances import AREA, BOXES, CLASSES, IS_CROWD, SCORES, Attribute, FieldKind, Instances
+from official_ext.kinds.instances import (
+    AREA,
+    BOXES,
+    CLASSES,
+    IS_CROWD,
+    SCORES,
+    TRACK_ID,
+    Attribute,
+    FieldKind,
+    Instances,
+)
 from official_ext.kinds.review import AuditedSplit, Suspicion
 from official_ext.kinds.transforms import Tile, Transform
 from official_ext.kinds.windows import TileMerger, Windows
@@ -107,7 +117,8 @@ class Boxes(Kind):
         return Instances({kind.name: example[kind.name] for kind in kinds if kind.name in example}, kinds)
 
     def detections(self, outputs: Arrays, min_score: float | None = None) -> Instances:
-        return matching.detections(outputs, min_score, self.fields)
+        # A track keeps its object through the frames in which it scores less.
+        return matching.detections(outputs, None if TRACK_ID in self.fields else min_score, self.fields)
 
     @property
     def label_fields(self) -> dict[str, Field]:
@@ -170,6 +181,9 @@ class Boxes(Kind):
 
     def draw_outputs(self, canvas: Canvas, outputs: Arrays) -> None:
         objects = self.detections(outputs, canvas.min_score)
+        if TRACK_ID in self.fields:
+            _draw(canvas, objects, [f"#{each}" for each in objects[TRACK_ID.name]])
+            return
         _draw(canvas, objects, [f"{score:.2f}" for score in objects["scores"]])
         if not len(objects):
             canvas.notes.append(f"nothing scores {canvas.min_score:g} or more")

@@ -36,9 +36,14 @@ def names_by_detection(outputs: Arrays) -> list[str]:
 
 
 def confident(outputs: Arrays, min_score: float, pads: bool) -> Arrays:
-    """The outputs that change when the detections under `min_score` are left out. `pads` keeps their shapes."""
     scores = outputs["detection_scores"]
-    rows = np.flatnonzero(scores[: int(outputs.get("num_detections", len(scores)))] >= min_score)
+    return only_rows(
+        outputs, np.flatnonzero(scores[: int(outputs.get("num_detections", len(scores)))] >= min_score), pads
+    )
+
+
+def only_rows(outputs: Arrays, rows: np.ndarray, pads: bool) -> Arrays:
+    """The outputs that change when the other detections are left out. `pads` keeps their shapes."""
     kept = {name: outputs[name][rows] for name in names_by_detection(outputs)}
     if "num_detections" not in outputs:
         return kept
