@@ -1,5 +1,6 @@
 """Builds a config from its layers: the experiment's defaults, a recipe, each file, overrides, then short flags."""
 
+import copy
 import functools
 import importlib
 import os
@@ -68,6 +69,13 @@ def _adopt(theirs: Any, ours: Any) -> Any:
 def default_config(experiment: str) -> schema.ExperimentConfig:
     """An experiment's defaults, whether it was written with our dataclasses or Model Garden's."""
     require_experiment(experiment)
+    # Making one takes a tenth of a second, and a sweep asks hundreds of times. A user's may depend on anything.
+    if registered_experiments()[experiment].__module__.startswith("official_ext."):
+        return copy.deepcopy(_made_once(experiment))
+    return _made(experiment)
+
+
+def _made(experiment: str) -> schema.ExperimentConfig:
     made = exp_factory.get_exp_config(experiment)
     config = _adopt(made, schema.ExperimentConfig())
     vars(config).update(
@@ -81,6 +89,9 @@ def default_config(experiment: str) -> schema.ExperimentConfig:
         config.trainer.validation_steps = -1
         config.task.validation_data.drop_remainder = False
     return config
+
+
+_made_once = functools.cache(_made)
 
 
 def read_file(file: files.PathLike | Settings) -> Settings:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+import scipy  # `scipy.stats` takes a third of a second to import, so it waits until it is used.
+from scipy import special
 
 from official_ext.data.source import Example
 from official_ext.evaluation import intervals, thresholds
@@ -40,7 +41,7 @@ def _curve(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarra
 def _roc_auc(truth: np.ndarray, scores: np.ndarray) -> float | None:
     """The chance that an image with the class scores above one without it."""
     positives = int(truth.sum())
-    wins = stats.rankdata(scores)[truth].sum(dtype=np.float64) - positives * (positives + 1) / 2
+    wins = scipy.stats.rankdata(scores)[truth].sum(dtype=np.float64) - positives * (positives + 1) / 2
     return ratio(wins, positives * (len(truth) - positives))
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from scipy import linalg, special, stats
+from scipy import linalg, special
 
 from official_ext.data.examples import Examples, spread
 from official_ext.data.source import BadFileError, Example
@@ -166,7 +166,10 @@ def _held_out_scores(values: np.ndarray, members: np.ndarray, folds: np.ndarray)
     scores = np.zeros(members.shape)
     if not values.size:
         return scores
-    gram, ridge = values.T @ values, values.shape[1] * np.eye(values.shape[1], dtype=values.dtype)
+    width = values.shape[1]
+    if len(values) < width:  # The objects span fewer dimensions. In those the scores are the same, and cost less.
+        values = np.linalg.qr(values.T, mode="r").T
+    gram, ridge = values.T @ values, width * np.eye(values.shape[1], dtype=values.dtype)
     for fold in np.unique(folds):
         own, rest = values[folds == fold], members[folds != fold].astype(values.dtype)
         targets = values[folds != fold].T @ (rest - rest.mean(axis=0))
@@ -256,8 +259,7 @@ class Orientations:
         if min(one, two) < _LEAST_GROUPS:
             return 0.5, 0.0
         ours, theirs = (scores[side, first] - scores[side, second] for side in sides)
-        ranks = stats.rankdata(np.concatenate([ours, theirs]))
-        auc = float(ranks[: len(ours)].mean() - (len(ours) + 1) / 2) / len(theirs)
+        auc = float(np.sign(ours[:, None] - theirs).mean() + 1) / 2
         return auc, (auc - 0.5) / np.sqrt((one + two + 1) / (12 * one * two)) / _WIDENING
 
     def _likeliest(self, pairs: list[tuple[int, int]], split: _Split) -> list[tuple[int, int]]:

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import threadpoolctl
+
 from official_ext import kinds
 from official_ext.common.logs import log
 from official_ext.config import auto, keys
@@ -139,4 +141,6 @@ def choose(task: Task, pending: Collection[str]) -> dict[str, Chosen]:
         return {}
     if "train" not in task.dataset.splits or not task.dataset["train"].summary.class_counts:
         return {}  # Checking the data says why.
-    return _Chooser(task, kind, pending).choose()
+    # The matrices are small. Beside any other work, BLAS's threads would spin, and take up to 20 times as long.
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        return _Chooser(task, kind, pending).choose()
