@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -8,9 +9,16 @@ import official_ext
 from official_ext.common import environment  # The package sets TensorFlow's variables before any test imports it.
 
 environment.collect_garbage_rarely()
+# There is a worker for each core. OpenBLAS's threads would spin for a core, at up to 20 times the cost.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-# These start many processes. One that began last would leave the other workers idle for minutes.
-SLOWEST_FILES = ("test_synchronous.py", "test_faults.py", "test_promises.py", "test_processes.py")
+# These run first, the longest first. One that began last would leave the other worker idle for minutes.
+SLOWEST_FILES = (
+    *("test_promises.py", "test_synchronous.py", "test_gpu_recipes.py", "test_commands.py", "test_formats.py"),
+    *("test_garden_runs.py", "test_faults.py", "test_processes.py", "test_segment_instances.py", "test_sweep.py"),
+    *("test_mlflow.py", "test_stored_runs.py", "test_parameter_server.py", "test_doctor.py", "test_notebook.py"),
+    *("test_session.py", "test_detection_task.py", "test_oriented_task.py", "test_own_field.py", "test_flips.py"),
+)
 
 # A test that uses one of these is slow. Any other that trains, exports or starts a process needs the marker.
 SLOW_FIXTURES = {"tiny_run", "detector", "shared_data"}
@@ -21,9 +29,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "quick: kept in `make quick`, although it uses a slow fixture")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_configs():
+    from official.modeling.hyperparams import Config
+
+    # Model Garden works out a class's type hints anew for each value that is set: most of a config's cost.
+    Config._get_annotations = classmethod(functools.cache(Config._get_annotations.__func__))
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+    places = {name: place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
     for item in items:
         if SLOW_FIXTURES & set(item.fixturenames) and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
@@ -86,17 +103,15 @@ def detector(session_folder):
 
 
 @pytest.fixture(scope="session")
-def exported(tiny_run, tmp_path_factory):
+def exported(tiny_run, session_folder):
     """Gives a tiny run's export. It is made once and shared: copy it to change it."""
-    folders = {}
 
     def get(experiment, form):
-        if (experiment, form) not in folders:
-            folder = tmp_path_factory.mktemp(form)
-            folders[experiment, form] = Path(
-                official_ext.export(tiny_run(experiment), export_dir=folder, format=form).export_dir
-            )
-        return folders[experiment, form]
+        run, folder = tiny_run(experiment), session_folder / f"export-{experiment}-{form}"
+        with filelock.FileLock(f"{folder}.lock"):
+            if not (folder / "metadata.json").exists():
+                official_ext.export(run, export_dir=folder, format=form)
+        return folder
 
     return get
 

@@ -76,6 +76,8 @@ DETECTORS = {
 IN_TILES = "-in-tiles"
 DETECTORS["detect_keypoints"] = {**DETECTORS["detect"], "task.keypoints.filters": 16}
 DETECTORS["detect" + IN_TILES] = DETECTORS["detect"]
+# For a test of something other than the step: tracing is most of a tiny run's time.
+EAGER = {"trainer.train_tf_function": False, "trainer.train_tf_while_loop": False, "trainer.eval_tf_function": False}
 # With this, `train` repeats the run that the `tiny_run` fixture gives.
 AVERAGED = {"trainer__optimizer_config__ema__average_decay": 0.5}
 

@@ -19,14 +19,23 @@ def test_the_backbone_example_is_short():
     assert len(BACKBONE.read_text().splitlines()) <= 40
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("experiment", ["vgg16_custom", "icnet_custom", "yolo_custom"])
-def test_own_backbone_trains_resumes_and_exports(experiment, tmp_path, capsys):
-    unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
+def train_own_backbone(experiment, folder, *changes):
     settings = {key: value for key, value in tiny.settings(experiment).items() if ".backbone." not in key}
-    overrides = [settings, "task.model.backbone.type=own_backbone", "trainer.validation_interval=0"]
-    official_ext.train(experiment, model_dir=unbroken, imports=BACKBONE, params_override=overrides)
-    assert tiny.tensors(unbroken, "model/backbone/stages/3/conv")
+    overrides = [settings, "task.model.backbone.type=own_backbone", "trainer.validation_interval=0", *changes]
+    official_ext.train(experiment, model_dir=folder, imports=BACKBONE, params_override=overrides)
+    assert tiny.tensors(folder, "model/backbone/stages/3/conv")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["icnet_custom", "yolo_custom"])
+def test_own_backbone_trains_under_any_decoder(experiment, tmp_path):
+    train_own_backbone(experiment, tmp_path, tiny.EAGER, "trainer.train_steps=1")
+
+
+@pytest.mark.slow
+def test_own_backbone_trains_resumes_and_exports(tmp_path, capsys):
+    unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
+    train_own_backbone("vgg16_custom", unbroken)
     shutil.copytree(unbroken, resumed, ignore=shutil.ignore_patterns("ckpt-4.*"))
     official_ext.train(model_dir=resumed, imports=BACKBONE)
     assert "Resuming at step 2 of 4" in capsys.readouterr().err

@@ -46,7 +46,7 @@ def test_every_problem_is_listed_at_once_and_skipped_only_on_request(tmp_path):
     write_pairs(data, "val", {"good": stripes(1), "too_high": stripes(3)})
     (data / "images/train/empty.png").write_bytes(b"")
     (data / "masks/train/lonely.png").unlink()
-    changes = {"task__data__path": str(data), "task__data__classes": ["a", "b", "c"]}
+    changes = {"task__data__path": str(data), "task__data__classes": ["a", "b", "c"], **tiny.EAGER}
     with pytest.raises(UserError) as refusal:
         tiny.train("icnet_custom", tmp_path / "run", **changes)
     assert all(part in str(refusal.value) for part in ("empty.png", "lonely.png", "too_high.png", "value 3"))
@@ -60,16 +60,16 @@ def test_data_without_splits(tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     write_pairs(data, "", {f"{number}": stripes(0, 1) for number in range(20)})
     assert official_ext.check("icnet_custom", data=data).splits["train"].num_examples == 20
-    assert tiny.train("icnet_custom", run, task__data__path=str(data)).metrics["num_examples"] == 2
+    assert tiny.train("icnet_custom", run, task__data__path=str(data), **tiny.EAGER).metrics["num_examples"] == 2
     assert len((run / "held_out.txt").read_text().splitlines()) == 2
 
     moved = shutil.move(data, tmp_path / "moved")
     assert official_ext.evaluate(run, data=moved).metrics["num_examples"] == 2
-    tiny.train("icnet_custom", run, task__data__path=str(moved))
+    tiny.train("icnet_custom", run, task__data__path=str(moved), **tiny.EAGER)
 
     Image.fromarray(stripes(1, 1)).save(moved / "masks/3.png")
     with pytest.raises(UserError, match="data has changed"):
-        tiny.train("icnet_custom", run, task__data__path=str(moved))
+        tiny.train("icnet_custom", run, task__data__path=str(moved), **tiny.EAGER)
 
     write_pairs(tmp_path / "other", "", {f"new{number}": stripes(1) for number in range(3)})
     assert official_ext.evaluate(run, data=tmp_path / "other").metrics["num_examples"] == 3

@@ -119,7 +119,7 @@ def test_a_run_of_format_1_keeps_its_share_and_its_relative_paths(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     data, run = class_folders(tmp_path / "data", [12, 12, 2, 2]), tmp_path / "run"
     shutil.copytree(tiny_run("vgg16_custom"), "start")
-    command = {"task__data__path": "data", "task__init_checkpoint": "start"}
+    command = {"task__data__path": "data", "task__init_checkpoint": "start", **tiny.EAGER}
     tiny.train(
         "vgg16_custom",
         run,

@@ -230,7 +230,8 @@ def test_damage_gives_an_image_or_a_named_error(case):
 @pytest.mark.slow
 def test_the_range_goes_from_training_into_the_export(tmp_path):
     path = classes(tmp_path / "data", png16(THERMAL))
-    tiny.train("vgg16_custom", tmp_path / "run", task__data__path=str(tmp_path / "data"), trainer__train_steps=1)
+    changes = {"task.data.path": str(tmp_path / "data"), "trainer.train_steps": 1, **tiny.EAGER}
+    tiny.train("vgg16_custom", tmp_path / "run", **changes)
     folder = official_ext.export(tmp_path / "run", export_dir=tmp_path / "export").export_dir
     model = official_ext.load_model(folder)
     np.testing.assert_allclose(model.read(path), stretched(THERMAL), atol=0.6)

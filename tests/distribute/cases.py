@@ -49,7 +49,15 @@ SMALL = {
     },
     "new_optimizer": {"trainer.optimizer_config.optimizer.type": "sgd_experimental"},
 }
-COMPARED = [*TASKS, *SMALL, "test_garden_way"]
+EVERYWHERE = [*SMALL, "test_garden_way"]
+COMPARED = [*TASKS, *EVERYWHERE]
+# A task meets its strategy only through `replica`, which EVERYWHERE covers. So the strategies share the tasks out,
+# and each has a large network with batch norm. Boxes and tiles are gathered both within a process and between two.
+COMPARED_UNDER = {
+    "mirrored": ["yolo_custom", "segment", *EVERYWHERE],
+    "horovod": ["icnet_custom", "detect", *EVERYWHERE],
+    "multi_worker_mirrored": ["vgg16_custom", "fcn_land_cover", "segment", *EVERYWHERE],
+}
 AS_ON_GPUS = ("accumulation", "one_example", "float16")
 LONG = {"trainer.train_steps": 8, "trainer.checkpoint_interval": 2, "trainer.validation_interval": 4, **EMA}
 
@@ -104,7 +112,7 @@ def run_all(folder, strategy, last=None):
         except ReportedError as error:
             errors[name] = [error.exit_status, str(error)]
 
-    for name in COMPARED:
+    for name in COMPARED_UNDER[strategy]:
         train(own, name, **options)
     train(own, "unbroken", **options, listeners=[call_the_model])
     expect_error("signalled", listeners=[at(3, signal_self)])

@@ -115,7 +115,11 @@ def test_the_comparison_is_a_hard_one(one_device):
     assert [rows(one_device / name)[-1]["num_examples"] for name in ("yolo_custom", "one_example")] == [5, 1]
 
 
-@pytest.mark.parametrize("name", cases.COMPARED)
+@pytest.mark.parametrize(
+    ("two_replicas", "name"),
+    [(strategy, name) for strategy, names in cases.COMPARED_UNDER.items() for name in names],
+    indirect=["two_replicas"],
+)
 def test_weights_and_scores_match_one_device(two_replicas, one_device, name):
     tolerance = 5e-3 if name == "float16" else 1e-4
     assert_same_state(two_replicas / name, one_device / name, tolerance, "model")

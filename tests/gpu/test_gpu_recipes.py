@@ -25,6 +25,8 @@ OUTSIDE_THE_STEP = (
     *("experiment", "task.data.", "task.train_data.", "task.validation_data.", "task.augmentation.", "task.nms."),
     *("task.model.num_classes", "task.ignore_label", "task.tile", "trainer.best_checkpoint", "trainer.epochs"),
 )
+# Others are made of the same layers and losses, and are run in half precision. These are only traced.
+ONLY_TRACED = ("detect", "icnet_cityscapes", "pspnet_pets", "yolo_custom")
 
 
 def scaled_down(experiment):
@@ -103,7 +105,7 @@ def losses_and_update(experiment, folder, changes):
 
 
 @contextlib.contextmanager
-def recording_the_step():
+def recording_the_step(is_run=True):
     """Yields the ops of a step, from unpacking its batch to the moving average of the weights."""
     operations, step = [], Trainer._update
 
@@ -112,13 +114,28 @@ def recording_the_step():
         before = len(graph.get_operations())
         step(self, batch)
         operations.extend(graph.get_operations()[before:])
+        if not is_run:
+            raise tiny.CrashError
 
     with mock.patch.object(Trainer, "_update", tf.autograph.experimental.do_not_convert(record)):
         yield operations
 
 
+def assert_suits_a_gpu(operations):
+    assert kernels.problems(operations) == []
+    assert any(op.type == "Conv2D" and op.outputs[0].dtype in (tf.float16, tf.bfloat16) for op in operations)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("experiment", distinct_experiments())
+@pytest.mark.parametrize("experiment", ONLY_TRACED)
+def test_the_step_has_gpu_kernels(experiment, tmp_path):
+    with recording_the_step(is_run=False) as operations, pytest.raises(tiny.CrashError):
+        losses_and_update(experiment, tmp_path, {"runtime.enable_xla": False})
+    assert_suits_a_gpu(operations)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", [name for name in distinct_experiments() if name not in ONLY_TRACED])
 def test_the_step_has_gpu_kernels_and_follows_float32(experiment, tmp_path, monkeypatch):
     # A tiny model's gradients are large, and its first steps would be skipped for overflow.
     monkeypatch.setattr(loss_scale_optimizer, "_DEFAULT_INITIAL_SCALE", 128)
@@ -128,8 +145,7 @@ def test_the_step_has_gpu_kernels_and_follows_float32(experiment, tmp_path, monk
         assert not uses_xla or clusters()
     eager_float32 = {PRECISION: None, "trainer.train_tf_function": False}
     plain_losses, plain_update = losses_and_update(experiment, tmp_path / "plain", eager_float32)
-    assert kernels.problems(operations) == []
-    assert any(op.type == "Conv2D" and op.outputs[0].dtype in (tf.float16, tf.bfloat16) for op in operations)
+    assert_suits_a_gpu(operations)
     assert len(losses) == STEPS
     np.testing.assert_allclose(losses, plain_losses, rtol=0.005)
     # Adam makes whole steps of rounding errors in tiny gradients. No update at all would be 1 away.

@@ -69,7 +69,7 @@ def json_lines(root):
 def test_the_example_serves_a_shipped_task_from_the_command_line(tmp_path):
     data, run = json_lines(tmp_path / "data"), tmp_path / "run"
     settings = tiny.settings("yolo_custom", task__data__path=str(data), task__data__format="json_lines")
-    config = write(tmp_path / "tiny.yaml", yaml.safe_dump({**settings, "trainer.train_steps": 1}))
+    config = write(tmp_path / "tiny.yaml", yaml.safe_dump({**settings, **tiny.EAGER, "trainer.train_steps": 1}))
     arguments = [f"--import={EXAMPLE}", "--experiment=yolo_custom", f"--config_file={config}", f"--model_dir={run}"]
     assert cli.main(["train", *arguments]) == 0
     stored = yaml.safe_load((run / "params.yaml").read_text())["task"]["data"]["format"]

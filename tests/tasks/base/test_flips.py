@@ -243,7 +243,9 @@ def test_check_says_the_choice_and_a_run_keeps_it(tmp_path):
     found = official_ext.check("vgg16_custom", params_override=data)
     assert any("flip_horizontal=false: 'a' and 'b' differ" in each for each in found.warnings)
     for steps in (1, 2):
-        tiny.train("vgg16_custom", tmp_path / "run", {"mode": "train"}, trainer__train_steps=steps, **data)
+        tiny.train(
+            "vgg16_custom", tmp_path / "run", {"mode": "train"}, trainer__train_steps=steps, **data, **tiny.EAGER
+        )
     assert json.loads((tmp_path / "run/metadata.json").read_text())["chosen"] == {auto.FLIP_HORIZONTAL: False}
 
 

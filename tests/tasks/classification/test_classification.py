@@ -86,5 +86,5 @@ def test_the_full_vgg16_has_the_papers_layers():
 
 @pytest.mark.slow
 def test_a_resnet_can_be_the_backbone(tmp_path):
-    tiny.train("vgg16_custom", tmp_path, task__model__backbone__type="resnet")
+    tiny.train("vgg16_custom", tmp_path, task__model__backbone__type="resnet", trainer__train_steps=1, **tiny.EAGER)
     assert tiny.tensors(tmp_path, "model/backbone/stem")

@@ -78,7 +78,7 @@ def test_a_threshold_is_not_ignored():
 
 @pytest.mark.slow
 def test_it_trains_on_the_demo(tmp_path):
-    tiny.train("vgg16_custom", tmp_path, task__multi_label=True)
+    tiny.train("vgg16_custom", tmp_path, task__multi_label=True, trainer__train_steps=1, **tiny.EAGER)
     assert 0 < tiny.logged(tmp_path, "validation")[-1]["mAP"] <= 1
 
 
