@@ -249,7 +249,8 @@ def predict_scene(model: Predictor, source: str, folder: OutputFolder, name: str
     rasterio, kind = import_extra("rasterio", "raster"), model.mask_kind
     assert kind is not None
     with rasters.open_raster(source) as dataset:
-        read = _reader(model, dataset, source)
+        with rasters.reporting(source):
+            read = _reader(model, dataset, source)
         if model.tiler and model.metadata["network_input_size"]:
             windows = model.tiler.windows(dataset.shape)
             parts, count, rows = _blended(model, kind, read, windows), len(windows), windows.size[0]

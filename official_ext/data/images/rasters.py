@@ -43,9 +43,11 @@ def windows(height: int, width: int, size: int) -> Iterator[Window]:
 @contextlib.contextmanager
 def reporting(path: PathLike) -> Iterator[None]:
     errors = import_extra("rasterio.errors", "raster")
+    from rasterio._err import CPLE_BaseError  # Some attributes pass GDAL's errors on unwrapped.
+
     try:
         yield
-    except (errors.RasterioError, errors.CRSError, OSError, UnicodeError) as error:
+    except (errors.RasterioError, errors.CRSError, CPLE_BaseError, OSError, UnicodeError) as error:
         raise BadFileError(path, f"not a readable GeoTIFF ({error.__cause__ or error}). Replace it.") from None
 
 

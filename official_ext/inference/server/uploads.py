@@ -198,7 +198,7 @@ class UploadPredictor:
 
     def _require_safe(self, dataset: Any) -> None:
         """From the header alone."""
-        # GDAL would open that path or URL, with any driver, as soon as it is asked for nodata.
+        # GDAL would open that path or URL, with any driver, whenever it looked for overviews.
         if dataset.get_tag_item("OVERVIEW_FILE", "OVERVIEWS") is not None:
             raise BadFileError(NAME, "its metadata refers to another file (OVERVIEW_FILE). Save it without that item.")
         share = max(dataset.count / _BANDS_IN_A_PIXEL, 1)
