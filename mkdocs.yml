@@ -50,6 +50,7 @@ nav:
       - guides/prelabels.md
       - guides/predict.md
       - guides/export.md
+      - guides/serve.md
       - guides/gpu.md
       - guides/distributed.md
       - guides/sweeps.md
@@ -72,6 +73,7 @@ nav:
       - reference/metrics.md
       - reference/runs.md
       - reference/outputs.md
+      - reference/http.md
       - benchmarks.md
   - Extending:
       - extending/tasks.md

@@ -38,6 +38,7 @@ ONLY_PARSED = {
     r"horovod| doctor$| tune ": "starts several TensorFlow processes; tests/distribute/, gpu/ and tuning/ run those",
     r"train --experiment=retinanet": "is Model Garden's at full size; tests/tasks/garden/ runs it scaled down",
     r"benchmarks/": "is a timing",
+    r"^official-ext serve |^curl |^export OFFICIAL_EXT_TOKEN": "runs until it is stopped; tests/inference/ starts it",
 }
 PUBLIC_DATA = ("oxford_pet", "bccd", "cifar10", "sentinel2")
 # Tracing would be most of a two-step run's time.
