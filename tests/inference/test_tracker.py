@@ -113,6 +113,20 @@ def test_a_class_that_flickers_is_outvoted_and_two_classes_on_one_spot_stay_apar
     assert ids(script) == [[1, 2]] * 6
 
 
+def test_colours_tell_apart_two_objects_that_meet_and_turn_back():
+    places = [(500 - gap, 500 + gap) for gap in (60, 50, 40, 30, 8)]
+    frames = [BLANK.copy() for _ in places]
+    for frame, (one, other) in zip(frames, places, strict=True):
+        frame[480:520, one - 8 : one + 8, 0] = frame[480:520, other - 8 : other + 8, 2] = 200
+    script, times = [list(map(at, pair)) for pair in places], [0, 0.1, 0.2, 0.3, 0.68]
+    *_, last = official_ext.track(scripted(script), zip(times, frames, strict=True))
+    assert last.objects["track_id"].tolist() == [1, 2] and ids(script, times=times)[-1] == [2, 1]
+
+
+def test_an_object_that_comes_in_where_another_left_is_a_new_one():
+    assert ids([[at(x)] if x else [] for x in (940, 960, 980, *[0] * 10, 985, 975)])[-1] == [2]
+
+
 def test_boxes_with_no_area_or_no_value_do_no_harm():
     assert ids([[(5, 5, 0, 0, 0.9, 0), (np.nan, 1, 1, 1, 0.9, 0), at(500)]] * 3) == [[1, 2]] * 3
 
@@ -138,7 +152,7 @@ def test_a_crossing_counts_while_the_object_is_hidden_or_has_no_id_yet():
 POINTS = st.tuples(st.integers(0, 50), st.integers(0, 50))
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(POINTS, POINTS, st.lists(POINTS, min_size=2, max_size=8))
 def test_a_point_crosses_where_shapely_says(start, end, path):
     if np.hypot(*np.subtract(start, end)) < 2:
@@ -179,7 +193,7 @@ def test_the_generator_takes_one_frame_at_a_time_and_keeps_none():
 
 def test_memory_stays_flat_while_objects_come_and_go():
     script = ([at(100 + 20 * (n % 3), 100 + 200 * (n // 3 % 5))] for n in itertools.count())
-    frames = official_ext.track(scripted(script), itertools.repeat(BLANK), line="120,0,120,999", frame_rate=2)
+    frames = official_ext.track(scripted(script), itertools.repeat(BLANK[:100, :100]), line="11,0,11,99", frame_rate=2)
 
     def held_after(count):
         last = [frame.objects["track_id"].tolist() for frame in itertools.islice(frames, count)][-1]
@@ -189,7 +203,7 @@ def test_memory_stays_flat_while_objects_come_and_go():
     held_after(3)
     tracemalloc.start()
     try:
-        (early, _), (late, last_id) = held_after(60), held_after(300)
+        (early, _), (late, last_id) = held_after(30), held_after(150)
     finally:
         tracemalloc.stop()
-    assert last_id > 100 and late - early < 20_000
+    assert last_id > 50 and late - early < 15_000

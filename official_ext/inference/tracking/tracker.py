@@ -168,19 +168,19 @@ class Tracker:
         self.min_score = matching.DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
         self.lines_in_view = [line.in_view(*size) for line in lines]
         self._lines, self._counts = lines, no_counts(lines)
-        self._model_kinds, self._tracks = model.expected_kinds, ByteTrack(self.min_score, frame_rate)
+        self._model_kinds, self._tracks = model.expected_kinds, ByteTrack(self.min_score, size, frame_rate)
         self._histories: dict[int, _History] = {}
 
     @property
     def track_count(self) -> int:
-        return self._tracks.count
+        return self._tracks.id_count
 
     def update(self, image: np.ndarray, outputs: Outputs, number: int, time: float) -> TrackedFrame:
         """`outputs` are as `Predictor.run` gives them, with the weak detections."""
         dispatch.checked(outputs, self._model_kinds)
         found = matching.detections(outputs)
         boxes = found["boxes"].astype(np.float64) * (*self.size, *self.size)
-        matches = self._tracks.update(boxes, found["scores"], found["classes"], time)
+        matches = self._tracks.update(image, boxes, found["scores"], found["classes"], time)
 
         self._histories = {each: self._histories[each] for each in self._tracks.ids if each in self._histories}
         crossings: list[Crossing] = []
