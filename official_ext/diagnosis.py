@@ -13,7 +13,6 @@ import platform
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -108,19 +107,14 @@ def _tail(text: str) -> str:
 @contextlib.contextmanager
 def started(stages: Sequence[Stage], folder: Path) -> Iterator[Callable[[], list[Outcome]]]:
     """Yields the function that waits for each stage's outcome. The process ends with the block."""
-    # The package may be running from a checkout that is not installed.
-    program = (
-        f"import sys; sys.path.append({str(Path(__file__).parents[1])!r});"
-        " from official_ext.api import doctor_stages; doctor_stages.main(*sys.argv[1:])"
-    )
     variables = {**os.environ, "OFFICIAL_EXT_CACHE_DIR": str(folder / "cache"), "MLFLOW_TRACKING_URI": ""}
     with tempfile.TemporaryFile() as output, tempfile.NamedTemporaryFile("r", dir=folder) as results:
-        command = [sys.executable, "-P", "-c", program, json.dumps(stages), results.name]
+        command = environment.child_command("official_ext.api.doctor_stages", json.dumps(stages), results.name)
         process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
         def outcomes() -> list[Outcome]:
             try:
-                ending = f"The process ended with status {process.wait(TIMEOUT_S)}."
+                ending = f"The process {environment.how_it_ended(process.wait(TIMEOUT_S))}."
             except subprocess.TimeoutExpired:
                 process.kill()
                 ending = f"{TIMED_OUT} after {TIMEOUT_S} s."

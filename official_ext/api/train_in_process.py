@@ -25,6 +25,7 @@ from official_ext.training import (
     continuous_eval,
     estimate,
     foreign_files,
+    models,
     remote,
     run_directory,
     session,
@@ -120,6 +121,7 @@ def _tell_of_saves(event: callbacks.Event) -> None:
         process_main.tell_launcher(has_saved=True)
 
 
+@models.preserving_random_state()
 def _train(
     request: TrainRequest,
     config: ExperimentConfig,
@@ -133,7 +135,7 @@ def _train(
         if not cluster.is_chief:
             with logs.console_from(logging.ERROR):
                 config = timed_runs.fit_max_minutes(request, config, run, cluster).config
-                session.train(request, config, run, cluster, [])
+                session.prepare(request, config, run, cluster, []).train()
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
             catalog.point_to_successor(config.experiment)
@@ -144,7 +146,7 @@ def _train(
             listeners = [*standard_listeners(config), _tell_of_saves, callbacks.Dispatcher(listeners)]
             # A timed trial has gone through the start of a run, with all that it says of the data.
             with logs.console_without(said):
-                session.train(request, config, run, cluster, listeners, upload, notes)
+                session.prepare(request, config, run, cluster, listeners, upload, notes).train()
         return _result(run)
 
 

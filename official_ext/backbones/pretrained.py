@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext import replica
+from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 
@@ -66,15 +67,9 @@ class Weights:
 _loaded: contextvars.ContextVar[list[dict[str, Any]] | None] = contextvars.ContextVar("loaded", default=None)
 
 
-@contextlib.contextmanager
-def listing() -> Iterator[list[dict[str, Any]]]:
+def listing() -> contextlib.AbstractContextManager[list[dict[str, Any]]]:
     """Yields a list that gains the source, licence, revision and SHA-256 of each file that is loaded."""
-    found: list[dict[str, Any]] = []
-    token = _loaded.set(found)
-    try:
-        yield found
-    finally:
-        _loaded.reset(token)
+    return environment.holding(_loaded, [])
 
 
 def _cause_of(error: Exception) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from official_ext.common import environment
 from official_ext.data.cache.features import PREFIX
 
 Features = dict[str, tf.Tensor]
@@ -23,15 +24,6 @@ def features_of(backbone: Any, compute: Callable[[], Features]) -> Features:
 
 
 @contextlib.contextmanager
-def _intercepting(backbone: Any, interceptor: Interceptor) -> Iterator[None]:
-    token = _active.set((backbone, interceptor))
-    try:
-        yield
-    finally:
-        _active.reset(token)
-
-
-@contextlib.contextmanager
 def recording(model: Any) -> Iterator[list[Features]]:
     """Yields a list that gains the backbone's own outputs, before any resampling, at each of its calls."""
     calls: list[Features] = []
@@ -40,11 +32,11 @@ def recording(model: Any) -> Iterator[list[Features]]:
         calls.append(compute())
         return calls[-1]
 
-    with _intercepting(model.backbone, record):
+    with environment.holding(_active, (model.backbone, record)):
         yield calls
 
 
-def replaying(model: Any, labels: Any) -> contextlib.AbstractContextManager[None]:
+def replaying(model: Any, labels: Any) -> contextlib.AbstractContextManager[Any]:
     """In this block the model's backbone returns the cached features among a batch's labels, if there are any."""
     names = [name for name in labels if name.startswith(PREFIX)] if isinstance(labels, Mapping) else []
     if not names:
@@ -60,4 +52,4 @@ def replaying(model: Any, labels: Any) -> contextlib.AbstractContextManager[None
             for name, own in backbone.own_shapes.items()
         }
 
-    return _intercepting(backbone, replay)
+    return environment.holding(_active, (backbone, replay))

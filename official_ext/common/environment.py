@@ -1,6 +1,7 @@
 """The process and its machine: start-up settings, what the processor offers, and signals that ask it to stop."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import gc
@@ -13,11 +14,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 # The package is the first thing that the command imports, so this is when its process began.
 STARTED = time.monotonic()
 _PR_SET_PDEATHSIG = 1
+
+T = TypeVar("T")
 
 
 def set_tensorflow_defaults() -> None:
@@ -69,10 +72,36 @@ def usable_cores() -> int:
     return len(usable_core_numbers())
 
 
+def child_command(module: str, *arguments: object) -> list[str]:
+    """Calls a module's `main` with the arguments as text, in a new interpreter that never runs the user's script."""
+    # The package may be running from a checkout that is not installed.
+    home = str(Path(__file__).resolve().parents[2])
+    program = f"import sys; sys.path.insert(0, {home!r}); from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-P", "-c", program, *map(str, arguments)]
+
+
+def how_it_ended(status: int) -> str:
+    """A child process's `returncode`, in words that follow its name."""
+    if status >= 0:
+        return f"ended with status {status}"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    return f"was killed by {name}" + ", which the system sends when memory runs out" * (name == "SIGKILL")
+
+
 def die_with_parent_thread() -> None:
     """Has Linux kill this process when the thread that started it ends, even if it is stopped or stuck."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[Any], value: T) -> Iterator[T]:
+    """In this block, and in this thread, the variable has that value."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager

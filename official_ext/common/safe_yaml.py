@@ -28,17 +28,6 @@ _BOOLEAN = re.compile(r"^(?:true|True|TRUE|false|False|FALSE)$")
 class _Loader(yaml.SafeLoader):
     """Reads scalars as YAML 1.2 does, where 1e-3 is a number and `no`, 010 and dates are text."""
 
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.YAMLError(f"nested more than {MAX_DEPTH} levels deep")
-        try:
-            return super().compose_node(parent, index)
-        finally:
-            self.depth -= 1
-
 
 _REPLACED = {_TAG + kind for kind in ("bool", "int", "float", "timestamp", "value")}
 _Loader.yaml_implicit_resolvers = {
@@ -76,7 +65,7 @@ def _check_tree(root: yaml.Node) -> None:
         node, depth = pending.pop()
         seen += 1
         if seen + len(pending) > MAX_VALUES or depth > MAX_DEPTH:
-            raise yaml.YAMLError(f"expands past {MAX_VALUES:,} values or {MAX_DEPTH} levels; make it smaller")
+            raise yaml.YAMLError(f"expands past {MAX_VALUES:,} values or {MAX_DEPTH} levels deep; make it smaller")
         if isinstance(node, yaml.SequenceNode):
             pending.extend((child, depth + 1) for child in node.value)
         elif isinstance(node, yaml.MappingNode):
@@ -123,6 +112,8 @@ def parse(text: str, origin: str, text_keys: Collection[str] = ()) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise UserError(f"{origin}: {line}not valid YAML: {error.problem}.{_hint(error)}") from None
+    except RecursionError:
+        raise UserError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin}: {error}.") from None
 

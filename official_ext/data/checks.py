@@ -18,7 +18,6 @@ from official_ext.data.readers.parsers import boxes
 from official_ext.data.source import DEMO, READER_RULE, Problem, grouped
 from official_ext.data.splits import holdout
 
-_MOST_NAMED = 10
 # With fewer validation examples, chance picks the best checkpoint. A mask or boxes say more than one label.
 _ENOUGH_LABELS, _ENOUGH_EXAMPLES = 30, 10
 
@@ -65,7 +64,9 @@ class Findings(display.Shown):
         """The layout, the classes, the rules, a line for each split and the count of files."""
         lines = [f"Data: {self.layout}" + (f" (task.data.format={self.format})" if self.format else "")]
         if self.classes:
-            lines.append(f"  {len(self.classes)} class{'es' * (len(self.classes) > 1)}: {_some(self.classes)}")
+            lines.append(
+                f"  {len(self.classes)} class{'es' * (len(self.classes) > 1)}: {display.some_names(self.classes)}"
+            )
         lines += [f"  {rule['description']}" for rule in self.rules.values() if rule.get("description")]
         for name, split in self.splits.items():
             size = " x ".join("-".join(map(str, dict.fromkeys(span))) for span in (split.heights, split.widths))
@@ -76,11 +77,6 @@ class Findings(display.Shown):
         if self.validation:
             lines.append(f"  {self.validation}")
         return [*lines, f"  files: {self.files}"] if self.files else lines
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _split_findings(dataset: Dataset, names: Sequence[str], classes: list[str]) -> SplitFindings:
@@ -105,7 +101,9 @@ def _leakage_warnings(dataset: Dataset, names: Sequence[str]) -> list[str]:
     def pairs(rows: np.ndarray, others: np.ndarray) -> str:
         partner = {int(found.groups[row]): row for row in reversed(others.tolist())}
         partner_rows = ((row, partner.get(int(found.groups[row]), row)) for row in rows.tolist())
-        return _some([" and ".join(dict.fromkeys(found.names[at] for at in pair)) for pair in partner_rows])
+        return display.some_names(
+            [" and ".join(dict.fromkeys(found.names[at] for at in pair)) for pair in partner_rows]
+        )
 
     for name in scored:
         rows, origin = dataset.rows(name), dataset.source_name(name)
@@ -141,7 +139,7 @@ def _training_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
     if isinstance(examples, StreamedExamples):
         return [f"The training split is read in place: only {STREAM_SAMPLE} examples were checked and counted."]
     absent = [name for index, name in enumerate(classes) if not examples.summary.class_counts[index]]
-    return [f"No training example has the classes: {_some(absent)}"] if absent else []
+    return [f"No training example has the classes: {display.some_names(absent)}"] if absent else []
 
 
 def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
@@ -160,14 +158,16 @@ def _validation_warnings(dataset: Dataset, classes: list[str]) -> list[str]:
         )
     elif rare := _rare_classes(dataset, classes):
         warnings.append(
-            f"These classes have too few independent validation examples to be scored: {_some(rare)}."
+            f"These classes have too few independent validation examples to be scored: {display.some_names(rare)}."
             f" Each needs {holdout.FEWEST_GROUPS}. {fix}"
         )
     absent = [
         classes[index] for index in sorted(train.class_counts.keys() - validation.class_counts) if index < len(classes)
     ]
     if absent:
-        warnings.append(f"No validation example has these classes, so they are not scored: {_some(absent)}")
+        warnings.append(
+            f"No validation example has these classes, so they are not scored: {display.some_names(absent)}"
+        )
     if is_held_out and dataset.division.record.is_cut:
         warnings.append(
             "No whole group can be held out, so the validation examples are stretches cut from the one training scene,"
@@ -183,7 +183,7 @@ def _empty_labels_or_bands(dataset: Dataset, name: str) -> list[Problem]:
     split = "the held-out validation share" if is_held_out else f"the {dataset.source_name(name)} split"
     if summary.empty_bands:
         numbers = [str(band + 1) for band in summary.empty_bands]
-        which = f"band {numbers[0]} is" if len(numbers) == 1 else f"bands {_some(numbers)} are"
+        which = f"band {numbers[0]} is" if len(numbers) == 1 else f"bands {display.some_names(numbers)} are"
         message = (
             f"of the {summary.channels} bands that are read, {which} NaN or nodata in all of {split}."
             " Correct the files' nodata value, or list only the other bands in task.bands."

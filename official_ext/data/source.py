@@ -21,6 +21,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.kinds import UNLABELLED as UNLABELLED
@@ -268,20 +269,9 @@ def note_read(path: str) -> None:
         paths.append(path)
 
 
-@contextlib.contextmanager
-def collecting_files(paths: list[str]) -> Iterator[None]:
-    token = _read.set(paths)
-    try:
-        yield
-    finally:
-        _read.reset(token)
+def collecting_files(paths: list[str]) -> contextlib.AbstractContextManager[list[str]]:
+    return environment.holding(_read, paths)
 
 
-@contextlib.contextmanager
-def collecting_notes() -> Iterator[collections.Counter[str]]:
-    counter: collections.Counter[str] = collections.Counter()
-    token = _notes.set(counter)
-    try:
-        yield counter
-    finally:
-        _notes.reset(token)
+def collecting_notes() -> contextlib.AbstractContextManager[collections.Counter[str]]:
+    return environment.holding(_notes, collections.Counter[str]())

@@ -22,7 +22,7 @@ from multiprocessing import connection
 from typing import IO, Any, TypeVar, cast
 
 from official_ext.common import files, logs
-from official_ext.common.environment import deferred_signals
+from official_ext.common.environment import child_command, deferred_signals, how_it_ended
 from official_ext.common.errors import DivergedError, UserError
 from official_ext.common.logs import log
 from official_ext.distribute import cluster_env, rendezvous
@@ -33,11 +33,6 @@ _LOOPBACK = "127.0.0.1"
 # After a failure the chief gets this long to close its logs, and to say what it knows.
 _GRACE_S = 5
 _TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 100_000, 20, 400
-_PROGRAM = (
-    "import sys; from official_ext.distribute import process_main;"
-    " process_main.main(int(sys.argv[2]), set(map(int, sys.argv[3:])))"
-)
-
 
 Listener = Callable[[Any], object]
 T = TypeVar("T")
@@ -126,12 +121,9 @@ class _Process:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.conn, theirs = connection.Pipe()
         console = logs.console() if logs.console().isatty() else subprocess.PIPE
-        home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        # The package may be running from a checkout that is not installed.
-        program = f"import sys; sys.path.append({home!r}); {_PROGRAM}"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, spec.name, str(theirs.fileno()), *map(str, spec.cores)],
+                child_command(Job.__module__, spec.name, theirs.fileno(), *spec.cores),
                 env={**os.environ, **spec.environment},
                 stdin=subprocess.PIPE,
                 stdout=None if self.is_chief else self._output,
@@ -143,13 +135,11 @@ class _Process:
         self._pump.start()
 
     def exit_failure(self) -> Failure:
-        status = self.process.wait()
-        how = f"was killed by {_signal_name(-status)}" if status < 0 else f"ended with status {status}"
-        hint = " The system does that when memory runs out." * (status == -signal.SIGKILL)
+        how = how_it_ended(self.process.wait())
         last_output = files.read_tail(self._output, _TAIL_BYTES).decode(errors="replace")
         tail = "".join(f"\n  {line}" for line in _output_tail(last_output))
         output = " Its output is in the run's train.log." if self.is_chief else tail and f" Its last output:{tail}"
-        return Failure(f"{self.spec.name} {how}.{hint}{output}", ranks=(self.rank,))
+        return Failure(f"{self.spec.name} {how}.{output}", ranks=(self.rank,))
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -167,10 +157,6 @@ def _output_tail(output: str) -> list[str]:
     stack = dump.partition("Current thread")[2].splitlines()[1:6]
     lines = [*before.splitlines()[-_TAIL_LINES:], *(crash + dump).splitlines()[:1], *stack]
     return [line[:_LONGEST_LINE] for line in lines]
-
-
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def _copy_to_console(stream: IO[bytes]) -> None:

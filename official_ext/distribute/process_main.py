@@ -57,13 +57,14 @@ def _exit_with_launcher() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def main(descriptor: int, cores: set[int]) -> NoReturn:
+def main(name: str, descriptor: str, *cores: str) -> NoReturn:
+    """`name` is for lists of processes."""
     global _send_note
     if cores:
-        os.sched_setaffinity(0, cores)  # TensorFlow sizes its thread pools by this.
+        os.sched_setaffinity(0, set(map(int, cores)))  # TensorFlow sizes its thread pools by this.
     _exit_with_launcher()
-    os.set_inheritable(descriptor, False)
-    conn, send_lock = Connection(descriptor), threading.Lock()
+    os.set_inheritable(int(descriptor), False)
+    conn, send_lock = Connection(int(descriptor)), threading.Lock()
     job: Job = conn.recv()
 
     def send(kind: str, value: Any) -> None:

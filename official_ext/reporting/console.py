@@ -51,11 +51,9 @@ def notes(evaluation: "Evaluation") -> list[str]:
                 " so the scores say nothing of new data."
             )
     if few := evaluation.too_few_to_score:
-        named = [f"{name} ({number})" for name, number in list(few.items())[:_MOST_CLASSES_NAMED]]
-        more = f" and {len(few) - len(named):,} more" * (len(few) > len(named))
+        named = display.some_names([f"{name} ({number})" for name, number in few.items()], _MOST_CLASSES_NAMED)
         lines.append(
-            f"Too few to be scored, with under {FEWEST_GROUPS} independent examples: {', '.join(named)}{more}."
-            " Label more of each."
+            f"Too few to be scored, with under {FEWEST_GROUPS} independent examples: {named}. Label more of each."
         )
     return lines
 

@@ -106,26 +106,9 @@ class Prepared:
         model = loop.learner.scored_model
         loop.emit(callbacks.Started(loop.run, loop.config, self.task.as_written, model, steps.start, steps.stop))
 
-
-@models.preserving_random_state()
-def train(
-    request: TrainRequest,
-    config: ExperimentConfig,
-    run: RunDirectory,
-    cluster: Cluster,
-    listeners: Sequence[callbacks.Listener],
-    upload: Callable[[], None] = lambda: None,
-    notes: Mapping[str, Any] | None = None,
-) -> None:
-    """Trains to the end, in every process of the cluster. The chief must have claimed `run`.
-
-    Args:
-        upload: Copies the run to its remote place.
-        notes: For a new run's metadata.
-    """
-    prepared = prepare(request, config, run, cluster, listeners, upload, notes)
-    prepared.start()
-    prepared.loop.finish()
+    def train(self) -> None:
+        self.start()
+        self.loop.finish()
 
 
 def prepare(
@@ -138,9 +121,12 @@ def prepare(
     notes: Mapping[str, Any] | None = None,
     cached_images: int | None = None,
 ) -> Prepared:
-    """All that `train` does before the first step. It seeds the global generators.
+    """All that comes before the first step, in every process of the cluster. It seeds the global generators.
 
     Args:
+        run: The chief must have claimed it.
+        upload: Copies the run to its remote place.
+        notes: For a new run's metadata.
         cached_images: For a run that is only timed, how many images of the feature cache stand in for the rest.
     """
     mode = request.mode

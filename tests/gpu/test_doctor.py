@@ -174,7 +174,7 @@ def test_a_crash_or_a_hang_belongs_to_the_stage_that_was_running(ending, words, 
     python = tmp_path / "python"
     python.write_text(f"""#!/bin/sh\necho '{{"value": 1}}' > "$5"\necho last words\n{ending}\n""")
     python.chmod(0o755)
-    monkeypatch.setattr(diagnosis.sys, "executable", str(python))
+    monkeypatch.setattr("sys.executable", str(python))
     monkeypatch.setattr(diagnosis, "TIMEOUT_S", 2)
     with diagnosis.started([("first", {}), ("second", {}), ("third", {})], tmp_path) as outcomes:
         first, second, third = outcomes()

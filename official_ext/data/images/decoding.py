@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from official_ext.common import environment
 from official_ext.common.errors import UserError, import_extra
 from official_ext.common.files import PathLike
 from official_ext.data.images import high_bit_depth, pixel_rule, transparency
@@ -99,12 +100,8 @@ def why_unreadable(data: bytes) -> str:
 @contextlib.contextmanager
 def remembering_files(min_bytes: int) -> Iterator[dict[int, bytes]]:
     """Collects the encoded form of each image whose pixels take `min_bytes` or more, by their `checksum`."""
-    found: dict[int, bytes] = {}
-    token = _files.set((min_bytes, found))
-    try:
+    with environment.holding(_files, (min_bytes, found := dict[int, bytes]())):
         yield found
-    finally:
-        _files.reset(token)
 
 
 class _FirstFile(BaseException):
@@ -116,13 +113,11 @@ _wants_file = contextvars.ContextVar("wants_file", default=False)
 
 def first_file_of(load: Callable[[], object]) -> tuple[bytes, str] | None:
     """Runs `load` until it asks to decode an image, for that image's bytes and name. None if it never does."""
-    token = _wants_file.set(True)
     try:
-        load()
+        with environment.holding(_wants_file, True):
+            load()
     except _FirstFile as found:
         return found.args[0], found.args[1]
-    finally:
-        _wants_file.reset(token)
     return None
 
 
@@ -146,14 +141,9 @@ def read_bytes(path: PathLike) -> bytes:
 _lower_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("lower_limit", default=None)
 
 
-@contextlib.contextmanager
-def at_most(pixels: int) -> Iterator[None]:
+def at_most(pixels: int) -> contextlib.AbstractContextManager[int]:
     """In this block a larger image is refused by its header, with TooLargeError."""
-    token = _lower_limit.set(pixels)
-    try:
-        yield
-    finally:
-        _lower_limit.reset(token)
+    return environment.holding(_lower_limit, pixels)
 
 
 def _max_pixels() -> int:

@@ -4,11 +4,11 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from official_ext.common import environment
 from official_ext.common.errors import UserError
 from official_ext.data.source import BadFileError, Rules, note
 
@@ -149,11 +149,6 @@ def current() -> PixelRule:
     return _rule.get()
 
 
-@contextlib.contextmanager
-def using(rule: PixelRule) -> Iterator[None]:
+def using(rule: PixelRule) -> contextlib.AbstractContextManager[PixelRule]:
     """Images are decoded by `rule` in here, so that no reader has to pass it on."""
-    token = _rule.set(rule)
-    try:
-        yield
-    finally:
-        _rule.reset(token)
+    return environment.holding(_rule, rule)

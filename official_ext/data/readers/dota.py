@@ -83,17 +83,9 @@ class Dota(file_per_image.LabelFileReader):
         evidence = super().find_files()
         return evidence if evidence and (self.request.format == "dota" or are_dota(self.labels)) else None
 
-    def _names_in_files(self) -> list[str]:
-        names: set[str] = set()
-        for path in self.labels:
-            # A bad file is reported when its image is loaded, together with all the others.
-            with contextlib.suppress(UserError):
-                names.update(box.name for box in _boxes(path))
-        return sorted(names, key=folders.natural_key)
-
     def label_format(self) -> file_per_image.LabelFormat:
-        names = self.request.classes or self.yaml_names or self._names_in_files()
-        return file_per_image.LabelFormat("DOTA text", parse, dict.fromkeys(names))
+        ids = self.classes_named_by(lambda path: (box.name for box in _boxes(path)))
+        return file_per_image.LabelFormat("DOTA text", parse, ids)
 
 
 @writers.register_writer("dota", "boxes with angles")

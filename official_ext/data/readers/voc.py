@@ -15,8 +15,6 @@ from lxml import etree
 from lxml.builder import E
 from PIL import Image
 
-from official_ext.common.errors import UserError
-from official_ext.data import folders
 from official_ext.data.readers import writers
 from official_ext.data.readers.base import file_per_image, register
 from official_ext.data.readers.parsers import boxes, class_names, json_xml, rasterize, shapes
@@ -95,18 +93,10 @@ class Voc(file_per_image.LabelFileReader):
     def accepts(self, path: str) -> bool:
         return bool(re.search(rb"(?i)<(?:annotation|object)[\s>]", json_xml.head(path)))
 
-    def _names_in_files(self) -> list[str]:
-        names: set[str] = set()
-        for path in dict.fromkeys(self.labels):
-            # A bad file is reported when its image is loaded, together with all the others.
-            with contextlib.suppress(UserError):
-                names.update(_name(element, path) for element in _root(path, self.request.rules).iter("object"))
-        return sorted(names, key=folders.natural_key)
-
     def label_format(self) -> file_per_image.LabelFormat:
-        names = self.request.classes or self.yaml_names or self._names_in_files()
-        read = functools.partial(parse, rules=self.request.rules)
-        return file_per_image.LabelFormat("Pascal VOC", read, dict.fromkeys(names))
+        rules = self.request.rules
+        ids = self.classes_named_by(lambda path: (_name(each, path) for each in _root(path, rules).iter("object")))
+        return file_per_image.LabelFormat("Pascal VOC", functools.partial(parse, rules=rules), ids)
 
 
 def _color(index: int) -> list[int]:

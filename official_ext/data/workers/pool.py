@@ -12,7 +12,6 @@ import itertools
 import math
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -24,7 +23,7 @@ from multiprocessing import connection, reduction
 from pathlib import Path
 from typing import Any
 
-from official_ext.common import plugins
+from official_ext.common import environment, plugins
 from official_ext.common.errors import ReportedError
 from official_ext.common.logs import log
 from official_ext.data.workers import worker_main
@@ -39,11 +38,6 @@ _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _ATTEMPTS = 3
 # For the results that wait in a prefetch buffer, or are in use.
 _SPARE_FILES = 8
-# The package may be running from a checkout that is not installed. The user's own script is never run.
-_PROGRAM = (
-    f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[3])!r});"
-    " from official_ext.data.workers import worker_main; worker_main.main(int(sys.argv[2]))"
-)
 # One thread each. Freed memory is kept for the next batch, which would otherwise fault it all in again.
 _DEFAULTS = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1"),
@@ -108,7 +102,7 @@ class _Worker:
         """Linux kills a worker when the thread that started it ends, so that thread waits for it."""
         try:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, NAME, str(descriptor)],
+                environment.child_command(worker_main.__name__, NAME, descriptor),
                 env={**_DEFAULTS, **os.environ, "CUDA_VISIBLE_DEVICES": ""},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor],
@@ -131,10 +125,7 @@ class _Worker:
     def end(self) -> str:
         """Returns how it ended."""
         self._process.kill()
-        if (status := self._process.wait()) >= 0:
-            return f"ended with status {status}"
-        hint = ", which the system sends when memory runs out" * (status == -signal.SIGKILL)
-        return f"was killed by {next((each.name for each in signal.Signals if each == -status), -status)}{hint}"
+        return environment.how_it_ended(self._process.wait())
 
 
 def _end_all(workers: list[_Worker]) -> None:

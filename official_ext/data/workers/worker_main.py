@@ -69,16 +69,17 @@ def _load(parcel: Parcel) -> Callable[..., Any]:
     return function
 
 
-def main(descriptor: int) -> NoReturn:
+def main(name: str, descriptor: str) -> NoReturn:
+    """`name` is for lists of processes."""
     environment.die_with_parent_thread()  # Where that does nothing, the closed connection ends it.
     # A scheduler signals every process, and the trainer needs batches until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     environment.collect_garbage_rarely()
-    os.set_inheritable(descriptor, False)
+    os.set_inheritable(int(descriptor), False)
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logs.log.handlers[:] = [QueueHandler(records)]
-    conn, functions = Connection(descriptor), {}
+    conn, functions = Connection(int(descriptor)), {}
     try:
         while True:
             key, parcel, arguments = conn.recv()

@@ -12,14 +12,13 @@ import tensorflow as tf
 import tf_keras
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
-from official_ext.common import files
+from official_ext.common import display, files
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.config import saving
 from official_ext.data.dataset import DataInfo
 
 HEAD, BRANCHES = "head", "branches"
-_MOST_NAMES_SHOWN = 20
 
 # Each variable of a module, with its path and the value for it.
 Values = list[tuple[str, tf.Variable, Any]]
@@ -134,8 +133,7 @@ def _read_info(prefix: str) -> DataInfo | None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return (", ".join(names[:_MOST_NAMES_SHOWN]) or "none") + (f" and {more:,} more" if more > 0 else "")
+    return display.some_names(names, 20) or "none"
 
 
 def _fits(values: Values) -> bool:

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -260,6 +261,17 @@ class LabelFileReader(object_reader.ObjectReader):
     @property
     def labels(self) -> list[str]:
         return [path for pairing in self.splits.values() for path in pairing.labels]
+
+    def classes_named_by(self, names_in: Callable[[str], Iterable[str]]) -> dict[str, int | None]:
+        """For `LabelFormat.ids`: the config's or the data YAML's classes, or else those that the label files use."""
+        if given := self.request.classes or self.yaml_names:
+            return dict.fromkeys(given)
+        names: set[str] = set()
+        for path in dict.fromkeys(self.labels):
+            # A bad file is reported when its image is loaded, together with all the others.
+            with contextlib.suppress(UserError):
+                names.update(names_in(path))
+        return dict.fromkeys(sorted(names, key=folders.natural_key))
 
     def _other_formats(self) -> list["LabelFileReader"]:
         """The readers of other label files, each with those of the images that have none of ours."""
