@@ -49,6 +49,7 @@ nav:
       - guides/audit.md
       - guides/prelabels.md
       - guides/predict.md
+      - guides/tracking.md
       - guides/export.md
       - guides/serve.md
       - guides/gpu.md

@@ -123,9 +123,9 @@ def write_data():
     shutil.copy("my_rasters/images/scene0.tif", "scene.tif")
     save("photos/a.jpg", picture())
     save("cat.jpg", picture())
-    video = cv2.VideoWriter("video.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 10, (64, 64))
+    video = cv2.VideoWriter("video.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 10, (640, 480))
     for _ in range(6):
-        video.write(picture())
+        video.write(cv2.resize(picture(), (640, 480)))
     video.release()
 
 

@@ -5,8 +5,6 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import shapely
-
 from official_ext.common.errors import UserError
 
 # x and y, in pixels.
@@ -52,6 +50,8 @@ class Line(NamedTuple):
 
     def in_view(self, height: int, width: int) -> "Line":
         """The part of it in a frame of that size. Raises UserError if there is none."""
+        import shapely
+
         part = shapely.intersection(shapely.LineString([self[:2], self[2:]]), shapely.box(0, 0, width, height))
         if not part.length:
             raise UserError(

@@ -94,7 +94,7 @@ class TrackedResults(Results):
     def _end_clip(self, source: InputFile, track_count: int) -> None:
         self.track_count += track_count
         if not track_count:
-            log.warning("%s: nothing was tracked, as nothing scores %g twice running.", source.path, self.min_score)
+            log.warning("%s: no object scores %g in two frames, so none was tracked.", source.path, self.min_score)
         # Frames that this stride passed over lose their earlier rows too.
         for each in (source, *(source.frames if isinstance(source, FrameFolder) else ())):
             self.note(each)
