@@ -81,14 +81,16 @@ def _difference(one: np.ndarray, other: np.ndarray) -> float:
 
 def _why_unrelated(model: Predictor, images: Sequence[InputFile]) -> str | None:
     """From a few pairs of neighbours."""
-    pairs, odd = [], []
+    pairs, by_size = [], collections.defaultdict(set)
     for first in np.unique(np.linspace(0, len(images) - 2, _SAMPLES).astype(int)):
         with contextlib.suppress(BadFileError):  # It is reported in its turn.
-            one, other = (model.read(each.path) for each in images[first : first + 2])
-            odd += [first] * (one.shape != other.shape)
-            pairs.append([cv2.resize(each, _THUMBNAIL, interpolation=cv2.INTER_AREA) for each in (one, other)])
-    if len(odd) > len(pairs) / 2:
-        return f"{images[odd[0]].name} and {images[odd[0] + 1].name} differ in size"
+            pair = {each.name: model.read(each.path) for each in images[first : first + 2]}
+            for name, image in pair.items():
+                by_size[image.shape].add(name)
+            pairs.append([cv2.resize(each, _THUMBNAIL, interpolation=cv2.INTER_AREA) for each in pair.values()])
+    usual, *others = sorted(by_size.values(), key=len, reverse=True) or [set()]
+    if others and sum(map(len, others)) >= min(2, len(usual)):  # One may be a stray, such as a cover.
+        return f"{min(usual)} and {min(others[0])} differ in size"
     if len(pairs) < 2:
         return None
     near = statistics.median(itertools.starmap(_difference, pairs))
