@@ -54,9 +54,12 @@ def standardise(images: tf.Tensor, normalisation: Normalisation = IMAGENET) -> t
     """RGB values from 0 to 255, as a backbone takes them. ImageNet's statistics suit any photograph."""
     values, factors = tf.cast(images, tf.float32), [1 / deviation for deviation in normalisation.deviation]
     mean, (height, width) = normalisation.mean, images.shape[1:3]
+    # Row by row: broadcasting over only three channels is several times slower.
     if height is None or width is None:
-        return (values - mean) * factors
-    # Row by row: broadcasting over only three channels is three times slower.
+        shape = tf.shape(values)
+        rows = tf.reshape(values, [-1, shape[2] * 3])
+        rows = (rows - tf.tile(tf.constant(mean, tf.float32), shape[2:3])) * tf.tile(factors, shape[2:3])
+        return tf.reshape(rows, [images.shape[0] or -1, height or shape[1], width or shape[2], 3])
     rows = (tf.reshape(values, [-1, width * 3]) - mean * width) * (factors * width)
     return tf.reshape(rows, [images.shape[0] or -1, height, width, 3])
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,7 @@ MOST_ROWS = 10_000
 
 _TINY = 1e-20
 _VOTE_RAMP = 0.1
+_MOST_PAIRS_AT_ONCE = 1 << 20
 SLOTS = "slots"
 
 
@@ -60,67 +61,118 @@ def weighted_mean(own: tf.Tensor, values: tf.Tensor, ious: tf.Tensor, weights: t
     return (tf.matmul(votes, values) + _TINY * own) / (tf.reduce_sum(votes, axis=1, keepdims=True) + _TINY)
 
 
-def _voted(boxes: tf.Tensor, scores: tf.Tensor, classes: tf.Tensor, chosen: tf.Tensor, threshold: float) -> tf.Tensor:
-    own = tf.gather(boxes, chosen)
-    alike = tf.cast(tf.equal(tf.gather(classes, chosen)[:, None], classes[None]), tf.float32)
-    return tf.minimum(weighted_mean(own, boxes, _iou(own, boxes) * alike, tf.square(scores), threshold), 1.0)
+def _in_blocks(compare: Callable[[tf.Tensor], tf.Tensor], shape: Sequence[int], others: int, count: Any) -> tf.Tensor:
+    """An array of `shape`, [rows, values]. `compare` gives some of its rows, from their indices and so many `others`.
+
+    Only the first `count` rows need be right. So the time follows what was found, and the memory is bounded.
+    """
+    rows, size = shape[0], max(_MOST_PAIRS_AT_ONCE // others, 1)
+    if rows <= size:
+        return compare(tf.range(rows))
+    blocks = -(-rows // size)
+
+    def add_block(block: tf.Tensor, done: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        own = compare(tf.minimum(block * size + tf.range(size), rows - 1))
+        return block + 1, done + tf.cast(tf.equal(tf.range(blocks), block), tf.float32)[:, None, None] * own
+
+    start = (tf.constant(0), tf.zeros([blocks, size, shape[1]]))
+    _, done = tf.while_loop(lambda block, _: block * size < count, add_block, start, parallel_iterations=1)
+    return tf.reshape(done, [blocks * size, shape[1]])[:rows]
 
 
-def across_classes(
-    found: dict[str, tf.Tensor], ious: tf.Tensor, num_classes: int, config: SuppressionConfig
-) -> dict[str, tf.Tensor]:
-    """As `tile_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so. `ious` are its rows'."""
-    scores, classes = found["detection_scores"], found["detection_classes"]
-    are_rivals = tf.not_equal(classes[:, None], classes[None])
-    if config.overlapping_classes:
-        table = np.ones((num_classes, num_classes), np.float32)
-        for one, other in (pair for pair in config.overlapping_classes if max(pair) < num_classes):
-            table[one, other] = table[other, one] = 0
-        are_rivals &= tf.gather(table.ravel(), classes[:, None] * num_classes + classes[None]) > 0
-    rows = tf.range(config.max_detections)
-    beaten_by = are_rivals & (rows[None] < rows[:, None]) & (ious > tile_merging.RIVALS_IOU)
-    is_beaten = tf.reduce_max(tf.cast(beaten_by, tf.float32), axis=1)
-    scores, order = tf.math.top_k(scores * (1 - (1 - tile_merging.RIVALS_SHARE) * is_beaten), config.max_detections)
-    real = tf.cast(scores > config.min_score, tf.int32)
-    moved = {name: tf.gather(own, order) for name, own in found.items() if own.shape.rank} | {
-        "detection_scores": scores
-    }
-    kept = {
-        name: own * tf.cast(real[:, None] if own.shape.rank > 1 else real, own.dtype) for name, own in moved.items()
-    }
+class Candidates(NamedTuple):
+    """One image's best pairs of a slot and a class, in order of score."""
+
+    slots: tf.Tensor
+    classes: tf.Tensor
+    scores: tf.Tensor
+    num_classes: int
+
+    @classmethod
+    def of(cls, scores: tf.Tensor, config: SuppressionConfig) -> "Candidates":
+        """From [slots, classes] scores."""
+        count, num_classes = scores.shape
+        scores, pairs = tf.math.top_k(tf.reshape(scores, [-1]), min(config.candidates, count * num_classes))
+        slots = pairs // num_classes
+        return cls(slots, pairs - slots * num_classes, scores, num_classes)
+
+
+def _padded(rows: Mapping[str, tf.Tensor], is_real: tf.Tensor) -> dict[str, tf.Tensor]:
+    real = tf.cast(is_real, tf.int32)
+    kept = {name: own * tf.cast(real[:, None] if own.shape.rank > 1 else real, own.dtype) for name, own in rows.items()}
     return {**kept, "num_detections": tf.reduce_sum(real)}
+
+
+def _across_classes(
+    found: dict[str, tf.Tensor], ious: Callable[[tf.Tensor], tf.Tensor], num_classes: int, config: SuppressionConfig
+) -> dict[str, tf.Tensor]:
+    """As `tile_merging.RIVALS_SHARE` describes. `found` is in order of score, and stays so."""
+    scores, classes, rows = found["detection_scores"], found["detection_classes"], config.max_detections
+
+    def are_beaten(some: tf.Tensor) -> tf.Tensor:
+        own = tf.gather(classes, some)[:, None]
+        are_rivals = tf.not_equal(own, classes[None])
+        if config.overlapping_classes:
+            table = np.ones((num_classes, num_classes), np.float32)
+            for one, other in (pair for pair in config.overlapping_classes if max(pair) < num_classes):
+                table[one, other] = table[other, one] = 0
+            are_rivals &= tf.gather(table.ravel(), own * num_classes + classes[None]) > 0
+        beaten_by = are_rivals & (tf.range(rows)[None] < some[:, None]) & (ious(some) > tile_merging.RIVALS_IOU)
+        return tf.reduce_max(tf.cast(beaten_by, tf.float32), axis=1, keepdims=True)
+
+    is_beaten = _in_blocks(are_beaten, (rows, 1), rows, found["num_detections"])[:, 0]
+    scores, order = tf.math.top_k(scores * (1 - (1 - tile_merging.RIVALS_SHARE) * is_beaten), rows)
+    moved = {name: tf.gather(own, order) for name, own in found.items() if own.shape.rank}
+    return _padded(moved | {"detection_scores": scores}, scores > config.min_score)
+
+
+def detections(
+    candidates: Candidates,
+    chosen: tf.Tensor,
+    count: tf.Tensor,
+    voted: Mapping[str, tf.Tensor],
+    ious: Callable[[tf.Tensor], tf.Tensor],
+    config: SuppressionConfig,
+) -> dict[str, tf.Tensor]:
+    """One image's outputs, with zeros after the first `count` rows.
+
+    Args:
+        chosen: [rows], the index of each among the candidates.
+        voted: [rows, values] by name, such as the boxes.
+        ious: From the indices of some rows, to their IoU with every row.
+    """
+    own = {"detection_scores": candidates.scores, "detection_classes": candidates.classes, SLOTS: candidates.slots}
+    rows = {**voted, **{name: tf.gather(values, chosen) for name, values in own.items()}}
+    found = _padded(rows, tf.range(config.max_detections) < count)
+    return _across_classes(found, ious, candidates.num_classes, config) if config.across_classes else found
 
 
 def _suppress(boxes: tf.Tensor, scores: tf.Tensor, config: SuppressionConfig) -> dict[str, tf.Tensor]:
     """One image's detections, from [slots, 4] boxes within 0 to 1 and [slots, classes] scores."""
-    slots, num_classes = scores.shape
-    scores, pairs = tf.math.top_k(tf.reshape(scores, [-1]), min(config.candidates, slots * num_classes))
-    slot = pairs // num_classes
-    boxes, classes = tf.gather(boxes, slot), pairs - slot * num_classes
+    candidates, rows, threshold = Candidates.of(scores, config), config.max_detections, config.vote_threshold
+    boxes, classes, scores = tf.gather(boxes, candidates.slots), candidates.classes, candidates.scores
     # Each class is moved to a place of its own, so that one pass suppresses within classes only.
     apart = boxes + 2 * tf.cast(classes, tf.float32)[:, None]
     chosen, count = tf.raw_ops.NonMaxSuppressionV4(
         boxes=apart,
         scores=scores,
-        max_output_size=config.max_detections,
+        max_output_size=rows,
         iou_threshold=config.iou_threshold,
         score_threshold=config.min_score,
         pad_to_max_output_size=True,
     )
-    real = tf.cast(tf.range(config.max_detections) < count, tf.int32)
-    chosen = tf.reshape(chosen, [config.max_detections]) * real
-    threshold = config.vote_threshold
-    kept = tf.gather(boxes, chosen) if threshold is None else _voted(boxes, scores, classes, chosen, threshold)
-    found = {
-        "detection_boxes": kept * tf.cast(real, tf.float32)[:, None],
-        "detection_scores": tf.gather(scores, chosen) * tf.cast(real, tf.float32),
-        "detection_classes": tf.gather(classes, chosen) * real,
-        SLOTS: tf.gather(slot, chosen) * real,
-        "num_detections": tf.reduce_sum(real),
-    }
-    if not config.across_classes:
-        return found
-    return across_classes(found, _iou(found["detection_boxes"], found["detection_boxes"]), num_classes, config)
+    chosen = tf.reshape(chosen, [rows]) * tf.cast(tf.range(rows) < count, tf.int32)
+
+    def voted(some: tf.Tensor) -> tf.Tensor:
+        picked = tf.gather(chosen, some)
+        own, alike = tf.gather(boxes, picked), tf.equal(tf.gather(classes, picked)[:, None], classes[None])
+        overlaps = _iou(own, boxes) * tf.cast(alike, tf.float32)
+        return tf.minimum(weighted_mean(own, boxes, overlaps, tf.square(scores), threshold or 0.0), 1.0)
+
+    kept = tf.gather(boxes, chosen) if threshold is None else _in_blocks(voted, (rows, 4), scores.shape[0], count)
+    return detections(
+        candidates, chosen, count, {"detection_boxes": kept}, lambda some: _iou(tf.gather(kept, some), kept), config
+    )
 
 
 def by_image(

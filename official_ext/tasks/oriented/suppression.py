@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from official_ext.tasks.boxes import suppression
-from official_ext.tasks.boxes.suppression import SLOTS, SuppressionConfig
+from official_ext.tasks.boxes.suppression import Candidates, SuppressionConfig
 from official_ext.tasks.oriented import branch
 
 _TINY = 1e-12
@@ -77,25 +77,16 @@ def _greedy(
 def _suppress(
     boxes: tf.Tensor, scores: tf.Tensor, codes: tf.Tensor, config: SuppressionConfig, name: str
 ) -> dict[str, tf.Tensor]:
-    slots, num_classes = scores.shape
-    scores, pairs = tf.math.top_k(tf.reshape(scores, [-1]), min(config.candidates, slots * num_classes))
-    slot = pairs // num_classes
-    classes, codes = pairs - slot * num_classes, tf.gather(codes, slot)
+    candidates = Candidates.of(scores, config)
+    codes = tf.gather(codes, candidates.slots)
     # The mean of two codes is the box between them, on whichever side of the wrap-around each lies.
-    values = tf.concat([tf.gather(boxes, slot), codes], axis=1)
-    count, chosen, voted = _greedy(branch.rectangles(codes), values, scores, classes, config)
-    real, kept = tf.cast(tf.range(config.max_detections) < count, tf.int32), branch.rectangles(voted[:, 4:])
-    found = {
-        "detection_boxes": tf.minimum(voted[:, :4], 1.0),
-        "detection_scores": tf.gather(scores, chosen) * tf.cast(real, tf.float32),
-        "detection_classes": tf.gather(classes, chosen) * real,
-        name: kept,
-        SLOTS: tf.gather(slot, chosen) * real,
-        "num_detections": tf.reduce_sum(real),
-    }
-    if not config.across_classes:
-        return found
-    return suppression.across_classes(found, iou(kept, outlines(kept)), num_classes, config)
+    values = tf.concat([tf.gather(boxes, candidates.slots), codes], axis=1)
+    count, chosen, voted = _greedy(branch.rectangles(codes), values, candidates.scores, candidates.classes, config)
+    kept = branch.rectangles(voted[:, 4:])
+    rows = {"detection_boxes": tf.minimum(voted[:, :4], 1.0), name: kept}
+    return suppression.detections(
+        candidates, chosen, count, rows, lambda some: iou(tf.gather(kept, some), outlines(kept)), config
+    )
 
 
 def suppress(
