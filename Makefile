@@ -9,6 +9,8 @@ DEMO_DIR ?= runs/demo
 # uv installs the same pins as pip, several times faster.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# The tests' second ONNX runtime. Its only other dependency is its telemetry, so it is not in the `dev` extra.
+OPENVINO := openvino==2026.5.1
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -18,8 +20,9 @@ $(VENV)/.installed: setup.cfg constraints.txt | $(BIN)/uv
 	$(INSTALL) --constraint constraints.txt --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
+$(VENV)/.installed-dev: $(VENV)/.installed Makefile
 	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --no-deps $(OPENVINO)
 	touch $@
 
 demo: $(VENV)/.installed

@@ -50,7 +50,7 @@ def export(
         export_dir: By default RUN/export, or RUN/export-onnx, RUN/export-tflite-int8 and so on. An earlier,
             unchanged export there is replaced; anything else is refused.
         format: `saved_model`, `onnx`, `tflite`, or one that a plug-in registers.
-        quantize: For `tflite`: `float16`, or `int8`, which is calibrated on the training data.
+        quantize: `int8`, which is calibrated on the training data, for `onnx` and `tflite`; or `float16` for `tflite`.
         max_score_drop: How much worse a quantised model's main score may be.
         data: Where the run's data is now. Without any, the check is on generated inputs.
         checkpoint: `best`, `last` or a step; by default the best, where there is one.

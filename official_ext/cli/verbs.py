@@ -381,7 +381,9 @@ def _export_flags(flags: Flags) -> None:
     absl_flags.DEFINE_string("format", "saved_model", "saved_model (the default), tflite, onnx, or a plug-in's.", flags)
     text = "The format's own options, as key=value pairs joined by commas. Repeatable."
     absl_flags.DEFINE_multi_string("options", [], text, flags)
-    text = "Post-training quantization, for tflite: float16, or int8 calibrated on the run's data."
+    text = (
+        "Post-training quantization, for onnx or tflite: int8, calibrated on the run's data. For tflite also float16."
+    )
     absl_flags.DEFINE_string("quantize", None, text, flags)
     text = "How much worse a quantised model's main score may be before the export fails. The default is 0.05."
     absl_flags.DEFINE_float("max_score_drop", 0.05, text, 0, flag_values=flags)

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ FLOAT_EXAMPLES = 32
 QUANTIZED_EXAMPLES = 1000
 _MOST_VALUES_IN_A_BATCH = 1 << 24
 _CORNER = 512
+_TIMED_EXAMPLES = 9
 _GENERATED_SIZES = ((64, 64), (97, 150), (600, 331))
 
 
@@ -73,6 +76,7 @@ class Check:
         equal_share: The share of each integer output's values, or of the detections, that are the same.
         score: A `metric` on the examples: `evaluated`, `exported` and their `change`. It is the run's main one
             or, where served outputs cannot give that (a loss), the task's. None where there is no such score.
+        latency_ms: For int8, an image's time in the `float` and the `quantized` model, on this machine.
     """
 
     runtime: str
@@ -81,6 +85,7 @@ class Check:
     max_difference: dict[str, float]
     equal_share: dict[str, float]
     score: dict[str, Any] | None
+    latency_ms: dict[str, float] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -94,6 +99,10 @@ class Check:
             lines.append(
                 "  {metric}: {evaluated:.4f} evaluated, {exported:.4f} exported ({change:+.4f})".format(**self.score)
             )
+        if self.latency_ms:
+            before, after = self.latency_ms["float"], self.latency_ms["quantized"]
+            speed = f"{before / after:.2f} times as fast" if after < before else "no faster on this machine"
+            lines.append(f"  latency: {before:.1f} ms in float, {after:.1f} ms quantised ({speed})")
         return lines
 
 
@@ -193,8 +202,8 @@ def _generated(task: AnyTask) -> Iterator[np.ndarray]:
         if info.dtype == "uint8":
             yield (128 + 60 * values).clip(0, 255).astype(np.uint8)
         else:
-            statistics = info.statistics
-            yield (statistics.get("band_mean", 0) + values * statistics.get("band_deviation", 1)).astype(info.dtype)
+            bands = info.statistics
+            yield (bands.get("band_mean", 0) + values * bands.get("band_deviation", 1)).astype(info.dtype)
 
 
 def _with_gaps(trained: Trained, graph: Graph, runtime: Runtime) -> Agreement:
@@ -240,6 +249,19 @@ def _score_faults(
         )
     text = "{metric} goes from {evaluated:.4f} to {exported:.4f}, by more than --max_score_drop".format(**score)
     return [f"{text}={max_drop:g}"] if drop > max_drop else []
+
+
+def latencies(in_float: Runtime, quantized: Runtime, images: Callable[[int], Iterable[np.ndarray]]) -> dict[str, float]:
+    """The median milliseconds an image. The two take turns, so that a busy machine slows both alike."""
+    runtimes, times = {"float": in_float, "quantized": quantized}, dict[str, list[float]]()
+    for image in images(_TIMED_EXAMPLES):
+        for name, runtime in runtimes.items():
+            if name not in times:
+                runtime(image[None])  # The first call allocates.
+            start = time.perf_counter()
+            runtime(image[None])
+            times.setdefault(name, []).append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def check(trained: Trained, graph: Graph, runtime: Runtime, name: str, has_data: bool, max_score_drop: float) -> Check:

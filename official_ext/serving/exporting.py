@@ -99,16 +99,18 @@ def export(
                 raise UserError(f"The {name} format is calibrated on data: pass --data.")
             return map(_without_gaps, trained.task.typical_inputs(count))
 
-        rescored = _new_threshold(trained, has_data)
-        served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=calibration)
+        rescored, metadata = _new_threshold(trained, has_data), dict[str, Any]()
+        served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=calibration, metadata=metadata)
         if not served.takes_raw_images:
             log.warning("This task has no `serve`: the export is its bare model, and takes preprocessed inputs.")
-        form.write(served, folder / form.file, options)
+        metadata.update(graph.describe(trained, served, None if form.any_batch else 1) | rescored)
+        in_float = form.write(served, folder / form.file, options)
         if not (folder / form.file).exists():
             raise UserError(f"The {name} format wrote no {form.file}. Its `write` must write to the path it is given.")
         runtime = formats.load_runtime(form, folder)
         check = checking.check(trained, served, runtime, form.runtime, has_data, max_score_drop)
-        metadata = graph.describe(trained, served, None if form.any_batch else 1) | rescored
+        if has_data and callable(in_float):
+            check = dataclasses.replace(check, latency_ms=checking.latencies(in_float, runtime, calibration))
         limits = [] if form.any_batch else ["It takes one image a call; `predict` loops over a batch."]
         if tiler := trained.task.tiler:
             limits.append("It takes tiles of {} x {}; `predict` cuts an image and merges them.".format(*tiler.shape))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -33,6 +33,7 @@ class Graph:
         takes_raw_images: False for a task whose preprocessing is only in its own input pipeline.
         calibration: Given a count, yields up to that many inputs from the training data, with no batch axis.
         pixel_rule: How an encoded image becomes the input.
+        metadata: What metadata.json will say of the model, such as its `classes`.
     """
 
     serve: Callable[["tf.Tensor"], dict[str, "tf.Tensor"]]
@@ -43,6 +44,7 @@ class Graph:
     quantize: str | None = None
     calibration: Callable[[int], Iterable[np.ndarray]] = lambda count: ()
     pixel_rule: PixelRule = PixelRule()
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _functions: dict[int | None, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def spec(self, batch: int | None = None) -> "tf.TensorSpec":
@@ -79,8 +81,11 @@ class ExportFormat(abc.ABC):
         """Runs before any work. Raises UserError for options that conflict, or a converter that is not installed."""
 
     @abc.abstractmethod
-    def write(self, graph: Graph, path: Path, options: Any) -> None:
-        """Writes the model to `path`, in a folder that is otherwise empty and may take further files."""
+    def write(self, graph: Graph, path: Path, options: Any) -> Runtime | None:
+        """Writes the model to `path`, in a folder that is otherwise empty and may take further files.
+
+        After quantising it may return the float model, loaded. The check then times the two.
+        """
 
     @abc.abstractmethod
     def load(self, path: Path) -> Runtime:

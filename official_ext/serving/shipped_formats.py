@@ -1,6 +1,7 @@
 """The formats that come with the package. Each imports its converter and its runtime only when it is used."""
 
 import dataclasses
+import json
 import os
 import re
 import tempfile
@@ -15,8 +16,11 @@ from official_ext.common.errors import UserError, import_extra
 from official_ext.common.settings import setting
 from official_ext.serving.formats import INPUT, ExportFormat, Graph, Runtime, register_export_format
 
+_CALIBRATION_EXAMPLES = 200
 _ONNX_ERRORS_ONLY = 3
 _ONNX_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+# What an ONNX file holds of metadata.json, for a program that is given the file alone.
+_IN_THE_FILE = ("classes", "class_ids", "best_threshold", "best_class_thresholds", "inference_settings", "tile_size")
 
 
 def _save_signatures(graph: Graph, folder: str, signatures: Any) -> None:
@@ -58,25 +62,6 @@ class SavedModel(ExportFormat):
         return run
 
 
-def _name_axes(model: Any) -> None:
-    """Names the free axes, which the converter only numbers."""
-    for axis, name in zip(model.graph.input[0].type.tensor_type.shape.dim, ("batch", "height", "width"), strict=False):
-        if not axis.dim_value:
-            axis.dim_param = name
-
-
-def _round_scales_up(model: Any) -> None:
-    """The converter turns a resize from 3 to 10 into a scale just under 10/3, from which ONNX makes 9."""
-    from onnx import numpy_helper
-
-    names = {node.input[2] for node in model.graph.node if node.op_type == "Resize"}
-    for constant in model.graph.initializer:
-        if constant.name in names:
-            scales = numpy_helper.to_array(constant)
-            raised = np.where(scales % 1 == 0, scales, np.nextafter(scales, np.float32(np.inf)))
-            constant.CopyFrom(numpy_helper.from_array(raised, constant.name))
-
-
 def _keep_selects(_: Any, nodes: list[Any]) -> list[Any]:
     """The converter would turn `tf.where` into products and a sum, through which a raster's NaN leaks."""
     for node in nodes:
@@ -85,9 +70,34 @@ def _keep_selects(_: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
+def _onnx_runtime(model: str | bytes) -> Runtime:
+    """From a file's path or its content."""
+    onnxruntime = import_extra("onnxruntime", "onnx")
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONNX_ERRORS_ONLY
+    # Its default counts the machine's cores, not those that this process may use.
+    options.intra_op_num_threads = environment.usable_cores()
+    # Its threads would spin between calls, while the caller decodes and writes images.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers = [name for name in _ONNX_PROVIDERS if name in onnxruntime.get_available_providers()]
+    session = onnxruntime.InferenceSession(model, options, providers)
+    names = [output.name for output in session.get_outputs()]
+    return lambda images: dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+
+
+def _require_int8_for_calibration(options: "OnnxOptions | TfliteOptions") -> None:
+    if options.quantize != "int8" and options.calibration_examples != _CALIBRATION_EXAMPLES:
+        raise UserError("--options: calibration_examples is only for int8. Add --quantize=int8.")
+
+
 @dataclasses.dataclass
 class OnnxOptions:
     opset: int = setting(17, "The version of ONNX's operator set.", minimum=13, maximum=18)
+    quantize: str | None = setting(None, "What the hidden layers compute in; float32 if null.", choices=("int8",))
+    calibration_examples: int = setting(
+        _CALIBRATION_EXAMPLES, "How many training images int8 is calibrated on.", minimum=1
+    )
 
 
 @register_export_format("onnx", OnnxOptions)
@@ -97,34 +107,34 @@ class Onnx(ExportFormat):
     def check_options(self, options: OnnxOptions) -> None:
         import_extra("onnxruntime", "onnx")
         import_extra("tf2onnx", "onnx")
+        _require_int8_for_calibration(options)
 
-    def write(self, graph: Graph, path: Path, options: OnnxOptions) -> None:
+    def write(self, graph: Graph, path: Path, options: OnnxOptions) -> Runtime | None:
+        import onnx
         import tf2onnx
+
+        from official_ext.serving import onnx_graph
 
         model, _ = tf2onnx.convert.from_function(
             graph.function(), [graph.spec()], opset=options.opset, custom_rewriter=[_keep_selects]
         )
-        _name_axes(model)
-        _round_scales_up(model)
+        onnx_graph.finish(model)
+        facts = {key: graph.metadata[key] for key in _IN_THE_FILE if graph.metadata.get(key) is not None}
+        onnx.helper.set_model_props(model, {key: json.dumps(files.plain(value)) for key, value in facts.items()})
         path.write_bytes(model.SerializeToString())
         try:
-            Onnx.load(self, path)  # Not a subclass's, which may read another kind of file.
+            in_float = _onnx_runtime(str(path))
         except Exception as error:  # The converter leaves an op that it does not know in the graph.
             raise UserError(f"ONNX cannot hold this model: {error}. Use --format=saved_model.") from None
+        if not options.quantize:
+            return None
+        from official_ext.serving import onnx_int8
+
+        onnx_int8.write(model, path, graph.calibration, options.calibration_examples, _onnx_runtime)
+        return in_float
 
     def load(self, path: Path) -> Runtime:
-        onnxruntime = import_extra("onnxruntime", "onnx")
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _ONNX_ERRORS_ONLY
-        # Its default counts the machine's cores, not those that this process may use.
-        options.intra_op_num_threads = environment.usable_cores()
-        # Its threads would spin between calls, while the caller decodes and writes images.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        providers = [name for name in _ONNX_PROVIDERS if name in onnxruntime.get_available_providers()]
-        session = onnxruntime.InferenceSession(str(path), options, providers)
-        names = [output.name for output in session.get_outputs()]
-        return lambda images: dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+        return _onnx_runtime(str(path))
 
 
 def _to_tflite(graph: Graph, quantize: str | None) -> bytes:
@@ -189,10 +199,26 @@ def _to_int8(content: bytes, graph: Graph, count: int) -> bytes:
     return bytes(convert.mlir_quantize(calibrated, denylisted_nodes=_outside_the_network(content)))
 
 
+def _tflite_runtime(**model: str | bytes) -> Runtime:
+    """From a `model_path` or a `model_content`."""
+    import_extra("ai_edge_litert", "tflite")
+    from ai_edge_litert.interpreter import Interpreter
+
+    runner: Any = Interpreter(**model, num_threads=environment.usable_cores()).get_signature_runner()
+
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+        rows = [runner(**{INPUT: image[None]}) for image in images]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    return run
+
+
 @dataclasses.dataclass
 class TfliteOptions:
     quantize: str | None = setting(None, "How the weights are stored; float32 if null.", choices=("float16", "int8"))
-    calibration_examples: int = setting(200, "How many training images int8 is calibrated on.", minimum=1)
+    calibration_examples: int = setting(
+        _CALIBRATION_EXAMPLES, "How many training images int8 is calibrated on.", minimum=1
+    )
 
 
 @register_export_format("tflite", TfliteOptions)
@@ -201,23 +227,15 @@ class Tflite(ExportFormat):
 
     def check_options(self, options: TfliteOptions) -> None:
         import_extra("ai_edge_litert", "tflite")
-        if options.quantize != "int8" and options.calibration_examples != TfliteOptions.calibration_examples:
-            raise UserError("--options: calibration_examples is only for int8. Add --quantize=int8.")
+        _require_int8_for_calibration(options)
 
-    def write(self, graph: Graph, path: Path, options: TfliteOptions) -> None:
+    def write(self, graph: Graph, path: Path, options: TfliteOptions) -> Runtime | None:
         content = _to_tflite(graph, options.quantize)
-        path.write_bytes(
-            _to_int8(content, graph, options.calibration_examples) if options.quantize == "int8" else content
-        )
+        if options.quantize != "int8":
+            path.write_bytes(content)
+            return None
+        path.write_bytes(_to_int8(content, graph, options.calibration_examples))
+        return _tflite_runtime(model_content=content)
 
     def load(self, path: Path) -> Runtime:
-        import_extra("ai_edge_litert", "tflite")
-        from ai_edge_litert.interpreter import Interpreter
-
-        runner: Any = Interpreter(str(path), num_threads=environment.usable_cores()).get_signature_runner()
-
-        def run(images: np.ndarray) -> dict[str, np.ndarray]:
-            rows = [runner(**{INPUT: image[None]}) for image in images]
-            return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
-
-        return run
+        return _tflite_runtime(model_path=str(path))

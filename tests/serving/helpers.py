@@ -1,18 +1,23 @@
 """Models written in NumPy, whose right answers are plain, and small inputs."""
 
 import contextlib
+import importlib.util
 import io
 import json
 import logging
 import resource
+import sys
+from pathlib import Path
 
 import numpy as np
 import rasterio
 from PIL import Image
 
+import official_ext
 from official_ext.common.logs import log
 from official_ext.inference.predictor import Predictor
 from official_ext.serving import output_paths
+from official_ext.serving.shipped_formats import Onnx
 
 PLACE = {"crs": "EPSG:32630", "transform": rasterio.Affine(10, 0, 600_000, 0, -10, 4_200_000)}
 
@@ -98,3 +103,29 @@ def warnings_logged():
         yield messages
     finally:
         log.removeHandler(handler)
+
+
+def in_openvino(path):
+    """Loads an ONNX file as it is. The converter in OpenVINO's package would report its use over the network."""
+    sys.modules["openvino.tools.ovc"] = None
+    import onnx
+    import openvino
+
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert not importlib.util.find_spec("openvino_telemetry")
+    names = [output.name for output in onnx.load(path).graph.output]
+    return lambda images: dict(zip(names, compiled(images).to_tuple(), strict=True))
+
+
+def assert_same_in_openvino(export, images):
+    """As the export's own check compares, with ONNX Runtime as the reference."""
+    from official_ext.serving.checking import Agreement
+
+    model = official_ext.load_model(export)
+    agreement, run = Agreement(kinds=model.output_kinds), in_openvino(Path(export, "model.onnx"))
+    for batch in (images[:1], images):
+        expected, found = (each(np.stack(batch)) for each in (Onnx().load(Path(export, "model.onnx")), run))
+        for row, image in enumerate(batch):
+            own = ({name: value[row] for name, value in each.items()} for each in (expected, found))
+            agreement.add(*own, image.shape[:2])
+    assert agreement.max_difference and not agreement.faults and not agreement.excesses()

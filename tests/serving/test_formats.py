@@ -56,7 +56,7 @@ def test_onnx_resizes_between_any_fixed_sizes(tmp_path):
     spec = tf.TensorSpec([None, 3, 6, 2], name="inputs")
     resized = tf.function(lambda inputs: {f"to_{size[0]}": tf.image.resize(inputs, size) for size in sizes})
     Onnx().write(
-        types.SimpleNamespace(function=lambda: resized, spec=lambda: spec),
+        types.SimpleNamespace(function=lambda: resized, spec=lambda: spec, metadata={}),
         tmp_path / "model.onnx",
         OnnxOptions(opset=17),
     )
@@ -75,6 +75,7 @@ def test_formats_agree_on_any_batch_and_size(experiment, exported, tiny_run):
     for batch in unseen_batches(run.metadata):
         for model in models:
             assert_agree(run.run_batch(batch), model.run_batch(batch), batch.shape[1:3])
+    helpers.assert_same_in_openvino(exported(experiment, "onnx"), batch[:2])
     assert OPS.CUSTOM not in tflite_model(exported(experiment, "tflite"))[1]
     assert [model.metadata["input"]["shape"][:3] for model in models] == [[None, None, None], [1, None, None]]
     assert [bool(model.metadata["limits"]) for model in models] == [False, True]
