@@ -74,6 +74,7 @@ nav:
       - reference/metrics.md
       - reference/runs.md
       - reference/outputs.md
+      - reference/exports.md
       - reference/http.md
       - benchmarks.md
   - Extending:

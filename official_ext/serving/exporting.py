@@ -103,6 +103,7 @@ def export(
         served = dataclasses.replace(graph.of(trained), quantize=quantize, calibration=calibration, metadata=metadata)
         if not served.takes_raw_images:
             log.warning("This task has no `serve`: the export is its bare model, and takes preprocessed inputs.")
+        # Filled in place: a copy of the graph would be traced again.
         metadata.update(graph.describe(trained, served, None if form.any_batch else 1) | rescored)
         in_float = form.write(served, folder / form.file, options)
         if not (folder / form.file).exists():

@@ -117,14 +117,16 @@ def in_openvino(path):
     return lambda images: dict(zip(names, compiled(images).to_tuple(), strict=True))
 
 
-def assert_same_in_openvino(export, images):
+def assert_same_in_openvino(export, images=None):
     """As the export's own check compares, with ONNX Runtime as the reference."""
     from official_ext.serving.checking import Agreement
 
     model = official_ext.load_model(export)
     agreement, run = Agreement(kinds=model.output_kinds), in_openvino(Path(export, "model.onnx"))
+    reference = Onnx().load(Path(export, "model.onnx"))
+    images = [blocks(120, 140, seed) for seed in range(2)] if images is None else images
     for batch in (images[:1], images):
-        expected, found = (each(np.stack(batch)) for each in (Onnx().load(Path(export, "model.onnx")), run))
+        expected, found = (each(np.stack(batch)) for each in (reference, run))
         for row, image in enumerate(batch):
             own = ({name: value[row] for name, value in each.items()} for each in (expected, found))
             agreement.add(*own, image.shape[:2])

@@ -10,6 +10,7 @@ from official_ext.tasks.detection import assigners, side_refinement
 from official_ext.tasks.detection.grid import PointGrid
 from official_ext.training import auto_settings
 from tests import tiny
+from tests.serving.helpers import assert_same_in_openvino
 from tests.tasks.test_chosen_from_labels import settled, write_boxes
 
 SIZE, STRIDE = (192, 256), 8
@@ -95,6 +96,7 @@ def test_a_model_that_refines_its_boxes_passes_the_exports_checks(tmp_path):
     assert tiny.logged(tmp_path / "run", "validation")[-1]["loss/sides"] > 0
     for form in ("onnx", "tflite"):
         official_ext.export(tmp_path / "run", format=form)
+    assert_same_in_openvino(tmp_path / "run/export-onnx")
 
 
 @pytest.mark.parametrize("value", ["false", "true"])

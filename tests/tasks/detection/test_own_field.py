@@ -13,6 +13,7 @@ from official_ext.kinds import box_geometry
 from official_ext.training import models
 from official_ext.training.auto_settings import settled
 from tests import tiny
+from tests.serving.helpers import assert_same_in_openvino
 
 EXAMPLE = Path(__file__).parents[3] / "experiments" / "own_field" / "field.py"
 SMALL = {
@@ -48,6 +49,7 @@ def test_the_tip_is_learned_exported_and_written_also_in_tiles(tmp_path):
     tiny.train("own_field", tmp_path / "run", **SMALL)
     export = official_ext.export(tmp_path / "run", format="onnx")
     assert export.check.equal_share["detection_tip"] == 1
+    assert_same_in_openvino(export.export_dir)
 
     make_example = sys.modules[type(official_ext.load_config("own_field").task).__module__].make_example
     rng = np.random.default_rng(7)

@@ -19,6 +19,7 @@ from official_ext.tasks.instance_segmentation.task import MASKS, MaskBranch, Mas
 from tests import tiny
 from tests.data.readers.writers import at, load
 from tests.kinds.test_instance_masks import KIND, blobs, example_of
+from tests.serving.helpers import assert_same_in_openvino
 
 GRID = PointGrid.with_bins((128, 160), (8, 16, 32), 12)
 SLOTS = int(GRID.starts[-1])
@@ -72,6 +73,7 @@ def test_masks_are_learned_exported_tiled_and_written(tmp_path):
     assert scores["mask_AP50"] > 0.5 and scores["mask_AP"] > 0.25, scores
     exports = {name: official_ext.export(run, format=name) for name in ("saved_model", "tflite", "onnx")}
     assert all(each.check.equal_share["detection_masks"] == 1 for each in exports.values())
+    assert_same_in_openvino(exports["onnx"].export_dir)
 
     examples = load(demo.generate(at("demo", demo_examples=16), [KIND]), "validation").examples
     sheet, truth = np.full((320, 320, 3), 115, np.uint8), []

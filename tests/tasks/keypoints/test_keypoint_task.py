@@ -21,7 +21,7 @@ from official_ext.training import models
 from official_ext.training.auto_settings import settled
 from tests import tiny
 from tests.data.readers.writers import write
-from tests.serving.helpers import blocks, save
+from tests.serving.helpers import assert_same_in_openvino, blocks, save
 
 NAME = "detect_keypoints"
 POSE = kinds.Keypoints(names=["a", "b"])
@@ -134,6 +134,8 @@ def test_a_run_learns_the_points_and_its_export_writes_them(form, detector, tmp_
     run = detector(NAME)
     export = official_ext.export(run, format=form, export_dir=tmp_path / "export")
     assert export.check.equal_share["detection_keypoints"] == 1
+    if form == "onnx":
+        assert_same_in_openvino(export.export_dir)
     examples = models.make_task(official_ext.load_config(NAME, params_override=tiny.settings(NAME))).dataset[
         "validation"
     ]

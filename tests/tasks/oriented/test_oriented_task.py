@@ -19,6 +19,7 @@ from official_ext.tasks.detection.grid import PointGrid
 from official_ext.tasks.oriented import branch, pipeline, suppression
 from tests import tiny
 from tests.kinds.test_oriented_boxes import FIELD, SIZE, labels_of, moored, ship, true_iou
+from tests.serving.helpers import assert_same_in_openvino
 
 
 def code_of(y, x, length, width, degrees):
@@ -147,6 +148,7 @@ def test_the_angle_is_learned_exported_and_written(tmp_path):
     assert scores["oriented_AP50"] > 0.3
     export = official_ext.export(tmp_path / "run", format="onnx")
     assert export.check.equal_share["detection_oriented"] == 1
+    assert_same_in_openvino(export.export_dir)
 
     kind = kinds.Boxes(fields=[FIELD])
     example = next(iter(readers.read(Request("demo"), (kind,)).splits["validation"].items())).load()
