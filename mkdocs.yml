@@ -44,6 +44,7 @@ nav:
       - guides/reproduce.md
       - guides/training.md
       - guides/fine_tuning.md
+      - guides/distillation.md
       - guides/evaluation.md
       - guides/data_leakage.md
       - guides/audit.md

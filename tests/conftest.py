@@ -18,6 +18,7 @@ SLOWEST_FILES = (
     *("test_garden_runs.py", "test_faults.py", "test_processes.py", "test_segment_instances.py", "test_sweep.py"),
     *("test_mlflow.py", "test_stored_runs.py", "test_parameter_server.py", "test_doctor.py", "test_notebook.py"),
     *("test_session.py", "test_detection_task.py", "test_oriented_task.py", "test_own_field.py", "test_flips.py"),
+    "test_distiller.py",
 )
 
 # A test that uses one of these is slow. Any other that trains, exports or starts a process needs the marker.

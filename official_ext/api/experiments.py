@@ -59,6 +59,8 @@ def load_config(
     backbone: str | None = None,
     seed: int | None = None,
     init: files.PathLike | None = None,
+    teacher: files.PathLike | None = None,
+    unlabelled: files.PathLike | None = None,
     data: files.PathLike | None = None,
     strategy: str | None = None,
     workers: int | None = None,
@@ -71,8 +73,8 @@ def load_config(
     Args:
         recipe: One of the experiment's recipes, such as `gpu`.
         params_override: `key=value` pairs, YAML, a YAML file's path or a dict; or a list of these.
-        epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed, init: Short for their keys.
-            They replace what a recipe or a file gives, and must agree with `params_override`.
+        epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed, init, teacher, unlabelled:
+            Short for their keys. They replace what a recipe or a file gives, and must agree with `params_override`.
 
     Raises:
         UserError: Naming the key or file that is wrong.
@@ -96,6 +98,8 @@ def load_config(
         "backbone": backbone,
         "seed": seed,
         "init": init and os.fspath(init),
+        "teacher": teacher and os.fspath(teacher),
+        "unlabelled": unlabelled and os.fspath(unlabelled),
     }
     config = loading.build_config(experiment, config_files, overrides, flags)
     return locations.with_data(config, data)

@@ -16,6 +16,7 @@ from official_ext.common import logs
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, auto, check, keys, length
+from official_ext.distillation import distiller
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting import console, listeners
 from official_ext.training import auto_settings, callbacks, estimate, frozen_features, models, session
@@ -185,7 +186,9 @@ def dry_run(request: TrainRequest, config: ExperimentConfig, run: RunDirectory |
 
         # These only write in the run's folder, and their time is part of a run's.
         own = listeners.file_listeners() if cluster.is_chief else []
-        prepared = session.prepare(request, config, cluster.from_chief(make_run), cluster, own)
+        prepared = session.prepare(
+            request, config, cluster.from_chief(make_run), cluster, distiller.for_run(config), own
+        )
         if not prepared.steps:
             raise UserError(f"{run} has done all its steps, so there is nothing to time. Raise trainer.train_steps.")
         log.info("Timing the input, the step and the rest.")
@@ -222,7 +225,9 @@ def _run_trial(
     with tempfile.TemporaryDirectory(prefix="official-ext-") as folder:
         run = cluster.from_chief(lambda: RunDirectory(Path(folder)))
         own = listeners.file_listeners() if cluster.is_chief else []
-        prepared = session.prepare(request, config, run, cluster, own, cached_images=_TRIAL_IMAGES)
+        prepared = session.prepare(
+            request, config, run, cluster, distiller.for_run(config), own, cached_images=_TRIAL_IMAGES
+        )
         with logs.console_from(logging.WARNING):
             timing = measure(prepared, min(max(_TRIAL_SHARE * seconds, _LEAST_TRIAL_S), _MOST_TRIAL_S))
     if prepared.caching is None:

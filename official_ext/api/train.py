@@ -46,6 +46,8 @@ def train(
     backbone: str | None = None,
     seed: int | None = None,
     init: files.PathLike | None = None,
+    teacher: files.PathLike | None = None,
+    unlabelled: files.PathLike | None = None,
     max_minutes: float | None = None,
     mode: str = "train_and_eval",
     strategy: str | None = None,
@@ -64,6 +66,8 @@ def train(
     Args:
         epochs, steps, batch_size, image_size, learning_rate, tile_size, backbone, seed: Short for their keys.
         init: A run or checkpoint to start from. What it learned from is never held out for validation.
+        teacher: A run of the same task and classes, which the model learns from beside the labels: distillation.
+        unlabelled: A folder of images or videos for the teacher to label. Those of the scored groups are left out.
         max_minutes: Picks the length from a timed trial, so that the call takes about this long. A resume keeps it.
         listeners: Callbacks for this run alone, which hear each event after the registered ones. Where `workers`
             starts processes, they are still called in this one, and `Started` has no task or model.
@@ -93,6 +97,8 @@ def train(
             "backbone": backbone,
             "seed": seed,
             "init": init and os.fspath(init),
+            "teacher": teacher and os.fspath(teacher),
+            "unlabelled": unlabelled and os.fspath(unlabelled),
         },
         max_minutes=max_minutes,
         mode=mode,

@@ -13,6 +13,7 @@ from official_ext.api.experiments import load_config
 from official_ext.common import files, logs, manifest
 from official_ext.common.errors import UserError
 from official_ext.config import ExperimentConfig, RuntimeConfig, auto, check, short_flags
+from official_ext.distillation import distiller
 from official_ext.distribute import cluster_env, devices, launcher, process_main, strategies
 from official_ext.distribute.cluster import Cluster
 from official_ext.reporting.listeners import standard_listeners
@@ -135,7 +136,7 @@ def _train(
         if not cluster.is_chief:
             with logs.console_from(logging.ERROR):
                 config = timed_runs.fit_max_minutes(request, config, run, cluster).config
-                session.prepare(request, config, run, cluster, []).train()
+                session.prepare(request, config, run, cluster, distiller.for_run(config), []).train()
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
             catalog.point_to_successor(config.experiment)
@@ -146,7 +147,9 @@ def _train(
             listeners = [*standard_listeners(config), _tell_of_saves, callbacks.Dispatcher(listeners)]
             # A timed trial has gone through the start of a run, with all that it says of the data.
             with logs.console_without(said):
-                session.prepare(request, config, run, cluster, listeners, upload, notes).train()
+                session.prepare(
+                    request, config, run, cluster, distiller.for_run(config), listeners, upload, notes
+                ).train()
         return _result(run)
 
 

@@ -115,6 +115,7 @@ class Backbone(tf_keras.layers.Layer):
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> Features:
         found = replay.features_of(self, functools.partial(self.features, images, training=training))
+        replay.keep(replay.BACKBONE, found.values())
         return {name: source.read(found) for name, source in self._selection.items()} if self._selection else found
 
 

@@ -1,8 +1,8 @@
-"""Runs a model with its backbone's features given, or records them. The model's own code knows nothing of it."""
+"""Runs a model with its backbone's features given, or records them and its other inner maps."""
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,26 @@ Features = dict[str, tf.Tensor]
 Interceptor = Callable[[Callable[[], Features]], Features]
 
 _active: contextvars.ContextVar[tuple[Any, Interceptor] | None] = contextvars.ContextVar("replay", default=None)
+
+BACKBONE, NECK = "backbone", "neck"
+Kept = dict[str, list[tf.Tensor]]
+_kept: contextvars.ContextVar[Kept | None] = contextvars.ContextVar("kept", default=None)
+
+
+@tf.autograph.experimental.do_not_convert
+def keep(part: str, maps: Iterable[tf.Tensor]) -> None:
+    if (kept := _kept.get()) is not None:
+        kept[part] = list(maps)
+
+
+@contextlib.contextmanager
+def keeping() -> Iterator[Kept]:
+    """Yields a dictionary that has, by part, the maps of the latest call of a model."""
+    token = _kept.set(kept := Kept())
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -1,6 +1,7 @@
 """ResNet (He et al., 2016), laid out as timm's so that its weights load."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ class ResNetConfig(BackboneConfig):
     pretrained: str | None = setting(
         "imagenet",
         "`imagenet`, a timm ResNet's name on Hugging Face, a local safetensors file, or null to train from scratch.",
+    )
+    frozen_level: int = setting(
+        0, "Pretrained layers up to this level stay as they are, which saves time: 1 is the stem.", minimum=0, maximum=4
     )
 
     def weights(self) -> Weights | None:
@@ -117,7 +121,11 @@ class ResNet(Backbone):
 
     @classmethod
     def from_settings(cls, config: ResNetConfig, **options: Any) -> "ResNet":
-        return cls(config.model_id, config.width, weights=config.pretrained, **options)
+        network = cls(config.model_id, config.width, weights=config.pretrained, **options)
+        if config.frozen_level and config.pretrained:
+            for layer in itertools.chain([network.stem], *network.stages[: config.frozen_level - 1]):
+                layer.trainable = False
+        return network
 
     def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
         # After a ReLU, padding with zeros does not change a maximum.

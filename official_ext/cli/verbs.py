@@ -84,6 +84,8 @@ def _define_training_flags(flags: Flags) -> None:
     absl_flags.DEFINE_float("learning_rate", None, "The peak learning rate of the schedule.", flag_values=flags)
     absl_flags.DEFINE_integer("seed", None, "Seeds the initial weights, shuffling and augmentation.", flag_values=flags)
     absl_flags.DEFINE_string("init", None, "A run, or a checkpoint, whose weights to fine-tune.", flags)
+    absl_flags.DEFINE_string("teacher", None, "A run to learn from, beside the labels: knowledge distillation.", flags)
+    absl_flags.DEFINE_string("unlabelled", None, "A folder of images or videos for the teacher to label.", flags)
 
 
 def _define_runtime(flags: Flags) -> None:

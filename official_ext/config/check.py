@@ -54,6 +54,10 @@ def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[
             # A whole config has every limit, and the list too.
             if auto.KEYS not in assigned and (warning := auto.idle_limit(config, name)):
                 warnings[key] = warning
+        elif isinstance(block, schema.DistillationConfig):
+            needed = "unlabelled" if name == "frames_per_second" else "teacher"
+            if not getattr(block, needed) and getattr(block, name) != getattr(type(block), name):
+                warnings[key] = f"{key} has no effect without --{needed}."
         elif key == auto.TILE_OVERLAP and auto.TILE_SIZE not in assigned and not lookup(config, auto.TILE_SIZE):
             warnings[key] = f"{key} has no effect until task.tile_size or --tile_size is given, or tiles are chosen."
         elif has_no_effect(block, name) and getattr(block, name) != getattr(type(block), name, None):
@@ -125,6 +129,8 @@ def check_config(config: schema.ExperimentConfig, must_be_complete: bool = True)
             config.task.model.check_keys()
         if config.task.feature_cache.views and not config.task.freeze_backbone:
             raise UserError(f"{auto.VIEWS}: only a frozen backbone is cached. Set task.freeze_backbone, or this to 0.")
+        if config.task.distillation.unlabelled and not config.task.distillation.teacher:
+            raise UserError(f"{schema.UNLABELLED_IMAGES}: a teacher must label those images. Pass --teacher=RUN too.")
         if classes is not None and (not classes or len(set(classes)) != len(classes)):
             raise UserError(f"task.data.classes: give each name once, or null to find them; found {classes}.")
     try:

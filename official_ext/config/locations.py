@@ -11,7 +11,7 @@ from official_ext.config.loading import MODEL_GARDEN
 DEMO = "demo"
 
 # Keys of a task, at any depth, that hold one path.
-_PATH_KEYS = ("annotation_file", "cache_dir", "init_checkpoint", "pretrained", "tfds_data_dir")
+_PATH_KEYS = ("annotation_file", "cache_dir", "init_checkpoint", "pretrained", "teacher", "tfds_data_dir", "unlabelled")
 
 
 def _absolute(path: str) -> str:

@@ -164,6 +164,24 @@ class FeatureCacheConfig(Config):
     )
 
 
+TEACHER, UNLABELLED_IMAGES = "task.distillation.teacher", "task.distillation.unlabelled"
+
+
+@dataclasses.dataclass
+class DistillationConfig(Config):
+    """Knowledge distillation: learning from a trained run, beside the labels."""
+
+    teacher: str = setting("", "What `--teacher` sets: a run of the same task and classes.")
+    unlabelled: str = setting("", "What `--unlabelled` sets: a folder of images or videos for the teacher to label.")
+    frames_per_second: float = setting(1.0, "The frames that are taken from each second of those videos.", minimum=1e-3)
+    feature_weight: float = setting(2.0, "The factor of the cosine distance to the teacher's features.", minimum=0)
+    output_weight: float = setting(1.0, "The factor of the divergence from its classes' probabilities.", minimum=0)
+    temperature: float = setting(2.0, "Both models' logits are divided by this in that divergence.", minimum=0.1)
+    length: float = setting(
+        4.0, "With a backbone that learns, the chosen number of steps is multiplied by this.", minimum=0.01
+    )
+
+
 @dataclasses.dataclass
 class TaskConfig(garden.TaskConfig):
     """The model, its data and its loss."""
@@ -189,6 +207,7 @@ class TaskConfig(garden.TaskConfig):
         maximum=tiler.MOST_OVERLAP,
     )
     feature_cache: FeatureCacheConfig = section(FeatureCacheConfig)
+    distillation: DistillationConfig = section(DistillationConfig)
     auto: AutoConfig = section(AutoConfig)
     backbone_learning_rate_scale: float = setting(1.0, "The backbone's share of the learning rate.", minimum=0)
     weight_decay: float = setting(0.0, "L2 decay of kernels, not of biases and norms.", minimum=0)

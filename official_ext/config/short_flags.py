@@ -79,12 +79,17 @@ def _learning_rate(config: Any, value: Any) -> Keys:
     return {f"{prefix}.values": list(stages) if peak == value else [value * (rate / peak) for rate in stages]}
 
 
-def _init(config: Any, value: Any) -> Keys:
-    if not isinstance(value, str) or not value:
-        raise UserError(f"expected a run directory or a checkpoint, but found {value!r}.")
-    # A config that format 2 stored draws its share by position, and would hold out what the weights learned from.
-    is_by_position = isinstance(config.task, schema.TaskConfig) and config.task.data.holdout_groups is False
-    return {"task.init_checkpoint": value, **({"task.data.holdout_groups": None} if is_by_position else {})}
+def _location(key: str, what: str) -> Callable[[Any, Any], Keys]:
+    """For what a new run learns from, beside its data."""
+
+    def settings(config: Any, value: Any) -> Keys:
+        if not isinstance(value, str) or not value:
+            raise UserError(f"expected {what}, but found {value!r}.")
+        # A config that format 2 stored draws its share by position, and would hold out what another run learned from.
+        is_by_position = isinstance(config.task, schema.TaskConfig) and config.task.data.holdout_groups is False
+        return _one_key(key)(config, value) | ({"task.data.holdout_groups": None} if is_by_position else {})
+
+    return settings
 
 
 FLAGS: dict[str, Callable[[Any, Any], Keys]] = {
@@ -95,7 +100,9 @@ FLAGS: dict[str, Callable[[Any, Any], Keys]] = {
     "learning_rate": _learning_rate,
     "tile_size": _one_key("task.tile_size"),
     "backbone": _one_key("task.model.backbone.type"),
-    "init": _init,
+    "init": _location("task.init_checkpoint", "a run directory or a checkpoint"),
+    "teacher": _location(schema.TEACHER, "a run directory"),
+    "unlabelled": _location(schema.UNLABELLED_IMAGES, "a folder of images or videos"),
     "seed": _one_key("task.seed", "Its first weights are fixed, and task.train_data.seed sets the order of its data."),
 }
 _LENGTHS = ("epochs", "steps")

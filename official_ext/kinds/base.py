@@ -223,6 +223,15 @@ class Kind:
         """A prediction as labels for a person to correct, with how unsure it is."""
         raise NotImplementedError
 
+    def as_labels(self, outputs: Arrays, min_score: float) -> Arrays:
+        """A teacher's prediction as labels to train on: by default, the outputs that have the labels' names."""
+        if missing := [name for name, field in self.label_fields.items() if field.required and name not in outputs]:
+            raise UserError(
+                f"--unlabelled: the teacher has no output '{missing[0]}' to label with. Give {type(self).__name__} an"
+                " `as_labels`."
+            )
+        return {name: outputs[name] for name in self.label_fields if name in outputs}
+
     def compare(
         self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]
     ) -> Collection[str]:

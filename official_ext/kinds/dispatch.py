@@ -8,7 +8,7 @@ import numpy as np
 
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.kinds import undeclared
+from official_ext.kinds import placements, undeclared
 from official_ext.kinds.base import KINDS, Declared, Kind, Values, name_of
 from official_ext.kinds.boxes.kind import Boxes
 from official_ext.kinds.canvas import Canvas
@@ -59,7 +59,7 @@ def _may_have_a_place(value: np.ndarray, example: Arrays) -> bool:
 
 def warp_labels(example: Arrays, transform: Transform, declared: Declared) -> Arrays:
     """The example with its labels moved. Its `image` is still the old one, which is the caller's to replace."""
-    changed, unclaimed = dict(example), example.keys() - {"image"}
+    changed, unclaimed = example | placements.moved(example, transform), example.keys() - {"image", *placements.NAMES}
 
     def warp(kinds: Sequence[Kind], labels: Arrays) -> None:
         for kind in kinds:
@@ -84,7 +84,7 @@ def boxes_kind(declared: Declared) -> Boxes:
 
 def placeless_labels(example: Arrays, declared: Declared, moved: Collection[str]) -> Arrays:
     """The labels beside the image and those that the caller has `moved`. Raises UserError if one may have a place."""
-    rest = {name: value for name, value in example.items() if name != "image" and name not in moved}
+    rest = {name: value for name, value in example.items() if name not in ("image", *placements.NAMES, *moved)}
     for name, value in rest.items():
         kind = next((kind for kind in declared or () if name in kind.label_fields), None)
         if kind is None and np.ndim(value):

@@ -75,6 +75,10 @@ class FieldKind:
         """The values from a model's output for these boxes, where that has another form."""
         return values
 
+    def as_label(self, values: np.ndarray) -> np.ndarray:
+        """A teacher's predicted values as labels to train on."""
+        return values
+
     def check(self, values: np.ndarray) -> str | None:
         """What is wrong with labels that have the right type and shape, and the fix."""
         return None

@@ -96,6 +96,11 @@ class Keypoints(Points):
             own[places[marked]] = np.column_stack([written[marked, 1::-1] / size, scores])
         return values
 
+    def as_label(self, values: np.ndarray) -> np.ndarray:
+        """A point that is not seen is left unlabelled."""
+        seen = np.concatenate([values[..., :2], np.ones_like(values[..., 2:])], axis=-1)
+        return np.where(values[..., 2:] > HIDDEN, seen, np.array([np.nan, np.nan, 0], values.dtype))
+
     def check(self, values: np.ndarray) -> str | None:
         return super().check(values[..., :2])
 

@@ -162,6 +162,8 @@ _MAY_DIFFER = (
     "runtime.stall_timeout_s",
     "runtime.workers",
     "task.data.cache_",
+    "task.distillation.teacher",
+    "task.distillation.unlabelled",
     "task.init_checkpoint",
     "task.model.backbone.pretrained",
     "trainer.continuous_eval_timeout",

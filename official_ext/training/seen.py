@@ -30,17 +30,22 @@ def own_history(run: RunDirectory, config: ExperimentConfig) -> History:
 
 
 def inherited(config: ExperimentConfig, later: Sequence[str] = (), data: ExperimentConfig | None = None) -> Record:
-    """What the starting weights of `config` had learned from. Weights that have no run around them tell nothing."""
-    if not (isinstance(config.task, TaskConfig) and config.task.init_checkpoint):
+    """What the teacher and the starting weights of `config` had learned from. Weights with no run tell nothing."""
+    if not isinstance(task := config.task, TaskConfig):
         return Record()
-    folder = init_checkpoint.run_folder(config.task.init_checkpoint)
+    start = task.init_checkpoint and init_checkpoint.run_folder(task.init_checkpoint)
+    taught, started = (_of_folder(folder, later, data or config) for folder in (task.distillation.teacher, start))
+    return taught.joined(started)
+
+
+def _of_folder(folder: str | None, later: Sequence[str], config: ExperimentConfig) -> Record:
     if not folder or folder in later:
         return Record()
     if files.is_remote(folder) and tf.io.gfile.exists(path := os.path.join(folder, SEEN)):
         with tf.io.gfile.GFile(path, "rb") as file:
             return Record.from_bytes(file.read(), path)
     run = remote.open_run(folder) if files.is_remote(folder) else RunDirectory(Path(folder))
-    return _of_run(run, data or config, [*later, folder]) if foreign_files.is_run(run) else Record()
+    return _of_run(run, config, [*later, folder]) if foreign_files.is_run(run) else Record()
 
 
 def _of_run(run: RunDirectory, config: ExperimentConfig, later: Sequence[str]) -> Record:

@@ -1,5 +1,6 @@
 """Starts or resumes a run: checks it, builds its parts, and hands them to the loop."""
 
+import abc
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +9,11 @@ from typing import Any
 from official_ext.backbones import pretrained
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
-from official_ext.config import ExperimentConfig, length, saving
+from official_ext.config import ExperimentConfig, auto, length, saving
 from official_ext.data.checks import Findings
 from official_ext.data.splits.record import History
 from official_ext.distribute.cluster import Cluster
+from official_ext.tasks.base.auto_settings import train_steps
 from official_ext.tasks.base.feature_caching import FeatureCaching
 from official_ext.tasks.base.interface import AnyTask
 from official_ext.training import auto_settings, callbacks, foreign_files, frozen_features, models, run_metadata, seen
@@ -23,6 +25,24 @@ from official_ext.training.loop import Loop, Progress
 from official_ext.training.request import TrainRequest
 from official_ext.training.run_directory import RunDirectory
 from official_ext.training.trainer import Trainer
+
+DISTILLATION, EPOCH_GROWTH = "distillation", "epoch_growth"
+
+
+class Distiller(abc.ABC):
+    """Sets a run up with its teacher. It reads videos and rasters as `predict` does, so it lives above this package."""
+
+    @abc.abstractmethod
+    def plan(self, task: AnyTask) -> dict[str, Any]:
+        """A new run's notes for the other two, as JSON. Their `EPOCH_GROWTH` is the factor on an epoch's images."""
+
+    @abc.abstractmethod
+    def student(self, task: AnyTask, notes: dict[str, Any]) -> AnyTask:
+        """The task to build and train the model with. It needs no teacher."""
+
+    @abc.abstractmethod
+    def taught(self, task: AnyTask, notes: dict[str, Any], rank: int) -> AnyTask:
+        """The task whose training examples have the teacher's outputs."""
 
 
 def check_batch_size(config: ExperimentConfig, replicas: int) -> None:
@@ -116,6 +136,7 @@ def prepare(
     config: ExperimentConfig,
     run: RunDirectory,
     cluster: Cluster,
+    distiller: Distiller | None,
     listeners: Sequence[callbacks.Listener],
     upload: Callable[[], None] = lambda: None,
     notes: Mapping[str, Any] | None = None,
@@ -137,7 +158,7 @@ def prepare(
     stored = cluster.from_chief(lambda: _stored_metadata(run, config, task))
     if stored:
         task = task.for_stored_run(stored)
-    if task.checks_data and (stored or config.task.init_checkpoint):
+    if task.checks_data and (stored or config.task.init_checkpoint or distiller):
         # Only the chief needs to reach the runs.
         before = cluster.from_chief(seen.own_history(run, config).load if stored else lambda: seen.inherited(config))
         task = task.with_history(History(lambda: before, is_own=bool(stored)))
@@ -147,7 +168,13 @@ def prepare(
     elif config.task.init_checkpoint:
         # Some statistics come from that run, which only the chief needs to reach.
         task = task.with_info(cluster.from_chief(lambda: task.info))
-    derived = length.derived_settings(config, len(task.fed_examples("train")) if dataset else None)
+    teaching = {} if not distiller else stored[DISTILLATION] if stored else distiller.plan(task)
+    count = round(len(task.fed_examples("train")) * teaching.get(EPOCH_GROWTH, 1)) if dataset else 0
+    if not stored and auto.STEPS in chosen and teaching.get(EPOCH_GROWTH, 1) > 1:
+        chosen[auto.STEPS] = (longer := train_steps(config.task, count)).value
+        log.info("With the unlabelled images: %s", auto_settings.describe(auto.STEPS, longer))
+        config = length.with_settings(config, {auto.STEPS: longer.value})
+    derived = length.derived_settings(config, count if dataset else None)
     params, config = saving.to_yaml(config, derived), length.with_settings(config, derived)
     total = config.trainer.train_steps
     if total is None:
@@ -155,6 +182,7 @@ def prepare(
     metadata = stored or {
         **run_metadata.new_metadata(config, task, found, request.imports),
         "chosen": chosen,
+        **({DISTILLATION: teaching} if teaching else {}),
         **(notes or {}),
     }
     run_metadata.require_agreement(cluster, config, mode, dataset)
@@ -163,8 +191,11 @@ def prepare(
         foreign_files.remove_leftovers(run, in_best=mode != "train")
         foreign_files.require_free_steps(run, range(max([1, *Checkpoints(run.path).steps()]), total + 1))
 
+    def for_learning(task: AnyTask) -> AnyTask:
+        return distiller.student(task, teaching) if distiller else task
+
     building = time.monotonic()
-    learner = Learner(config, task, cluster)
+    learner = Learner(config, for_learning(task), cluster)
     build_s = time.monotonic() - building
     progress = cluster.from_chief(lambda: _restore_or_initialise(run, config, task, learner, metadata))
     cluster.synchronise(learner.variables())
@@ -172,6 +203,8 @@ def prepare(
     if any(extension["at_step"] == progress.step for extension in metadata["extensions"]):
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
     caching = None
+    if distiller and progress.step < total:
+        task = distiller.taught(task, teaching, cluster.rank)
     if progress.step < total or progress.validation_due:
         caching = frozen_features.plan(config, task, learner, cluster, metadata, validates=mode != "train")
     if caching:
@@ -188,7 +221,7 @@ def prepare(
         run=run,
         cluster=cluster,
         learner=learner,
-        trainer=Trainer(config, task, learner, cluster),
+        trainer=Trainer(config, for_learning(task), learner, cluster),
         evaluator=None if mode == "train" else Evaluator(config, task, learner.scored_model, cluster),
         validation_interval=config.trainer.validation_interval or 0 if mode == "train_and_eval" else 0,
         progress=progress,

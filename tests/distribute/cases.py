@@ -58,6 +58,8 @@ COMPARED_UNDER = {
     "horovod": ["icnet_custom", "detect", *EVERYWHERE],
     "multi_worker_mirrored": ["vgg16_custom", "fcn_land_cover", "segment", *EVERYWHERE],
 }
+# One of each strategy's tasks has a teacher, whose run every process finds by the variable `TEACHER_OF_<name>`.
+STUDENTS = ("yolo_custom", "icnet_custom", "vgg16_custom")
 AS_ON_GPUS = ("accumulation", "one_example", "float16")
 LONG = {"trainer.train_steps": 8, "trainer.checkpoint_interval": 2, "trainer.validation_interval": 4, **EMA}
 
@@ -65,7 +67,8 @@ LONG = {"trainer.train_steps": 8, "trainer.checkpoint_interval": 2, "trainer.val
 def case(name):
     """A name's experiment and overrides. Names that are not COMPARED are runs of eight steps."""
     if name in TASKS:
-        return name, [tiny.settings(name), SGD, TASKS[name]]
+        teacher = {"task.distillation.teacher": os.environ.get(f"TEACHER_OF_{name}", "")}
+        return name, [tiny.settings(name), SGD, TASKS[name], teacher]
     return (name, []) if name == "test_garden_way" else ("test_colour", [SMALL.get(name, LONG)])
 
 

@@ -27,7 +27,15 @@ TIMES = {"elapsed_s", "images_per_second", "input_wait_share"}
 
 
 @pytest.fixture(scope="module")
-def one_device(tmp_path_factory):
+def teachers(tiny_run):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in cases.STUDENTS:
+            patch.setenv(f"TEACHER_OF_{name}", str(tiny_run(name)))
+        yield
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory, teachers):
     folder = tmp_path_factory.mktemp("one_device")
 
     def keep_first_labels(event):
@@ -111,6 +119,7 @@ def test_the_comparison_is_a_hard_one(one_device):
     assert ignored[0] != ignored[1]
     boxes = labels("yolo_custom")["box_counts"][:, 1].reshape(2, -1).sum(1)
     assert boxes[0] != boxes[1]
+    assert all(rows(one_device / name)[0]["loss/teacher_features"] > 0 for name in cases.STUDENTS)
     assert rows(one_device / "yolo_custom")[-1]["AP50"] > 0
     assert [rows(one_device / name)[-1]["num_examples"] for name in ("yolo_custom", "one_example")] == [5, 1]
 

@@ -4,6 +4,7 @@ Nothing is mirrored: a cell's features say on which side of it an edge lies, and
 """
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -14,7 +15,7 @@ from official_ext.data.augment import mosaic
 from official_ext.data.cache.features import PREFIX
 from official_ext.data.sampling import Draw
 from official_ext.data.source import Example
-from official_ext.kinds import Declared, Instances, Projective, Transform, box_geometry
+from official_ext.kinds import Declared, Instances, Projective, Transform, box_geometry, placements
 from official_ext.kinds.dispatch import boxes_kind, placeless_labels
 from official_ext.kinds.instances import IS_CROWD
 
@@ -113,13 +114,19 @@ class _Zoom(Transform):
         return ((boxes.reshape(-1, 2, 2) - self.origin) * self.zoom / self.extent + self.start).reshape(-1, 4)
 
 
+def _zooms(piece: Piece, size: tuple[int, ...]) -> tuple[_Zoom, _Zoom]:
+    """From the view to the piece's window, and from that to the mosaic."""
+    extent, zeros, ones = piece.end - piece.start, np.zeros(2), np.ones(2)
+    return _Zoom(size, piece.origin, piece.zoom, extent, zeros), _Zoom(size, zeros, extent, ones, piece.start)
+
+
 def _objects_in(piece: Piece, objects: Instances, size: tuple[int, ...], min_visibility: float) -> Instances:
     """An object with too little in view becomes a crowd: its features still show it, so it is not background."""
-    extent, zeros, ones = piece.end - piece.start, np.zeros(2), np.ones(2)
-    within = objects.warp(_Zoom(size, piece.origin, piece.zoom, extent, zeros))
+    cut, paste = _zooms(piece, size)
+    within = objects.warp(cut)
     seen, is_enough = box_geometry.visible(within["boxes"], min_visibility, False)
     within = within.with_field(IS_CROWD, within.is_crowd | ~is_enough)[box_geometry.areas(seen) > 0]
-    return within.clip().warp(_Zoom(size, zeros, extent, ones, piece.start))
+    return within.clip().warp(paste)
 
 
 def augment(example: Example, config: Any, draw: Draw, kinds: Declared = None) -> Example:
@@ -129,7 +136,7 @@ def augment(example: Example, config: Any, draw: Draw, kinds: Declared = None) -
         # The pieces meet between the coarsest map's cells.
         grid = np.min([example[name].shape[:2] for name in maps], axis=0)
         edges = np.array([[0, 0], np.rint(rng.uniform(*_MEETING_RANGE, 2) * grid) / grid, [1, 1]])
-        canvas, parts = {name: np.empty_like(example[name]) for name in ("image", *maps)}, []
+        canvas, parts, placed = {name: np.empty_like(example[name]) for name in ("image", *maps)}, [], []
         kind, size = boxes_kind(kinds), example["image"].shape[:2]
         views = [example, draw.partner(), draw.partner(), draw.partner()]
         for view, (row, column) in zip(views, rng.permutation([*itertools.product((0, 1), (0, 1))]), strict=True):
@@ -138,6 +145,8 @@ def augment(example: Example, config: Any, draw: Draw, kinds: Declared = None) -
                 piece = _piece(view, start, end, grid, config, rng)
                 _paste(canvas, view, piece)
                 parts.append(_objects_in(piece, kind.instances(view), size, config.min_visibility))
+                placed.append(functools.reduce(placements.moved, _zooms(piece, size), view))
         objects = Instances.concatenate(parts).clip()
         example = {**placeless_labels(example, kinds, [*maps, *objects.arrays]), **canvas, **objects.arrays}
+        example |= placements.joined(placed)
     return {**example, "image": mosaic.recoloured(example["image"], config, rng)}

@@ -16,7 +16,7 @@ from official_ext.data.images import resizing
 from official_ext.data.images.resizing import resize_image
 from official_ext.data.sampling import Draw
 from official_ext.data.source import Example
-from official_ext.kinds import Declared, Flip, Instances, Projective, box_geometry
+from official_ext.kinds import Declared, Flip, Instances, Projective, box_geometry, placements
 from official_ext.kinds.dispatch import boxes_kind, placeless_labels
 
 # Anything with the attributes of a BoxAugmentationConfig.
@@ -69,7 +69,8 @@ def _view(
     mosaic: bool,
     swaps: LabelSwaps,
     kinds: Declared,
-) -> tuple[np.ndarray, Instances]:
+) -> tuple[np.ndarray, Instances, Example]:
+    """The image, its objects and its placements."""
     rng, camera = draw.rng, _camera(size, config, draw.rng)
     zoom = config.scale[0] * (config.scale[1] / config.scale[0]) ** rng.random()
     tiles: list[tuple[Example, tuple[float, float]]] = [(example, (-0.5, -0.5))]
@@ -79,7 +80,7 @@ def _view(
         tiles = [(each, _QUADRANTS[(first + place) % 4]) for place, each in enumerate(four)]
     canvas = np.empty((size[0], size[1], 3), np.uint8)
     canvas[:] = np.tile(resizing.MARGIN_COLOUR, (size[1], 1))
-    kind, moved = boxes_kind(kinds), []
+    kind, moved, placed = boxes_kind(kinds), [], []
     for tile, (x, y) in tiles:
         image = tile["image"]
         height, width = (zoom * side for side in resizing.place(image.shape, size)[2:])
@@ -93,9 +94,10 @@ def _view(
         _paint(canvas, image, matrix, box_geometry.moved(_WHOLE, matrix)[0])
         objects, table = kind.instances(tile).warp(Projective(matrix, size)), swaps.table(Flip(flip_x, flip_y))
         moved.append(objects if table is None else objects.swap_classes(table))
+        placed.append(placements.moved(tile, Projective(matrix, size)))
     objects = Instances.concatenate(moved)
     _, kept = box_geometry.visible(objects["boxes"], config.min_visibility, objects.is_crowd)
-    return canvas, objects[kept].clip()
+    return canvas, objects[kept].clip(), placements.joined(placed)
 
 
 def recoloured(image: np.ndarray, config: Settings, rng: np.random.Generator) -> np.ndarray:
@@ -113,8 +115,10 @@ def plain(example: Example, size: Sequence[int], kinds: Declared = None) -> Exam
     top, left, height, width = resizing.place(image.shape, size)
     canvas = np.tile(resizing.MARGIN_COLOUR, (size[0], size[1], 1))
     canvas[top : top + height, left : left + width] = resize_image(image, (height, width))
-    objects = boxes_kind(kinds).instances(example).warp(Projective.into(size, top, left, height, width))
+    letterbox = Projective.into(size, top, left, height, width)
+    objects = boxes_kind(kinds).instances(example).warp(letterbox)
     labels = {**placeless_labels(example, kinds, objects.arrays), **objects.arrays}
+    labels |= placements.moved(example, letterbox)
     return {"image": canvas, **labels, "boxes": objects["boxes"].astype(np.float32)}
 
 
@@ -129,13 +133,12 @@ def augment(
     """A random view of `size`. `kinds` are the task's `label_kinds`. Labels with no place stay the example's own."""
     rng, mixes = draw.rng, draw.progress < config.mosaic_until
     mosaic, mixup = (rng.random(2) < (config.mosaic, config.mixup)) & mixes
-    image, objects = _view(example, size, config, draw, mosaic, swaps, kinds)
+    image, objects, placed = _view(example, size, config, draw, mosaic, swaps, kinds)
     if mixup:
-        other_image, others = _view(draw.partner(), size, config, draw, mosaic, swaps, kinds)
+        other_image, others, also_placed = _view(draw.partner(), size, config, draw, mosaic, swaps, kinds)
         share = rng.beta(_MIXUP_BETA, _MIXUP_BETA)
-        image, objects = (
-            cv2.addWeighted(image, share, other_image, 1 - share, 0),
-            Instances.concatenate([objects, others]),
-        )
-    labels = {**placeless_labels(example, kinds, objects.arrays), **objects.arrays}
+        image = cv2.addWeighted(image, share, other_image, 1 - share, 0)
+        objects = Instances.concatenate([objects, others])
+        placed = placements.joined([placed, also_placed], [share, 1 - share])
+    labels = {**placeless_labels(example, kinds, objects.arrays), **objects.arrays, **placed}
     return {"image": recoloured(image, config, rng), **labels}

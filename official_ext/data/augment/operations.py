@@ -10,7 +10,7 @@ import numpy as np
 
 from official_ext.data.images.resizing import SizeLimit, resize_image
 from official_ext.data.source import Example
-from official_ext.kinds import Affine, Crop, Declared, Flip, Resize, undeclared, warp_labels
+from official_ext.kinds import Affine, Crop, Declared, Flip, Resize, placements, undeclared, warp_labels
 
 if TYPE_CHECKING:
     # Any object with their attributes will do.
@@ -43,6 +43,7 @@ class LabelSwaps:
         if (table := self.table(flip)) is not None:
             for kind in undeclared.with_classes(example) if kinds is None else kinds:
                 changed.update(kind.swap_classes(example, table))
+            changed.update(placements.swap_classes(example, table))
         return changed
 
 

@@ -170,17 +170,19 @@ class Cache:
     def _key(self, split: Split, *settings: Any) -> str:
         return fingerprint.cache_key(split, [_VERSION, likeness.VERSION, stored_kinds.to_json(self._kinds), *settings])
 
-    def open(self, name: str, split: Split, limit: SizeLimit | None, code: str = "") -> CachedExamples:
-        """The split's examples, decoded now unless an entry has them."""
+    def open(
+        self, name: str, split: Split, limit: SizeLimit | None, code: str = "", advice: str = ""
+    ) -> CachedExamples:
+        """The split's examples, decoded now unless an entry has them. `advice` is a way round a full cache."""
         is_training = name == "train" or limit is not None
-        advice = f"{_stream_key(name)}=true reads the {name} split in place."
+        advice = advice or f"Or stream it: {_stream_key(name)}=true reads the {name} split in place."
 
         def build(writer: Writer) -> dict[str, Any]:
             def keep(record: bytes) -> None:
                 if writer.offsets[-1] + len(record) > self._folder.limit_bytes:
                     raise UserError(
                         f"task.data.cache_limit_gb: the {name} split alone needs more than"
-                        f" {self._folder.limit_bytes / 1e9:g} GB. Raise the limit, or stream it: {advice}"
+                        f" {self._folder.limit_bytes / 1e9:g} GB. Raise the limit. {advice}"
                     )
                 writer.append(record)
 

@@ -115,7 +115,7 @@ class CachedFeatures:
     validation: StoredExamples | None
 
 
-def _image_key(image: np.ndarray) -> str:
+def image_key(image: np.ndarray) -> str:
     return key_of(f"{image.shape} {image.dtype.str}".encode(), np.ascontiguousarray(image).data)
 
 
@@ -169,7 +169,7 @@ class FeatureCache:
             if bar.disable:
                 log.info("Cached the features of %d more of the %d %s images.", len(numbers), total, name)
 
-        keys = list(threads.in_order(lambda number: _image_key(examples[number]["image"]), range(total)))
+        keys = list(threads.in_order(lambda number: image_key(examples[number]["image"]), range(total)))
         packs = _batched_packs(per_pass, total) if self._extractor.is_batched else None
         for pack in packs or ():
             whole = key_of("".join(keys[pack.start : pack.stop]).encode())
@@ -180,7 +180,7 @@ class FeatureCache:
     def estimate(self, name: str, example: Callable[[int], Example], count: int) -> float:
         """The seconds that the backbone will take for the new ones among `count` images of a split."""
         images = list(threads.in_order(lambda number: example(number)["image"], spread(count, _LOOKED_FOR)))
-        keys = list(map(_image_key, images))
+        keys = list(map(image_key, images))
         missing = self._stores[name].missing(keys)
         new = [image for image, key in zip(images, keys, strict=True) if key in missing]
         if not new:

@@ -40,6 +40,7 @@ class Division:
         divides: Whether `train` is all there is, so that a share of it is held out.
         is_scoring: Whether a stored run is scored on it. If not, a run trains on it.
         named_share: The names of the examples to hold out, in place of a choice.
+        unlabelled: Further images, which a teacher labels.
     """
 
     source: Source
@@ -53,6 +54,7 @@ class Division:
     history: History = dataclasses.field(default_factory=History)
     is_scoring: bool = False
     named_share: Collection[str] | None = None
+    unlabelled: Inventory | None = None
 
     # Decoding.
 
@@ -138,11 +140,32 @@ class Division:
             share = holdout.Share(data.holdout_fraction, data.holdout_seed, data.holdout_stratify is not False)
         return record.of_new_run(before, parts, share, data.group, remember)
 
+    @functools.cached_property
+    def usable_unlabelled(self) -> list[int]:
+        """Those of the `unlabelled` that leave the scores true."""
+        images, data = self.unlabelled, self.task.data
+        assert images
+        if data.group:
+            try:
+                given = user_groups.of(data.group, self.source, data.path, {"train": images.names})["train"]
+            except UserError as error:
+                raise UserError(f"The unlabelled images need their groups too. {error}") from None
+            if not all(given):
+                raise UserError(
+                    f"{images.names[given.index('')]}: {user_groups.KEY} gives this unlabelled image no group, so it"
+                    " may be of one that is scored. Give it one, or remove it."
+                )
+            images = dataclasses.replace(images, given=given)
+        remember = functools.partial(self.cache.remember, Split(tuple))
+        return record.unscored(self.record, list(self.inventories.values()), images, remember)
+
     def record_to_store(self) -> Record:
         data, before = self.task.data, self.history.load()
         if self._has_own_record:
             return before
         signed = record.with_signatures(self.record, list(self.inventories.values()), before)
+        if self.unlabelled:
+            signed = signed.joined(record.of_learned(self.unlabelled, self.usable_unlabelled))
         location = locations.of_data(self.task)
         return dataclasses.replace(signed, location=location, group_setting=data.group, fraction=data.holdout_fraction)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from official_ext.common.errors import UserError
 from official_ext.data import fingerprint
-from official_ext.data.examples import Scan
+from official_ext.data.examples import Scan, spread
 from official_ext.data.images import likeness
 from official_ext.data.source import BadFileError, Item, Split
 from official_ext.data.splits import holdout, user_groups
@@ -146,6 +146,17 @@ class Record:
         """Whether each identity is that of one of the rows, which are given as a mask."""
         own = {self.identities[row] for row in np.flatnonzero(rows).tolist()}
         return np.array([identity in own for identity in identities], bool)
+
+    def joined(self, other: "Record") -> "Record":
+        """What two models have learned from together. What either has seen is seen, even if the other held it out."""
+        if not (self.identities and other.identities):
+            return self if self.identities else other
+        columns: dict[str, Any] = {name: getattr(self, name) + getattr(other, name) for name in _TEXT[:3]}
+        columns |= {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in _ARRAYS}
+        columns["groups"][len(self.groups) :] += self.groups.max() + 1
+        columns["signed"][len(self.signed) :] += len(self.identities)
+        both = dataclasses.replace(self, **columns, is_cut=self.is_cut or other.is_cut)
+        return dataclasses.replace(both, seen=both.among(both.identities, both.seen))
 
     def to_bytes(self) -> bytes:
         text = {"likeness": likeness.VERSION, **{name: getattr(self, name) for name in _TEXT}}
@@ -325,3 +336,25 @@ def with_signatures(record: Record, parts: Sequence[Inventory], inherited: Recor
     is_first = np.isin(np.arange(len(rows)), np.unique(record.groups[rows], return_index=True)[1])
     rows = np.sort(rows[np.argsort(~is_first, kind="stable")[:MAX_SIGNATURES]])
     return dataclasses.replace(record, signed=rows, signatures=_Rows(parts, inherited).signatures()[rows])
+
+
+def unscored(record: Record, parts: Sequence[Inventory], further: Inventory, remember: Remember) -> list[int]:
+    """Those of some further images that may be learned from: not in the data, and in no group that is scored.
+
+    `record` is that of the data, whose training split is the first of the `parts`. Each image counts once.
+    """
+    rows = _Rows([*parts, further], Record())
+    groups, count = rows.groups(remember).numbers, sum(map(len, parts))
+    is_scored = np.arange(rows.count) < count
+    is_scored[: len(parts[0])] = record.held[: len(parts[0])]
+    firsts = {identity: row for row, identity in reversed(list(enumerate(rows.identities)))}
+    is_free = ~_in_group_with(groups, is_scored)
+    return [row - count for row in range(count, rows.count) if is_free[row] and firsts[rows.identities[row]] == row]
+
+
+def of_learned(images: Inventory, rows: Sequence[int]) -> Record:
+    """The record of a model that learned from those of the images."""
+    names, identities, given = ([getattr(images, name)[row] for row in rows] for name in _TEXT[:3])
+    count, signed = len(rows), np.array(spread(len(rows), MAX_SIGNATURES), np.int64)
+    yes, signatures = np.ones(count, bool), images.signatures()[np.array(rows, np.int64)[signed]]
+    return Record(names, identities, given, np.arange(count), yes, ~yes, yes, signed, signatures)

@@ -33,6 +33,8 @@ from official_ext.kinds.transforms import Tile, Transform
 from official_ext.kinds.windows import TileMerger, Windows
 
 _EDGE_SLACK = 1e-3
+# In a teacher's labels: the share of its threshold from which a detection is doubtful, and the IoU of a repeat.
+_DOUBTFUL, _SAME_OBJECT = 0.6, 0.3
 _BUILT_IN = (BOXES, CLASSES, IS_CROWD, AREA)
 
 
@@ -227,6 +229,17 @@ class Boxes(Kind):
         uncertainty = float(np.average(doubt(every), weights=every**2)) if (every**2).any() else 0.0
         boxes = zip(objects["boxes"].tolist(), map(int, objects["classes"]), objects["scores"].tolist(), strict=True)
         return Annotation(uncertainty, list(boxes), instances=objects)
+
+    def as_labels(self, outputs: Arrays, min_score: float) -> Arrays:
+        """A doubtful detection becomes a crowd, and so is taught neither as an object nor as background."""
+        found = self.detections(outputs, _DOUBTFUL * min_score)
+        found = found[box_geometry.areas(found["boxes"]) > 0]
+        is_sure = found["scores"] >= min_score
+        overlaps = box_geometry.iou(found["boxes"], found["boxes"][is_sure], np.zeros(is_sure.sum(), bool))
+        # A second box on a sure object stays background.
+        found = found.with_field(IS_CROWD, ~is_sure)[is_sure | (overlaps.max(axis=1, initial=0) < _SAME_OBJECT)]
+        labels = {name: kind.as_label(found[name]) for name, kind in found.kinds.items() if name != SCORES.name}
+        return {**labels, "boxes": labels["boxes"].clip(0, 1), "classes": labels["classes"].astype(np.int64)}
 
     def compare(
         self, comparison: Comparison, expected: Arrays, found: Arrays, size: tuple[int, ...]

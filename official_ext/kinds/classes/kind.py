@@ -72,6 +72,9 @@ class Class(Kind):
     def annotate(self, outputs: Arrays, min_score: float) -> Annotation:
         return Annotation(float(doubt_among(outputs["probs"])), classes=_likeliest(outputs["probs"], 1))
 
+    def as_labels(self, outputs: Arrays, min_score: float) -> Arrays:
+        return {"label": np.asarray(np.argmax(outputs["probs"]), np.int64)}
+
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         return int(np.argmax(outputs["probs"])) != int(example["label"])
 
@@ -166,6 +169,9 @@ class MultiLabel(Kind):
         is_tie = np.abs(expected["probs"] - self.threshold) <= TOLERANCE
         comparison.add_matches("labels", expected["labels"] == found["labels"], is_tie, least_share=1)
         return ["labels"]
+
+    def as_labels(self, outputs: Arrays, min_score: float) -> Arrays:
+        return {"labels": outputs["labels"].astype(bool)}
 
     def is_wrong(self, example: Arrays, outputs: Arrays) -> bool:
         return not np.array_equal(example["labels"], outputs["labels"] > 0)

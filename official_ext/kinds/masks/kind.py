@@ -105,6 +105,9 @@ class Mask(Kind):
     def swap_classes(self, example: Arrays, table: np.ndarray) -> Arrays:
         return {"mask": swap_classes(example["mask"], table)}
 
+    def as_labels(self, outputs: Arrays, min_score: float) -> Arrays:
+        return {"mask": outputs["mask"].astype(np.int16)}
+
     def draw_labels(self, canvas: Canvas, example: Arrays) -> None:
         """Pixels with no label are left as they are, and so is a class named `background`."""
         mask, counts = example["mask"], _pixel_counts(example["mask"])

@@ -244,7 +244,11 @@ def input_size(
 def train_steps(task: TaskConfig, count: int, unit: str = "image") -> Chosen:
     limits, batch = task.auto, task.train_data.global_batch_size
     steps = min(max(math.ceil(limits.epochs * count / batch), limits.min_steps), limits.max_steps)
-    return Chosen(steps, f"{round(steps * batch / count, 1):g} passes over {count} {unit}s, {batch} at a time")
+    reason = f"{count} {unit}s, {batch} at a time"
+    # A teacher's features and outputs keep a backbone that learns from overfitting a longer run.
+    if task.distillation.teacher and not task.freeze_backbone:
+        steps, reason = math.ceil(steps * task.distillation.length), f"{reason}, with a teacher"
+    return Chosen(steps, f"{round(steps * batch / count, 1):g} passes over {reason}")
 
 
 def views(task: TaskConfig, count: int, size: list[int], draws: float) -> Chosen:

@@ -19,6 +19,8 @@ from official_ext.config import saving
 from official_ext.data.dataset import DataInfo
 
 HEAD, BRANCHES = "head", "branches"
+# The attribute of a student that projects its features onto a teacher's. It always starts afresh.
+TRAINING_ONLY = "distillation"
 
 # Each variable of a module, with its path and the value for it.
 Values = list[tuple[str, tf.Variable, Any]]
@@ -218,7 +220,7 @@ def _branch_values(
 def _head_of(model: tf_keras.Model) -> Any:
     if hasattr(model, HEAD):
         return model.head
-    return next((layer for layer in reversed(model.layers) if layer.variables), None)
+    return next((layer for layer in reversed(model.layers) if layer.variables and layer.name != TRAINING_ONLY), None)
 
 
 def _modules_of(model: tf_keras.Model, start: InitCheckpoint) -> dict[str, Any]:
@@ -241,6 +243,7 @@ def _modules_of(model: tf_keras.Model, start: InitCheckpoint) -> dict[str, Any]:
 def load(model: tf_keras.Model, start: InitCheckpoint, classes: Sequence[str]) -> None:
     """Loads the weights that were scored into a model that was built for `classes`."""
     modules, head, loaded = _modules_of(model, start), _head_of(model), {}
+    modules.pop(TRAINING_ONLY, None)
     # A last layer is taken for the head only where classes explain a difference.
     if not (classes or hasattr(model, HEAD)):
         head = None

@@ -82,6 +82,8 @@ class Task(AnyTask):
     cores: int | None = None
     cuts_probabilities = False
     observer: predictions.Observer | None = None
+    _training_examples: Examples | None = None
+    _further_losses: steps.LossFunction | None = None
     can_accumulate = packs_inputs = checks_data = merges_scores = sums_loss_terms = serves_through_hooks = True
     claims: ClassVar[Mapping[str, str]] = {
         "merges_scores": "aggregate_logs",
@@ -200,13 +202,14 @@ class Task(AnyTask):
         return Tiler.of(settings.tile_size, settings.tile_overlap, self.input_size, self.output_kinds or ())
 
     def fed_examples(self, split: str) -> Examples:
+        examples = (self._training_examples if split == "train" else None) or self.dataset[split]
         if not (tiler := self.tiler):
-            return self.dataset[split]
+            return examples
         tiles: dict[str, Tiles] = self.__dict__.setdefault("_tiles", {})
         if split not in tiles:
             # Training tiles overlap no more than they must, so that an epoch sees each pixel about once.
             overlap = 0 if split == "train" else tiler.overlap
-            tiles[split] = Tiles(self.dataset[split], tiler.shape, overlap, self.label_kinds)
+            tiles[split] = Tiles(examples, tiler.shape, overlap, self.label_kinds)
         return tiles[split]
 
     def num_tiles(self, example: Example) -> int:
@@ -244,6 +247,15 @@ class Task(AnyTask):
     def example_pipeline(self) -> Pipeline:
         follows = feeding.follows_swaps(self.label_kinds, inspect.getattr_static(self, "augment"))
         return feeding.with_swaps(self.build_pipeline(), self.task_config, follows, lambda: self.info.classes)
+
+    @property
+    def moves_placements(self) -> bool:
+        """Whether `augment` is made of our operations, or does nothing. Only then can a teacher's maps follow it."""
+        pipeline, is_ours = (
+            self.example_pipeline,
+            isinstance(inspect.getattr_static(self, "augment"), feeding.PipelineMethod),
+        )
+        return is_ours and (pipeline.swaps_labels or type(pipeline).augment is Pipeline.augment)
 
     def choose_settings(self, config: ExperimentConfig) -> dict[str, auto_settings.Chosen]:
         return auto_settings.for_task(self, config)[0]
@@ -374,6 +386,13 @@ class Task(AnyTask):
     def with_features(self, features: CachedFeatures) -> Self:
         return self._copy(cached_features=features)
 
+    def with_training_examples(self, examples: Examples, targets: Callable[[Example], Example]) -> Self:
+        """The task that trains on those in place of its split, and makes their labels for the loss so."""
+        return self._copy(_training_examples=examples, targets=targets)
+
+    def with_further_losses(self, losses: steps.LossFunction) -> Self:
+        return self._copy(_further_losses=losses)
+
     def for_scoring(self, split: str | None) -> Self:
         dataset = self.open_dataset(self.info.classes or None)
         dataset.divide(history=self.history)
@@ -430,13 +449,14 @@ class Task(AnyTask):
         return steps.combined(terms, steps.means(terms, steps.summed_weights(terms))) + sum(aux_losses or ())
 
     def _terms(self, labels: steps.Labels, outputs: Any) -> steps.Losses:
+        further = self._further_losses(labels, outputs) if self._further_losses else {}
         if self.sums_loss_terms:
-            return self.compute_losses(labels, outputs)
+            return {**self.compute_losses(labels, outputs), **further}
 
         def alone(example: Any) -> tf.Tensor:
             return self.build_losses(*tf.nest.map_structure(lambda tensor: tensor[None], example))
 
-        return {steps.TOTAL: steps.Loss(tf.map_fn(alone, (labels, outputs), fn_output_signature=tf.float32))}
+        return {steps.TOTAL: steps.Loss(tf.map_fn(alone, (labels, outputs), fn_output_signature=tf.float32)), **further}
 
     def train_step(self, inputs: Any, model: tf_keras.Model, optimizer: Any, metrics: Any = None) -> dict[str, Any]:
         def observe(labels: steps.Labels, outputs: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from official_ext import kinds
 from official_ext.data import augment
 from official_ext.data.images.resizing import enlarge_bicubic
+from official_ext.kinds import placements
 from official_ext.tasks import Draw, Example, Pipeline
 
 
@@ -38,6 +39,7 @@ class ClassificationPipeline(Pipeline):
             "image": cv2.addWeighted(example["image"], share, other["image"], 1 - share, 0),
             self.label_key: example[self.label_key],
             "shares": share * self._one_hot(example) + (1 - share) * self._one_hot(other),
+            **placements.joined([example, other], [share, 1 - share]),
         }
 
     def targets(self, example: Example) -> Example:

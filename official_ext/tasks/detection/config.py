@@ -58,6 +58,7 @@ class YoloConfig(NetworkConfig):
 
     input_size: list[int] = setting([320, 320], "Height and width of the letterbox; multiples of 32.", minimum=32)
     backbone: BackboneConfig = section(lambda: BackboneConfig.of("darknet_tiny"))
+    last_level: int = setting(5, "4 leaves out the backbone's last stage, and most of its weights.", choices=(4, 5))
     activation: str = setting("relu", "Used by the neck and a Darknet.", choices=("relu", "swish", "mish"))
     neck_filters: list[int] = setting([64, 96, 128], "The neck's filters at strides 8, 16, 32.", minimum=2, length=3)
     neck_blocks: int = setting(1, "Bottlenecks in each of the neck's four merges.", minimum=1)
@@ -78,7 +79,8 @@ class YoloConfig(NetworkConfig):
 
     def task_options(self) -> BackboneOptions:
         levels = tuple(map(level_of, self.strides))
-        return BackboneOptions(tuple(self.input_size[:2]), levels=levels, activation=self.activation)
+        size = tuple(self.input_size[:2])
+        return BackboneOptions(size, levels=levels, last_level=self.last_level, activation=self.activation)
 
     def unused_keys(self) -> dict[str, str]:
         head = self.head

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from official_ext import decoders
-from official_ext.backbones import ConvNorm
+from official_ext.backbones import ConvNorm, replay
 from official_ext.backbones.darknet import CrossStage
 from official_ext.decoders.factory import IMAGE
 from official_ext.tasks.detection.grid import level_name, level_of
@@ -157,6 +157,7 @@ class Yolo(tf_keras.Model):
         if self._takes_image:
             features = {**features, IMAGE: images}
         maps = self.decoder(features, training=training)
+        replay.keep(replay.NECK, maps)
         if not self.branches:
             return self.head(maps)
         outputs = {LOGITS: self.head(maps)}

@@ -1,0 +1,1 @@
+"""Knowledge distillation: a student learns from a teacher's outputs and features, beside the labels."""
