@@ -168,7 +168,7 @@ def _held_out_scores(values: np.ndarray, members: np.ndarray, folds: np.ndarray)
         return scores
     width = values.shape[1]
     if len(values) < width:  # The objects span fewer dimensions. In those the scores are the same, and cost less.
-        values = np.linalg.qr(values.T, mode="r").T
+        values = np.linalg.qr(values.T)[1].T
     gram, ridge = values.T @ values, width * np.eye(values.shape[1], dtype=values.dtype)
     for fold in np.unique(folds):
         own, rest = values[folds == fold], members[folds != fold].astype(values.dtype)
