@@ -9,13 +9,13 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-Node = onnx.NodeProto
+Node: TypeAlias = onnx.NodeProto
 # A tensor's role, in capitals if it must be a constant; or an op, and the patterns of its first inputs.
 Pattern = str | tuple[Any, ...]
 # It returns the output of the last node that it added, which takes the given one's place; or None.
@@ -126,8 +126,9 @@ def _sum_of_pixels_as_product(graph: Editor, node: Node) -> str | None:
         return None
     if (source := graph.makers.get(found["x"])) is None or source.op_type != "ReduceSum":
         return None
-    pixels = graph.add("Gather", graph.add("Shape", found["Reshape"]), np.int64([1]))
-    ones = graph.add("Tile", np.eye(channels[0], dtype=np.float32), graph.add("Concat", pixels, np.int64([1]), axis=0))
+    one = np.ones(1, np.int64)
+    pixels = graph.add("Gather", graph.add("Shape", found["Reshape"]), one)
+    ones = graph.add("Tile", np.eye(channels[0], dtype=np.float32), graph.add("Concat", pixels, one, axis=0))
     return graph.add("MatMul", graph.add("Flatten", found["Reshape"], axis=1), ones)
 
 
@@ -185,7 +186,7 @@ def _copies_as_resize(graph: Editor, node: Node) -> str | None:
     if form != (1, 4, 2, b"DCR"):
         return None
     nearest = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return graph.add("Resize", found["x"], "", np.float32([1, 1, 2, 2]), **nearest)
+    return graph.add("Resize", found["x"], "", np.array([1, 1, 2, 2], np.float32), **nearest)
 
 
 def _layer_norm_as_one_op(graph: Editor, node: Node) -> str | None:
