@@ -270,7 +270,7 @@ def _routes(model: UploadPredictor, limits: Limits, workers: ThreadPoolExecutor,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     queue, predictor = _Queue(limits), model.model
-    security = {"security": [{"token": []}]} if has_token else {}
+    security: dict[str, Any] = {"security": [{"token": []}]} if has_token else {}
     facts = files.plain(
         {
             **{key: predictor.metadata.get(key) for key in (*_SHOWN, "output_kinds")},
