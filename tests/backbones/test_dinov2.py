@@ -35,6 +35,19 @@ def test_it_gives_the_features_of_the_published_model(shared_data):
             np.testing.assert_allclose(ours[name], values, atol=1e-3, err_msg=f"{size} {name}")
 
 
+@pytest.mark.slow
+def test_the_base_size_gives_the_features_of_its_published_model():
+    """The values are those of facebook/dinov2-base in transformers 5.27.1."""
+    backbone = build((70, 98), {"pooled": True}, model_id="base")
+    backbone.load_pretrained()
+    y, x, c = np.mgrid[:70, :98, :3]
+    found = backbone.features(tf.constant(np.sin(0.05 * y * (c + 1)) + np.cos(0.07 * x + c), tf.float32)[None])
+    class_token, patch, mean_of_patches = found["pooled"][0, :6], found["5"][0, 2, 5, :6], found["pooled"][0, 768:774]
+    np.testing.assert_allclose(class_token, [-0.2403, -0.269, 3.8447, -0.8594, 0.5816, 0.6311], atol=1e-3)
+    np.testing.assert_allclose(patch, [-2.1288, 1.1357, 0.9605, 0.4721, 0.5952, -0.1385], atol=1e-3)
+    np.testing.assert_allclose(mean_of_patches, [-1.8472, 0.5336, 0.7116, 0.0827, 0.2602, -0.4958], atol=1e-3)
+
+
 def test_any_size_gives_a_pyramid():
     backbone = build((64, 100), {"levels": (3, 4, 5)}, **TINY)
     found = backbone(tf.zeros([2, 64, 100, 3]))
