@@ -187,7 +187,7 @@ def dry_run(request: TrainRequest, config: ExperimentConfig, run: RunDirectory |
         # These only write in the run's folder, and their time is part of a run's.
         own = listeners.file_listeners() if cluster.is_chief else []
         prepared = session.prepare(
-            request, config, cluster.from_chief(make_run), cluster, distiller.for_run(config), own
+            request, config, cluster.from_chief(make_run), cluster, distiller.for_run(config, cluster), own
         )
         if not prepared.steps:
             raise UserError(f"{run} has done all its steps, so there is nothing to time. Raise trainer.train_steps.")
@@ -226,7 +226,7 @@ def _run_trial(
         run = cluster.from_chief(lambda: RunDirectory(Path(folder)))
         own = listeners.file_listeners() if cluster.is_chief else []
         prepared = session.prepare(
-            request, config, run, cluster, distiller.for_run(config), own, cached_images=_TRIAL_IMAGES
+            request, config, run, cluster, distiller.for_run(config, cluster), own, cached_images=_TRIAL_IMAGES
         )
         with logs.console_from(logging.WARNING):
             timing = measure(prepared, min(max(_TRIAL_SHARE * seconds, _LEAST_TRIAL_S), _MOST_TRIAL_S))

@@ -136,7 +136,7 @@ def _train(
         if not cluster.is_chief:
             with logs.console_from(logging.ERROR):
                 config = timed_runs.fit_max_minutes(request, config, run, cluster).config
-                session.prepare(request, config, run, cluster, distiller.for_run(config), []).train()
+                session.prepare(request, config, run, cluster, distiller.for_run(config, cluster), []).train()
             return TrainResult(str(run), None, {}, is_chief=False)
         with _as_chief(run, config) as upload:
             catalog.point_to_successor(config.experiment)
@@ -148,7 +148,7 @@ def _train(
             # A timed trial has gone through the start of a run, with all that it says of the data.
             with logs.console_without(said):
                 session.prepare(
-                    request, config, run, cluster, distiller.for_run(config), listeners, upload, notes
+                    request, config, run, cluster, distiller.for_run(config, cluster), listeners, upload, notes
                 ).train()
         return _result(run)
 

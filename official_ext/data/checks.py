@@ -236,8 +236,8 @@ def _why_empty(dataset: Dataset, name: str) -> str:
     if name == "validation" and dataset.validation_origin == "holdout":
         if dataset.division.history.load().learned.any() and len(dataset["train"]) > 1:
             return (
-                "the starting weights learned from all of these images, or from others of their groups, so none can be"
-                " held out. Add new images, give the data a validation split, or start from other weights."
+                "the teacher or the starting weights learned from all of these images, or from others of their groups,"
+                " so none can be held out. Add new images, give the data a validation split, or use another run."
             )
         return "too few examples to hold any out for validation. Add some, or give the data a validation split."
     return f"the {dataset.source_name(name)} split has no usable example. Add some, or check --data."

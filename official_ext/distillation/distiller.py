@@ -23,18 +23,20 @@ from official_ext.data.workers import threads
 from official_ext.distillation import examples, student, unlabelled
 from official_ext.distillation.examples import FEATURES, PROBABILITIES
 from official_ext.distillation.teacher import MapSizes, Teacher
+from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import Task
 from official_ext.tasks.base.interface import AnyTask
 from official_ext.training import models, session
 
 _PROBABILITY_STRIDE = 4
 _IMAGES_FOR_STATISTICS = 128
+_SHARE_OF_THE_LIMIT = 0.5  # The rest of the cache's limit is left to the decoded images.
 # Raise it whenever a record would hold something else.
 _VERSION = 1
 
 
-def for_run(config: ExperimentConfig) -> "Distiller | None":
-    return Distiller() if keys.lookup(config, TEACHER) else None
+def for_run(config: ExperimentConfig, cluster: Cluster) -> "Distiller | None":
+    return Distiller(cluster, config.gin) if keys.lookup(config, TEACHER) else None
 
 
 def _as_task(task: AnyTask) -> Task:
@@ -76,12 +78,14 @@ def _statistics(records: Records) -> tuple[np.ndarray, np.ndarray]:
 class Distiller(session.Distiller):
     """Its notes in the run's metadata are all that building the student takes, so a finished run needs no teacher."""
 
-    _teacher: Teacher | None = None
-    _unlabelled: CachedExamples | None = None
+    def __init__(self, cluster: Cluster, gin: Sequence[str] = ()) -> None:
+        self._cluster, self._gin = cluster, gin
+        self._teacher: Teacher | None = None
+        self._unlabelled: CachedExamples | None = None
 
     def _open(self, task: Task) -> Teacher:
         if self._teacher is None:
-            self._teacher = teacher = Teacher(task.task_config.distillation.teacher, task)
+            self._teacher = teacher = Teacher(task.task_config.distillation.teacher, task, self._cluster, self._gin)
             log.info("The teacher is %s.", teacher.describe())
             if task.task_config.distillation.unlabelled:
                 self._unlabelled = self._open_unlabelled(task, teacher)
@@ -135,7 +139,7 @@ class Distiller(session.Distiller):
     def student(self, task: AnyTask, notes: dict[str, Any]) -> AnyTask:
         return cast(AnyTask, student.Student(_as_task(task), notes["channels"]))
 
-    def taught(self, task: AnyTask, notes: dict[str, Any], rank: int) -> AnyTask:
+    def taught(self, task: AnyTask, notes: dict[str, Any]) -> AnyTask:
         task = _as_task(task)
         for name, identity in self._identities(self._open(task)).items():
             if identity != notes[name]:
@@ -143,7 +147,7 @@ class Distiller(session.Distiller):
                     f"task.distillation.{name}: has changed since this run began. Put it back to resume, or choose a"
                     " new --model_dir."
                 )
-        labelled, records = task.dataset["train"], self._records(task, notes, rank)
+        labelled, records = task.dataset["train"], self._records(task, notes)
         grids: dict[str, list[int] | None] = {FEATURES: student.feature_grid(task)} if notes["channels"] else {}
         if notes["probabilities"]:
             grids[PROBABILITIES] = _probability_grid(task)
@@ -155,7 +159,7 @@ class Distiller(session.Distiller):
         self._teacher = self._unlabelled = None  # Frees its memory.
         return task.with_training_examples(train, examples.TargetsWithMaps(task.targets, records, grids, *statistics))
 
-    def _records(self, task: Task, notes: dict[str, Any], rank: int) -> Records:
+    def _records(self, task: Task, notes: dict[str, Any]) -> Records:
         """The teacher's outputs for each labelled image and then each unlabelled one. A new image costs one image."""
         teacher, labelled, data = self._open(task), task.dataset["train"], task.task_config.data
         count, has_maps = len(labelled), notes["channels"] or notes["probabilities"]
@@ -188,9 +192,15 @@ class Distiller(session.Distiller):
             if bar.disable:
                 log.info("The teacher has gone through %d more of the %d images.", len(rows), total)
 
+        # The last image has labels too, if any has.
+        if (needed := len(record(total - 1)) * total / 1e9 / _SHARE_OF_THE_LIMIT) > data.cache_limit_gb:
+            raise UserError(
+                f"task.data.cache_limit_gb: the teacher's outputs for {total} images need a limit of about"
+                f" {needed:.3g} GB. Raise it, or set task.distillation.feature_weight=0."
+            )
         name = json.dumps(["teacher", _VERSION, teacher.identity, task.task_config.distillation.temperature])
         folder = CacheFolder(cache_root(data.cache_dir) / "examples", int(data.cache_limit_gb * 1e9))
-        store = RecordStore(folder, name, f"Or give {UNLABELLED_IMAGES} fewer files.", rank)
+        store = RecordStore(folder, name, f"Or give {UNLABELLED_IMAGES} fewer files.", self._cluster.rank)
         with progress_bar("Running the teacher", "image", total=total) as bar:
             return store.get(
                 list(threads.in_order(key, range(total))), make, None, lambda done: bar.update(done - bar.n)

@@ -19,6 +19,7 @@ from official_ext.config.schema import TEACHER
 from official_ext.data.images import resizing
 from official_ext.data.source import Example
 from official_ext.distillation.examples import FEATURES, PROBABILITIES
+from official_ext.distribute.cluster import Cluster
 from official_ext.kinds import dispatch
 from official_ext.kinds.base import name_of
 from official_ext.serving import graph
@@ -77,11 +78,17 @@ class MapSizes:
 class Teacher:
     """Its weights are those that its run scored and exports, in float32 on one device."""
 
-    def __init__(self, location: str, student: Task) -> None:
+    def __init__(self, location: str, student: Task, cluster: Cluster, gin: Sequence[str] = ()) -> None:
+        """`cluster` and `gin` are the student's."""
         try:
-            self._run = trained.load(remote.open_run(location), unused=(stored_settings.LOSS, stored_settings.READER))
+            run = remote.open_run(location)
+            if "export_format" in run.read_metadata():
+                raise UserError(f"{location} is an export. Give the run that it was made from.")
+            self._run = trained.load(run, unused=(stored_settings.LOSS, stored_settings.READER), cluster=cluster)
         except UserError as error:
             raise UserError(f"{TEACHER}: {error}") from None
+        if self._run.config.gin and list(self._run.config.gin) != list(gin):
+            raise UserError(f"{TEACHER}: {location} has gin bindings, which hold for a whole process. Pass the same.")
         if not isinstance(task := self._run.task, Task):
             raise UserError(f"{TEACHER}: {location} is a run of a task that is not an official_ext.tasks.Task.")
         _require_alike(task, student, location)

@@ -41,7 +41,7 @@ class Distiller(abc.ABC):
         """The task to build and train the model with. It needs no teacher."""
 
     @abc.abstractmethod
-    def taught(self, task: AnyTask, notes: dict[str, Any], rank: int) -> AnyTask:
+    def taught(self, task: AnyTask, notes: dict[str, Any]) -> AnyTask:
         """The task whose training examples have the teacher's outputs."""
 
 
@@ -204,7 +204,7 @@ def prepare(
         progress.scoreboard.validations_without_gain = 0  # A run that stopped early may be given more time.
     caching = None
     if distiller and progress.step < total:
-        task = distiller.taught(task, teaching, cluster.rank)
+        task = distiller.taught(task, teaching)
     if progress.step < total or progress.validation_due:
         caching = frozen_features.plan(config, task, learner, cluster, metadata, validates=mode != "train")
     if caching:

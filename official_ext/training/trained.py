@@ -64,9 +64,9 @@ class Trained:
     absent_reader: str | None = None
 
     @classmethod
-    def build(cls, run: RunDirectory, config: ExperimentConfig) -> "Trained":
+    def build(cls, run: RunDirectory, config: ExperimentConfig, cluster: Cluster | None = None) -> "Trained":
         """With no weights restored yet. It needs none of the run's data."""
-        cluster = strategies.this_machine(config.runtime)
+        cluster = cluster or strategies.this_machine(config.runtime)
         metadata = run.read_metadata()
         task = models.make_task(config, str(run.path)).for_stored_run(metadata)
         task = task.with_history(seen.own_history(run, config))
@@ -133,8 +133,12 @@ def load(
     overrides: Sequence[Overrides] = (),
     config_files: Sequence[files.PathLike] = (),
     unused: Collection[str] = (),
+    cluster: Cluster | None = None,
 ) -> Trained:
-    """Restores `best`, `last` or a step; by default the best where there is one. See `stored_config` for `unused`."""
+    """Restores `best`, `last` or a step; by default the best where there is one. See `stored_config` for `unused`.
+
+    A process that has its `cluster` already gives it, so that its devices and XLA stay as they are.
+    """
     last, best = Checkpoints(run.path), Checkpoints(run.best)
     if not (last.steps() or best.steps()):
         raise UserError(f"{run} has no checkpoint. Train it first: official-ext train --model_dir={run}")
@@ -146,7 +150,7 @@ def load(
         raise UserError(
             f"--checkpoint: {run} has no checkpoint '{choice}'. Choose from: {', '.join([*named, *holders])}."
         )
-    trained = Trained.build(run, config)
+    trained = Trained.build(run, config, cluster)
     trained.absent_reader = stored_settings.absent_parts(run, unused).get(stored_settings.READER)
     try:
         if choice == "last":

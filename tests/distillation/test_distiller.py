@@ -13,10 +13,12 @@ from PIL import Image
 
 import official_ext
 from official_ext.common.errors import UserError
+from official_ext.config import RuntimeConfig
 from official_ext.data.splits.record import Record
 from official_ext.distillation import distiller, examples, student
 from official_ext.distillation.examples import FEATURES, PROBABILITIES
 from official_ext.distillation.teacher import MapSizes, Teacher
+from official_ext.distribute import strategies
 from official_ext.training import auto_settings, models
 from tests import tiny
 
@@ -34,9 +36,13 @@ def task_of(experiment, teacher, **changes):
     return models.make_task(auto_settings.settled(config))
 
 
+def one_device():
+    return strategies.this_machine(RuntimeConfig())
+
+
 def taught(task):
-    helper = distiller.Distiller()
-    return helper.taught(task, helper.plan(task), 0)
+    helper = distiller.Distiller(one_device())
+    return helper.taught(task, helper.plan(task))
 
 
 @pytest.fixture
@@ -103,7 +109,7 @@ def test_a_student_resumes_exactly_and_then_needs_no_teacher(tiny_run, unlabelle
 def test_a_teachers_labels_are_its_confident_predictions(detector):
     run = detector("yolo_custom")
     task = task_of("yolo_custom", run)
-    teacher, model, counts = Teacher(str(run), task), official_ext.load_model(run), []
+    teacher, model, counts = Teacher(str(run), task, one_device()), official_ext.load_model(run), []
     for example in task.dataset["validation"].sample(3):
         labels, found = teacher.teach(example["image"], MapSizes(0, 0), with_labels=True), model(example["image"])
         counts.append(count := int(found["num_detections"]))
@@ -114,7 +120,7 @@ def test_a_teachers_labels_are_its_confident_predictions(detector):
 
 def test_the_features_of_a_letterbox_lose_its_margins(tiny_run):
     run = tiny_run("detect")
-    teacher = Teacher(str(run), task_of("detect", run))
+    teacher = Teacher(str(run), task_of("detect", run), one_device())
     image = np.asarray(picture(0).resize((64, 32)))
     whole = np.asarray(teacher._serve(image[None])[FEATURES][0])
     assert whole.shape[:2] == (4, 4)
@@ -130,7 +136,10 @@ def test_classes_are_matched_by_name(tiny_run, tmp_path):
     order = [*model.classes[1:], model.classes[0]]
     task = task_of("vgg16_custom", run, task__data__path=str(tmp_path), task__data__classes=order)
     image = np.asarray(picture(0))
-    lesson, logits = Teacher(str(run), task).teach(image, MapSizes(0, 1), with_labels=True), model(image)["logits"]
+    lesson, logits = (
+        Teacher(str(run), task, one_device()).teach(image, MapSizes(0, 1), with_labels=True),
+        model(image)["logits"],
+    )
     np.testing.assert_allclose(lesson[PROBABILITIES][0, 0], np.roll(scipy.special.softmax(logits / 2), -1), atol=1e-3)
     assert order[lesson["label"]] == model.classes[logits.argmax()]
 
@@ -188,6 +197,25 @@ def test_two_records_join_and_what_either_has_seen_is_seen():
 def test_a_teacher_that_cannot_teach_is_refused(experiment, teacher, changes, message, tiny_run):
     with pytest.raises(UserError, match=message):
         taught(task_of(experiment, tiny_run(teacher), **changes))
+
+
+def test_an_export_is_no_teacher(exported):
+    with pytest.raises(UserError, match="is an export"):
+        taught(task_of("vgg16_custom", exported("vgg16_custom", "onnx")))
+
+
+def test_the_teacher_leaves_xla_on_and_keeps_to_the_caches_limit(tiny_run):
+    task, helper = task_of("vgg16_custom", tiny_run("vgg16_custom")), distiller.Distiller(one_device())
+    tf.config.optimizer.set_jit("autoclustering")
+    try:
+        Teacher(task.task_config.distillation.teacher, task, helper._cluster)
+        assert tf.config.optimizer.get_jit()
+    finally:
+        tf.config.optimizer.set_jit(False)
+    notes = helper.plan(task)
+    task.task_config.data.cache_limit_gb = 1e-6
+    with pytest.raises(UserError, match="cache_limit_gb: the teacher's outputs for 20 images"):
+        helper.taught(task, notes)
 
 
 def test_a_broken_unlabelled_file_is_named(tiny_run, unlabelled):
