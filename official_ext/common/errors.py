@@ -11,7 +11,7 @@ EXTRAS = {
     "gpu": ("tensorflow[and-cuda]>=2.20,<2.21", "nvidia-cudnn-cu12<9.11"),
     "raster": ("pyogrio", "rasterio"),
     "heic": ("pi-heif",),
-    "onnx": ("tf2onnx", "onnxruntime"),
+    "onnx": ("onnx", "tf2onnx", "onnxruntime"),
     "tflite": ("ai-edge-litert",),
     "video": ("av>=18",),
     "serve": ("fastapi", "fastapi-offline", "python-multipart", "uvicorn"),
