@@ -96,7 +96,7 @@ def test_without_the_data_the_check_is_on_generated_inputs(run, tmp_path):
         (["--format=onxx"], "Did you mean 'onnx'"),
         (["--quantize=int8"], "--format=tflite"),
         (["--format=tflite", "--quantize=int4"], "int8"),
-        (["--format=onnx"], "pip install tf2onnx onnxruntime"),
+        (["--format=onnx"], "pip install onnx tf2onnx onnxruntime"),
         (["--format=tflite"], "pip install ai-edge-litert"),
         (["--format=onnx", "--options=opst=15"], "Did you mean 'opset'"),
         (["--format=onnx", "--options=opset=99"], "too large"),
