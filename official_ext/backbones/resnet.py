@@ -123,8 +123,9 @@ class ResNet(Backbone):
     def from_settings(cls, config: ResNetConfig, **options: Any) -> "ResNet":
         network = cls(config.model_id, config.width, weights=config.pretrained, **options)
         if config.frozen_level and config.pretrained:
-            for layer in itertools.chain([network.stem], *network.stages[: config.frozen_level - 1]):
-                layer.trainable = False
+            network.stem.trainable = False
+            for block in itertools.chain.from_iterable(network.stages[: config.frozen_level - 1]):
+                block.trainable = False
         return network
 
     def features(self, images: tf.Tensor, training: bool | None = None) -> Features:
