@@ -19,7 +19,8 @@ def test_there_is_one_for_each_task():
     for version in range(1, FORMAT_VERSION + 1):
         experiments = [path.name.partition(".")[0] for path in ARCHIVES if path.parent.name == f"format_{version}"]
         tasks = {type(loading.default_config(name).task).__module__.split(".")[2] for name in experiments}
-        assert tasks == {"classification", "segmentation", "detection", "land_cover"}
+        later = {"instance_segmentation", "oriented", "keypoints"} if version >= 3 else set()
+        assert tasks == {"classification", "segmentation", "detection", "land_cover", *later}
 
 
 @pytest.mark.slow
