@@ -153,7 +153,7 @@ def train_on_unprepared_tfds(folder, options):
 
     place = {"tfds_name": toy_tfds.ToyShades.name, "tfds_data_dir": str(Path(folder, "tfds"))}
     data = {"task.data.path": "", "task.train_data": place, "task.validation_data": place, "trainer.train_steps": 1}
-    train(Path(folder, "on_tfds"), "vgg16_custom", data, **options)
+    train(Path(folder, "on_tfds"), "vgg16_custom", {**data, "task.distillation.teacher": ""}, **options)
 
 
 def die_midway(folder, strategy):
