@@ -227,6 +227,16 @@ def _dense_as_one_op(graph: Editor, node: Node) -> str | None:
     return graph.add("Gemm", found["x"], found["KERNEL"], found["BIAS"])
 
 
+def _dense_without_bias(graph: Editor, node: Node) -> str | None:
+    """So that int8 finds every dense layer. The converter also drops a bias of zeros."""
+    found = graph.match(node.output[0], ("MatMul", "x", "KERNEL"))
+    if not found or graph.ranks.get(found["x"]) != 2 or (kernel := graph.value(found["KERNEL"])).ndim != 2:
+        return None
+    if np.isin(kernel, (0, 1)).all():  # A sum in the post-processing, which is no layer.
+        return None
+    return graph.add("Gemm", found["x"], found["KERNEL"], np.zeros(kernel.shape[1], kernel.dtype))
+
+
 def scale_into_weights(graph: Editor, node: Node) -> str | None:
     """A factor for each channel, after a dense layer or a layer norm."""
     for op in ("Gemm", "LayerNormalization"):
@@ -287,3 +297,4 @@ def finish(model: onnx.ModelProto) -> None:
     _round_scales_up(model.graph)
     _separate_loop_outputs(model.graph)
     Editor(model).rewrite(_RULES)
+    Editor(model).rewrite([_dense_without_bias])
