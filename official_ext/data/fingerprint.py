@@ -125,7 +125,8 @@ def _user_files(packages: set[str]) -> Iterator[str]:
     installed = (_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "scripts")))
     for name, module in list(sys.modules.items()):
         path = inspect.getattr_static(module, "__file__", None)
-        if isinstance(path, str) and os.path.isfile(path):
+        # TensorFlow writes a module for each function that it traces.
+        if isinstance(path, str) and os.path.isfile(path) and not name.startswith("__autograph_generated"):
             is_library = path.startswith(installed) or f"-packages{os.sep}" in path
             if not is_library or name.partition(".")[0] in packages:
                 yield os.path.abspath(path)

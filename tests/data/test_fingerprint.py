@@ -1,10 +1,12 @@
 """An edited plug-in never gets the examples of its earlier code, and an unchanged one is not decoded again."""
 
 import importlib
+import inspect
 import os
 import sys
 
 import pytest
+import tensorflow as tf
 
 from official_ext import config
 from official_ext.data.dataset import Dataset
@@ -28,7 +30,11 @@ def read(first):
 
 
 @pytest.fixture
-def save(tmp_path, monkeypatch):
+def save(tmp_path, tmp_path_factory, monkeypatch):
+    # The plug-ins that other tests wrote and imported are files that were saved while Python ran.
+    for name, module in list(sys.modules.items()):
+        if str(inspect.getattr_static(module, "__file__", "")).startswith(str(tmp_path_factory.getbasetemp())):
+            monkeypatch.delitem(sys.modules, name)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
@@ -63,6 +69,7 @@ def test_an_edit_to_the_reader_or_to_what_it_imports_renews_the_cache(save):
     save("age_helper", "LAST = 3")
     assert ages(imported()) == ([1, 2, 3], True)
     ages(imported())  # The first use may have loaded further modules.
+    tf.function(lambda value: value + 1)(tf.zeros([]))
     assert ages(imported()) == ([1, 2, 3], False)
     assert ages(imported(), first=9)[0] == [9, 2, 3]
     save("age_reader", READER.format(middle=9))
