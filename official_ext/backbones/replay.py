@@ -27,14 +27,9 @@ def keep(part: str, maps: Iterable[tf.Tensor]) -> None:
         kept[part] = list(maps)
 
 
-@contextlib.contextmanager
-def keeping() -> Iterator[Kept]:
+def keeping() -> contextlib.AbstractContextManager[Kept]:
     """Yields a dictionary that has, by part, the maps of the latest call of a model."""
-    token = _kept.set(kept := Kept())
-    try:
-        yield kept
-    finally:
-        _kept.reset(token)
+    return environment.holding(_kept, Kept())
 
 
 @tf.autograph.experimental.do_not_convert

@@ -25,12 +25,12 @@ from official_ext.distillation.examples import FEATURES, PROBABILITIES
 from official_ext.distillation.teacher import MapSizes, Teacher
 from official_ext.distribute.cluster import Cluster
 from official_ext.tasks import Task
+from official_ext.tasks.base.feature_caching import SHARE_OF_THE_LIMIT
 from official_ext.tasks.base.interface import AnyTask
 from official_ext.training import models, session
 
 _PROBABILITY_STRIDE = 4
 _IMAGES_FOR_STATISTICS = 128
-_SHARE_OF_THE_LIMIT = 0.5  # The rest of the cache's limit is left to the decoded images.
 # Raise it whenever a record would hold something else.
 _VERSION = 1
 
@@ -193,7 +193,7 @@ class Distiller(session.Distiller):
                 log.info("The teacher has gone through %d more of the %d images.", len(rows), total)
 
         # The last image has labels too, if any has.
-        if (needed := len(record(total - 1)) * total / 1e9 / _SHARE_OF_THE_LIMIT) > data.cache_limit_gb:
+        if (needed := len(record(total - 1)) * total / 1e9 / SHARE_OF_THE_LIMIT) > data.cache_limit_gb:
             raise UserError(
                 f"task.data.cache_limit_gb: the teacher's outputs for {total} images need a limit of about"
                 f" {needed:.3g} GB. Raise it, or set task.distillation.feature_weight=0."

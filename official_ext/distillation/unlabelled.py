@@ -15,8 +15,9 @@ from official_ext.data.cache.decoded import Cache, cache_root
 from official_ext.data.examples import CachedExamples
 from official_ext.data.images import decoding, rasters
 from official_ext.data.images.resizing import SizeLimit
-from official_ext.data.source import BadFileError, Example, Item, Split
-from official_ext.inference import frames, video
+from official_ext.data.source import BadFileError, Example, Item, Split, fail
+from official_ext.inference import frames, predict_files, video
+from official_ext.inference.inputs import InputFile
 from official_ext.inference.predictor import Predictor
 from official_ext.serving import graph
 from official_ext.tasks import Task
@@ -28,20 +29,14 @@ def _given(image: np.ndarray) -> Example:
     return {"image": image}
 
 
-def _broken(error: BadFileError) -> Example:
-    raise error
-
-
 def _frames(reader: Predictor, path: str, per_second: float) -> Iterator[Item]:
-    open_clip = video.open_clip if folders.suffix(path) in video.NAMED_SUFFIXES else frames.open_clip
-    with open_clip(path, 1) as clip:
+    open_clip = functools.partial(predict_files.open_clip, reader, InputFile(path, path, folders.stem(path)))
+    with open_clip(1) as clip:
         stride = max(1, round(clip.rate / per_second))
-    with open_clip(path, stride) as clip:
-        for frame, picture in clip.frames:
+    with open_clip(stride) as clip:
+        for frame, image in clip.frames:
             # A name by which grouping knows the frames of one video.
-            yield Item(
-                f"{path}#frame{frames.frame_name(frame.number)}", functools.partial(_given, reader.read(picture))
-            )
+            yield Item(f"{path}#frame{frames.frame_name(frame.number)}", functools.partial(_given, np.asarray(image)))
 
 
 def _patches(reader: Predictor, path: str, side: int) -> Iterator[Item]:
@@ -63,7 +58,7 @@ def _items(task: Task, reader: Predictor, paths: list[str]) -> Iterator[Item]:
             else:
                 yield Item(path, lambda path=path: _given(reader.read(path)))  # type: ignore[misc]
         except BadFileError as error:
-            yield Item(path, functools.partial(_broken, error))
+            yield Item(path, functools.partial(fail, error))
 
 
 def _paths(task: Task, location: str, is_raster: bool) -> list[str]:

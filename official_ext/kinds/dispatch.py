@@ -84,7 +84,8 @@ def boxes_kind(declared: Declared) -> Boxes:
 
 def placeless_labels(example: Arrays, declared: Declared, moved: Collection[str]) -> Arrays:
     """The labels beside the image and those that the caller has `moved`. Raises UserError if one may have a place."""
-    rest = {name: value for name, value in example.items() if name not in ("image", *placements.NAMES, *moved)}
+    placed = {"image", *placements.NAMES, *moved}
+    rest = {name: value for name, value in example.items() if name not in placed}
     for name, value in rest.items():
         kind = next((kind for kind in declared or () if name in kind.label_fields), None)
         if kind is None and np.ndim(value):

@@ -23,7 +23,7 @@ from official_ext.data.workers import threads
 _PIXELS_AT_ONCE = 1 << 19
 _PROBE_SIZE = (45, 61)
 _TRACED_BATCH = 4  # Batch norm warns of a smaller one.
-_SHARE_OF_THE_LIMIT = 0.5  # The rest of the cache's limit is left to the decoded images.
+SHARE_OF_THE_LIMIT = 0.5  # The rest of the cache's limit is left to the decoded images.
 
 
 def _refuse(reason: str) -> UserError:
@@ -134,7 +134,7 @@ class FeatureCaching:
 
     @property
     def needed_limit_gb(self) -> float:
-        return self.size_gb / _SHARE_OF_THE_LIMIT
+        return self.size_gb / SHARE_OF_THE_LIMIT
 
     @functools.cached_property
     def _extractor(self) -> Extractor:
