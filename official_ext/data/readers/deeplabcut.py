@@ -31,6 +31,10 @@ from official_ext.data.source import BadFileError, Problem, grouped
 from official_ext.kinds import Annotation
 
 _HEADERS = (["scorer", "bodyparts", "coords"], ["scorer", "individuals", "bodyparts", "coords"])
+# Below a title, the next row must be the header's too: `scorer` could be a class in another kind of table.
+_FIRST_CELL = re.compile(
+    rb'(?i)(?:\A|[\r\n](?=[ "]*+scorer[^\r\n]*+[\s,;"]*+(?:bodyparts|individuals)))[ "]*+scorer[ "]*+([,;\t])'
+)
 # The individual that holds the points of no animal, such as the corners of the arena.
 _UNIQUE = "single"
 _FRAMES, _PREFIX, _UNREVIEWED = "labeled-data", "collecteddata", "machinelabels"
@@ -50,7 +54,7 @@ class _Individual:
 
 def _separator(path: str) -> str | None:
     """That of a file which has DeepLabCut's header. A spreadsheet may have saved it with another than the comma."""
-    found = re.match(rb'(?i)[\s"]*scorer[ "]*([,;\t])', json_xml.head(path).removeprefix(b"\xef\xbb\xbf"))
+    found = _FIRST_CELL.search(json_xml.head(path))
     return found[1].decode() if found else None
 
 
@@ -89,10 +93,11 @@ def _truth(path: str, individuals: Sequence[_Individual], line: int, cells: Sequ
 
 
 def _rows(text: str, separator: str, path: str) -> list[tuple[int, list[str]]]:
-    """Those that are not empty, with their numbers."""
+    """Those that are not empty, with their numbers, from the header on."""
     try:
         rows = ([cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=separator))
-        return [(line, cells) for line, cells in enumerate(rows, 1) if any(cells)]
+        filled = ((line, cells) for line, cells in enumerate(rows, 1) if any(cells))
+        return list(itertools.dropwhile(lambda row: row[1][0].lower() != "scorer", filled))
     except csv.Error as error:
         raise BadFileError(path, f"is not CSV ({error}). Check its quotes.") from None
 

@@ -125,6 +125,13 @@ def test_deeplabcuts_table_of_one_animal_may_have_been_through_a_spreadsheet(tmp
             read(request, ["nose", "tail"])
 
 
+@pytest.mark.parametrize("above", ["Mouse 3\n", "Mouse 3,,\r\n,,\r\n", ",,\n", '"Paws, labelled"\n\n'])
+def test_deeplabcuts_header_may_have_a_title_above_it(above, tmp_path):
+    table = f"{above}scorer,a,a\nbodyparts,nose,nose\ncoords,x,y\nlabeled-data/v/a.jpg,3.5,4\n"
+    request = files(tmp_path, {"CollectedData.csv": table}, ["labeled-data/v/a.jpg"])
+    np.testing.assert_allclose(read(request, ["nose"])[1], [[[[3.5, 4, 2]]]], atol=1e-4)
+
+
 def test_classes_with_their_own_points_share_one_list(tmp_path):
     categories = [
         {"id": 1, "name": "a", "keypoints": ["tip", "end"]},
