@@ -20,7 +20,6 @@ from official_ext.inference.prelabels import DataSet, require_outside_data
 from official_ext.inference.tracking import lines, tracker
 from official_ext.inference.tracking.results import CVAT, TrackedResults
 from official_ext.inference.writers import Results
-from official_ext.kinds.boxes.matching import DEFAULT_MIN_SCORE
 from official_ext.serving import formats, threshold
 
 
@@ -215,7 +214,7 @@ def predict(
     else:
         model = _with_overrides(run_or_export, as_list(params_override)) if params_override else run_or_export
     model = model.in_tiles(tile_size, batch_size).at_threshold(min_score)
-    cut = DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
+    cut = model.min_score_or_default
     if model.takes_threshold and min_score in (None, threshold.BEST):
         origin = "best threshold" if cut == model.metadata.get(threshold.KEY) else "threshold"
         log.info("Using the %s, %s. --min_score sets another.", origin, cut)

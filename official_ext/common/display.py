@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageOps
 
-MOST_PICTURES, MOST_BARS = 8, 20
+MOST_PICTURES, MOST_BARS, MOST_NAMED = 8, 20, 10
 _MOST_SCORES, _LONGEST_LABEL = 4, 28
 _CELL, _CAPTION, _COLUMNS = 240, 18, 4
 # A class may be called $x$.
@@ -42,9 +42,10 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def some_names(names: Sequence[str], most: int = 10) -> str:
-    """The first few, and how many more there are."""
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+def some_names(names: Sequence[object], most: int = MOST_NAMED, is_partial: bool = False) -> str:
+    """The first few, and how many more there are. A search that stopped early `is_partial`, and gives no number."""
+    rest = " and more" if is_partial else f" and {len(names) - most:,} more"
+    return ", ".join(map(str, names[:most])) + rest * (len(names) > most)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -13,14 +13,13 @@ import json
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from official_ext.common import files
 
 MANIFEST = ".official-ext-results.jsonl"
-MOST_NAMED = 5
 
 _CHECKSUM = "# Checksum of the lines above, so that an edited file is not replaced: "
 _FOOTER = re.compile(rb"<footer>Written by official-ext [^<]*</footer>\s*</main>\s*</body>\s*</html>\s*\Z")
@@ -33,11 +32,6 @@ def digest_of(path: Path) -> str | None:
         return None
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def some_of(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(names[:MOST_NAMED]) + (" and more" if len(names) > MOST_NAMED else "")
 
 
 class InputRecord(NamedTuple):

@@ -7,10 +7,10 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from official_ext.common import files
+from official_ext.common import display, files
 from official_ext.common.errors import UserError
 from official_ext.data.images.decoding import IMAGE_SUFFIXES
-from official_ext.data.source import SPLITS, Problem, first_few, note_read
+from official_ext.data.source import SPLITS, Problem, note_read
 
 MAX_DEPTH = 32
 MAX_LIST_BYTES = 256 << 20
@@ -227,7 +227,7 @@ def no_layout(location: str, job: str, looked_for: Sequence[str]) -> UserError:
     holds = ""
     if os.path.isdir(location):
         names = [entry.name + "/" * is_folder(entry) for entry in _entries(location)]
-        holds = f" It holds {first_few(names, 8) or 'nothing'}."
+        holds = f" It holds {display.some_names(names, 8) or 'nothing'}."
     wanted = "".join(f"\n  - {layout}" for layout in looked_for)
     return UserError(f"{location}: no {job} data was found.{holds} Looked for:{wanted}")
 

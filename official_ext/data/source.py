@@ -42,11 +42,6 @@ def is_photograph(image: np.ndarray) -> bool:
     return image.dtype == np.uint8 and image.shape[2:] == (3,)
 
 
-def first_few(values: Sequence[object], most: int) -> str:
-    """A list for a message, which ends in an ellipsis if it is cut."""
-    return ", ".join(map(str, values[:most])) + ", ..." * (len(values) > most)
-
-
 def grouped(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
     """The values of each key, in the order given."""
     found = collections.defaultdict(list)

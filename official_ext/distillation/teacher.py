@@ -14,6 +14,7 @@ import tensorflow as tf
 from official_ext import kinds
 from official_ext.backbones import Backbone, replay
 from official_ext.backbones.base import coarsest
+from official_ext.common import display
 from official_ext.common.errors import UserError
 from official_ext.config.schema import TEACHER
 from official_ext.data.images import resizing
@@ -27,7 +28,6 @@ from official_ext.tasks import Task
 from official_ext.training import remote, stored_settings, trained
 
 _KINDS_WITH_LOGITS = (kinds.Class, kinds.MultiLabel, kinds.Mask)
-_MOST_NAMED = 5
 
 
 def _describe(declared: kinds.Declared) -> str:
@@ -53,7 +53,7 @@ def _require_alike(teacher: Task, student: Task, name: object) -> None:
         )
     if (known := set(teacher.info.classes)) != (wanted := set(student.info.classes)):
         odd = [(sorted(known - wanted), "only it has"), (sorted(wanted - known), "it lacks")]
-        listed = "; ".join(f"{how} {', '.join(names[:_MOST_NAMED])}" for names, how in odd if names)
+        listed = "; ".join(f"{how} {display.some_names(names)}" for names, how in odd if names)
         raise UserError(f"{TEACHER}: {name} has other classes: {listed}. Train a teacher on this data's classes.")
     inputs = [(task.info.channels, task.info.dtype, graph.reader_settings(task)) for task in (teacher, student)]
     if inputs[0] != inputs[1]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from official_ext.common import display
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config.schema import UNLABELLED_IMAGES
@@ -21,8 +22,6 @@ from official_ext.inference.inputs import InputFile
 from official_ext.inference.predictor import Predictor
 from official_ext.serving import graph
 from official_ext.tasks import Task
-
-_MOST_NAMED = 10
 
 
 def _given(image: np.ndarray) -> Example:
@@ -90,7 +89,7 @@ def read(task: Task, limit: SizeLimit | None) -> CachedExamples:
     cache = Cache(cache_root(settings.data.cache_dir), settings.data.cache_limit_gb)
     examples = cache.open("unlabelled", split, limit, advice=f"Or give {UNLABELLED_IMAGES} fewer files.")
     if problems := examples.summary.problems:
-        listed = "".join(f"\n  {problem}" for problem in problems[:_MOST_NAMED])
+        listed = "".join(f"\n  {problem}" for problem in problems[: display.MOST_NAMED])
         if not settings.data.skip_bad_files:
             raise UserError(
                 f"{UNLABELLED_IMAGES}: {len(problems)} cannot be read:{listed}\nMend or remove them, or set"

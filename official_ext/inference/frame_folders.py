@@ -13,7 +13,7 @@ from fractions import Fraction
 import cv2
 import numpy as np
 
-from official_ext.common import manifest
+from official_ext.common import display, manifest
 from official_ext.common.errors import UserError
 from official_ext.data import folders
 from official_ext.data.source import BadFileError, Problem
@@ -67,7 +67,7 @@ class FrameFolder(InputFile):
             else:
                 yield Frame(number, Fraction(places[number]) / rate, stride / rate), image
         if lost:
-            raise BadFileError(self.path, f"the frames {manifest.some_of(lost)} were passed over. {cause}")
+            raise BadFileError(self.path, f"the frames {display.some_names(lost)} were passed over. {cause}")
 
     def clip(self, model: Predictor, stride: int) -> Clip:
         rate = self.rate or Fraction(USUAL_RATE)

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from official_ext.common import files, manifest
+from official_ext.common import display, files, manifest
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.common.manifest import MANIFEST
@@ -113,7 +113,7 @@ class OutputFolder:
             found += [] if self._overwrite else self._in_the_way(name)
         if found:
             raise UserError(
-                f"--output: {self.path} holds {manifest.some_of(found)}, which `{self._verb}` did not write, or"
+                f"--output: {self.path} holds {display.some_names(found)}, which `{self._verb}` did not write, or"
                 " which changed since. Choose another folder, or pass --overwrite to replace such files."
             )
 

@@ -132,6 +132,11 @@ class Predictor:
         own = self._threshold_in_force
         return threshold.as_number(self.metadata.get(threshold.KEY)) if own is None else own
 
+    @property
+    def min_score_or_default(self) -> float:
+        """The threshold to draw, write and track at."""
+        return matching.DEFAULT_MIN_SCORE if self.min_score is None else self.min_score
+
     def at_threshold(self, min_score: float | str | None) -> "Predictor":
         """This model at another threshold: a number, or `best`. With None, at its own."""
         threshold.check(min_score)
@@ -192,8 +197,7 @@ class Predictor:
         """The image with its prediction and a legend."""
         model, pixels = self.at_threshold(min_score), self.read(image)
         overlay = Overlay.of_outputs(model.run_in_bounded_memory([pixels])[0], self.output_kinds)
-        cut = matching.DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
-        return Image.fromarray(drawing.draw(pixels, overlay, self.classes, cut))
+        return Image.fromarray(drawing.draw(pixels, overlay, self.classes, model.min_score_or_default))
 
     def run(self, batch: Sequence[np.ndarray]) -> list[Outputs]:
         """The outputs for images of one size, as `read` gives them. They have the weak detections too."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from official_ext.common import manifest, safe_yaml
+from official_ext.common import display, manifest, safe_yaml
 from official_ext.common.errors import UserError, suggest
 from official_ext.common.logs import log
 from official_ext.data import folders
@@ -34,7 +34,6 @@ from official_ext.kinds import FieldKind, Kind
 from official_ext.kinds import dispatch as output_kinds
 
 RANKING = "uncertainty.csv"
-_MOST_NAMED = 10
 _LABEL_SUFFIXES = (".txt", ".xml", ".png")
 # Readers take a text file of such a name for the list of classes.
 _RESERVED_STEMS = ("classes", "class_names")
@@ -232,9 +231,10 @@ class DataSet(PredictionWriter):
         """Our lists and data.yaml would hide a data set's own splits, so not even --overwrite writes them there."""
         for subfolder in self._writer.subfolders:
             self.folder.require_plain_folders(f"{subfolder}/image")
-        if found := list(itertools.islice(self._signs_of_a_data_set(), manifest.MOST_NAMED + 1)):
+        if found := list(itertools.islice(self._signs_of_a_data_set(), display.MOST_NAMED + 1)):
+            listed = display.some_names(found, is_partial=True)
             raise UserError(
-                f"--output: {self.folder.path} holds data of your own ({manifest.some_of(found)}). Pre-labels there"
+                f"--output: {self.folder.path} holds data of your own ({listed}). Pre-labels there"
                 " would hide its splits, and pass for true labels. Choose a new folder, and add the labels to your"
                 " data set once they are corrected."
             )
@@ -255,7 +255,7 @@ class DataSet(PredictionWriter):
             names = list(dict.fromkeys(row["input"] for row in staying))
             raise UserError(
                 f"--output: {self.folder.path} holds pre-labels in another format or with other classes, for"
-                f" {manifest.some_of(names)}. Choose a new folder."
+                f" {display.some_names(names)}. Choose a new folder."
             )
 
     def _files_of(self, sources: Sequence[InputFile]) -> Iterator[str]:
@@ -320,7 +320,7 @@ class DataSet(PredictionWriter):
             (table := csv.writer(file)).writerow(["file_name", "uncertainty", "input", "frame"])
             for count, (entry, (source, frame)) in enumerate(self._ranked(), 1):
                 table.writerow([entry.picture.path, f"{entry.uncertainty:.6f}", source, frame])
-                self.least_certain += [entry.picture.path] * (count <= _MOST_NAMED)
+                self.least_certain += [entry.picture.path] * (count <= display.MOST_NAMED)
         return count
 
     def finish(self) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from official_ext.common import display
 from official_ext.common.errors import UserError, import_extra
-from official_ext.common.manifest import some_of
 from official_ext.data.images import decoding
 from official_ext.data.source import BadFileError
 from official_ext.inference.frames import Clip, Frame, broken_at, picked
@@ -257,7 +257,9 @@ class _Decoder:
 
 def _damage(decoder: _Decoder, end: int) -> str:
     """The message for a file whose last sound frame is the one before `end`."""
-    stretches = some_of([f"{lost[0]} to {lost[-1]}" if len(lost) > 1 else str(lost[0]) for lost in decoder.lost])
+    stretches = display.some_names(
+        [f"{lost[0]} to {lost[-1]}" if len(lost) > 1 else str(lost[0]) for lost in decoder.lost]
+    )
     if decoder.failure:
         return broken_at("video", end, decoder.failure) + f" Frames {stretches} are lost too." * bool(stretches)
     numbers = "keep their numbers" if decoder.has_times else "may have too low numbers, as the file has no timestamps"

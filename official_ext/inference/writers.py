@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from official_ext.common import manifest
+from official_ext.common import display, manifest
 from official_ext.common.errors import UserError, install_command
 from official_ext.common.logs import log
 from official_ext.data.source import BadFileError
@@ -83,7 +83,7 @@ class PredictionWriter(contextlib.ExitStack, abc.ABC):
                 "%s keeps the results of another model or threshold for %s. Predict those again, or give each model"
                 " its own --output.",
                 self.folder.path,
-                manifest.some_of(others),
+                display.some_names(others),
             )
 
     def clip(self, source: InputFile, rate: Fraction) -> contextlib.AbstractContextManager[object]:

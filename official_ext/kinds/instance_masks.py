@@ -34,7 +34,7 @@ _EXPORT_LEVELS = 4
 _OPACITY = 100
 
 
-class Patch(NamedTuple):
+class Bitmap(NamedTuple):
     """Boolean pixels, whose first is at `left`, `top` of the image."""
 
     pixels: np.ndarray
@@ -96,14 +96,14 @@ def _resampled(levels: np.ndarray, matrix: np.ndarray, shape: Sequence[int], how
     return cv2.warpPerspective(levels, matrix, (int(shape[1]), int(shape[0])), flags=how)
 
 
-def _patch(value: bytes, size: Sequence[int]) -> Patch:
+def _patch(value: bytes, size: Sequence[int]) -> Bitmap:
     edges = _bounds(_headers([value]))[0].clip(0, 1) * [*size[:2], *size[:2]]
     top, left = np.floor(edges[:2] + _ROUNDING).astype(int).tolist()
     shape = np.ceil(edges[2:] - _ROUNDING).astype(int) - (top, left)
     if shape.min() <= 0:
-        return Patch(np.zeros((0, 0), bool))
+        return Bitmap(np.zeros((0, 0), bool))
     levels, matrix = _unpack(value)
-    return Patch(_resampled(levels, _placing(size[0], size[1], -top, -left) @ matrix, shape) > _HALF, left, top)
+    return Bitmap(_resampled(levels, _placing(size[0], size[1], -top, -left) @ matrix, shape) > _HALF, left, top)
 
 
 @functools.lru_cache(maxsize=4096)  # An image's masks are compared in several batches, and for several scores.
@@ -122,7 +122,7 @@ def _run_lengths(value: bytes, height: int, width: int) -> dict[str, Any]:
 
 def _joined(patches: Sequence[Any], size: Sequence[float]) -> bytes:
     """The union of patches within an image of `size`."""
-    patches = [each for each in patches if each.pixels.size] or [Patch(np.zeros((1, 1), bool))]
+    patches = [each for each in patches if each.pixels.size] or [Bitmap(np.zeros((1, 1), bool))]
     starts = np.array([(each.top, each.left) for each in patches])
     ends, first = starts + [each.pixels.shape for each in patches], starts.min(axis=0)
     whole = np.zeros(ends.max(axis=0) - first, np.uint8)
@@ -170,11 +170,11 @@ class InstanceMasks(FieldKind):
 
         def packed(mask: np.ndarray) -> bytes:
             left, top, width, height = cv2.boundingRect(np.ascontiguousarray(mask, bool).view(np.uint8))
-            return _joined([Patch(mask[top : top + height, left : left + width] != 0, left, top)], mask.shape)
+            return _joined([Bitmap(mask[top : top + height, left : left + width] != 0, left, top)], mask.shape)
 
         return _objects(map(packed, masks))
 
-    def patch(self, value: bytes, size: Sequence[int]) -> Patch:
+    def patch(self, value: bytes, size: Sequence[int]) -> Bitmap:
         """One object's pixels in an image of `size`, and few others."""
         return _patch(value, size)
 

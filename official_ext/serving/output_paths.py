@@ -17,7 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from official_ext.common import files, manifest
+from official_ext.common import display, files, manifest
 from official_ext.common.errors import ReportedError, UserError
 from official_ext.serving.formats import METADATA, PARAMS
 
@@ -135,7 +135,7 @@ def _contents(location: str, metadata: dict[str, Any]) -> Contents:
         actual = digest(os.path.join(location, name)) if is_trusted or written.has_name(name) else None
         if actual and (is_trusted or written.has(name, actual)):
             found.ours[name] = actual
-        elif len(found.others) <= manifest.MOST_NAMED:
+        elif len(found.others) <= display.MOST_NAMED:
             found.others.append(name)
         elif not (metadata or _exists(os.path.join(location, JOURNAL))):
             break
@@ -158,8 +158,9 @@ def require_replaceable(location: str, overwrite: bool) -> Contents:
         reason = error.strerror if isinstance(error, OSError) else error.message
         raise UserError(f"--export_dir: {location} cannot be read: {reason}. Check the path.") from None
     if contents.others and not overwrite:
+        listed = display.some_names(contents.others, is_partial=True)
         raise UserError(
-            f"--export_dir: {location} holds {manifest.some_of(contents.others)}, which `export` did not write, or"
+            f"--export_dir: {location} holds {listed}, which `export` did not write, or"
             " which changed since. Name a new folder, or pass --overwrite: that replaces the files that have the new"
             " export's names, and keeps the rest."
         )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from official_ext.common import files, manifest
+from official_ext.common import display, files
 from official_ext.common.errors import UserError
 from official_ext.training import checkpoints
 from official_ext.training.run_directory import HELD_OUT, OUTCOME, REPORT, SEEN, RunDirectory
@@ -82,7 +82,7 @@ def refuse(run: RunDirectory, names: Sequence[str]) -> NoReturn:
     has_checkpoint = any(name.endswith(".index") for name in names)
     advice = " --init can start a new run from a TensorFlow checkpoint." * has_checkpoint
     raise UserError(
-        f"{run} holds files that no official-ext run wrote, where training would write: {manifest.some_of(names)}."
+        f"{run} holds files that no official-ext run wrote, where training would write: {display.some_names(names)}."
         f" Nothing was changed. Choose another --model_dir, or move them away.{advice}"
     )
 

@@ -4,7 +4,7 @@ import os
 import uuid
 from pathlib import Path
 
-from official_ext.common import files, manifest
+from official_ext.common import display, files, manifest
 from official_ext.common.errors import UserError
 from official_ext.reporting import sweep_summary
 from official_ext.reporting.mlflow_logging import LINK
@@ -66,7 +66,7 @@ def require_ours(folder: Path) -> None:
     if names := [path.name for path in paths if not (is_sweep and _is_from_the_sweep(path))]:
         raise UserError(
             f"--model_dir: {folder} holds files that are not as a sweep wrote them, where it would write:"
-            f" {manifest.some_of(names)}. Nothing was changed. Choose another directory, or rename them."
+            f" {display.some_names(names)}. Nothing was changed. Choose another directory, or rename them."
         )
 
 

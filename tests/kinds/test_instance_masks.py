@@ -197,7 +197,7 @@ def test_an_export_whose_masks_are_shifted_does_not_agree():
 def test_a_thousand_touching_masks_take_no_room_for_each_pixel():
     side, cell = 2000, np.ones((62, 62), bool)
     corners = 62 * np.indices((32, 32)).reshape(2, -1).T
-    drawn = [types.SimpleNamespace(bitmaps=[kinds.instance_masks.Patch(cell, left, top)]) for top, left in corners]
+    drawn = [types.SimpleNamespace(bitmaps=[kinds.instance_masks.Bitmap(cell, left, top)]) for top, left in corners]
     boxes, count = np.float32(np.hstack([corners, corners + 62]) / side), len(corners)
     example = {"image": np.broadcast_to(0, (side, side, 3)), "boxes": boxes, "classes": np.zeros(count, int)}
     grids = np.broadcast_to(np.float32(np.pad(np.ones((8, 8)), 1)), (count, 10, 10))

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from official_ext.common import display
 from official_ext.common.errors import UserError
 from official_ext.common.registry import AUTO
 from official_ext.data import folders
@@ -14,7 +15,7 @@ from official_ext.data.readers.base import class_listing, register
 from official_ext.data.readers.base.class_listing import Entry, LabelFile, ListedClasses, Listing
 from official_ext.data.readers.parsers import missing_labels, tables
 from official_ext.data.readers.parsers.tables import Row, Table
-from official_ext.data.source import Request, first_few, grouped
+from official_ext.data.source import Request, grouped
 
 LABEL_NAMES = (
     *("label", "labels", "class", "classes", "class_name", "class_names", "label_name", "category", "categories"),
@@ -141,7 +142,7 @@ def _flag_places(rows: Sequence[Sequence[str]], places: Sequence[int]) -> list[i
 
 
 def _quoted(table: Table, places: Sequence[int]) -> str:
-    return first_few([f"'{table.names[at]}'" for at in places], 8)
+    return display.some_names([f"'{table.names[at]}'" for at in places], 8)
 
 
 def _one_of_several(table: Table, rows: Sequence[Sequence[str]], places: Sequence[int]) -> int:

@@ -26,7 +26,6 @@ from official_ext.inference import frames, scenes
 from official_ext.inference.output_folder import OutputFolder
 from official_ext.inference.predictor import Outputs, Predictor
 from official_ext.kinds import Writer, dispatch
-from official_ext.kinds.boxes.matching import DEFAULT_MIN_SCORE
 from official_ext.kinds.masks.kind import pixel_values
 
 NAME, STEM = "The image", "prediction"
@@ -51,7 +50,7 @@ class _Answer(Writer):
 
     def __init__(self, model: Predictor, size: tuple[int, ...]) -> None:
         self.size, self.classes, self.class_ids = size, model.classes, model.metadata.get("class_ids")
-        self.min_score = DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
+        self.min_score = model.min_score_or_default
         self.rows: list[dict[str, Any]] = []
         self._files: dict[str, str] = {}
 

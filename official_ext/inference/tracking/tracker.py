@@ -165,7 +165,7 @@ class Tracker:
 
     def __init__(self, model: Predictor, lines: Sequence[Line], size: Sequence[int], frame_rate: float) -> None:
         self.kinds, self.classes, self.size = tracked_kinds(model), model.classes, size
-        self.min_score = matching.DEFAULT_MIN_SCORE if model.min_score is None else model.min_score
+        self.min_score = model.min_score_or_default
         self.lines_in_view = [line.in_view(*size) for line in lines]
         self._lines, self._counts = lines, no_counts(lines)
         self._model_kinds, self._tracks = model.expected_kinds, ByteTrack(self.min_score, size, frame_rate)

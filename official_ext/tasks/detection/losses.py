@@ -23,7 +23,7 @@ def with_class_weights(values: tf.Tensor, inputs: LossInputs) -> tf.Tensor:
     return values * tf.gather(table, tf.maximum(tf.cast(inputs.labels["slot_classes"], tf.int64) + 1, 0))
 
 
-def _cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def sigmoid_cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.nn.softplus(logits) - targets * logits
 
 
@@ -40,10 +40,10 @@ def yolo(config: YoloLossConfig, inputs: LossInputs) -> dict[str, Loss]:
     object_logits = tf.squeeze(object_logits, -1)
     iou, ciou = iou_and_ciou(grid.decode(box_logits), tf.unstack(labels["slot_boxes"], 4, axis=1))
     iou = tf.stop_gradient(iou if inputs.quality is None else inputs.quality) * positive
-    class_losses = _cross_entropy(tf.one_hot(classes, class_logits.shape[2]), class_logits)
+    class_losses = sigmoid_cross_entropy(tf.one_hot(classes, class_logits.shape[2]), class_logits)
     parts = {
         "loss/box": ((1 - ciou) * positive, config.box_weight),
-        "loss/objectness": (_cross_entropy(iou, object_logits) * counted, config.objectness_weight),
+        "loss/objectness": (sigmoid_cross_entropy(iou, object_logits) * counted, config.objectness_weight),
         "loss/class": (tf.reduce_sum(class_losses, axis=-1) * positive, config.class_weight),
     }
     parts = {name: (with_class_weights(values, inputs), scale) for name, (values, scale) in parts.items()}

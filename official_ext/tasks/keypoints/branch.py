@@ -21,6 +21,7 @@ from official_ext.tasks import Example
 from official_ext.tasks.base.init_checkpoint import Values
 from official_ext.tasks.detection import heads, model
 from official_ext.tasks.detection.grid import Grid
+from official_ext.tasks.detection.losses import sigmoid_cross_entropy
 from official_ext.tasks.keypoints import targets
 
 Logits = Mapping[str, tf.Tensor]
@@ -86,10 +87,6 @@ class PoseLayer(model.BranchLayer):
         return [(path, each, moved(each, value) if id(each) in outputs else value) for path, each, value in values]
 
 
-def _cross_entropy(wanted: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    return tf.nn.softplus(logits) - wanted * logits
-
-
 def _mean(values: tf.Tensor, weights: tf.Tensor, scale: float) -> Loss:
     return Loss(tf.reduce_sum(values, axis=[1, 2]), tf.reduce_sum(weights, axis=[1, 2]), scale)
 
@@ -129,14 +126,14 @@ class KeypointBranch(heads.Branch):
         sides = tf.maximum(tf.reduce_max(labels["slot_boxes"][:, 2:], axis=1), grid.slot_strides)[..., None]
         errors = (tf.abs(y - true_y * grid.size[0]) + tf.abs(x - true_x * grid.size[1])) / sides
         is_labelled = tf.reduce_max(known, axis=2, keepdims=True)
-        absences = tf.reduce_mean(_cross_entropy(known, presence), axis=2, keepdims=True)
+        absences = tf.reduce_mean(sigmoid_cross_entropy(known, presence), axis=2, keepdims=True)
         return {"pose": _mean(errors * known, known, 3.0), "presence": _mean(absences * is_labelled, is_labelled, 0.5)}
 
     def _heatmap_losses(self, inputs: LossInputs) -> dict[str, Loss]:
         y, x, logits = tf.split(inputs.logits["cells"], 3, axis=2)
         (true_y, true_x), heat = tf.split(inputs.labels["heatmap_offsets"], 2, axis=2), inputs.labels["heatmaps"]
         wanted, counted = tf.nn.relu(heat), tf.cast(heat > targets.IGNORED, tf.float32)
-        focal = _cross_entropy(wanted, logits) * tf.square(tf.sigmoid(logits) - wanted) * counted
+        focal = sigmoid_cross_entropy(wanted, logits) * tf.square(tf.sigmoid(logits) - wanted) * counted
         # An image with no points counts as one cell, so that a batch of such images still learns the background.
         weight, near = tf.maximum(tf.reduce_sum(wanted, axis=[1, 2]), 1), tf.square(wanted)
         return {

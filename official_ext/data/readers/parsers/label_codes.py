@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from official_ext.common import display
 from official_ext.common.errors import UserError
 from official_ext.data.readers.parsers import class_names
-from official_ext.data.source import UNLABELLED, BadFileError, Request, first_few
+from official_ext.data.source import UNLABELLED, BadFileError, Request
 
 RULE = "label_codes"
 KEY = "task.class_values"
@@ -23,7 +24,7 @@ _FIRST_NAMES = VOID_NAMES | {"background", "bg", "unknown", "undefined", "unclas
 
 
 def _listed(values: Sequence[object]) -> str:
-    return first_few(values, 12)
+    return display.some_names(values, 12)
 
 
 def _plain(name: str) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from official_ext.common import display
 from official_ext.data.images import decoding
 from official_ext.data.readers.parsers.class_names import relabel, table_by_name
 from official_ext.data.readers.parsers.label_codes import LabelCodes
-from official_ext.data.source import UNLABELLED, BadFileError, Example, first_few, note
+from official_ext.data.source import UNLABELLED, BadFileError, Example, note
 
 FOREGROUND_KEY = "task.foreground_from"
 LIKE_AN_INDEX = 32
@@ -54,7 +55,7 @@ def pixel_values(picture: Image.Image, name: str, by_level: bool = False) -> np.
         rgb = rgb_of(picture)
         if not is_grey(rgb):
             packed = np.unique(rgb @ np.array([1 << 16, 1 << 8, 1])).tolist()
-            shown = first_few([tuple(color.to_bytes(3)) for color in packed[:9]], 8)
+            shown = display.some_names([tuple(color.to_bytes(3)) for color in packed[:9]], 8, is_partial=True)
             raise BadFileError(
                 name,
                 f"a colour mask, with the colours {shown}. Give a colour table, one [red, green, blue] a class:"

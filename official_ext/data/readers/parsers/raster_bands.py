@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from official_ext.common import display
 from official_ext.data.images import rasters
-from official_ext.data.source import BadFileError, first_few, note
+from official_ext.data.source import BadFileError, note
 
 RULE, BY_POSITION = "raster_bands", "bands_by_position"
 AUTO, BAND, TRANSPARENCY, APPLY, IGNORE = "auto", "band", "transparency", "apply", "ignore"
@@ -65,7 +66,7 @@ def _keys(bands: Sequence[Band]) -> list[str]:
 
 
 def _listed(bands: Sequence[Band]) -> str:
-    return first_few([band.name or "?" for band in bands], 20)
+    return display.some_names([band.name or "?" for band in bands], 20)
 
 
 def _alpha_role(dataset: Any, index: int, name: str) -> str:

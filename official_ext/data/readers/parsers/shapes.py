@@ -11,6 +11,7 @@ from pycocotools import mask as coco_masks
 
 from official_ext.data.images import decoding
 from official_ext.data.source import BadFileError, note
+from official_ext.kinds.instance_masks import Bitmap as Bitmap
 
 Corners = tuple[float, float, float, float]
 Point = tuple[float, float]
@@ -27,15 +28,6 @@ UNNAMED_CLASS = "object"
 # The form of an object that has keypoints and no box.
 SKELETONS = "skeletons"
 NO_REGION = "shapes with no area ({}), left out"
-
-
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
-class Bitmap:
-    """Boolean pixels, whose first is at `left`, `top` of the image."""
-
-    pixels: np.ndarray
-    left: int = 0
-    top: int = 0
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

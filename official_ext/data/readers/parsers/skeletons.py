@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from official_ext.common import safe_yaml
+from official_ext.common import display, safe_yaml
 from official_ext.common.errors import UserError
 from official_ext.data.readers import writers
 from official_ext.data.readers.parsers import class_names
 from official_ext.data.readers.parsers.data_yaml import DataYaml
-from official_ext.data.source import first_few
 from official_ext.kinds import Annotation, Keypoints, keypoints
 
 # Its key in `Source.rules`.
@@ -45,7 +44,7 @@ class Skeleton:
     def to_rule(self) -> dict[str, Any]:
         pairs = None if self.mirror_pairs is None else list(map(list, self.mirror_pairs))
         values = {"names": list(self.names), "edges": list(map(list, self.edges)), "mirror_pairs": pairs}
-        description = f"Keypoints ({len(self.names)}): {first_few(self.names, 20)}"
+        description = f"Keypoints ({len(self.names)}): {display.some_names(self.names, 20)}"
         return {**values, "sigmas": dict(self.sigmas), "description": description}
 
     @classmethod
@@ -61,7 +60,9 @@ def named(names: Any, file: str) -> Skeleton:
         raise UserError(f"{file}: has more than the limit of {MAX_KEYPOINTS:,} keypoints. Remove some.")
     cleaned = tuple(map(class_names.clean, names))
     if not all(cleaned) or len(set(cleaned)) < len(cleaned):
-        raise UserError(f"{file}: each keypoint needs a name of its own, but they are {first_few(cleaned, 30)}.")
+        raise UserError(
+            f"{file}: each keypoint needs a name of its own, but they are {display.some_names(cleaned, 30)}."
+        )
     return Skeleton(cleaned)
 
 
