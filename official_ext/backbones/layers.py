@@ -1,6 +1,6 @@
 """Layers and kernels that most models are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -56,6 +56,20 @@ def _mish(values: tf.Tensor) -> tf.Tensor:
     return values * (1 - square) / (1 + square)
 
 
+def hard_sigmoid(values: tf.Tensor) -> tf.Tensor:
+    """MobileNetV3's. Keras' has another slope."""
+    return tf.nn.relu6(values + 3) * (1 / 6)
+
+
+def _hard_swish(values: tf.Tensor) -> tf.Tensor:
+    return values * hard_sigmoid(values)
+
+
+def activation_named(name: str | None) -> Callable[[tf.Tensor], tf.Tensor]:
+    """One of Keras' activations, `mish` or `hard_swish`."""
+    return {"mish": _mish, "hard_swish": _hard_swish}.get(name or "") or tf_keras.activations.get(name)
+
+
 class ConvNorm(tf_keras.layers.Layer):
     """A convolution, batch norm and an activation.
 
@@ -90,7 +104,7 @@ class ConvNorm(tf_keras.layers.Layer):
             name="conv",
         )
         self.norm = replica.BatchNorm(gamma_initializer=gamma_initializer, name="norm")
-        self._activation = _mish if activation == "mish" else tf_keras.activations.get(activation)
+        self._activation = activation_named(activation)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self._pick_every > 1:

@@ -27,7 +27,11 @@ _TO_THE_END = 10**9
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+    return _attributes(node).get(name, default)
+
+
+def _attributes(node: Node) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def _bodies(node: Node) -> Iterator[onnx.GraphProto]:
@@ -136,7 +140,7 @@ def _padding_into_pooling(graph: Editor, node: Node) -> str | None:
     """No zero exceeds a ReLU's output. A `Pad` would take the maps out of the convolutions' layout, and back."""
     if not (found := graph.match(node.output[0], ("MaxPool", ("Pad", ("Relu",), "PADS")))):
         return None
-    pad, window = graph.makers[found["Pad"]], {each.name: attribute(node, each.name) for each in node.attribute}
+    pad, window = graph.makers[found["Pad"]], _attributes(node)
     pads = graph.value(found["PADS"]).reshape(2, -1)
     is_plain = len(pad.input) == 2 and attribute(pad, "mode", b"constant") == b"constant" and len(node.output) == 1
     if not is_plain or window.keys() - {"kernel_shape", "strides"} or pads[:, :2].any() or (pads < 0).any():
@@ -218,6 +222,28 @@ def _gelu_with_division(graph: Editor, node: Node) -> str | None:
     return graph.add("Erf", graph.add("Div", found["x"], np.array(2**0.5, factor.dtype)))
 
 
+def _hard_sigmoid_as_one_op(graph: Editor, node: Node) -> str | None:
+    found = graph.match(node.output[0], ("Mul", ("Clip", ("Add", "x", "SHIFT"), "LEAST", "MOST"), "SLOPE"))
+    values = [graph.value(found[role]) for role in ("SHIFT", "LEAST", "MOST", "SLOPE")] if found else []
+    if not found or any(each.size != 1 or each.ndim > graph.ranks.get(found["x"], 0) for each in values):
+        return None
+    shift, least, most, slope = (each.item() for each in values)
+    if least or not math.isclose(most * slope, 1, rel_tol=1e-6):
+        return None
+    return graph.add("HardSigmoid", found["x"], alpha=slope, beta=shift * slope)
+
+
+def _norm_into_convolution(graph: Editor, node: Node) -> str | None:
+    """The converter folds a batch norm into the convolution before it, unless that is depthwise."""
+    found = graph.match(node.output[0], ("Add", ("Mul", ("Conv", "x", "KERNEL"), "SCALE"), "OFFSET"))
+    if not found or len((conv := graph.makers[found["Conv"]]).input) > 2 or not graph.has_one_reader(found["Conv"]):
+        return None
+    kernel, scale, offset = (graph.value(found[role]) for role in ("KERNEL", "SCALE", "OFFSET"))
+    if kernel.ndim != 4 or {scale.shape, offset.shape} - {(len(kernel), 1, 1), (1, len(kernel), 1, 1)}:
+        return None
+    return graph.add("Conv", found["x"], kernel * scale.reshape(-1, 1, 1, 1), offset.ravel(), **_attributes(conv))
+
+
 def _dense_as_one_op(graph: Editor, node: Node) -> str | None:
     found = graph.match(node.output[0], ("Add", ("MatMul", "x", "KERNEL"), "BIAS"))
     if not found or graph.ranks.get(found["x"]) != 2 or not graph.has_one_reader(found["MatMul"]):
@@ -244,7 +270,7 @@ def scale_into_weights(graph: Editor, node: Node) -> str | None:
         if not found or not graph.has_one_reader(found[op]):
             continue
         weights, bias, scale = (graph.value(found[role]) for role in ("WEIGHTS", "BIAS", "SCALE"))
-        own = {each.name: helper.get_attribute_value(each) for each in graph.makers[found[op]].attribute}
+        own = _attributes(graph.makers[found[op]])
         if scale.shape in ((), weights.shape[-1:]) and not own.get("transB"):
             return graph.add(op, found["x"], weights * scale, bias * scale, **own)
     return None
@@ -286,6 +312,8 @@ _RULES: tuple[Rule, ...] = (
     _copies_as_resize,
     _layer_norm_as_one_op,
     _gelu_with_division,
+    _hard_sigmoid_as_one_op,
+    _norm_into_convolution,
     _dense_as_one_op,
     scale_into_weights,
 )

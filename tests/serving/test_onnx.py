@@ -10,8 +10,8 @@ import tensorflow as tf
 import tf_keras
 
 import official_ext
-from official_ext.backbones import ConvNorm, dinov2, layers
-from official_ext.serving import Graph
+from official_ext.backbones import ConvNorm, dinov2, layers, mobilenet_v3
+from official_ext.serving import Graph, onnx_graph
 from official_ext.serving.shipped_formats import Onnx, OnnxOptions
 from official_ext.tasks.base import image_ops
 from official_ext.tasks.boxes import letterbox, suppression
@@ -70,6 +70,21 @@ def test_the_slow_forms_are_rewritten_and_give_the_same(network, opset, tmp_path
             found = run(batch)
             for name, expected in network.run(batch).items():
                 np.testing.assert_allclose(found[name], expected, atol=2e-4 * np.abs(expected).max(), err_msg=name)
+
+
+@pytest.mark.slow
+def test_a_mobilenet_block_is_fused_and_gives_the_same(tmp_path):
+    stem, block = ConvNorm(8, 3), mobilenet_v3.Block(8, (5, 16, 4, 8), stride=2, level=4, name="block")
+    graph = graph_of(lambda images: {"maps": block(stem(letterbox.images_in(images, (32, 32)) / 128))})
+    graph.run(batch := np.stack(IMAGES[:2]))
+    for weight in (each for each in block.weights if each.shape.rank == 1):
+        weight.assign(np.random.default_rng(0).uniform(0.2, 1, weight.shape))
+    Onnx().write(graph, path := tmp_path / "model.onnx", OnnxOptions())
+    nodes, expected = onnx.load(path).graph.node, graph.run(batch)["maps"]
+    assert ops_in(path)["HardSigmoid"] == 3
+    assert [len(node.input) for node in nodes if onnx_graph.attribute(node, "group") == 16] == [3]
+    for run in (Onnx().load(path), helpers.in_openvino(path)):
+        np.testing.assert_allclose(run(batch)["maps"], expected, atol=2e-4 * np.abs(expected).max())
 
 
 @pytest.mark.slow

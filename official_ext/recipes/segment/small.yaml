@@ -1,12 +1,11 @@
-# Fine-tunes a ResNet-18 from ImageNet, for a model that is quick to serve.
+# Fine-tunes a MobileNetV3 from ImageNet, for a model that is quick to serve.
 task:
   model:
-    backbone: {type: resnet, model_id: 18, pretrained: imagenet, frozen_level: 2}
-    dilated: false
-    decoder: {type: detail, filters: 64}
+    backbone: {type: mobilenet_v3, frozen_level: 2}
+    decoder: {type: detail, filters: 64, feature_dropout: 0.1}
   freeze_backbone: false
-  backbone_learning_rate_scale: 0.25
-  auto: {min_side: 192, max_side: 300, side_multiple: 32, epochs: 8, min_steps: 600}
+  backbone_learning_rate_scale: 0.33
+  auto: {min_side: 192, max_side: 364, side_multiple: 32, epochs: 6, min_steps: 900}
   augmentation: {scale: [0.7, 1.5], shift: 0.1, color: 0.3}
 trainer:
   optimizer_config:
@@ -14,3 +13,5 @@ trainer:
       adamw: {weight_decay_rate: 0.05}
     learning_rate:
       cosine: {initial_learning_rate: 3.0e-3}
+runtime:
+  mixed_precision_dtype: float32  # No gain from bfloat16 has been measured on depthwise convolutions.
