@@ -1,6 +1,6 @@
 """Networks that tasks share, chosen by name. This is the API for a backbone of your own."""
 
-from official_ext.backbones import darknet, dinov2, garden, mobilenet_v3, vgg  # noqa: F401  (they register their backbones)
+from official_ext.backbones import darknet, dinov2, garden, inverted_residual, vgg  # noqa: F401  (they register their backbones)
 from official_ext.backbones.base import Backbone, BackboneOptions, FeatureShape, coarsest
 from official_ext.backbones.config import IMAGENET, BackboneConfig, InputSizes, Normalisation
 from official_ext.backbones.factory import build, register

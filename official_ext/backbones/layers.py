@@ -56,18 +56,19 @@ def _mish(values: tf.Tensor) -> tf.Tensor:
     return values * (1 - square) / (1 + square)
 
 
-def hard_sigmoid(values: tf.Tensor) -> tf.Tensor:
-    """MobileNetV3's. Keras' has another slope."""
+def _relu6_sigmoid(values: tf.Tensor) -> tf.Tensor:
+    """MobileNetV3's hard sigmoid. Keras' has another slope."""
     return tf.nn.relu6(values + 3) * (1 / 6)
 
 
 def _hard_swish(values: tf.Tensor) -> tf.Tensor:
-    return values * hard_sigmoid(values)
+    return values * _relu6_sigmoid(values)
 
 
 def activation_named(name: str | None) -> Callable[[tf.Tensor], tf.Tensor]:
-    """One of Keras' activations, `mish` or `hard_swish`."""
-    return {"mish": _mish, "hard_swish": _hard_swish}.get(name or "") or tf_keras.activations.get(name)
+    """One of Keras' activations, `mish`, `relu6_sigmoid` or `hard_swish`."""
+    own = {"mish": _mish, "relu6_sigmoid": _relu6_sigmoid, "hard_swish": _hard_swish}
+    return own.get(name or "") or tf_keras.activations.get(name)
 
 
 class ConvNorm(tf_keras.layers.Layer):

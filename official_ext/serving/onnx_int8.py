@@ -6,7 +6,7 @@ post-processing stay in float: eight bits are too few for raw bands, and for the
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +25,16 @@ _LAYERS = ("Conv", "Gemm")
 # What stays in int8 between two convolutions.
 _LINKS = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Add", "Mul", "Concat", "MaxPool", "Resize", "DepthToSpace")
 _SMOOTHING_EXAMPLES = 16
+_EARLY_CONVOLUTIONS = 12  # Three inverted residual blocks.
 _TINY = 1e-5
 
 Calibration = Callable[[int], Iterable[np.ndarray]]
+
+
+def _after_first_depthwise(nodes: Sequence[Node]) -> Sequence[Node]:
+    """In a MobileNet or an EfficientNet, most of the rounding error comes from the first blocks. They stay in float."""
+    early = [place for place, node in enumerate(nodes) if node.op_type == "Conv"][:_EARLY_CONVOLUTIONS]
+    return nodes[max((at + 1 for at in early if onnx_graph.attribute(nodes[at], "group", 1) > 1), default=0) :]
 
 
 def _chosen(model: onnx.ModelProto) -> list[Node]:
@@ -41,7 +48,7 @@ def _chosen(model: onnx.ModelProto) -> list[Node]:
     # A transformer's patches become its residual stream, which is in float.
     tokens = {node.input[0] for node in nodes if node.op_type == "Transpose"}
     chosen, maps = [], set[str]()
-    for node in nodes:
+    for node in _after_first_depthwise(nodes):
         inputs = set(node.input) - constants
         is_layer = node.op_type in _LAYERS and node.name in layers and node.output[0] not in tokens
         if node.output[0] in hidden and (is_layer or (node.op_type in _LINKS and inputs and inputs <= maps)):

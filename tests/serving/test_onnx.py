@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import official_ext
-from official_ext.backbones import ConvNorm, dinov2, layers, mobilenet_v3
+from official_ext.backbones import ConvNorm, dinov2, inverted_residual, layers
 from official_ext.serving import Graph, onnx_graph
 from official_ext.serving.shipped_formats import Onnx, OnnxOptions
 from official_ext.tasks.base import image_ops
@@ -74,7 +74,8 @@ def test_the_slow_forms_are_rewritten_and_give_the_same(network, opset, tmp_path
 
 @pytest.mark.slow
 def test_a_mobilenet_block_is_fused_and_gives_the_same(tmp_path):
-    stem, block = ConvNorm(8, 3), mobilenet_v3.Block(8, (5, 16, 4, 8), stride=2, level=4, name="block")
+    stage, gate = inverted_residual.Stage(4, "hard_swish", 5, 8, [(16, 4)]), ("relu", "relu6_sigmoid")
+    stem, block = ConvNorm(8, 3), inverted_residual.Block(stage, 0, 2, gate, "block")
     graph = graph_of(lambda images: {"maps": block(stem(letterbox.images_in(images, (32, 32)) / 128))})
     graph.run(batch := np.stack(IMAGES[:2]))
     for weight in (each for each in block.weights if each.shape.rank == 1):
@@ -101,6 +102,17 @@ def test_int8_keeps_small_channels_beside_large_ones_and_cannot_saturate(network
     hidden = [each for each in weights if each.dtype == np.int8]
     assert len(hidden) == 10 and max(np.abs(each).max().item() for each in hidden) * 255 * 2 < 2**15
     assert (16, 5) in [each.shape for each in weights if each.dtype == np.float32]
+
+
+@pytest.mark.slow
+def test_int8_begins_after_the_first_depthwise_convolutions(tmp_path):
+    depthwise = tf_keras.layers.DepthwiseConv2D(3, activation="relu")
+    network = tf_keras.Sequential([ConvNorm(8), depthwise, ConvNorm(12), ConvNorm(4, 1)])
+    network.build([None, 32, 32, 3])
+    graph = graph_of(lambda images: {"maps": network(letterbox.images_in(images, (32, 32)))})
+    Onnx().write(graph, path := tmp_path / "model.onnx", OnnxOptions(quantize="int8"))
+    weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    assert [each.shape for each in weights if each.dtype == np.int8 and each.ndim > 1] == [(12, 8, 3, 3)]
 
 
 @pytest.mark.slow

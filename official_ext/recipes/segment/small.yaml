@@ -1,12 +1,12 @@
-# Fine-tunes a MobileNetV3 from ImageNet, for a model that is quick to serve.
+# Fine-tunes an EfficientNet-B0 from ImageNet, for a model that is quick to serve.
 task:
   model:
-    backbone: {type: mobilenet_v3, frozen_level: 2}
+    backbone: {type: efficientnet_b0, frozen_level: 2}
     decoder: {type: detail, filters: 64, feature_dropout: 0.1}
   freeze_backbone: false
-  backbone_learning_rate_scale: 0.33
-  auto: {min_side: 192, max_side: 364, side_multiple: 32, epochs: 6, min_steps: 900}
-  augmentation: {scale: [0.7, 1.5], shift: 0.1, color: 0.3}
+  backbone_learning_rate_scale: 0.17
+  auto: {min_side: 192, max_side: 364, side_multiple: 32, epochs: 4, min_steps: 600}
+  augmentation: {scale: [0.75, 1.4], shift: 0.1, rotation: 20.0, color: 0.35}
 trainer:
   optimizer_config:
     optimizer:
