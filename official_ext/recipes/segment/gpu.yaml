@@ -1,4 +1,4 @@
-# Fine-tunes the whole of DINOv2-base on one GPU. It has not been run.
+# Fine-tunes the whole of DINOv2-base on one GPU. It has not been run on a GPU.
 task:
   model:
     backbone: {type: dinov2, model_id: base, layer_decay: 0.8}
