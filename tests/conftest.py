@@ -95,8 +95,8 @@ def detector(session_folder):
     def get(experiment):
         folder = session_folder / f"detector-{experiment}"
         with filelock.FileLock(f"{folder}.lock"):
-            if not (folder / "ckpt-120.state.json").exists():
-                settings = {**tiny.LEARNS_TO_DETECT, **tiny.DETECTORS[experiment], **tiny.AVERAGED}
+            settings = {**tiny.LEARNS_TO_DETECT, **tiny.DETECTORS[experiment], **tiny.AVERAGED}
+            if not (folder / f"ckpt-{settings['trainer.train_steps']}.state.json").exists():
                 assert tiny.train(experiment, folder, **settings).metrics["AP50"] > 0.3
         return folder
 

@@ -74,7 +74,8 @@ DETECTORS = {
 }
 # `train` takes an experiment's name with this ending.
 IN_TILES = "-in-tiles"
-DETECTORS["detect_keypoints"] = {**DETECTORS["detect"], "task.keypoints.filters": 16}
+# In fewer steps, how well it places the points depends on the CPU's rounding.
+DETECTORS["detect_keypoints"] = {**DETECTORS["detect"], "task.keypoints.filters": 16, "trainer.train_steps": 360}
 DETECTORS["detect" + IN_TILES] = DETECTORS["detect"]
 # For a test of something other than the step: tracing is most of a tiny run's time.
 EAGER = {"trainer.train_tf_function": False, "trainer.train_tf_while_loop": False, "trainer.eval_tf_function": False}
