@@ -120,7 +120,7 @@ class Block(tf_keras.layers.Layer):
         super().__init__(name=name)
         (level, activation, kernel, filters, _), (expanded, squeezed) = stage, stage.blocks[index]
         self.level, self._activation = level, layers.activation_named(activation)
-        self._margin = kernel // 2 * (stride > 1)
+        self._is_strided, self._margin = stride > 1, kernel // 2
         self.expand = layers.ConvNorm(expanded, 1, activation=activation, name="expand") if level > 1 else None
         self.depthwise = tf_keras.layers.DepthwiseConv2D(
             kernel, stride, "valid" if stride > 1 else "same", use_bias=False, name="depthwise"
@@ -131,9 +131,10 @@ class Block(tf_keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         maps = self.expand(inputs, training=training) if self.expand else inputs
-        maps = self._activation(self.norm(self.depthwise(layers.pad(maps, self._margin)), training=training))
+        maps = layers.pad(maps, self._margin) if self._is_strided else maps
+        maps = self._activation(self.norm(self.depthwise(maps), training=training))
         maps = self.project(self.gate(maps) if self.gate else maps, training=training)
-        return maps + inputs if not self._margin and maps.shape[-1] == inputs.shape[-1] else maps
+        return maps + inputs if not self._is_strided and maps.shape[-1] == inputs.shape[-1] else maps
 
     def timm_names(self) -> Names:
         convs, norms = {"conv_dw": self.depthwise, "conv_pw": self.project.conv}, [self.norm, self.project.norm]
