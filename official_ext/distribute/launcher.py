@@ -30,7 +30,7 @@ from official_ext.distribute.failures import Failure, RankFailedError
 from official_ext.distribute.process_main import Job
 
 _LOOPBACK = "127.0.0.1"
-# After a failure the chief gets this long to close its logs, and to say what it knows.
+# After a failure the chief gets this long to close its logs, and every process to say what it knows.
 _GRACE_S = 5
 _TAIL_BYTES, _TAIL_LINES, _LONGEST_LINE = 100_000, 20, 400
 
@@ -175,13 +175,12 @@ class _Supervisor:
 
     def result(self, signals: list[int]) -> Any:
         chief, deadline = self._processes[0], float("inf")
-        while chief.outcome is None and time.monotonic() < deadline:
+        while not self._is_settled() and time.monotonic() < deadline:
             self._poll(0.2)
             if self._failed:
                 deadline = min(deadline, time.monotonic() + _GRACE_S)
         if chief.outcome and chief.outcome[0] == "result":
             return chief.outcome[1]
-        self._poll(0.2)  # A death that caused the chief's failure may not have been seen yet.
         if self._listener_error:
             raise self._listener_error
         outcomes = [each.outcome for each in sorted(self._failed, key=lambda each: not each.is_chief) if each.outcome]
@@ -192,6 +191,15 @@ class _Supervisor:
         if signals and cause.kind is RankFailedError:  # The signal came before the chief could handle it.
             raise SystemExit(128 + signals[0]) if signals[0] == signal.SIGTERM else KeyboardInterrupt
         raise cause.error()
+
+    def _is_settled(self) -> bool:
+        """Whether the chief has ended, and why is known. Ranks can report a peer's loss before its death shows here."""
+        outcomes = [each.outcome for each in self._processes]
+        if outcomes[0] is None:
+            return False
+        failures = [each.outcome for each in self._failed if each.outcome]
+        has_cause = any(kind == "died" or failure.kind is not RankFailedError for kind, failure in failures)
+        return outcomes[0][0] == "result" or has_cause or all(outcomes)
 
     def _poll(self, timeout_s: float) -> None:
         running = [each for each in self._processes if each.outcome is None]

@@ -20,6 +20,12 @@ from tests.distribute.ranks import wait_for
 ERRORS = {"mistake": UserError, "diverged": DivergedError, "disk": ReportedError}
 
 
+def wait_for_end(folder, gpu):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(Path(folder, f"pid-{gpu}").read_text()))
+        wait_for(lambda: process.status() == psutil.STATUS_ZOMBIE)
+
+
 def work(folder, policies, faults, restart=None):
     """Each attempt takes the next of `faults`: None, or what goes wrong on which GPU."""
     rank, gpu = cluster_env.local_rank(), cluster_env.gpu_index(-1)
@@ -43,10 +49,13 @@ def work(folder, policies, faults, restart=None):
             signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
             os.kill(os.getppid(), signal.SIGTERM)
             time.sleep(60)
+        if fault == "late":  # Its peers notice before the launcher can.
+            for peer in set(range(size)) - {gpu}:
+                wait_for_end(folder, peer)
+            time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        faulty = psutil.Process(int(Path(folder, f"pid-{faulty_gpu}").read_text()))
-        wait_for(lambda: faulty.status() == psutil.STATUS_ZOMBIE)
+    if fault != "late":
+        wait_for_end(folder, faulty_gpu)
     if fault == "mistake":
         os._exit(6)  # As an engine does when a peer leaves before it has joined.
     raise RankFailedError("A peer went.")
@@ -70,6 +79,13 @@ def gpus_used(folder):
 def test_a_gpu_that_fails_twice_is_left_out_and_the_run_is_the_same(tmp_path):
     assert launch(tmp_path, 3, [("kill", 1), ("kill", 1), None], RestartPolicy(2, 1, 6)) == "chosen"
     assert gpus_used(tmp_path) == [[0, 1, 2], [0, 1, 2], [0, 2]]
+
+
+@pytest.mark.slow
+def test_a_death_that_shows_after_its_peers_have_failed_is_still_the_cause(tmp_path):
+    with pytest.raises(RankFailedError, match=r"^Rank 1 was killed by SIGKILL") as raised:
+        launch(tmp_path, 3, [("late", 1)], RestartPolicy(0))
+    assert raised.value.ranks == (1,)
 
 
 @pytest.mark.slow
