@@ -42,6 +42,12 @@ class InputSizes:
         return [max(round(side / self.multiple), least) * self.multiple for side in size]
 
 
+def frozen_level_setting() -> Any:
+    return setting(
+        0, "Pretrained layers up to this level stay as they are, which saves time: 1 is the stem.", minimum=0, maximum=4
+    )
+
+
 @dataclasses.dataclass
 class BackboneConfig(Choice):
     """The base of every backbone's block. Add keys, and override the methods whose defaults do not fit.

@@ -10,7 +10,7 @@ import tf_keras
 from official_ext import replica
 from official_ext.backbones import layers
 from official_ext.backbones.base import Backbone, BackboneOptions, Features, FeatureShape
-from official_ext.backbones.config import BackboneConfig
+from official_ext.backbones.config import BackboneConfig, frozen_level_setting
 from official_ext.backbones.factory import register
 from official_ext.backbones.pretrained import Names, Tensors, Weights
 from official_ext.config import setting
@@ -78,9 +78,7 @@ class _Config(BackboneConfig):
         "`imagenet`, the Hugging Face name of timm's same network, a local safetensors file, or null to train from"
         " scratch.",
     )
-    frozen_level: int = setting(
-        0, "Pretrained layers up to this level stay as they are, which saves time: 1 is the stem.", minimum=0, maximum=4
-    )
+    frozen_level: int = frozen_level_setting()
 
     def weights(self) -> Weights | None:
         return Weights.named(self.pretrained, imagenet=self.architecture.imagenet)

@@ -10,7 +10,7 @@ import tf_keras
 
 from official_ext.backbones import layers
 from official_ext.backbones.base import Backbone, BackboneOptions, Features, FeatureShape
-from official_ext.backbones.config import BackboneConfig
+from official_ext.backbones.config import BackboneConfig, frozen_level_setting
 from official_ext.backbones.factory import register
 from official_ext.backbones.pretrained import Names, Weights
 from official_ext.config import setting
@@ -37,9 +37,7 @@ class ResNetConfig(BackboneConfig):
         "imagenet",
         "`imagenet`, a timm ResNet's name on Hugging Face, a local safetensors file, or null to train from scratch.",
     )
-    frozen_level: int = setting(
-        0, "Pretrained layers up to this level stay as they are, which saves time: 1 is the stem.", minimum=0, maximum=4
-    )
+    frozen_level: int = frozen_level_setting()
 
     def weights(self) -> Weights | None:
         return _weights(self.model_id, self.pretrained)
@@ -122,7 +120,7 @@ class ResNet(Backbone):
     @classmethod
     def from_settings(cls, config: ResNetConfig, **options: Any) -> "ResNet":
         network = cls(config.model_id, config.width, weights=config.pretrained, **options)
-        if config.frozen_level and config.pretrained:
+        if config.frozen_level and config.weights():
             network.stem.trainable = False
             for block in itertools.chain.from_iterable(network.stages[: config.frozen_level - 1]):
                 block.trainable = False

@@ -6,6 +6,7 @@ from typing import Any
 
 import tf_keras
 
+from official_ext.backbones import Weights
 from official_ext.common.errors import UserError
 from official_ext.common.logs import log
 from official_ext.config import ExperimentConfig, keys
@@ -38,7 +39,7 @@ def plan(
     """The features to train on, if any. `metadata` keeps the choice, because a resume must do as the start did."""
     if not keys.lookup(config, "task.feature_cache.views") or metadata.get(_IS_CACHED) is False:
         return None
-    if not (config.task.init_checkpoint or keys.lookup(config, "task.model.backbone.pretrained")):
+    if not (config.task.init_checkpoint or Weights.named(keys.lookup(config, "task.model.backbone.pretrained"))):
         log.warning("The frozen backbone has no pretrained weights. Set task.freeze_backbone=false to train it.")
     caching = task.feature_caching(_on_one_device(task, learner, cluster), validates)
     # A run that began in format 2 has only the first of the two keys.

@@ -53,7 +53,7 @@ def test_weights_that_cannot_be_had_name_the_way_to_train_from_scratch(tmp_path,
             built(10, 4, weights=str(name)).load_pretrained()
 
 
-@pytest.mark.parametrize(("weights", "first"), [("imagenet", "level3"), (None, "stem")])
+@pytest.mark.parametrize(("weights", "first"), [("imagenet", "level3"), (None, "stem"), ("none", "stem")])
 def test_only_pretrained_levels_are_frozen(weights, first):
     network = ResNet.from_settings(ResNetConfig(model_id=10, width=4, pretrained=weights, frozen_level=2))
     network(np.zeros((1, 32, 32, 3), np.float32))
