@@ -46,8 +46,8 @@ class AutoConfig(Config):
     object_side: float = setting(28.0, "The input pixels that three quarters of the objects should span.", minimum=1)
     large_object_side: float | None = setting(
         None,
-        "With a frozen backbone, the input shrinks until three quarters of the objects span at most this many pixels,"
-        " down to half of `min_side`. Null treats large objects as any others.",
+        "The input shrinks until three quarters of the objects span at most this many pixels, down to half of"
+        " `min_side`. Null treats large objects as any others.",
         minimum=1,
     )
     megapixels: float = setting(

@@ -38,7 +38,7 @@ def has_no_effect(block: Any, name: str) -> bool:
     return inherited and name not in _HONOURED and rule_of(block, name) is None
 
 
-def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[str, str]:
+def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str], is_recipe: bool = False) -> dict[str, str]:
     """A warning for each of the keys that is valid, but changes nothing."""
     warnings = {}
     for key in (assigned := sorted(assigned)):
@@ -56,7 +56,9 @@ def idle_keys(config: schema.ExperimentConfig, assigned: Iterable[str]) -> dict[
                 warnings[key] = warning
         elif isinstance(block, schema.DistillationConfig):
             needed = "unlabelled" if name == "frames_per_second" else "teacher"
-            if not getattr(block, needed) and getattr(block, name) != getattr(type(block), name):
+            # A recipe is ready for a teacher, and a whole config repeats its recipe.
+            is_asked_for = not is_recipe and f"{parent}.{needed}" not in assigned
+            if is_asked_for and not getattr(block, needed) and getattr(block, name) != getattr(type(block), name):
                 warnings[key] = f"{key} has no effect without --{needed}."
         elif key == auto.TILE_OVERLAP and auto.TILE_SIZE not in assigned and not lookup(config, auto.TILE_SIZE):
             warnings[key] = f"{key} has no effect until task.tile_size or --tile_size is given, or tiles are chosen."

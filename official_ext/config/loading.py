@@ -194,7 +194,7 @@ def build_config(
     def add(given: Settings) -> Layer:
         for settings in _with_recipe(given, config.experiment):
             layers.append(layer := _apply(config, settings))
-            idle.append(check.idle_keys(config, layer.assigned))
+            idle.append(check.idle_keys(config, layer.assigned, settings.origin.startswith(_RECIPE)))
         return layer
 
     from_files = [add(document) for document in documents]

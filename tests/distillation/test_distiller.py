@@ -13,7 +13,7 @@ from PIL import Image
 
 import official_ext
 from official_ext.common.errors import UserError
-from official_ext.config import RuntimeConfig
+from official_ext.config import RuntimeConfig, saving
 from official_ext.data.splits.record import Record
 from official_ext.distillation import distiller, examples, student
 from official_ext.distillation.examples import FEATURES, PROBABILITIES
@@ -233,6 +233,15 @@ def test_flags_that_need_a_teacher_say_so(tmp_path):
         official_ext.load_config("detect", unlabelled=tmp_path)
     with pytest.raises(UserError, match=r"task\.distillation\.teacher: .*no run"):
         tiny.train("vgg16_custom", tmp_path / "run", {"teacher": tmp_path / "nowhere"})
+
+
+def test_only_a_users_own_setting_is_warned_of_without_a_teacher(tmp_path, capsys):
+    config = official_ext.load_config("detect", recipe="small")
+    (tmp_path / "whole.yaml").write_text(saving.to_yaml(config))
+    assert official_ext.load_config(config_file=tmp_path / "whole.yaml").task.distillation.length == 2.5
+    assert "no effect" not in capsys.readouterr().err
+    official_ext.load_config("detect", recipe="small", params_override="task.distillation.length=2")
+    assert "task.distillation.length has no effect without --teacher" in capsys.readouterr().err
 
 
 def test_the_labelled_images_stay_a_fifth_of_an_epoch():

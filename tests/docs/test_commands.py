@@ -139,8 +139,9 @@ def shrunk(train):
         del small["task.data.path"]
         if "task.feature_cache.views" in small:
             small["task.feature_cache.views"] = 1
-        if options.get("recipe") == "small":  # Its backbone is a ResNet.
+        if options.get("recipe") == "small":  # Its backbone is not DINOv2.
             small = {key: value for key, value in small.items() if key not in tiny.DINOV2}
+            small["task.model.backbone.type"] = "resnet"  # It can be made tiny.
             small.update({key: value for key, value in tiny.SMALL.items() if ".backbone." in key})
         if "task.freeze_backbone=false" in str(options.get("params_override")):
             del small["task.feature_cache.views"]

@@ -5,7 +5,7 @@ task:
     decoder: {type: detail, filters: 256, fine_filters: 128}
   freeze_backbone: false
   backbone_learning_rate_scale: 0.05
-  auto: {min_side: 512, max_side: 704, object_side: 48, epochs: 60, min_steps: 2000, max_steps: 100000}
+  auto: {min_side: 512, max_side: 704, object_side: 48, large_object_side: null, epochs: 60, min_steps: 2000, max_steps: 100000}
   augmentation: {mosaic: 0.8, scale: [0.5, 1.6], saturation: 0.5, brightness: 0.3}
   masks: {filters: 64, samples: 128}
   train_data: {global_batch_size: 8}

@@ -208,8 +208,8 @@ def _wanted_side(task: TaskConfig, survey: Survey, objects: list[float], views: 
         side, reason = limits.min_side, "and the size is task.auto.min_side"
     elif side >= limits.max_side:
         side, reason = limits.max_side, "and the size is task.auto.max_side"
-    if objects and limits.large_object_side and task.freeze_backbone:
-        # Only the neck learns to measure an object, and it sees only so far.
+    if objects and limits.large_object_side:
+        # The neck measures an object, and it sees only so far.
         least, large = np.maximum(np.quantile(objects, [_FEW, 0.75]), 1e-6).tolist()
         if (fitting := max(limits.large_object_side / large, limits.object_side / least, limits.min_side / 2)) < side:
             return fitting, f"and large objects span {large:.0%} of one"

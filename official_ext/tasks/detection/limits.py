@@ -110,7 +110,7 @@ def choose(task: Task, config: ExperimentConfig) -> dict[str, Chosen]:
 def for_large_objects(task: Task, config: ExperimentConfig, has_tiles: bool) -> dict[str, Chosen]:
     """Those of `auto.FOR_LARGE_OBJECTS` that are still to be chosen. They change only where most objects are large."""
     chosen = {key: Chosen(value, "") for key, value in auto.pending(config).items() if key in auto.FOR_LARGE_OBJECTS}
-    if has_tiles or not (chosen and config.task.auto.large_object_side and config.task.freeze_backbone):
+    if has_tiles or not (chosen and config.task.auto.large_object_side):
         return chosen
     lengths = []
     for example in task.survey.examples:

@@ -83,10 +83,15 @@ def test_the_choices_follow_the_objects_size(sides, expected, tmp_path):
     assert choices(write_boxes(tmp_path, 320, [[(0, 5, 5, side) for side in sides]] * 4)) == expected
 
 
+@pytest.mark.parametrize(("recipe", "expected"), [("small", (224, 0.0, True, None)), ("gpu", (512, 0.8, False, None))])
+def test_the_small_recipe_adapts_to_large_objects_and_the_gpu_recipe_does_not(recipe, expected, tmp_path):
+    assert choices(write_boxes(tmp_path, 320, [[(0, 5, 5, 290)]] * 4), recipe=recipe) == expected
+
+
 def test_a_rare_small_class_keeps_the_usual_input_and_the_users_keys_win(tmp_path):
     data = write_boxes(tmp_path, 448, [[(0, 5, 5, 400 + more) for more in range(30)] + [(1, 9, 9, 12)]] * 4)
     assert choices(data) == (448, 0.0, True, None)
-    assert choices(data, params_override="task.freeze_backbone=false") == (448, 0.85, False, None)
+    assert choices(data, params_override={auto.LARGE_OBJECT_SIDE: None}) == (448, 0.85, False, None)
     assert choices(data, params_override={auto.MOSAIC: 0.3, auto.REFINE_SIDES: False}) == (448, 0.3, False, None)
 
 
